@@ -1,0 +1,1 @@
+//! The UCX C ABI on rucx.

@@ -1,0 +1,3 @@
+//! The rucx command: perftest, info, doctor and run.
+
+fn main() {}

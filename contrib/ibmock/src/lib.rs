@@ -1,0 +1,1 @@
+//! A mock RDMA fabric that stands in for libibverbs and libefa.

@@ -1,0 +1,1 @@
+//! Suites that run on every transport of rucx.

@@ -1,0 +1,1 @@
+//! Worker addresses, lane selection and the connection state machine of rucx.
