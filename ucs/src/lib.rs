@@ -1,1 +1,21 @@
-//! Services of rucx: errors, settings, logging, the engine lock and the async thread.
+//! Services shared by every layer of rucx: errors, settings, logging, byte spans, descriptors,
+//! and the engine lock with the async thread that borrows it.
+
+pub mod engine;
+mod error;
+mod fd;
+pub mod fork;
+pub mod log;
+mod poll;
+mod random;
+pub mod settings;
+mod span;
+mod time;
+
+pub use error::{Error, Result, Status};
+pub use fd::Fd;
+pub use poll::{Doorbell, Interest, Poller, Ready};
+pub use random::random;
+pub use settings::Settings;
+pub use span::{Span, SpanMut};
+pub use time::{Clock, Timer};

@@ -1,1 +1,37 @@
-//! Transports of rucx: shared memory, TCP and RDMA verbs behind one set of traits.
+//! The transport layer of rucx.
+//!
+//! A [`Component`] lists a transport's devices and opens a memory domain ([`Md`]) on one. The
+//! domain registers memory and opens interfaces ([`Iface`]). An interface is a state machine that
+//! never blocks and takes no lock: its caller posts operations on its endpoints, and gets messages
+//! and events through a [`Sink`]. What it can do is in its [`IfaceAttr`].
+//!
+//! A transport in another crate implements the same three traits.
+
+mod attr;
+mod iface;
+mod md;
+mod memory;
+mod op;
+
+use std::sync::Arc;
+
+pub use attr::{Caps, Cost, IfaceAttr, Limits, Medium};
+pub use iface::{EpId, Event, Flow, Identity, Iface, Peer, Sink, Token};
+pub use md::{Component, Device, Md, MdAttr};
+pub use memory::{Access, LocalKey, Memory, Rkey, Window};
+pub use op::{Atomic, AtomicOp, Posted, Refused, Remote, Width};
+pub use ucs::engine::Armed;
+
+/// The transports built into rucx.
+pub fn components() -> Vec<Arc<dyn Component>> {
+    let all: [Arc<dyn Component>; _] = [
+        // Within one host.
+
+        // Sockets.
+
+        // Reliable connections.
+
+        // Datagrams.
+    ];
+    all.into()
+}

@@ -1,0 +1,320 @@
+//! The asymmetric lock: plain stores for the owner, `membarrier` for the async thread.
+//!
+//! The owner raises `inside` and then reads `open`. The borrower takes the mutex, lowers `open`,
+//! forces a barrier on every core, and then reads `inside`. So at least one sees the other. An
+//! owner that finds the gate shut queues on the mutex and reopens it. Until the process is
+//! registered for `membarrier` the gate stays shut, and the mutex alone does the work.
+#![allow(unsafe_code)]
+
+use std::{
+    cell::UnsafeCell,
+    marker::PhantomData,
+    mem::ManuallyDrop,
+    num::NonZeroUsize,
+    ops::{Deref, DerefMut},
+    ptr::NonNull,
+    sync::{
+        Mutex, MutexGuard, PoisonError,
+        atomic::{
+            AtomicBool,
+            Ordering::{Acquire, Relaxed, Release, SeqCst},
+            compiler_fence,
+        },
+    },
+};
+
+use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, munmap};
+use tokio::sync::Notify;
+
+use super::{Driven, thread};
+use crate::{Error, Result, fork::Process};
+
+/// Lives in a page that `fork` zeroes, so that a child finds the gate shut at no cost to the parent.
+struct Gate {
+    open: AtomicBool,
+    inside: AtomicBool,
+    progressed: AtomicBool,
+}
+
+/// What the two sides tell each other under the mutex.
+#[derive(Default)]
+pub(super) struct Notes {
+    /// The owner has entered since the borrower last cleared this.
+    pub entered: bool,
+    /// The borrower has stopped ticking, and must be woken when the owner returns.
+    pub parked: bool,
+    /// Control work is waiting: whoever gets in first does it.
+    asked: bool,
+    closed: bool,
+}
+
+pub(super) struct Lock<T> {
+    gate: NonNull<Gate>,
+    state: UnsafeCell<ManuallyDrop<T>>,
+    wiped_on_fork: bool,
+    process: Process,
+    notes: Mutex<Notes>,
+    /// The owner is queueing on the mutex, which is not fair by itself.
+    knocking: AtomicBool,
+    pub wake: Notify,
+}
+
+// SAFETY: the lock hands `T` to one thread at a time, and the gate holds only atomics.
+unsafe impl<T: Send> Send for Lock<T> {}
+// SAFETY: as above.
+unsafe impl<T: Send> Sync for Lock<T> {}
+
+/// The owner's exclusive access to the state.
+pub struct Entered<'a, T> {
+    gate: &'a Gate,
+    state: NonNull<T>,
+    life: PhantomData<&'a mut T>,
+}
+
+/// The async thread's exclusive access to the state.
+pub(super) struct Borrowed<'a, T> {
+    pub state: &'a mut T,
+    pub notes: MutexGuard<'a, Notes>,
+}
+
+const GATE_BYTES: NonZeroUsize = NonZeroUsize::new(size_of::<Gate>()).unwrap();
+
+impl<T: Driven> Lock<T> {
+    pub fn new(state: T) -> Result<Self> {
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: a fresh mapping replaces nothing, and its zeros are a valid `Gate`.
+        let page = unsafe { mmap_anonymous(None, GATE_BYTES, access, MapFlags::MAP_PRIVATE) }
+            .map_err(|errno| Error::os("map a page", errno))?;
+        // SAFETY: the page is ours.
+        let advice = unsafe { madvise(page, GATE_BYTES.get(), MmapAdvise::MADV_WIPEONFORK) };
+        Ok(Self {
+            gate: page.cast(),
+            state: UnsafeCell::new(ManuallyDrop::new(state)),
+            wiped_on_fork: advice.is_ok(),
+            process: Process::current(),
+            notes: Mutex::default(),
+            knocking: AtomicBool::new(false),
+            wake: Notify::new(),
+        })
+    }
+
+    #[inline(always)]
+    fn gate(&self) -> &Gate {
+        // SAFETY: the page is mapped until `self` drops.
+        unsafe { self.gate.as_ref() }
+    }
+
+    #[inline(always)]
+    fn state(&self) -> NonNull<T> {
+        NonNull::from(&self.state).cast()
+    }
+
+    fn notes(&self) -> MutexGuard<'_, Notes> {
+        self.notes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// # Safety
+    /// Only one thread at a time may act as the owner, and not after [`close`](Self::close).
+    #[inline(always)]
+    pub unsafe fn enter(&self) -> Option<Entered<'_, T>> {
+        let gate = self.gate();
+        if gate.inside.load(Relaxed) {
+            return None;
+        }
+        gate.inside.store(true, Relaxed);
+        // Pairs with the `membarrier` in `borrow`. Only the owner opens the gate, under the
+        // mutex, so an open gate also means that the borrower's last writes are visible.
+        compiler_fence(SeqCst);
+        if !gate.open.load(Relaxed) && !self.queue() {
+            return None;
+        }
+        compiler_fence(SeqCst);
+        Some(Entered { gate, state: self.state(), life: PhantomData })
+    }
+
+    #[cold]
+    fn queue(&self) -> bool {
+        let gate = self.gate();
+        gate.inside.store(false, Release);
+        if !self.process.is_current() {
+            return false;
+        }
+        self.knocking.store(true, Relaxed);
+        let mut notes = self.notes();
+        self.knocking.store(false, Relaxed);
+        gate.inside.store(true, Relaxed);
+        gate.open.store(self.wiped_on_fork && thread::has_barrier(), Relaxed);
+        notes.entered = true;
+        let (parked, asked) = (std::mem::take(&mut notes.parked), std::mem::take(&mut notes.asked));
+        drop(notes);
+        if parked {
+            self.wake.notify_one();
+        }
+        if asked {
+            // SAFETY: `inside` was raised under the mutex, so no borrower is in or can get in.
+            unsafe { self.state().as_mut() }.control();
+        }
+        true
+    }
+
+    /// Borrows the state unless the owner is inside. With `control`, [`Driven::control`] runs
+    /// first, or else at the owner's next entry or the next borrow.
+    pub fn borrow(&self, control: bool) -> Option<Borrowed<'_, T>> {
+        let gate = self.gate();
+        let mut notes = self.notes();
+        if notes.closed {
+            return None;
+        }
+        notes.asked |= control;
+        if gate.open.swap(false, Relaxed) {
+            thread::barrier();
+        }
+        // Pairs with the release in `Entered::drop`.
+        if gate.inside.load(Acquire) {
+            return None;
+        }
+        // SAFETY: the owner is outside, and its next entry queues on the mutex that we hold.
+        let state = unsafe { self.state().as_mut() };
+        if std::mem::take(&mut notes.asked) {
+            state.control();
+        }
+        Some(Borrowed { state, notes })
+    }
+
+    /// Whether control work still waits for somebody to get in.
+    pub fn is_asked(&self) -> bool {
+        self.notes().asked
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.notes().closed
+    }
+
+    /// Whether the owner neither waits to enter nor has made progress since the last `reset`.
+    pub fn owner_is_away(&self, reset: bool) -> bool {
+        let progressed = self.gate().progressed.load(Relaxed);
+        if progressed && reset {
+            self.gate().progressed.store(false, Relaxed);
+        }
+        !progressed && !self.knocking.load(Relaxed)
+    }
+
+    /// Drops the state on the owner's thread. False in a forked child, where it is left alone.
+    ///
+    /// # Safety
+    /// The owner must be outside, and must neither enter nor close again.
+    pub unsafe fn close(&self) -> bool {
+        if !self.process.is_current() {
+            return false;
+        }
+        self.notes().closed = true;
+        self.wake.notify_one();
+        // SAFETY: no borrow starts after `closed` is set, and none was running then.
+        unsafe { self.state().drop_in_place() };
+        true
+    }
+}
+
+impl<T> Drop for Lock<T> {
+    fn drop(&mut self) {
+        // SAFETY: nothing refers to the page any more.
+        let _mapped_in_new = unsafe { munmap(self.gate.cast(), GATE_BYTES.get()) };
+    }
+}
+
+impl<T> Entered<'_, T> {
+    /// Records a progress call, which keeps the stand-in away. True for the first in a tick.
+    #[inline(always)]
+    pub fn note_progress(&self) -> bool {
+        let first = !self.gate.progressed.load(Relaxed);
+        if first {
+            self.gate.progressed.store(true, Relaxed);
+        }
+        first
+    }
+}
+
+impl<T> Deref for Entered<'_, T> {
+    type Target = T;
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: `inside` keeps the borrower and a second entry out while `self` lives.
+        unsafe { self.state.as_ref() }
+    }
+}
+
+impl<T> DerefMut for Entered<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: as in `deref`.
+        unsafe { self.state.as_mut() }
+    }
+}
+
+impl<T> Drop for Entered<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.gate.inside.store(false, Release);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        hint::black_box,
+        time::{Duration, Instant},
+    };
+
+    use super::*;
+    use crate::engine::Armed;
+
+    /// A count kept in two steps, which any overlap of the two sides would tear.
+    #[derive(Default)]
+    struct Pair(u64, u64);
+
+    impl Pair {
+        fn bump(&mut self) {
+            assert_eq!(self.0, self.1);
+            *black_box(&mut self.0) += 1;
+            *black_box(&mut self.1) += 1;
+        }
+    }
+
+    impl Driven for Pair {
+        fn control(&mut self) {}
+        fn stand_in(&mut self) -> Armed {
+            Armed::Yes
+        }
+    }
+
+    #[test]
+    fn owner_and_borrower_exclude_each_other_on_real_cores() {
+        thread::register_barrier();
+        let lock = Lock::new(Pair::default()).unwrap();
+        let end = Instant::now() + Duration::from_secs(2);
+        let total = std::thread::scope(|scope| {
+            let borrower = scope.spawn(|| {
+                let mut count = 0;
+                while Instant::now() < end || count == 0 {
+                    count += lock.borrow(false).map(|it| it.state.bump()).map_or(0, |()| 1);
+                    (0..200).for_each(|_| std::hint::spin_loop());
+                }
+                count
+            });
+            let mut count = 0;
+            while Instant::now() < end {
+                for _ in 0..1000 {
+                    // SAFETY: this thread is the only owner.
+                    unsafe { lock.enter() }.unwrap().bump();
+                    count += 1;
+                }
+            }
+            count + borrower.join().unwrap()
+        });
+        // SAFETY: as above.
+        let pair = unsafe { lock.enter() }.unwrap();
+        assert_eq!((pair.0, pair.1), (total, total));
+        // SAFETY: as above.
+        assert!(unsafe { lock.enter() }.is_none(), "a second entry must be refused");
+    }
+}

@@ -1,0 +1,112 @@
+//! A worker's state, shared between its owner and the process's async thread.
+//!
+//! The owner [enters](Engine::enter) for each call, at the price of two plain stores and a load,
+//! and leaves before any user code runs. The async thread borrows the state for two jobs:
+//!
+//! - [`Driven::control`], whenever a descriptor in [`Watched::control`] is ready;
+//! - [`Driven::stand_in`], once the owner has made no progress call for a [`TICK`], and then
+//!   whenever a descriptor in [`Watched::events`] is ready. While the owner is active, that set
+//!   is not watched, so data never wakes the thread.
+
+mod lock;
+mod thread;
+mod watch;
+
+use std::{
+    cell::Cell,
+    marker::PhantomData,
+    sync::{Arc, mpsc},
+    time::Duration,
+};
+
+pub use lock::Entered;
+pub(crate) use thread::forget as forget_thread;
+
+use crate::{Error, Poller, Result, Status};
+use lock::Lock;
+
+/// How often the async thread checks on an active owner. It steps in within two ticks.
+pub const TICK: Duration = Duration::from_millis(4);
+
+/// State that the async thread can work on. Neither method may block or run user code.
+pub trait Driven: Send + 'static {
+    /// Serves connects, accepts, handshakes, hang-ups and timers until none is ready.
+    fn control(&mut self);
+    /// Moves a bounded amount of data for the absent owner, then asks for events.
+    fn stand_in(&mut self) -> Armed;
+}
+
+/// The answer to a request for events, from best to worst for a sleeper.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Armed {
+    /// Whatever happens next makes the event descriptor readable.
+    Yes,
+    /// Some things raise no event: look again after a short sleep.
+    Poll,
+    /// There is work now: make progress, then ask again.
+    Busy,
+}
+
+/// The descriptor sets through which an engine calls the async thread.
+#[derive(Clone, Debug)]
+pub struct Watched {
+    /// Ready when [`Driven::control`] has work.
+    pub control: Arc<Poller>,
+    /// Ready when data has arrived or can leave, after events were asked for.
+    pub events: Arc<Poller>,
+}
+
+impl Watched {
+    /// Two empty sets.
+    pub fn new() -> Result<Self> {
+        Ok(Self { control: Arc::new(Poller::new()?), events: Arc::new(Poller::new()?) })
+    }
+}
+
+/// The owner's handle. It is `Send` but not `Sync`: put it in a mutex to share it.
+pub struct Engine<T: Driven> {
+    lock: Arc<Lock<T>>,
+    /// Disconnects when the async thread has let go of the descriptor sets.
+    watcher: Option<mpsc::Receiver<()>>,
+    one_owner: PhantomData<Cell<()>>,
+}
+
+impl<T: Driven> Engine<T> {
+    /// An engine that the async thread serves, or with `None` one that only its owner touches.
+    pub fn new(state: T, watched: Option<Watched>) -> Result<Self> {
+        let lock = Arc::new(Lock::new(state)?);
+        let mut engine = Self { lock, watcher: None, one_owner: PhantomData };
+        if let Some(watched) = watched {
+            engine.watcher = Some(watch::start(Arc::clone(&engine.lock), watched)?);
+        }
+        Ok(engine)
+    }
+
+    /// Enters the state. Fails in a forked child, and for an owner that is inside already.
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    pub fn enter(&self) -> Result<Entered<'_, T>> {
+        // SAFETY: `Engine` is neither `Sync` nor `Clone`, so one thread at a time gets here.
+        unsafe { self.lock.enter() }.ok_or_else(cannot_enter)
+    }
+}
+
+#[cold]
+fn cannot_enter() -> Error {
+    Error::new(Status::InvalidParam, "this worker came through fork, or is inside another call")
+        .with_remedy("a child process must create its own context and workers")
+}
+
+impl<T: Driven> Drop for Engine<T> {
+    #[allow(unsafe_code)]
+    fn drop(&mut self) {
+        let watcher = self.watcher.take();
+        // SAFETY: `&mut self` proves that the owner is outside, and it never enters again.
+        if !unsafe { self.lock.close() } {
+            std::mem::forget((watcher, Arc::clone(&self.lock)));
+        } else if let Some(watcher) = watcher {
+            // Waiting makes the descriptors gone when this returns.
+            let _gone = watcher.recv_timeout(Duration::from_secs(1));
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! The one error type: a status to branch on, a cause and, where one is known, a remedy.
+
+use std::{fmt, io, sync::Arc};
+
+use nix::sys::resource::{Resource, getrlimit};
+
+/// The result of anything in rucx that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What kind of thing went wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Status {
+    /// An argument, address or key is malformed.
+    InvalidParam,
+    /// A `UCX_*` setting has a value that cannot be used.
+    InvalidSetting,
+    /// The transport, device or peer does not offer the operation.
+    Unsupported,
+    /// No usable device exists.
+    NoDevice,
+    /// Memory could not be allocated or pinned.
+    NoMemory,
+    /// A limit of the system or of rucx is reached.
+    ExceedsLimit,
+    /// An address or port is in use.
+    Busy,
+    /// No path leads to the peer.
+    Unreachable,
+    /// The listener turned the connection down.
+    Rejected,
+    /// The peer closed the connection, left or died.
+    ConnectionReset,
+    /// A deadline passed.
+    TimedOut,
+    /// The operation was cancelled.
+    Canceled,
+    /// The message is longer than the buffer that received it.
+    Truncated,
+    /// A remote key is stale or wrong, or does not allow the access.
+    RemoteAccess,
+    /// The peer sent bytes that break the wire protocol.
+    Protocol,
+    /// A system call or a device failed.
+    Io,
+}
+
+/// A failure, with its cause in words. Cloning is cheap.
+#[derive(Clone)]
+pub struct Error(Arc<Inner>);
+
+#[derive(Clone)]
+struct Inner {
+    status: Status,
+    cause: String,
+    remedy: Option<String>,
+}
+
+impl Error {
+    /// An error with the given cause: a lower-case phrase without a full stop.
+    #[cold]
+    pub fn new(status: Status, cause: impl Into<String>) -> Self {
+        Self(Arc::new(Inner { status, cause: cause.into(), remedy: None }))
+    }
+
+    /// A failed system call. Exhausted limits get their remedy here.
+    #[cold]
+    pub fn os(action: impl fmt::Display, error: impl Into<io::Error>) -> Self {
+        let error = error.into();
+        let with = |status| Self::new(status, format!("cannot {action}: {error}"));
+        match error.raw_os_error().unwrap_or(0) {
+            libc::EMFILE => {
+                let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft);
+                with(Status::ExceedsLimit).with_remedy(format!(
+                    "raise the descriptor limit of {limit} with `ulimit -n`: each peer needs one"
+                ))
+            }
+            libc::ENFILE => with(Status::ExceedsLimit).with_remedy("raise the sysctl fs.file-max"),
+            libc::ENOMEM | libc::ENOBUFS => with(Status::NoMemory),
+            libc::EADDRINUSE => with(Status::Busy),
+            libc::ECONNRESET | libc::EPIPE | libc::ECONNABORTED => with(Status::ConnectionReset),
+            libc::ECONNREFUSED | libc::EHOSTUNREACH | libc::ENETUNREACH => {
+                with(Status::Unreachable)
+            }
+            libc::ETIMEDOUT => with(Status::TimedOut),
+            libc::EOPNOTSUPP | libc::ENOSYS => with(Status::Unsupported),
+            _ => with(Status::Io),
+        }
+    }
+
+    /// Adds what the user can do about it.
+    #[must_use]
+    pub fn with_remedy(mut self, remedy: impl Into<String>) -> Self {
+        Arc::make_mut(&mut self.0).remedy = Some(remedy.into());
+        self
+    }
+
+    /// Puts `context` and a colon before the cause.
+    #[must_use]
+    pub fn context(mut self, context: impl fmt::Display) -> Self {
+        let inner = Arc::make_mut(&mut self.0);
+        inner.cause = format!("{context}: {}", inner.cause);
+        self
+    }
+
+    /// The kind of failure.
+    pub fn status(&self) -> Status {
+        self.0.status
+    }
+
+    /// What happened.
+    pub fn cause(&self) -> &str {
+        &self.0.cause
+    }
+
+    /// What the user can do about it, if anything is known.
+    pub fn remedy(&self) -> Option<&str> {
+        self.0.remedy.as_deref()
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.cause())?;
+        self.remedy().map_or(Ok(()), |remedy| write!(f, "; {remedy}"))
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.status())
+    }
+}
+
+impl std::error::Error for Error {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn running_out_of_descriptors_names_the_limit() {
+        let error = Error::os("open a socket", nix::Error::EMFILE).context("tcp/lo");
+        assert_eq!(error.status(), Status::ExceedsLimit);
+        assert!(error.cause().starts_with("tcp/lo: cannot open a socket"));
+        assert!(error.to_string().contains("ulimit -n"));
+    }
+}

@@ -1,0 +1,114 @@
+//! Logging. Events go to the application's `tracing` subscriber if it has one, and otherwise to
+//! standard error or `UCX_LOG_FILE` under `UCX_LOG_LEVEL`. rucx installs no subscriber.
+
+use std::{
+    fmt::{self, Write as _},
+    fs::OpenOptions,
+    io::Write as _,
+    sync::{
+        RwLock,
+        atomic::{AtomicU8, Ordering::Relaxed},
+    },
+    time::SystemTime,
+};
+
+use tracing::{dispatcher, subscriber::NoSubscriber};
+
+use crate::Settings;
+
+/// How much is logged, from least to most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Level {
+    /// Nothing.
+    Fatal,
+    /// Failures that no call can return.
+    Error,
+    /// Things that work worse than they should.
+    Warn,
+    /// Choices made: lanes and protocols.
+    Info,
+    /// Steps of set-up and wireup.
+    Debug,
+}
+
+static LEVEL: AtomicU8 = AtomicU8::new(Level::Warn as u8);
+static FILE: RwLock<String> = RwLock::new(String::new());
+
+/// Applies the log settings to the whole process.
+pub fn configure(settings: &Settings) {
+    LEVEL.store(settings.log_level as u8, Relaxed);
+    if let Ok(mut file) = FILE.write() {
+        file.clone_from(&settings.log_file);
+    }
+}
+
+/// The name of this host.
+pub fn host_name() -> String {
+    nix::unistd::gethostname()
+        .map_or_else(|_| "unknown".into(), |name| name.to_string_lossy().into())
+}
+
+/// `text` with control characters escaped, so that a peer's words cannot forge a line.
+pub fn one_line(text: impl fmt::Display) -> String {
+    text.to_string().chars().fold(String::new(), |mut line, c| {
+        if c.is_control() {
+            line.extend(c.escape_default());
+        } else {
+            line.push(c);
+        }
+        line
+    })
+}
+
+/// Logs one line. [`log!`](crate::log!) is the short way to call this.
+#[cold]
+pub fn emit(level: Level, text: fmt::Arguments<'_>) {
+    if dispatcher::get_default(|current| !current.is::<NoSubscriber>()) {
+        match level {
+            Level::Fatal | Level::Error => tracing::error!(target: "rucx", "{}", one_line(text)),
+            Level::Warn => tracing::warn!(target: "rucx", "{}", one_line(text)),
+            Level::Info => tracing::info!(target: "rucx", "{}", one_line(text)),
+            Level::Debug => tracing::debug!(target: "rucx", "{}", one_line(text)),
+        }
+    } else if level as u8 <= LEVEL.load(Relaxed) {
+        write_line(level, text);
+    }
+}
+
+fn write_line(level: Level, text: fmt::Arguments<'_>) {
+    let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let (host, pid) = (host_name(), std::process::id());
+    let level = format!("{level:?}").to_uppercase();
+    let mut line = format!("[{}.{:06}] [{host}:{pid}] ", time.as_secs(), time.subsec_micros());
+    let _infallible = writeln!(line, "rucx {level:5} {}", one_line(text));
+    let path = FILE.read().map(|path| path.clone()).unwrap_or_default();
+    let written = match path.as_str() {
+        "" | "stderr" => false,
+        "stdout" => std::io::stdout().write_all(line.as_bytes()).is_ok(),
+        _ => {
+            let path = path.replace("%p", &pid.to_string()).replace("%h", &host);
+            let file = OpenOptions::new().create(true).append(true).open(path);
+            file.and_then(|mut file| file.write_all(line.as_bytes())).is_ok()
+        }
+    };
+    if !written {
+        let _nowhere_else = std::io::stderr().write_all(line.as_bytes());
+    }
+}
+
+/// Logs a formatted line at a [`Level`](crate::log::Level): `log!(Warn, "{device} is down")`.
+#[macro_export]
+macro_rules! log {
+    ($level:ident, $($text:tt)+) => {
+        $crate::log::emit($crate::log::Level::$level, format_args!($($text)+))
+    };
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn foreign_text_stays_on_one_line() {
+        assert_eq!(super::one_line("a\nb\x1b[2J"), "a\\nb\\u{1b}[2J");
+    }
+}

@@ -1,0 +1,120 @@
+//! What an interface can do, up to which sizes, and at what cost.
+
+bitflags::bitflags! {
+    /// Capabilities of an interface. Each operation flag stands for the [`Iface`](crate::Iface)
+    /// method of that name.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    pub struct Caps: u32 {
+        /// `am_short`.
+        const AM_SHORT = 1 << 0;
+        /// `am_bcopy`.
+        const AM_BCOPY = 1 << 1;
+        /// `am_zcopy`.
+        const AM_ZCOPY = 1 << 2;
+        /// `put_short`.
+        const PUT_SHORT = 1 << 3;
+        /// `put_bcopy`.
+        const PUT_BCOPY = 1 << 4;
+        /// `put_zcopy`.
+        const PUT_ZCOPY = 1 << 5;
+        /// `get_bcopy`.
+        const GET_BCOPY = 1 << 6;
+        /// `get_zcopy`.
+        const GET_ZCOPY = 1 << 7;
+        /// `atomic`: every operation, in both widths.
+        const ATOMIC_ALL = 1 << 8;
+        /// `atomic`: at least 64-bit add and compare-and-swap.
+        const ATOMIC_BASIC = 1 << 9;
+        /// Its atomics are also atomic against those of the target's processors.
+        const ATOMIC_CPU = 1 << 10;
+        /// `connect`: an interface address is enough to connect.
+        const CONNECT_TO_IFACE = 1 << 11;
+        /// `create_ep` and `connect_ep`: both sides must first swap endpoint addresses.
+        const CONNECT_TO_EP = 1 << 12;
+        /// Messages are delivered in the owner's progress calls.
+        const CB_SYNC = 1 << 13;
+        /// Connections and messages are also served while the owner makes no call.
+        const CB_ASYNC = 1 << 14;
+        /// After `arm`, an arrival makes the event descriptor readable.
+        const EVENT_RECV = 1 << 15;
+        /// After `arm`, so does a completion, or room on an endpoint that was full.
+        const EVENT_SEND = 1 << 16;
+        /// A put is in the target's memory before a later message on its endpoint is delivered.
+        const PUT_THEN_AM = 1 << 17;
+        /// Puts, gets and atomics on one endpoint take effect in the order posted.
+        const RMA_ORDERED = 1 << 18;
+        /// Sends between `cork` and `uncork` share one system call or doorbell.
+        const BATCH = 1 << 19;
+    }
+}
+
+/// What a transport runs on, from most to least preferred.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Medium {
+    /// The worker's own memory.
+    Loopback,
+    /// The memory of one host.
+    Memory,
+    /// An RDMA device.
+    Rdma,
+    /// The kernel's network stack.
+    #[default]
+    Socket,
+}
+
+/// The largest size in bytes of each operation, or 0 without it. A message that one interface
+/// sends is accepted by any interface that it can reach, whatever that one's limits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// Payload of `am_short`, not counting its 8-byte header.
+    pub am_short: usize,
+    /// `am_bcopy`; at least 512 on an interface that has it.
+    pub am_bcopy: usize,
+    /// Header and payload of `am_zcopy`. The header may have 64 bytes.
+    pub am_zcopy: usize,
+    /// `put_short`.
+    pub put_short: usize,
+    /// `put_bcopy`.
+    pub put_bcopy: usize,
+    /// `put_zcopy`.
+    pub put_zcopy: usize,
+    /// `get_bcopy`.
+    pub get_bcopy: usize,
+    /// `get_zcopy`.
+    pub get_zcopy: usize,
+}
+
+/// Nominal figures, by which lanes are ranked and protocols chosen.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Cost {
+    /// One-way time of a short message.
+    pub latency_ns: u32,
+    /// Processor time of one operation at the sender.
+    pub overhead_ns: u32,
+    /// Rate of a long transfer.
+    pub bandwidth_mib_s: u32,
+}
+
+impl Cost {
+    /// A cost from its three figures.
+    pub const fn new(latency_ns: u32, overhead_ns: u32, bandwidth_mib_s: u32) -> Self {
+        Self { latency_ns, overhead_ns, bandwidth_mib_s }
+    }
+}
+
+/// Everything that the layers above know about an interface.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct IfaceAttr {
+    /// What it runs on.
+    pub medium: Medium,
+    /// What it can do.
+    pub caps: Caps,
+    /// Up to which sizes.
+    pub limits: Limits,
+    /// At what cost.
+    pub cost: Cost,
+}
