@@ -5,13 +5,15 @@
 //! never blocks and takes no lock: its caller posts operations on its endpoints, and gets messages
 //! and events through a [`Sink`]. What it can do is in its [`IfaceAttr`].
 //!
-//! A transport in another crate implements the same three traits.
+//! A [`Worker`] drives interfaces for a program that uses this layer on its own. A transport in
+//! another crate implements the same three traits.
 
 mod attr;
 mod iface;
 mod md;
 mod memory;
 mod op;
+mod worker;
 
 use std::sync::Arc;
 
@@ -21,6 +23,7 @@ pub use md::{Component, Device, Md, MdAttr};
 pub use memory::{Access, LocalKey, Memory, Rkey, Window};
 pub use op::{Atomic, AtomicOp, Posted, Refused, Remote, Width};
 pub use ucs::engine::Armed;
+pub use worker::{IfaceId, Message, Worker};
 
 /// The transports built into rucx.
 pub fn components() -> Vec<Arc<dyn Component>> {
