@@ -1,0 +1,32 @@
+//! Calls of the mock's own, for tests to find with `dlsym`.
+
+use super::code;
+use crate::adapter::Settings;
+use crate::faults::Faults;
+use crate::{process, report};
+use std::ffi::{CStr, c_char};
+
+/// Replaces this process's faults. Returns 0, or `EINVAL` after saying what is wrong with `text`.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibmock_set_faults(text: *const c_char) -> i32 {
+    // SAFETY: the caller passes a C string.
+    let text = unsafe { CStr::from_ptr(text) }.to_string_lossy();
+    code(Faults::parse(&text).map_err(|why| process::bad_setting(&why)).and_then(|faults| {
+        let change = |settings: &mut Settings| (settings.faults, settings.sends) = (faults, 0);
+        let mut process = process::lock();
+        match process.nic() {
+            Some(nic) => {
+                nic.run();
+                nic.adapter.reconfigure(change);
+            }
+            None => change(process.settings()?),
+        }
+        Ok(())
+    }))
+}
+
+/// How many complaints of misuse this process has drawn.
+#[unsafe(no_mangle)]
+extern "C" fn ibmock_misuse_count() -> u64 {
+    report::count()
+}

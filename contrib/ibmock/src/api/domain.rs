@@ -1,0 +1,141 @@
+//! Protection domains, and the memory regions and address handles in them.
+
+use super::{call, create};
+use crate::abi::codes::{access, efa_cap};
+use crate::abi::{AhAttr, Handle, IbvAh, IbvPd, Public};
+use crate::adapter::{Ah, Pd, lookup, unknown};
+use crate::memory::pinned_size;
+use crate::report::{misuse, refuse};
+use nix::errno::Errno;
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_alloc_pd(context: Handle) -> Handle {
+    create(|nic| {
+        let device = nic.adapter.device_of(context)?;
+        let public = Public::new(|pd: &mut IbvPd| pd.context = context);
+        let handle = public.handle();
+        nic.adapter
+            .pds
+            .insert(handle, Pd { _public: public, context, device, known: Default::default() });
+        Ok(handle)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_dealloc_pd(pd: Handle) -> i32 {
+    call(|nic| {
+        let adapter = &mut nic.adapter;
+        let ahs: u32 = lookup(&mut adapter.pds, "PD", pd)?.known.values().sum();
+        let mrs = adapter.memory.handles_in(pd).len();
+        let qps = nic.qps.values().filter(|qp| qp.pd == pd).count();
+        let srqs = adapter.srqs.values().filter(|srq| srq.queue.pd == pd).count();
+        if ahs as usize + mrs + qps + srqs != 0 {
+            return Err(refuse!(
+                EBUSY,
+                "ibv_dealloc_pd of a PD that still has {mrs} MRs, {ahs} AHs, {qps} QPs and {srqs} SRQs"
+            ));
+        }
+        adapter.pds.remove(&pd);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_reg_mr(pd: Handle, addr: usize, length: usize, flags: u32) -> Handle {
+    ibv_reg_mr_iova2(pd, addr, length, addr as u64, flags)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_reg_mr_iova(
+    pd: Handle,
+    addr: usize,
+    length: usize,
+    iova: u64,
+    flags: u32,
+) -> Handle {
+    ibv_reg_mr_iova2(pd, addr, length, iova, flags)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_reg_mr_iova2(
+    pd: Handle,
+    addr: usize,
+    length: usize,
+    iova: u64,
+    flags: u32,
+) -> Handle {
+    create(|nic| {
+        let adapter = &mut nic.adapter;
+        let ((context, device), profile) = (adapter.owner_of(pd)?, adapter.profile());
+        if flags & (access::REMOTE_WRITE | access::REMOTE_ATOMIC) != 0
+            && flags & access::LOCAL_WRITE == 0
+        {
+            return Err(refuse!(
+                EINVAL,
+                "ibv_reg_mr asks for remote write or atomic access without IBV_ACCESS_LOCAL_WRITE"
+            ));
+        }
+        let given = |cap, flag| {
+            if !profile.is_efa() || profile.has(cap) { flag } else { 0 }
+        };
+        let remote = given(efa_cap::RDMA_READ, access::REMOTE_READ)
+            | given(efa_cap::RDMA_WRITE, access::REMOTE_WRITE)
+            | if profile.atomic_cap == 0 { 0 } else { access::REMOTE_ATOMIC };
+        if flags & !(access::LOCAL_WRITE | access::HUGETLB | access::OPTIONAL | remote) != 0 {
+            return Err(Errno::EOPNOTSUPP);
+        }
+        adapter.settings.has_registered = true;
+        adapter.pinning(device, pinned_size(addr, length), |adapter| {
+            adapter.memory.register(context, pd, addr, length, iova, flags)
+        })
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_dereg_mr(mr: Handle) -> i32 {
+    call(|nic| {
+        nic.adapter.memory.deregister(mr).ok_or_else(|| unknown("MR", mr))?;
+        nic.adapter.unpin(mr);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_create_ah(pd: Handle, attr: &AhAttr) -> Handle {
+    create(|nic| {
+        let adapter = &mut nic.adapter;
+        let ((context, device), profile) = (adapter.owner_of(pd)?, adapter.profile());
+        let route = adapter.route(device, attr)?;
+        // On EFA, handles for one GID in one domain share an entry of the device's table.
+        let entries = |pd: &Pd| {
+            if profile.is_efa() { pd.known.len() as u32 } else { pd.known.values().sum() }
+        };
+        let used: u32 = adapter.pds.values().filter(|pd| pd.device == device).map(entries).sum();
+        let known = &mut lookup(&mut adapter.pds, "PD", pd)?.known;
+        if used >= profile.max_ah && !(profile.is_efa() && known.contains_key(&route.to)) {
+            return Err(Errno::ENOMEM);
+        }
+        *known.entry(route.to).or_default() += 1;
+        let public = Public::new(|ah: &mut IbvAh| (ah.context, ah.pd) = (context, pd));
+        let handle = public.handle();
+        adapter.ahs.insert(handle, Ah { _public: public, pd, route });
+        Ok(handle)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_destroy_ah(handle: Handle) -> i32 {
+    call(|nic| {
+        let ah = nic.adapter.ahs.remove(&handle).ok_or_else(|| unknown("AH", handle))?;
+        for qp in nic.qps.values_mut() {
+            if qp.lose_ah(&mut nic.adapter, handle) {
+                misuse!("ibv_destroy_ah while a send on QP {:#x} still uses the AH", qp.number);
+            }
+        }
+        let known = &mut lookup(&mut nic.adapter.pds, "PD", ah.pd)?.known;
+        if let Some(count @ 2..) = known.remove(&ah.route.to) {
+            known.insert(ah.route.to, count - 1);
+        }
+        Ok(())
+    })
+}

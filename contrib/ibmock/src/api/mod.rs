@@ -1,0 +1,58 @@
+//! The C entry points.
+//!
+//! Objects arrive as handles and are looked up. Other pointers must be valid as the manual pages say; most are taken
+//! as references, which leaves only arrays and unions to `unsafe` blocks.
+#![allow(unsafe_code)]
+
+mod builder;
+mod control;
+mod cq;
+mod device;
+mod domain;
+mod efa;
+mod events;
+mod names;
+mod post;
+mod qp;
+
+use crate::abi::Handle;
+use crate::nic::Nic;
+use crate::process::with_nic;
+use nix::errno::Errno;
+use std::mem::MaybeUninit;
+
+/// A result that the caller has made room for.
+type Out<'a, T> = &'a mut MaybeUninit<T>;
+
+/// The convention of most calls: 0 or the error number.
+fn code(result: Result<(), Errno>) -> i32 {
+    result.inspect_err(|error| error.set()).map_or_else(|error| error as i32, |()| 0)
+}
+
+/// The convention of the rest: 0, or -1 and `errno`.
+fn minus_one(result: Result<(), Errno>) -> i32 {
+    -code(result).signum()
+}
+
+/// The convention of calls that make an object: it, or null and `errno`.
+fn object(result: Result<Handle, Errno>) -> Handle {
+    result.inspect_err(|error| error.set()).unwrap_or_default()
+}
+
+fn call(action: impl FnOnce(&mut Nic) -> Result<(), Errno>) -> i32 {
+    code(with_nic(action))
+}
+
+fn create(action: impl FnOnce(&mut Nic) -> Result<Handle, Errno>) -> Handle {
+    object(with_nic(action))
+}
+
+/// # Safety
+/// Unless `count` is 0, `first` points to that many items.
+unsafe fn items<'a, T>(first: *const T, count: usize) -> &'a [T] {
+    if count == 0 {
+        return &[];
+    }
+    // SAFETY: the caller's promise.
+    unsafe { std::slice::from_raw_parts(first, count) }
+}

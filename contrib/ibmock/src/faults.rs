@@ -1,0 +1,132 @@
+//! The faults of `IBMOCK_FAULTS`, and the dice that trigger them.
+
+use crate::abi::codes::port;
+use crate::profile::DEVICES;
+use crate::wire::Transport;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Faults {
+    pub seed: u64,
+    pub loss: f64,
+    pub dup: f64,
+    pub reorder: f64,
+    pub rnr: f64,
+    pub qp_error: f64,
+    pub port: u32,
+    pub memlock: u64,
+    pub sparse_gids: bool,
+    pub open_denied: bool,
+    /// One bit for each `Transport` whose packets vanish.
+    blackhole: u8,
+    /// The only device affected.
+    pub device: Option<u8>,
+    /// Sends that the process posts before the faults begin.
+    pub after: u64,
+}
+
+impl Faults {
+    pub const NONE: Self = Self {
+        seed: 1,
+        loss: 0.0,
+        dup: 0.0,
+        reorder: 0.0,
+        rnr: 0.0,
+        qp_error: 0.0,
+        port: port::ACTIVE,
+        memlock: u64::MAX,
+        sparse_gids: false,
+        open_denied: false,
+        blackhole: 0,
+        device: None,
+        after: 0,
+    };
+
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let mut faults = Self::NONE;
+        for item in text.split(',').map(str::trim).filter(|item| !item.is_empty()) {
+            let (name, value) = item.split_once('=').unwrap_or((item, ""));
+            faults
+                .set(name, value)
+                .map_err(|wanted| format!("IBMOCK_FAULTS: \"{item}\": expected {wanted}"))?;
+        }
+        Ok(faults)
+    }
+
+    fn set(&mut self, name: &str, value: &str) -> Result<(), &'static str> {
+        let chance = || {
+            value
+                .parse()
+                .ok()
+                .filter(|p| (0.0..=1.0).contains(p))
+                .ok_or("a probability from 0 to 1")
+        };
+        let count = || value.parse::<u64>().map_err(|_| "a whole number");
+        match (name, value) {
+            ("seed", _) => self.seed = count()?,
+            ("after", _) => self.after = count()?,
+            ("loss", _) => self.loss = chance()?,
+            ("dup", _) => self.dup = chance()?,
+            ("reorder", _) => self.reorder = chance()?,
+            ("rnr", _) => self.rnr = chance()?,
+            ("qp_error", _) => self.qp_error = chance()?,
+            ("memlock", _) => {
+                self.memlock = size(value).ok_or("a size such as 65536, 64k or 8m")?
+            }
+            ("device", _) => {
+                self.device = Some(value.parse().ok().filter(|&d| d < DEVICES).ok_or("0 or 1")?)
+            }
+            ("port", "active") => self.port = port::ACTIVE,
+            ("port", "init") => self.port = port::INIT,
+            ("port", "down") => self.port = port::DOWN,
+            ("port", _) => return Err("active, init or down"),
+            ("gids", "sparse" | "dense") => self.sparse_gids = value == "sparse",
+            ("gids", _) => return Err("sparse or dense"),
+            ("open", "denied") => self.open_denied = true,
+            ("open", _) => return Err("denied"),
+            ("blackhole", "rc") => self.blackhole |= 1 << Transport::Rc as u8,
+            ("blackhole", "ud") => self.blackhole |= 1 << Transport::Ud as u8,
+            ("blackhole", "srd") => self.blackhole |= 1 << Transport::Srd as u8,
+            ("blackhole", "all") => self.blackhole = u8::MAX,
+            ("blackhole", _) => return Err("rc, ud, srd or all"),
+            _ => {
+                return Err(
+                    "one of loss, dup, reorder, rnr, qp_error, port, blackhole, memlock, gids, open, device, after, seed",
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether a request can enter or leave the device.
+    pub fn passes(&self, transport: Transport) -> bool {
+        self.port == port::ACTIVE && self.blackhole & (1 << transport as u8) == 0
+    }
+}
+
+fn size(text: &str) -> Option<u64> {
+    let digits = text.trim_end_matches(char::is_alphabetic);
+    let power = ["", "k", "m", "g"]
+        .iter()
+        .position(|unit| unit.eq_ignore_ascii_case(&text[digits.len()..]))?;
+    digits.parse::<u64>().ok()?.checked_mul(1 << (10 * power))
+}
+
+/// SplitMix64. Each queue has its own, so that one's luck does not depend on how threads interleave.
+pub struct Dice(u64);
+
+impl Dice {
+    pub fn new(seed: u64, stream: u64) -> Self {
+        Self(Self(seed).roll() ^ Self(!stream).roll())
+    }
+
+    pub fn roll(&mut self) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let z = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        z ^ (z >> 31)
+    }
+
+    pub fn chance(&mut self, probability: f64) -> bool {
+        probability > 0.0 && ((self.roll() >> 11) as f64) < probability * (1u64 << 53) as f64
+    }
+}

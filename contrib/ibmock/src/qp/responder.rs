@@ -1,0 +1,302 @@
+//! The receiving half of a QP: judging each request, carrying it out, and answering.
+
+use super::Qp;
+use super::receive::Receive;
+use crate::abi::Wc;
+use crate::abi::codes::{access, event, state, wc, wc_flag};
+use crate::adapter::Adapter;
+use crate::address::{self, Form, GRH_LEN};
+use crate::cq::Failure;
+use crate::fabric::Token;
+use crate::memory::{Span, total_length};
+use crate::profile::{Link, mtu_bytes};
+use crate::wire::{Header, Op, Transport, Verdict};
+use std::sync::atomic::Ordering::SeqCst;
+use zerocopy::IntoBytes;
+
+/// Where an RC QP stands in its peer's stream.
+#[derive(Default)]
+pub struct Inbound {
+    messages: u32,
+    offset: u32,
+    established: bool,
+    /// The receive that a send of several fragments is filling.
+    pub claimed: Option<Receive>,
+}
+
+/// What an accepted request returns.
+enum Reply {
+    Nothing,
+    Bytes(Span),
+    Word(u64),
+}
+
+pub fn respond(
+    qp: Option<&mut Qp>,
+    adapter: &mut Adapter,
+    token: Token,
+    mut header: Header,
+    payload: &[u8],
+) {
+    let result = match qp {
+        _ if !adapter.settings.faults(header.dst_device).passes(header.transport) => {
+            Err(Verdict::Silence)
+        }
+        Some(qp) if qp.transport == header.transport && qp.state() != state::ERR => {
+            header.rnr_timer = qp.attr.min_rnr_timer;
+            if qp.transport == Transport::Rc {
+                qp.accept_in_order(adapter, &header, payload)
+            } else {
+                qp.accept_datagram(adapter, &header, payload)
+            }
+        }
+        _ => Err(Verdict::Gone),
+    };
+    if header.transport == Transport::Ud
+        || (result.is_ok() && !header.is_last() && header.op != Op::Read)
+    {
+        return;
+    }
+    let Some(connection) = adapter.fabric.connection(token) else {
+        return;
+    };
+    header.verdict = *result.as_ref().err().unwrap_or(&Verdict::Accepted);
+    let reply = result.unwrap_or(Reply::Nothing);
+    header.payload = if matches!(reply, Reply::Nothing) { 0 } else { header.len };
+    connection.output.extend_from_slice(header.as_bytes());
+    match reply {
+        Reply::Nothing => {}
+        Reply::Bytes(span) => span.append_to(&mut connection.output),
+        Reply::Word(word) => connection.output.extend_from_slice(&word.to_ne_bytes()),
+    }
+}
+
+impl Qp {
+    fn accept_in_order(
+        &mut self,
+        adapter: &mut Adapter,
+        header: &Header,
+        payload: &[u8],
+    ) -> Result<Reply, Verdict> {
+        let expected = self.attr.rq_psn.wrapping_add(self.inbound.messages);
+        if self.state() < state::RTR
+            || (header.source(), header.src_qpn) != (self.route.to, self.attr.dest_qp_num)
+            || (header.ticket ^ expected) & 0xff_ffff != 0
+            || (header.offset != 0 && header.offset != self.inbound.offset)
+        {
+            return Err(Verdict::Silence);
+        }
+        if !std::mem::replace(&mut self.inbound.established, true) && self.state() == state::RTR {
+            self.raise(adapter, event::COMM_EST);
+        }
+        let mtus = [self.attr.path_mtu, u32::from(header.mtu).min(5)].map(mtu_bytes);
+        let result = if (mtus[0] != mtus[1] && header.total > mtus[0].min(mtus[1]))
+            || (header.op.fetches() && self.attr.max_dest_rd_atomic == 0)
+            || self.attr.qp_access_flags & rights(header.op) != rights(header.op)
+        {
+            Err(Verdict::BadRequest)
+        } else {
+            self.execute(adapter, header, payload)
+        };
+        self.inbound.offset = 0;
+        match result {
+            Ok(_) if header.is_last() => {
+                self.inbound.messages = self.inbound.messages.wrapping_add(1)
+            }
+            Ok(_) => self.inbound.offset = header.offset + header.len,
+            // A failed receive has told the owner already.
+            Err(_) if self.state() == state::ERR => {}
+            Err(Verdict::NotReady) => {}
+            Err(verdict) => {
+                self.raise(
+                    adapter,
+                    if verdict == Verdict::BadAccess {
+                        event::QP_ACCESS_ERR
+                    } else {
+                        event::QP_REQ_ERR
+                    },
+                );
+                self.fail(adapter);
+            }
+        }
+        result
+    }
+
+    fn accept_datagram(
+        &mut self,
+        adapter: &mut Adapter,
+        header: &Header,
+        payload: &[u8],
+    ) -> Result<Reply, Verdict> {
+        if self.state() < state::RTR || header.ticket != self.attr.qkey {
+            return Err(Verdict::Gone);
+        }
+        if header.op != Op::Send && !self.knows(adapter, header) {
+            return Err(Verdict::Unable);
+        }
+        self.execute(adapter, header, payload)
+    }
+
+    /// Whether this QP's protection domain has an address handle for the sender.
+    fn knows(&self, adapter: &Adapter, header: &Header) -> bool {
+        adapter.pds.get(&self.pd).is_some_and(|pd| pd.known.contains_key(&header.source()))
+    }
+
+    fn execute(
+        &mut self,
+        adapter: &mut Adapter,
+        header: &Header,
+        payload: &[u8],
+    ) -> Result<Reply, Verdict> {
+        if header.op == Op::Send {
+            return self.place(adapter, header, payload).map(|()| Reply::Nothing);
+        }
+        if header.op.is_atomic() && (!header.remote_addr.is_multiple_of(8) || header.len != 8) {
+            return Err(Verdict::BadRequest);
+        }
+        // RC does not look at the key of an empty transfer.
+        if header.total != 0 || self.transport != Transport::Rc {
+            let whole = adapter.memory.remote(
+                self.pd,
+                header.rkey,
+                header.remote_addr,
+                header.total,
+                rights(header.op),
+            );
+            let span =
+                whole.ok_or(Verdict::BadAccess)?.part(header.offset as usize, header.len as usize);
+            let old = match header.op {
+                Op::Read => return Ok(Reply::Bytes(span)),
+                Op::FetchAdd => span.atomically(|word| word.fetch_add(header.compare_add, SeqCst)),
+                Op::CompareSwap => span.atomically(|word| {
+                    word.compare_exchange(header.compare_add, header.swap, SeqCst, SeqCst)
+                        .unwrap_or_else(|old| old)
+                }),
+                Op::Write | Op::Send => {
+                    return self
+                        .write(adapter, header, || span.part(0, payload.len()).fill(payload));
+                }
+            };
+            return old.map(Reply::Word).ok_or(Verdict::BadRequest);
+        }
+        self.write(adapter, header, || {})
+    }
+
+    fn write(
+        &mut self,
+        adapter: &mut Adapter,
+        header: &Header,
+        store: impl FnOnce(),
+    ) -> Result<Reply, Verdict> {
+        let receive =
+            (header.has_imm && header.is_last()).then(|| self.claim(adapter)).transpose()?;
+        store();
+        if let Some(receive) = receive {
+            self.announce(adapter, &receive, header, header.total);
+        }
+        Ok(Reply::Nothing)
+    }
+
+    fn claim(&mut self, adapter: &mut Adapter) -> Result<Receive, Verdict> {
+        if let Some(receive) = self.inbound.claimed.take() {
+            return Ok(receive);
+        }
+        if self.transport != Transport::Ud
+            && self.receive_dice.chance(adapter.settings.faults(self.device).rnr)
+        {
+            return Err(Verdict::NotReady);
+        }
+        self.take_receive(adapter).ok_or(Verdict::NotReady)
+    }
+
+    /// Puts one fragment of a send into a posted receive.
+    fn place(
+        &mut self,
+        adapter: &mut Adapter,
+        header: &Header,
+        payload: &[u8],
+    ) -> Result<(), Verdict> {
+        let receive = self.claim(adapter)?;
+        let prefix = if self.transport == Transport::Ud { GRH_LEN } else { 0 };
+        let length = u64::from(header.total) + prefix as u64;
+        if length > total_length(&receive.list) {
+            if self.transport == Transport::Srd {
+                self.rq.put_back(receive);
+            } else {
+                self.fail_receive(adapter, &receive, Failure::TOO_LONG);
+                self.fail(adapter);
+            }
+            return Err(Verdict::BadRequest);
+        }
+        let mut placed = adapter.memory.scatter(
+            receive.pd,
+            &receive.list,
+            prefix + header.offset as usize,
+            payload,
+        );
+        if prefix != 0 && placed.is_ok() {
+            let grh = address::grh(
+                header.source(),
+                adapter.port(self.device),
+                self.form(adapter, header),
+                payload.len(),
+            );
+            placed = adapter.memory.scatter(receive.pd, &receive.list, 0, &grh);
+        }
+        if placed.is_err() {
+            self.fail_receive(adapter, &receive, Failure::BAD_LKEY);
+            self.fail(adapter);
+            return Err(if self.transport == Transport::Rc {
+                Verdict::Unable
+            } else {
+                Verdict::Gone
+            });
+        }
+        if header.is_last() {
+            self.announce(adapter, &receive, header, length as u32);
+        } else {
+            self.inbound.claimed = Some(receive);
+        }
+        Ok(())
+    }
+
+    /// The network header that the receiver gets to see. EFA shows none.
+    fn form(&self, adapter: &Adapter, header: &Header) -> Form {
+        if self.transport == Transport::Ud && !adapter.profile().is_efa() {
+            header.form
+        } else {
+            Form::Lid
+        }
+    }
+
+    fn announce(&self, adapter: &mut Adapter, receive: &Receive, header: &Header, byte_len: u32) {
+        let flag = |set, flag| if set { flag } else { 0 };
+        let wc = Wc {
+            wr_id: receive.wr_id,
+            opcode: if header.op == Op::Send { wc::RECV } else { wc::RECV_RDMA_WITH_IMM },
+            byte_len,
+            imm_data: header.imm,
+            qp_num: self.number,
+            src_qp: if self.transport == Transport::Rc { 0 } else { header.src_qpn },
+            wc_flags: flag(header.has_imm, wc_flag::WITH_IMM)
+                | flag(self.form(adapter, header) != Form::Lid, wc_flag::GRH),
+            slid: match adapter.profile().link {
+                Link::Ethernet => 0,
+                // EFA gives the number of the receiver's address handle for the sender.
+                Link::Efa if !self.knows(adapter, header) => u16::MAX,
+                Link::Efa | Link::InfiniBand => header.source().lid(),
+            },
+            ..Wc::default()
+        };
+        self.complete_receive(adapter, wc, header.solicited);
+    }
+}
+
+fn rights(op: Op) -> u32 {
+    match op {
+        Op::Send => 0,
+        Op::Write => access::REMOTE_WRITE,
+        Op::Read => access::REMOTE_READ,
+        Op::CompareSwap | Op::FetchAdd => access::REMOTE_ATOMIC,
+    }
+}
