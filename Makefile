@@ -1,0 +1,25 @@
+CARGO ?= cargo
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+# Runs only the cases of gtest whose names contain this.
+FILTER ?=
+
+.PHONY: all debug test gtest test-valgrind test-real
+
+all:
+	$(CARGO) build --release
+
+debug:
+	$(CARGO) build --workspace
+
+test: debug
+	$(CARGO) test --workspace
+	$(TARGET)/debug/gtest --quiet
+
+gtest: debug
+	$(TARGET)/debug/gtest $(FILTER)
+
+test-valgrind: debug
+	GTEST_VALGRIND=y $(TARGET)/debug/gtest $(FILTER)
+
+test-real:
+	contrib/run-real.sh $(sort $(wildcard contrib/real/*.sh))

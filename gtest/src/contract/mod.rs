@@ -1,0 +1,32 @@
+//! The contract of `uct`: every flag and limit that an interface claims, and every rule in the
+//! documentation of its traits.
+
+mod am;
+mod atomic;
+mod attr;
+mod buffer;
+mod close;
+mod connect;
+mod event;
+mod net;
+mod node;
+mod op;
+mod rma;
+mod worker;
+
+use crate::harness::Suite;
+
+pub const SUITE: Suite = Suite {
+    name: "uct",
+    groups: &[
+        ("", attr::CASES),
+        ("", connect::CASES),
+        ("", am::CASES),
+        ("", rma::CASES),
+        ("", atomic::CASES),
+        ("", event::CASES),
+        ("", close::CASES),
+        ("", worker::CASES),
+    ],
+    runs_on: |_, _| true,
+};

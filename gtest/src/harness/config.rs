@@ -1,0 +1,147 @@
+//! The configurations on which cases run, and the switches that apply to all of them.
+
+use std::{
+    env,
+    sync::{Arc, OnceLock},
+};
+
+use ucs::Settings;
+use uct::{Component, Medium};
+
+use super::{netns, skip};
+
+pub struct Config {
+    pub name: &'static str,
+    /// The transport under test.
+    pub transport: &'static str,
+    /// `UCX_TLS` for the protocol layer.
+    pub tls: &'static str,
+    /// The mock's profile, for a verbs transport.
+    pub profile: Option<&'static str>,
+    /// The mock's faults.
+    pub faults: &'static str,
+    settings: &'static [(&'static str, &'static str)],
+}
+
+const fn host(name: &'static str, transport: &'static str, tls: &'static str) -> Config {
+    Config { name, transport, tls, profile: None, faults: "", settings: &[] }
+}
+
+const RC: Config = Config { profile: Some("roce"), ..host("rc_verbs", "rc_verbs", "rc_verbs,tcp") };
+const UD: Config = Config { profile: Some("roce"), ..host("ud_verbs", "ud_verbs", "ud_verbs") };
+const SRD: Config = Config { profile: Some("efa"), ..host("srd", "srd", "srd") };
+
+pub(super) const ALL: &[Config] = &[
+    host("self", "self", "self"),
+    host("posix", "posix", "posix"),
+    host("cma", "cma", "posix,cma"),
+    host("tcp", "tcp", "tcp"),
+    host("tcp_ipv6", "tcp", "tcp"),
+    RC,
+    Config { name: "rc_verbs_no_srq", settings: &[("RC_SRQ", "n")], ..RC },
+    UD,
+    Config { name: "ud_verbs_loss", faults: "loss=0.05,seed=7", ..UD },
+    SRD,
+    Config { name: "srd_reorder", faults: "reorder=0.5,seed=7", ..SRD },
+    Config { name: "srd_gen1", profile: Some("efa-gen1"), ..SRD },
+];
+
+static CHOSEN: OnceLock<&Config> = OnceLock::new();
+
+pub(super) fn choose(config: &'static Config) {
+    CHOSEN.get_or_init(|| config);
+}
+
+/// The configuration of the running case.
+pub fn config() -> &'static Config {
+    CHOSEN.get().expect("only a case has a configuration")
+}
+
+pub(super) fn real_verbs() -> bool {
+    env::var("GTEST_VERBS").is_ok_and(|value| value == "real")
+}
+
+pub(super) fn under_valgrind() -> bool {
+    env::var("GTEST_VALGRIND").is_ok_and(|value| value == "y")
+}
+
+/// Whether cases that have a long form should run it.
+pub fn full_scale() -> bool {
+    env::var("GTEST_SCALE").is_ok_and(|value| value == "full")
+}
+
+/// Whether to expect everything to take many times longer.
+pub fn is_slow() -> bool {
+    real_verbs() || under_valgrind()
+}
+
+/// A number of repetitions, cut down where everything is slow.
+pub fn scaled(count: usize) -> usize {
+    if is_slow() && !full_scale() { count.div_ceil(10) } else { count }
+}
+
+impl Config {
+    /// Real devices have neither the mock's faults nor a choice of generation.
+    pub(super) fn applies(&self) -> bool {
+        !real_verbs() || (self.faults.is_empty() && self.profile != Some("efa-gen1"))
+    }
+
+    pub fn is_mock(&self) -> bool {
+        self.profile.is_some() && !real_verbs()
+    }
+
+    /// Whether something else answers for a process that is stopped.
+    pub fn host_answers(&self) -> bool {
+        self.profile.is_none() || (self.transport == "rc_verbs" && real_verbs())
+    }
+
+    /// Gives the case a network of its own where it can, so that no stale port is a stranger's.
+    pub(super) fn isolate(&self) {
+        if self.name == "tcp_ipv6" {
+            netns::enter().and_then(|()| netns::only_ipv6()).unwrap_or_else(|why| skip(why));
+        } else if self.profile.is_none() || self.is_mock() {
+            let _loopback_serves_otherwise = netns::enter();
+        }
+    }
+
+    pub fn component(&self) -> Arc<dyn Component> {
+        let found = uct::components().into_iter().find(|it| it.name() == self.transport);
+        found.unwrap_or_else(|| panic!("there is no transport {}", self.transport))
+    }
+
+    /// The devices that a case may use. Of the host's network interfaces, that is only loopback.
+    pub fn devices(&self) -> Vec<String> {
+        let component = self.component();
+        let found = component.devices(&Settings::default());
+        let usable = found.iter().flatten().filter(|device| device.fault.is_none());
+        let mut names: Vec<_> = usable.map(|device| device.name.clone()).collect();
+        names.retain(|name| component.medium() != Medium::Socket || name == "lo");
+        if names.is_empty() {
+            let why = format!("{} has no usable device: {found:?}", self.transport);
+            assert!(!self.is_mock(), "{why}");
+            skip(why);
+        }
+        names
+    }
+
+    /// The settings for one device of the transport, with `extra` on top.
+    pub fn settings(&self, extra: &[(&str, &str)]) -> Settings {
+        let mut devices = String::from("lo");
+        if self.profile.is_some() {
+            devices = format!("lo,{}", self.devices()[0]);
+        }
+        let mut settings = Settings::from_env().unwrap();
+        let own = [("TLS", self.tls), ("NET_DEVICES", &devices)];
+        for (name, value) in own.iter().chain(self.settings).chain(extra) {
+            settings.set(name, value).unwrap();
+        }
+        ucs::log::configure(&settings);
+        settings
+    }
+
+    /// Settings under which a silent peer counts as dead within seconds.
+    pub fn impatient(&self) -> [(&'static str, &'static str); 3] {
+        let silence = if is_slow() { "10s" } else { "2s" };
+        [("UD_TIMEOUT", silence), ("KEEPALIVE_INTERVAL", "1s"), ("RC_TIMEOUT", "200ms")]
+    }
+}

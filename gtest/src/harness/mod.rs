@@ -1,0 +1,87 @@
+//! Runs each case on each configuration, and gives cases their tools.
+
+mod bytes;
+mod config;
+pub mod netns;
+mod process;
+mod runner;
+mod wait;
+
+use std::{env, process::ExitCode};
+
+pub use bytes::{assert_same, edges, pattern};
+pub use config::{Config, config, full_scale, is_slow, scaled};
+pub use process::{Link, Process};
+pub use wait::{Patience, cpu_time, descriptors, patience, readable};
+
+/// The exit status of a case that did not run. Its reason is the last line of its output.
+const SKIPPED: u8 = 77;
+
+pub struct Case {
+    pub name: &'static str,
+    pub run: fn(),
+}
+
+/// The named functions, as a list of cases.
+macro_rules! cases {
+    ($($name:ident),* $(,)?) => {
+        pub const CASES: &[$crate::harness::Case] =
+            &[$($crate::harness::Case { name: stringify!($name), run: $name }),*];
+    };
+}
+
+/// The cases of one layer.
+pub struct Suite {
+    pub name: &'static str,
+    /// Lists of cases, each with a prefix for their names.
+    pub groups: &'static [(&'static str, &'static [Case])],
+    /// Whether the group with this prefix runs on a configuration.
+    pub runs_on: fn(&str, &Config) -> bool,
+}
+
+/// Ends the case as skipped.
+pub fn skip(reason: impl std::fmt::Display) -> ! {
+    eprintln!("{reason}");
+    std::process::exit(SKIPPED.into())
+}
+
+fn all(suites: &[Suite]) -> Vec<(String, &'static Config, fn())> {
+    let mut all = Vec::new();
+    for suite in suites {
+        for config in config::ALL.iter().filter(|config| config.applies()) {
+            for (prefix, cases) in suite.groups {
+                for case in cases.iter().filter(|_| (suite.runs_on)(prefix, config)) {
+                    let name = format!("{}::{}::{prefix}{}", suite.name, config.name, case.name);
+                    all.push((name, config, case.run));
+                }
+            }
+        }
+    }
+    all
+}
+
+/// Acts as the runner, or as the case or the peer that the runner's environment names.
+pub fn main(suites: &[Suite]) -> ExitCode {
+    let cases = all(suites);
+    let Ok(wanted) = env::var("GTEST_CASE") else {
+        return runner::run(cases.into_iter().map(|(name, config, _)| (name, config)));
+    };
+    let &(_, config, run) = cases.iter().find(|case| case.0 == wanted).expect("no such case");
+    config::choose(config);
+    let peer = process::role();
+    if peer.is_none() {
+        config.isolate();
+    }
+    nix::sys::prctl::set_pdeathsig(nix::sys::signal::SIGKILL).unwrap();
+    // A panic on any thread ends the case at once: unwinding would free buffers that are in use.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::exit(101);
+    }));
+    match peer {
+        Some((role, mut link)) => role(&mut link),
+        None => run(),
+    }
+    ExitCode::SUCCESS
+}

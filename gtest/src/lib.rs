@@ -1,1 +1,0 @@
-//! Suites that run on every transport of rucx.
