@@ -1,3 +1,56 @@
-//! The rucx command: perftest, info, doctor and run.
+//! The `rucx` command. Invoked as `ucx_perftest` or `ucx_info`, it is that one subcommand.
 
-fn main() {}
+use std::{env, ffi::OsString, io::Write, path::Path, process::ExitCode};
+
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use ucs::{Result, Status};
+
+/// UCX-style communication over shared memory, TCP and RDMA
+#[derive(Parser)]
+#[command(name = "rucx", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Measure latency, bandwidth and message rate
+    Perftest(Box<perftest::Args>),
+}
+
+impl Command {
+    /// An error is printed and decides the exit status.
+    fn run(self) -> Result<ExitCode> {
+        match self {
+            Self::Perftest(args) => perftest::run(*args).map(|()| ExitCode::SUCCESS),
+        }
+    }
+}
+
+/// The programs of UCX that this one stands in for, with their subcommands.
+const ALIASES: [(&str, &str); 2] = [("ucx_perftest", "perftest"), ("ucx_info", "info")];
+
+/// Returns the name by which we were called, and what to do. Wrong usage exits with status 2.
+fn parse(mut words: Vec<OsString>) -> (&'static str, Command) {
+    let program = words.first().and_then(|path| Path::new(path).file_name());
+    let alias = ALIASES.into_iter().find(|&(name, _)| program.is_some_and(|it| it == name));
+    let mut cli = Cli::command();
+    if let Some((name, subcommand)) = alias {
+        words.insert(1, subcommand.into());
+        cli = cli.mut_subcommands(|it| it.bin_name(name));
+    }
+    let parsed = Cli::from_arg_matches(&cli.get_matches_from(words));
+    (alias.map_or("rucx", |(name, _)| name), parsed.unwrap_or_else(|error| error.exit()).command)
+}
+
+fn main() -> ExitCode {
+    let (name, command) = parse(env::args_os().collect());
+    command.run().unwrap_or_else(|error| {
+        let _nowhere_else = writeln!(std::io::stderr(), "{name}: {error}");
+        match error.status() {
+            Status::InvalidParam | Status::InvalidSetting => ExitCode::from(2),
+            _ => ExitCode::FAILURE,
+        }
+    })
+}
