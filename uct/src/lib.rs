@@ -13,6 +13,7 @@ mod iface;
 mod md;
 mod memory;
 mod op;
+mod verbs;
 mod worker;
 
 use std::sync::Arc;

@@ -1,0 +1,163 @@
+//! The component and memory domain of a verbs transport, which differ only in their interfaces.
+#![allow(unsafe_code)]
+
+use std::{path::Path, sync::Arc};
+
+use ucs::{Error, Result, Settings, Status};
+
+use super::{Buffers, Hca, Port, Region, explain, memory};
+use crate::{Access, Component, Device, Identity, Iface, Md, MdAttr, Medium, Memory, Rkey};
+
+type OpenIface = fn(&Arc<Port>, &Settings, &Identity) -> Result<Box<dyn Iface>>;
+
+/// A verbs transport.
+#[derive(Clone, Copy)]
+pub(crate) struct Transport {
+    /// Its name in `UCX_TLS`.
+    pub name: &'static str,
+    /// Whether an active port can run it: [`Status::Unsupported`] if it is the wrong kind.
+    pub check: fn(&Arc<Port>) -> Result<()>,
+    /// The least memory that an interface must pin.
+    pub least_pinned: usize,
+    pub open_iface: OpenIface,
+}
+
+impl Transport {
+    fn fault(&self, hca: &Arc<Hca>, number: u8, settings: &Settings) -> Result<()> {
+        (self.check)(&Port::new(Arc::clone(hca), number, settings)?)?;
+        Buffers::new(hca, self.least_pinned, 1, 1).map(drop)
+    }
+}
+
+impl Component for Transport {
+    fn name(&self) -> &'static str {
+        self.name
+    }
+
+    fn medium(&self) -> Medium {
+        Medium::Rdma
+    }
+
+    fn devices(&self, settings: &Settings) -> Result<Vec<Device>> {
+        let names = Hca::names();
+        let mut devices = vec![];
+        for name in names.iter().flatten() {
+            match Hca::open(name) {
+                Ok(hca) => devices.extend((1..=hca.attr.phys_port_cnt).map(|number| {
+                    Device::new(
+                        format!("{name}:{number}"),
+                        self.fault(&hca, number, settings).err(),
+                    )
+                })),
+                Err(fault) => devices.push(Device::new(format!("{name}:1"), Some(fault))),
+            }
+        }
+        devices.extend(hidden(Path::new("/"), &names));
+        if devices.is_empty() {
+            names?;
+            return Err(Error::new(Status::NoDevice, "this host has no RDMA device").with_remedy(
+                "if it has an adapter, load its driver; `rdma link add rxe0 type rxe netdev \
+                 INTERFACE` makes one in software",
+            ));
+        }
+        Ok(devices)
+    }
+
+    fn open(&self, device: &str, settings: &Settings) -> Result<Arc<dyn Md>> {
+        let port = Port::open(device, settings)?;
+        (self.check)(&port)?;
+        Ok(Arc::new(Domain { port, settings: settings.clone(), open_iface: self.open_iface }))
+    }
+}
+
+/// The devices that the kernel has and the library leaves out of its list, without a word.
+fn hidden(root: &Path, listed: &Result<Vec<String>>) -> Vec<Device> {
+    let entries = |path: &Path| std::fs::read_dir(path).into_iter().flatten().flatten();
+    let mut devices = vec![];
+    for entry in entries(&root.join("sys/class/infiniband")) {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        let fault = match listed {
+            Ok(listed) if listed.contains(&name) => continue,
+            Ok(_) => {
+                let node = entries(&root.join("sys/class/infiniband_verbs")).find(|node| {
+                    let owner = std::fs::read_to_string(node.path().join("ibdev"));
+                    owner.is_ok_and(|owner| owner.trim() == name)
+                });
+                let file = node.map(|node| root.join("dev/infiniband").join(node.file_name()));
+                explain::not_listed(&name, file.as_deref())
+            }
+            Err(error) => error.clone(),
+        };
+        devices.push(Device::new(format!("{name}:1"), Some(fault)));
+    }
+    devices.sort_by(|a, b| a.name.cmp(&b.name));
+    devices
+}
+
+struct Domain {
+    port: Arc<Port>,
+    settings: Settings,
+    open_iface: OpenIface,
+}
+
+impl Md for Domain {
+    fn attr(&self) -> MdAttr {
+        MdAttr {
+            registers: true,
+            allocates: false,
+            pins: true,
+            checks_keys: true,
+            register_ns: 16_000,
+            register_ns_per_mib: 60_000,
+        }
+    }
+
+    fn open_iface(&self, identity: &Identity) -> Result<Box<dyn Iface>> {
+        (self.open_iface)(&self.port, &self.settings, identity)
+    }
+
+    unsafe fn register(&self, address: *mut u8, len: usize, access: Access) -> Result<Memory> {
+        // SAFETY: the caller's promise.
+        Ok(unsafe { Region::new(&self.port.hca, address, len, access) }?.into_memory(address, len))
+    }
+
+    fn unpack(&self, key: &[u8]) -> Result<Rkey> {
+        memory::unpack(key)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn a_device_that_the_library_omits_is_explained() {
+        let root = std::env::temp_dir().join(format!("rucx-sysfs-{}", std::process::id()));
+        for name in ["a", "b", "c", "d"] {
+            fs::create_dir_all(root.join("sys/class/infiniband").join(name)).unwrap();
+        }
+        for (node, name) in [("uverbs0", "b\n"), ("uverbs1", "c\n")] {
+            let node = root.join("sys/class/infiniband_verbs").join(node);
+            fs::create_dir_all(&node).unwrap();
+            fs::write(node.join("ibdev"), name).unwrap();
+        }
+        fs::create_dir_all(root.join("dev/infiniband")).unwrap();
+        fs::write(root.join("dev/infiniband/uverbs1"), "").unwrap();
+        let found = hidden(&root, &Ok(vec!["d".into()]));
+        let without_library = hidden(&root, &Err(Error::new(Status::NoDevice, "no library")));
+        fs::remove_dir_all(&root).unwrap();
+
+        assert_eq!(found.len(), 3);
+        let expected = [("a:1", "ib_uverbs"), ("b:1", "--device"), ("c:1", "ibverbs-providers")];
+        for (device, (name, remedy)) in found.iter().zip(expected) {
+            assert_eq!(device.name, name);
+            assert!(
+                device.fault.as_ref().unwrap().remedy().unwrap().contains(remedy),
+                "{device:?}"
+            );
+        }
+        assert_eq!(without_library.len(), 4);
+    }
+}

@@ -1,0 +1,176 @@
+//! Asynchronous device events. One descriptor carries them for the whole context, so whichever
+//! interface reads it hands each event to the interfaces concerned, and rings their doorbells.
+#![allow(unsafe_code)]
+
+use std::{
+    collections::HashMap,
+    ffi::c_void,
+    os::fd::{AsFd, BorrowedFd},
+    sync::{Arc, MutexGuard, PoisonError},
+};
+
+use ucs::{Doorbell, Error, Interest, Poller, Result, Status};
+
+use super::{Port, explain, sys};
+
+/// What an interface may have to act on.
+#[derive(Clone, Debug)]
+pub(crate) enum DeviceEvent {
+    /// The queue pair of this number is in the error state.
+    QpFailed(u32, Error),
+    /// The queue pair of this number will take no more buffers from its shared receive queue.
+    LastReceive(u32),
+    /// The device, a completion queue or a shared receive queue is lost, and the interface with it.
+    Fatal(Error),
+}
+
+struct Subscriber {
+    port: u8,
+    inbox: Vec<DeviceEvent>,
+    bell: Arc<Doorbell>,
+}
+
+#[derive(Default)]
+pub(super) struct Subscribers {
+    last_id: usize,
+    by_id: HashMap<usize, Subscriber>,
+}
+
+/// One interface's share of the events. Its descriptor is readable when `take` has work.
+pub(crate) struct Events {
+    id: usize,
+    poller: Poller,
+    bell: Arc<Doorbell>,
+    pub port: Arc<Port>,
+}
+
+impl Events {
+    pub fn new(port: &Arc<Port>) -> Result<Self> {
+        if port.hca.is_inherited() {
+            return Err(explain::inherited(&port.hca));
+        }
+        let (poller, bell) = (Poller::new()?, Arc::new(Doorbell::new()?));
+        poller.add(port.hca.async_fd(), Interest::EPOLLIN, 0)?;
+        poller.add(&*bell, Interest::EPOLLIN, 0)?;
+        let mut subscribers = lock(port);
+        subscribers.last_id += 1;
+        let id = subscribers.last_id;
+        let subscriber = Subscriber { port: port.number, inbox: vec![], bell: Arc::clone(&bell) };
+        subscribers.by_id.insert(id, subscriber);
+        Ok(Self { id, poller, bell, port: Arc::clone(port) })
+    }
+
+    /// Makes `fd`, such as a timer, part of this descriptor.
+    pub fn watch(&self, fd: impl AsFd) -> Result<()> {
+        self.poller.add(fd, Interest::EPOLLIN, 0)
+    }
+
+    /// The user context by which a queue's events find their way here.
+    pub(super) fn tag(&self) -> *mut c_void {
+        std::ptr::without_provenance_mut(self.id)
+    }
+
+    /// The events since the last call.
+    pub fn take(&self) -> Vec<DeviceEvent> {
+        let hca = &self.port.hca;
+        let mut subscribers = lock(&self.port);
+        let mut raw = sys::AsyncEvent::default();
+        // SAFETY: the descriptor does not block, and each event is acknowledged once, after use.
+        unsafe {
+            while (hca.verbs.ibv_get_async_event)(hca.context(), &mut raw) == 0 {
+                let routed = self.read(&raw, &subscribers);
+                (hca.verbs.ibv_ack_async_event)(&mut raw);
+                let Some((owner, event)) = routed else { continue };
+                for (&id, subscriber) in &mut subscribers.by_id {
+                    if owner.is_none_or(|owner| owner.addr() == id) {
+                        subscriber.inbox.push(event.clone());
+                        subscriber.bell.ring();
+                    }
+                }
+            }
+        }
+        self.bell.take();
+        subscribers.by_id.get_mut(&self.id).map_or(vec![], |own| std::mem::take(&mut own.inbox))
+    }
+
+    /// What an event means, and the tag of its owner unless it concerns everybody.
+    ///
+    /// # Safety
+    /// The event is not acknowledged yet, which keeps the queue that it names alive.
+    unsafe fn read(
+        &self,
+        raw: &sys::AsyncEvent,
+        subscribers: &Subscribers,
+    ) -> Option<(Option<*mut c_void>, DeviceEvent)> {
+        let device = &self.port.hca.name;
+        let fatal = |what: &str| {
+            let error = Error::new(Status::Io, format!("{device} reports {what}"));
+            DeviceEvent::Fatal(error.with_remedy("look for the driver's messages in `dmesg`"))
+        };
+        let of_qp = |event: &dyn Fn(u32) -> DeviceEvent| {
+            let qp = raw.element.cast::<sys::Qp>();
+            // SAFETY: only called for events about a queue pair.
+            unsafe { Some((Some((*qp).qp_context), event((*qp).qp_num))) }
+        };
+        let qp_failed = |status, cause: &str| {
+            of_qp(&|number| DeviceEvent::QpFailed(number, Error::new(status, cause)))
+        };
+        // Links come back, and traffic that cannot wait for that fails by itself.
+        let of_port = |what: &str| {
+            // SAFETY: for an event about a port, the element starts with its number.
+            let port = unsafe { (&raw const raw.element).cast::<i32>().read() };
+            if subscribers.by_id.values().any(|user| i32::from(user.port) == port) {
+                ucs::log!(Info, "{device}:{port} {what}");
+            }
+            None
+        };
+        match raw.event_type {
+            sys::EVENT_DEVICE_FATAL => Some((None, fatal("a fatal error"))),
+            sys::EVENT_CQ_ERR => {
+                // SAFETY: the event is about a completion queue.
+                let owner = unsafe { (*raw.element.cast::<sys::Cq>()).cq_context };
+                Some((Some(owner), fatal("a broken completion queue")))
+            }
+            sys::EVENT_SRQ_ERR => {
+                // SAFETY: the event is about a shared receive queue.
+                let owner = unsafe { (*raw.element.cast::<sys::Srq>()).srq_context };
+                Some((Some(owner), fatal("a broken shared receive queue")))
+            }
+            sys::EVENT_QP_FATAL => qp_failed(Status::Io, "the device stopped the queue pair"),
+            sys::EVENT_QP_REQ_ERR => {
+                qp_failed(Status::Protocol, "the peer sent an invalid request")
+            }
+            sys::EVENT_QP_ACCESS_ERR => qp_failed(
+                Status::RemoteAccess,
+                "the peer used a wrong or stale key, or went outside the memory that it covers",
+            ),
+            sys::EVENT_QP_LAST_WQE_REACHED => of_qp(&DeviceEvent::LastReceive),
+            sys::EVENT_PORT_ERR => of_port("has lost its link"),
+            sys::EVENT_PORT_ACTIVE => of_port("is active"),
+            sys::EVENT_LID_CHANGE => {
+                of_port("has a new LID: workers made before cannot be reached")
+            }
+            sys::EVENT_GID_CHANGE => of_port("has a changed GID table"),
+            sys::EVENT_PKEY_CHANGE => of_port("has a changed partition table"),
+            _ => None,
+        }
+    }
+}
+
+fn lock(port: &Port) -> MutexGuard<'_, Subscribers> {
+    port.hca.subscribers.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl AsFd for Events {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
+    }
+}
+
+impl Drop for Events {
+    fn drop(&mut self) {
+        if !self.port.hca.is_inherited() {
+            lock(&self.port).by_id.remove(&self.id);
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! Registered memory: the user's, and the pools of buffers that transports copy through.
+#![allow(unsafe_code)]
+
+use std::{ffi::c_void, num::NonZeroUsize, ptr::NonNull, sync::Arc};
+
+use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+use ucs::{Error, Result, Status, fork::Process};
+
+use super::{Hca, Object, explain, sys};
+use crate::{Access, LocalKey, Memory, Remote, Rkey};
+
+/// A registration.
+pub(crate) struct Region {
+    pub lkey: u32,
+    pub rkey: u32,
+    _object: Object<sys::Mr>,
+    _hca: Arc<Hca>,
+}
+
+impl Region {
+    /// Registers memory with as much of `access` as the device has.
+    ///
+    /// # Safety
+    /// As for [`Md::register`](crate::Md::register).
+    pub unsafe fn new(
+        hca: &Arc<Hca>,
+        address: *mut u8,
+        len: usize,
+        access: Access,
+    ) -> Result<Self> {
+        if hca.is_inherited() {
+            return Err(explain::inherited(hca));
+        }
+        let mut flags = remote_flags(hca, access);
+        if access.intersects(Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC) {
+            flags |= sys::ACCESS_LOCAL_WRITE;
+        }
+        let verbs = hca.verbs;
+        // SAFETY: the protection domain outlives the registration; the caller vouches for the rest.
+        unsafe {
+            let raw = (verbs.ibv_reg_mr)(hca.pd(), address.cast(), len, flags);
+            let object = Object::new(raw, verbs.ibv_dereg_mr).map_err(|error| {
+                explain::refused(format_args!("register {len} bytes with {}", hca.name), error)
+            })?;
+            Ok(Self {
+                lkey: (*raw).lkey,
+                rkey: (*raw).rkey,
+                _object: object,
+                _hca: Arc::clone(hca),
+            })
+        }
+    }
+
+    /// The registration as the layers above hold it. Its key is the rkey, little-endian.
+    pub(super) fn into_memory(self, address: *mut u8, len: usize) -> Memory {
+        Memory::new(address, len, LocalKey(self.lkey.into()), &self.rkey.to_le_bytes(), self)
+    }
+}
+
+/// The remote rights among `access` that the device can grant.
+pub(crate) fn remote_flags(hca: &Hca, access: Access) -> u32 {
+    let has = |bit| hca.efa.is_none_or(|efa| efa.device_caps & bit != 0);
+    [
+        (Access::REMOTE_READ, sys::ACCESS_REMOTE_READ, has(sys::EFADV_DEVICE_ATTR_CAPS_RDMA_READ)),
+        (
+            Access::REMOTE_WRITE,
+            sys::ACCESS_REMOTE_WRITE,
+            has(sys::EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE),
+        ),
+        (Access::REMOTE_ATOMIC, sys::ACCESS_REMOTE_ATOMIC, hca.attr.atomic_cap != sys::ATOMIC_NONE),
+    ]
+    .into_iter()
+    .filter(|&(right, _, offered)| offered && access.contains(right))
+    .fold(0, |flags, (_, flag, _)| flags | flag)
+}
+
+pub(super) fn unpack(key: &[u8]) -> Result<Rkey> {
+    let key = key.try_into().map_err(|_| {
+        Error::new(Status::InvalidParam, format!("a verbs key has 4 bytes, not {}", key.len()))
+    })?;
+    Ok(Rkey { words: [u32::from_le_bytes(key).into(), 0], window: None })
+}
+
+/// The device's name for a peer's memory.
+#[inline(always)]
+pub(crate) fn rkey(remote: Remote<'_>) -> u32 {
+    remote.key.words[0] as u32
+}
+
+/// Pages of our own, so that pinning them affects nothing else at `fork`.
+struct Pages(NonNull<c_void>, usize, Process);
+
+// SAFETY: the mapping belongs to no thread, and is reached only through raw pointers.
+unsafe impl Send for Pages {}
+// SAFETY: as above.
+unsafe impl Sync for Pages {}
+
+/// Equal buffers in one registration, which the local device may read and write.
+pub(crate) struct Buffers {
+    count: usize,
+    size: usize,
+    wanted: usize,
+    region: Region,
+    pages: Pages,
+}
+
+impl Buffers {
+    /// `wanted` buffers of `size` bytes, or where memory cannot be locked fewer, down to `least`.
+    /// The first lies at the start of a page.
+    pub fn new(hca: &Arc<Hca>, size: usize, wanted: usize, least: usize) -> Result<Self> {
+        // Queues, other pools and the user's registrations share the limit.
+        let share = explain::memlock_limit().map_or(usize::MAX, |limit| limit / 8);
+        let mut count = wanted.min(share / size).max(least);
+        loop {
+            let len = NonZeroUsize::new(count * size).expect("a pool is not empty");
+            let rights = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+            // SAFETY: a new private mapping overlaps nothing.
+            let base = unsafe { mmap_anonymous(None, len, rights, MapFlags::MAP_PRIVATE) }
+                .map_err(|errno| Error::os(format_args!("map {len} bytes of buffers"), errno))?;
+            let pages = Pages(base, len.get(), Process::current());
+            // SAFETY: the pages are dropped after the region, and no peer may access them.
+            match unsafe { Region::new(hca, base.as_ptr().cast(), len.get(), Access::LOCAL_WRITE) }
+            {
+                Ok(region) => return Ok(Self { count, size, wanted, region, pages }),
+                // Large steps leave room for whatever is pinned next.
+                Err(error) if error.status() == Status::NoMemory && count > least => {
+                    count = (count / 4).max(least);
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    #[inline(always)]
+    pub fn lkey(&self) -> u32 {
+        self.region.lkey
+    }
+
+    /// The start of buffer `index`, which must be below [`count`](Self::count).
+    #[inline(always)]
+    pub fn at(&self, index: usize) -> *mut u8 {
+        debug_assert!(index < self.count);
+        self.pages.0.as_ptr().cast::<u8>().wrapping_add(index * self.size)
+    }
+
+    /// What to tell the user, once the device is really used, if there are fewer than wanted.
+    pub fn shortage(&self) -> Option<String> {
+        (self.count < self.wanted).then(|| {
+            let [got, wanted] = [self.count, self.wanted].map(|count| (count * self.size) >> 10);
+            format!("has {got} KiB of buffers instead of {wanted}; {}", explain::memlock_remedy())
+        })
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // A child may lack the pages (`MADV_DONTFORK`), and have something else in their place.
+        if self.2.is_current() {
+            // SAFETY: the mapping is ours, and no longer registered.
+            let _cannot_fail = unsafe { munmap(self.0, self.1) };
+        }
+    }
+}

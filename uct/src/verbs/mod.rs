@@ -1,0 +1,30 @@
+//! What the verbs transports share: the library, devices and ports, registered memory, queues,
+//! address handles, device events, and failures in words.
+//!
+//! A transport is a [`Transport`] value. Its interfaces start from a [`Port`], subscribe to
+//! [`Events`], and make their [`Cq`], [`Qp`] and [`Buffers`]. Every object keeps alive what it was
+//! made from, so they may be dropped in any order, and does nothing when a forked child drops it.
+#![allow(dead_code, unused_imports)]
+
+mod ah;
+mod component;
+mod cq;
+mod events;
+mod explain;
+mod gid;
+mod hca;
+mod library;
+mod memory;
+mod port;
+mod qp;
+pub(crate) mod sys;
+
+pub(crate) use ah::{Ah, AhCache, no_path};
+pub(crate) use component::Transport;
+pub(crate) use cq::Cq;
+pub(crate) use events::{DeviceEvent, Events};
+pub(crate) use explain::{failed_completion, refused};
+pub(crate) use hca::{Hca, Object};
+pub(crate) use memory::{Buffers, Region, remote_flags, rkey};
+pub(crate) use port::{Link, Port, PortAddress};
+pub(crate) use qp::{Qp, Srq};
