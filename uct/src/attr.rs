@@ -1,5 +1,9 @@
 //! What an interface can do, up to which sizes, and at what cost.
 
+use std::ops::RangeInclusive;
+
+use crate::Refused;
+
 bitflags::bitflags! {
     /// Capabilities of an interface. Each operation flag stands for the [`Iface`](crate::Iface)
     /// method of that name.
@@ -84,6 +88,30 @@ pub struct Limits {
     pub get_bcopy: usize,
     /// `get_zcopy`.
     pub get_zcopy: usize,
+}
+
+impl Limits {
+    /// The largest size that a buffer can have.
+    pub(crate) const ANY: usize = isize::MAX as usize;
+
+    /// No messages, and puts and gets of any size.
+    pub(crate) const DIRECT: Self = Self {
+        am_short: 0,
+        am_bcopy: 0,
+        am_zcopy: 0,
+        put_short: Self::ANY,
+        put_bcopy: Self::ANY,
+        put_zcopy: Self::ANY,
+        get_bcopy: Self::ANY,
+        get_zcopy: Self::ANY,
+    };
+
+    /// The longest length within `wanted` that `limit` allows.
+    #[inline]
+    pub(crate) fn longest(wanted: RangeInclusive<usize>, limit: usize) -> Result<usize, Refused> {
+        let len = limit.min(*wanted.end());
+        if len >= *wanted.start() { Ok(len) } else { Err(Refused::Invalid) }
+    }
 }
 
 /// Nominal figures, by which lanes are ranked and protocols chosen.

@@ -262,3 +262,35 @@ pub trait Iface: Send {
         0
     }
 }
+
+/// The remaining puts and gets of an interface whose `put_short` and `get_bcopy` take any size.
+macro_rules! copies_serve_for_zcopy {
+    () => {
+        fn put_bcopy(&mut self, ep: EpId, data: Span<'_>, to: Remote<'_>) -> Result<(), Refused> {
+            self.put_short(ep, data, to)
+        }
+
+        fn put_zcopy(
+            &mut self,
+            ep: EpId,
+            data: Span<'static>,
+            _: LocalKey,
+            to: Remote<'_>,
+            _: Token,
+        ) -> Result<Posted, Refused> {
+            self.put_short(ep, data, to).map(|()| Posted::Done(0))
+        }
+
+        fn get_zcopy(
+            &mut self,
+            ep: EpId,
+            into: SpanMut<'static>,
+            _: LocalKey,
+            from: Remote<'_>,
+            token: Token,
+        ) -> Result<Posted, Refused> {
+            self.get_bcopy(ep, into, from, token)
+        }
+    };
+}
+pub(crate) use copies_serve_for_zcopy;

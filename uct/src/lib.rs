@@ -9,10 +9,15 @@
 //! another crate implements the same three traits.
 
 mod attr;
+mod host;
 mod iface;
+mod loopback;
 mod md;
 mod memory;
 mod op;
+mod posix;
+mod registry;
+mod socket;
 mod verbs;
 mod worker;
 
@@ -30,7 +35,8 @@ pub use worker::{IfaceId, Message, Worker};
 pub fn components() -> Vec<Arc<dyn Component>> {
     let all: [Arc<dyn Component>; _] = [
         // Within one host.
-
+        Arc::new(loopback::Loopback),
+        Arc::new(posix::Posix),
         // Sockets.
 
         // Reliable connections.

@@ -95,3 +95,12 @@ pub trait Md: Send + Sync {
         Err(Error::new(Status::Unsupported, "this transport has no remote keys"))
     }
 }
+
+/// Checks the device name of a transport that runs on memory alone.
+pub(crate) fn only_memory(device: &str) -> Result<()> {
+    if device == "memory" {
+        return Ok(());
+    }
+    Err(Error::new(Status::NoDevice, format!("this transport has no device {device}"))
+        .with_remedy("its only device is `memory`"))
+}

@@ -1,0 +1,66 @@
+//! The segment that a worker shows to all its peers: its bell, and the pool from which it sends.
+
+use std::sync::Arc;
+
+use ucs::{Fd, Result};
+
+use super::{
+    bell::{self, Bell},
+    segment::{self, Mapping, Region},
+};
+
+/// A chunk holds 32 KiB of the user's bytes and the headers of the layers above.
+pub(super) const CHUNK: usize = (32 << 10) + 128;
+const CHUNKS: usize = 256;
+pub(super) const POOL: usize = CHUNKS * CHUNK;
+const POOL_AT: usize = 4096;
+
+/// The mapped segment, our own or a peer's. Only pages that were used take memory.
+pub(super) struct Home {
+    pub bell: Bell<Region<{ bell::SIZE }>>,
+    pub pool: Region<POOL>,
+}
+
+impl Home {
+    pub fn create() -> Result<(Self, Fd)> {
+        let file = segment::create(POOL_AT + POOL)?;
+        Ok((Self::map(&file)?, file))
+    }
+
+    pub fn map(file: &Fd) -> Result<Self> {
+        let mapping = Arc::new(Mapping::new(file, POOL_AT + POOL, None)?);
+        Ok(Self { bell: Bell(Region::new(&mapping, 0)), pool: Region::new(&mapping, POOL_AT) })
+    }
+}
+
+/// Which chunks of our pool no peer holds. Each is named by its offset.
+#[derive(Default)]
+pub(super) struct Chunks {
+    returned: Vec<u32>,
+    touched: usize,
+}
+
+impl Chunks {
+    /// How many one peer may hold: enough for both sides to copy without waiting, or when chunks
+    /// run short, just enough for both to copy at once.
+    pub fn share(&self) -> usize {
+        if self.returned.len() + (CHUNKS - self.touched) > CHUNKS / 2 { 16 } else { 2 }
+    }
+
+    /// A chunk that takes memory already.
+    pub fn reuse(&mut self) -> Option<u32> {
+        self.returned.pop()
+    }
+
+    pub fn take(&mut self) -> Option<u32> {
+        self.reuse().or_else(|| {
+            let fresh = (self.touched < CHUNKS).then_some((self.touched * CHUNK) as u32)?;
+            self.touched += 1;
+            Some(fresh)
+        })
+    }
+
+    pub fn give_back(&mut self, chunk: u32) {
+        self.returned.push(chunk);
+    }
+}

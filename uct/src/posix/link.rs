@@ -1,0 +1,222 @@
+//! One connected endpoint: its rings, the chunks that its peer holds, and the socket between them.
+
+use std::{collections::VecDeque, mem::MaybeUninit, sync::Arc};
+
+use ucs::{Fd, Interest, Result, SpanMut};
+
+use super::{
+    home::{CHUNK, Chunks, Home, POOL},
+    ring::{self, FENCE, HALF, LINE, Payload, RECORD, ROOM, Rings, START},
+    segment::{self, Mapping, Region, Shared},
+};
+use crate::{EpId, Flow, Sink, socket::Wire};
+
+/// Reports of the tail, with no exact `arm` among them, after which the peer may stop fencing.
+const FENCED_REPORTS: u8 = 8;
+
+/// The peer wrote something that no version of it would.
+pub(super) struct Scribbled;
+
+/// The mapped segments of a link that is not running yet.
+pub(super) struct Segments {
+    rings: Rings<Region<HALF>>,
+    peer: Home,
+}
+
+impl Segments {
+    /// For the side that was called. It makes the pair's segment.
+    pub fn create(peer: &Fd) -> Result<(Self, Fd)> {
+        let pair = segment::create(2 * HALF)?;
+        let [first, second] = Self::halves(&pair)?;
+        ring::prepare(&first, START);
+        ring::prepare(&second, START);
+        Ok((Self { rings: Rings::new(first, second, START), peer: Home::map(peer)? }, pair))
+    }
+
+    /// For the caller.
+    pub fn join(peer: &Fd, pair: &Fd) -> Result<Self> {
+        let [first, second] = Self::halves(pair)?;
+        Ok(Self { rings: Rings::new(second, first, START), peer: Home::map(peer)? })
+    }
+
+    fn halves(pair: &Fd) -> Result<[Region<HALF>; 2]> {
+        let mapping = Arc::new(Mapping::new(pair, 2 * HALF, None)?);
+        Ok([0, HALF].map(|at| Region::new(&mapping, at)))
+    }
+}
+
+/// A chunk of our pool that the peer may read until its tail reaches `until`.
+struct Loan {
+    chunk: u32,
+    until: u32,
+}
+
+pub(super) struct Link {
+    pub rings: Rings<Region<HALF>>,
+    peer: Home,
+    /// The peer's id for this endpoint.
+    peer_ep: usize,
+    pub peer_id: u64,
+    pub name: String,
+    pub wire: Wire,
+    /// Oldest first. Messages are packed one after another into the last, up to `filled`.
+    loans: VecDeque<Loan>,
+    filled: usize,
+    /// The peer's tail when a send was last refused.
+    pub stuck_at: Option<u32>,
+    /// While this is above 0, the `FENCE` notice is up.
+    fenced: u8,
+    /// For how many sweeps the tail has stood at `swept_at`; `None` if the ring is not polled.
+    pub idle: Option<u8>,
+    pub swept_at: u32,
+    wakeups: u8,
+}
+
+impl Link {
+    /// `words` are from the peer's greeting.
+    pub fn new(segments: Segments, wire: Wire, words: [u64; 2], name: String) -> Self {
+        Self {
+            rings: segments.rings,
+            peer: segments.peer,
+            peer_ep: words[0] as usize,
+            peer_id: words[1],
+            name,
+            wire,
+            loans: VecDeque::new(),
+            filled: 0,
+            stuck_at: None,
+            fenced: FENCED_REPORTS,
+            idle: None,
+            swept_at: START,
+            wakeups: 0,
+        }
+    }
+
+    /// What a wire is watched for. Edges, so that most wakeups need not be read.
+    pub const WAKEUPS: Interest = Interest::EPOLLIN.union(Interest::EPOLLET);
+
+    /// Sends a record for which there is room.
+    #[inline(always)]
+    pub fn send_inline(&mut self, id: u8, len: usize, pack: impl FnOnce(SpanMut<'_>)) {
+        self.rings.push(id, len, pack);
+        self.tell(RECORD);
+    }
+
+    /// Whether the last chunk has room for `len` more bytes.
+    pub fn chunk_has_room(&self, len: usize) -> bool {
+        !self.loans.is_empty() && len <= CHUNK - self.filled
+    }
+
+    pub fn lend(&mut self, chunk: u32) {
+        self.loans.push_back(Loan { chunk, until: 0 });
+        self.filled = 0;
+    }
+
+    /// Sends through the last chunk. It and the ring have room.
+    #[inline]
+    pub fn send_pooled(&mut self, home: &Home, id: u8, len: usize, pack: impl FnOnce(SpanMut<'_>)) {
+        let loan = self.loans.back_mut().expect("a chunk was lent");
+        let at = loan.chunk as usize + self.filled;
+        pack(home.pool.write(at, len));
+        loan.until = self.rings.push_pooled(id, at, len);
+        self.filled += len.next_multiple_of(LINE);
+        self.tell(RECORD);
+    }
+
+    /// Takes back the chunks that the peer has read, and returns how many it still holds.
+    pub fn reclaim(&mut self, chunks: &mut Chunks) -> usize {
+        if !self.loans.is_empty() {
+            self.rings.refresh();
+        }
+        while let Some(loan) = self.loans.pop_front_if(|loan| self.rings.is_read(loan.until)) {
+            chunks.give_back(loan.chunk);
+        }
+        self.loans.len()
+    }
+
+    /// Ends a link whose peer reads no more.
+    pub fn end(mut self, chunks: &mut Chunks) {
+        self.loans.drain(..).for_each(|loan| chunks.give_back(loan.chunk));
+    }
+
+    #[inline(always)]
+    fn tell(&self, notice: u64) {
+        if self.rings.has_notices() {
+            self.ring_if_asked(notice);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn ring_if_asked(&self, notice: u64) {
+        if self.rings.take_notice(notice) {
+            self.peer.bell.ring(self.peer_ep, || {
+                let _hung_up = self.wire.socket.send_with_flags(&[0], libc::MSG_NOSIGNAL);
+            });
+        }
+    }
+
+    /// Whether `receive` has anything to do.
+    #[inline(always)]
+    pub fn needs_service(&self) -> bool {
+        self.rings.peek().is_some() || self.rings.has_borrowed()
+    }
+
+    /// Delivers up to `limit` messages, and returns how many.
+    #[inline(always)]
+    pub fn receive(
+        &mut self,
+        ep: EpId,
+        limit: usize,
+        sink: &mut dyn Sink,
+    ) -> Result<usize, Scribbled> {
+        let mut count = 0;
+        while let Some(record) = self.rings.peek() {
+            let data = match self.rings.payload(record) {
+                Payload::Inline(data) => data,
+                Payload::Pooled { at, len } if at <= POOL - len => self.peer.pool.read(at, len),
+                _ => return Err(Scribbled),
+            };
+            let flow = sink.am(ep, record.id(), data);
+            count += 1;
+            if self.rings.pop(record) {
+                self.report();
+            }
+            if flow == Flow::Enough || count == limit {
+                return Ok(count);
+            }
+        }
+        if self.rings.has_borrowed() {
+            self.report();
+        }
+        Ok(count)
+    }
+
+    #[inline(never)]
+    fn report(&mut self) {
+        self.rings.report();
+        self.tell(ROOM);
+        if self.fenced == 1 {
+            self.rings.withdraw(FENCE);
+        }
+        self.fenced = self.fenced.saturating_sub(1);
+    }
+
+    /// Asks for the bell. True if the peer has to start fencing for `exact` to hold.
+    pub fn arm(&mut self, exact: bool) -> bool {
+        if self.rings.has_borrowed() {
+            self.report();
+        }
+        let room = if self.stuck_at.is_some() { ROOM } else { 0 };
+        self.rings.ask(RECORD | room | if exact { FENCE } else { 0 });
+        exact && std::mem::replace(&mut self.fenced, FENCED_REPORTS) == 0
+    }
+
+    /// Notes that the wire was reported, and now and then empties it before it can fill.
+    pub fn woken(&mut self) {
+        self.wakeups = (self.wakeups + 1) % 16;
+        if self.wakeups == 0 {
+            let _nothing_to_learn = self.wire.socket.recv(&mut [MaybeUninit::uninit(); 1024]);
+        }
+    }
+}

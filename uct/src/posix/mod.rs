@@ -1,0 +1,70 @@
+//! `posix`: shared memory between the processes of one user on one host.
+//!
+//! Messages travel through a pair's [`ring`]s, with long payloads in the sender's pool ([`home`]).
+//! A Unix socket per pair passes the segments, wakes a sleeper and reveals a death. Puts, gets and
+//! atomics are loads and stores on mapped [`memory`].
+
+mod bell;
+mod home;
+mod iface;
+mod link;
+mod links;
+mod memory;
+mod place;
+mod ring;
+mod segment;
+
+use std::sync::Arc;
+
+use ucs::{Result, Settings};
+
+use crate::{
+    Access, Component, Device, Identity, Iface, Md, MdAttr, Medium, Memory, Rkey, host::Host,
+    md::only_memory,
+};
+use place::Place;
+
+pub(crate) struct Posix;
+
+impl Component for Posix {
+    fn name(&self) -> &'static str {
+        "posix"
+    }
+
+    fn medium(&self) -> Medium {
+        Medium::Memory
+    }
+
+    fn devices(&self, _: &Settings) -> Result<Vec<Device>> {
+        Ok(vec![Device::new("memory", None)])
+    }
+
+    fn open(&self, device: &str, settings: &Settings) -> Result<Arc<dyn Md>> {
+        only_memory(device)?;
+        let host = Host::current();
+        Ok(Arc::new(Domain { place: Place::new(&host, &settings.posix_dir)?, host }))
+    }
+}
+
+struct Domain {
+    host: Host,
+    place: Place,
+}
+
+impl Md for Domain {
+    fn attr(&self) -> MdAttr {
+        MdAttr { allocates: true, checks_keys: true, ..MdAttr::default() }
+    }
+
+    fn open_iface(&self, identity: &Identity) -> Result<Box<dyn Iface>> {
+        Ok(Box::new(iface::PosixIface::open(identity, self.place.clone())?))
+    }
+
+    fn allocate(&self, len: usize, at: Option<usize>, access: Access) -> Result<Memory> {
+        memory::allocate(&self.host, len, at, access)
+    }
+
+    fn unpack(&self, key: &[u8]) -> Result<Rkey> {
+        memory::unpack(&self.host, key)
+    }
+}

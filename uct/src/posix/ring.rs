@@ -1,0 +1,253 @@
+//! The two rings between a pair of workers. Each lies in one half of the pair's segment:
+//!
+//! ```text
+//! 0      128      256                                END          HALF
+//! | tail | notice | records, each starting on a line | overrun... |
+//!
+//! record:  | len: u16 | id: u8 | pooled: u8 | position: u32 | payload, or where it is pooled |
+//! ```
+//!
+//! A position is a lap number above a 16-bit offset. A record is there when its first word holds
+//! the position at which the reader stands, so a short message moves as one cache line. A record
+//! that starts before `END` may run past it, and the next one starts a new lap.
+//!
+//! The reader writes `tail`, how far it has read, and `notice`, what it wants to be told. Nothing
+//! that is loaded from the segment is trusted: each side keeps its own position.
+
+use std::sync::atomic::{
+    Ordering::{Acquire, Relaxed, Release, SeqCst},
+    compiler_fence,
+};
+
+use ucs::{Span, SpanMut};
+
+use super::segment::Shared;
+
+pub(super) const HALF: usize = 14 << 10;
+pub(super) const LINE: usize = 64;
+/// The longest payload that a record holds.
+pub(super) const MAX_INLINE: usize = 1024 - HEADER;
+const HEADER: usize = 8;
+const TAIL: usize = 0;
+const NOTICE: usize = 128;
+const FIRST: usize = 256;
+const END: usize = HALF - (MAX_INLINE + HEADER - LINE);
+const LAP: u32 = 1 << 16;
+/// The first lap is 1, so that zeroes are no record.
+pub(super) const START: u32 = LAP + FIRST as u32;
+const POOLED: u64 = 1 << 24;
+
+/// The reader reports its tail after this many bytes of records, since each report takes a line
+/// from a writer that waits. A pooled payload counts for an eighth of its length.
+const REPORT_AFTER: u32 = 2048;
+
+/// A notice: ring my bell after the next record.
+pub(super) const RECORD: u64 = 1;
+/// A notice: ring my bell after the next report of your tail.
+pub(super) const ROOM: u64 = 2;
+/// A notice that asks for nothing, but makes the peer fence before it reads the others. Without a
+/// fence it can miss a notice while its own store is still on the way.
+pub(super) const FENCE: u64 = 4;
+
+/// What the reader finds.
+pub(super) enum Payload<'a> {
+    Inline(Span<'a>),
+    /// A place in the writer's pool, not checked yet.
+    Pooled {
+        at: usize,
+        len: usize,
+    },
+    Malformed,
+}
+
+/// The first word of a record that has arrived.
+#[derive(Clone, Copy)]
+pub(super) struct Record(u64);
+
+impl Record {
+    pub fn id(self) -> u8 {
+        (self.0 >> 16) as u8
+    }
+
+    fn len(self) -> usize {
+        usize::from(self.0 as u16)
+    }
+}
+
+/// One side's view of both rings.
+pub(super) struct Rings<S> {
+    outgoing: S,
+    incoming: S,
+    /// Where the next record goes.
+    head: u32,
+    /// One lap past the peer's tail, as last seen.
+    limit: u32,
+    /// Where the next record comes.
+    tail: u32,
+    unreported: u32,
+    /// The peer cannot reuse a chunk until the tail is reported.
+    borrowed: bool,
+}
+
+fn offset(position: u32) -> usize {
+    usize::from(position as u16)
+}
+
+fn record_size(len: usize) -> u32 {
+    ((HEADER + len + LINE - 1) & !(LINE - 1)) as u32
+}
+
+#[inline(always)]
+fn after(position: u32, size: u32) -> u32 {
+    let next = position.wrapping_add(size);
+    if offset(next) < END { next } else { (next & !(LAP - 1)).wrapping_add(LAP + FIRST as u32) }
+}
+
+/// Makes a zeroed half ready for a reader and a writer at `start`.
+pub(super) fn prepare(half: &impl Shared, start: u32) {
+    half.store(TAIL, start.into(), Relaxed);
+    half.store(NOTICE, RECORD | FENCE, Relaxed);
+}
+
+impl<S: Shared> Rings<S> {
+    pub fn new(outgoing: S, incoming: S, start: u32) -> Self {
+        let limit = start.wrapping_add(LAP);
+        Self { outgoing, incoming, head: start, limit, tail: start, unreported: 0, borrowed: false }
+    }
+
+    /// Whether a record of `len` bytes is known to fit.
+    #[inline(always)]
+    pub fn has_room(&self, len: usize) -> bool {
+        self.limit.wrapping_sub(self.head) >= record_size(len)
+    }
+
+    /// Looks at the peer's tail, and returns it.
+    pub fn refresh(&mut self) -> u32 {
+        // Acquire: pairs with `report`, after which the peer reads none of those bytes again.
+        let tail = self.outgoing.load(TAIL, Acquire) as u32;
+        if self.head.wrapping_sub(tail) <= LAP {
+            self.limit = tail.wrapping_add(LAP);
+        }
+        self.peer_tail()
+    }
+
+    /// The peer's tail, as last seen.
+    pub fn peer_tail(&self) -> u32 {
+        self.limit.wrapping_sub(LAP)
+    }
+
+    /// Whether the peer is known to have read up to `position`, an earlier value of the head.
+    pub fn is_read(&self, position: u32) -> bool {
+        self.head.wrapping_sub(position) >= self.head.wrapping_sub(self.peer_tail())
+    }
+
+    /// Sends a record of at most `MAX_INLINE` bytes, for which there is room.
+    #[inline(always)]
+    pub fn push(&mut self, id: u8, len: usize, pack: impl FnOnce(SpanMut<'_>)) {
+        pack(self.outgoing.write(offset(self.head) + HEADER, len));
+        self.publish(len as u64 | u64::from(id) << 16, record_size(len));
+    }
+
+    /// Sends a record that points into the pool, and returns the position after it.
+    #[inline]
+    pub fn push_pooled(&mut self, id: u8, at: usize, len: usize) -> u32 {
+        self.outgoing.write(offset(self.head) + HEADER, 4).write(&(at as u32));
+        self.publish(len as u64 | u64::from(id) << 16 | POOLED, LINE as u32);
+        self.head
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, word: u64, size: u32) {
+        let head = self.head;
+        // Release: pairs with `peek`.
+        self.outgoing.store(offset(head), word | u64::from(head) << 32, Release);
+        self.head = after(head, size);
+    }
+
+    #[inline(always)]
+    pub fn peek(&self) -> Option<Record> {
+        let word = self.incoming.load(offset(self.tail), Acquire);
+        ((word >> 32) as u32 == self.tail).then_some(Record(word))
+    }
+
+    #[inline(always)]
+    pub fn payload(&self, record: Record) -> Payload<'_> {
+        let (at, len) = (offset(self.tail) + HEADER, record.len());
+        if record.0 & POOLED != 0 {
+            let at = self.incoming.read(at, 4).read::<u32>().map_or(0, |(at, _)| at);
+            Payload::Pooled { at: at as usize, len }
+        } else if len <= MAX_INLINE {
+            Payload::Inline(self.incoming.read(at, len))
+        } else {
+            Payload::Malformed
+        }
+    }
+
+    /// Steps past a well-formed record. True if it is time to `report`.
+    #[inline(always)]
+    pub fn pop(&mut self, record: Record) -> bool {
+        let mut size = LINE as u32;
+        if record.0 & POOLED != 0 {
+            self.unreported += record.len() as u32 / 8;
+            self.borrowed = true;
+        } else if record.len() > LINE - HEADER {
+            size = record_size(record.len());
+            self.scrub(size);
+        }
+        self.tail = after(self.tail, size);
+        self.unreported += size;
+        self.unreported >= REPORT_AFTER
+    }
+
+    /// Erases payload that would pass for a record on the next lap. The lines were just read, and
+    /// there is almost never any, so this costs less than either side clearing every line.
+    fn scrub(&self, size: u32) {
+        let mut position = self.tail.wrapping_add(LAP);
+        for _ in 1..size / LINE as u32 {
+            position += LINE as u32;
+            if (self.incoming.load(offset(position), Relaxed) >> 32) as u32 == position {
+                self.incoming.store(offset(position), 0, Relaxed);
+            }
+        }
+    }
+
+    /// Whether to `report` now that the ring is empty.
+    #[inline(always)]
+    pub fn has_borrowed(&self) -> bool {
+        self.borrowed
+    }
+
+    pub fn tail(&self) -> u32 {
+        self.tail
+    }
+
+    pub fn report(&mut self) {
+        (self.unreported, self.borrowed) = (0, false);
+        self.incoming.store(TAIL, self.tail.into(), Release);
+    }
+
+    /// Posts notices. Fence, then look at the rings: what is not there yet rings the bell, if the
+    /// notice word has not been 0 lately.
+    pub fn ask(&self, notices: u64) {
+        self.incoming.update(NOTICE, |old| (old & notices != notices).then_some(old | notices));
+    }
+
+    pub fn withdraw(&self, notices: u64) {
+        self.incoming.update(NOTICE, |old| Some(old & !notices));
+    }
+
+    /// Whether to call `take_notice` after a push or a report.
+    #[inline(always)]
+    pub fn has_notices(&self) -> bool {
+        compiler_fence(SeqCst);
+        self.outgoing.load(NOTICE, Relaxed) != 0
+    }
+
+    /// Takes a notice down. True if it was there, and so the bell must be rung.
+    pub fn take_notice(&self, notice: u64) -> bool {
+        // Pairs with the peer's fence after `ask`.
+        self.outgoing.fence();
+        let old = self.outgoing.update(NOTICE, |old| (old & notice != 0).then_some(old & !notice));
+        old & notice != 0
+    }
+}

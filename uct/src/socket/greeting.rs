@@ -1,0 +1,101 @@
+//! The 32 bytes that each side of a new socket sends first.
+//!
+//! ```text
+//! 0      4         6      8       16         24         32
+//! | rucx | version | kind | proof | words[0] | words[1] |      little-endian
+//! ```
+//!
+//! A proof is a hash of the kind and the called worker's id, keyed with its secret. So the secret
+//! never travels, and whoever answers in that worker's place cannot make the welcome from the call.
+
+use ucs::{Error, Result, Status};
+use zerocopy::{
+    FromBytes, Immutable, IntoBytes,
+    little_endian::{U16, U64},
+};
+
+use crate::{Identity, host::digest};
+
+pub(super) const MAGIC: [u8; 4] = *b"rucx";
+/// Covers everything that follows the greeting too: frames, and the layout of shared memory.
+const VERSION: u16 = 1;
+
+#[derive(Clone, Copy)]
+pub(super) enum Kind {
+    Call = 1,
+    Welcome = 2,
+    /// The first word is an `errno`, or 0 for a call that was not meant for this worker.
+    Refusal = 3,
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Greeting {
+    magic: [u8; 4],
+    version: U16,
+    kind: U16,
+    proof: U64,
+    words: [U64; 2],
+}
+
+impl Greeting {
+    pub fn new(kind: Kind, called: &Identity, words: [u64; 2]) -> Self {
+        let proof = digest(called.secret, &[&[kind as u8], &called.id.to_le_bytes()]);
+        Self {
+            magic: MAGIC,
+            version: VERSION.into(),
+            kind: (kind as u16).into(),
+            proof: proof.into(),
+            words: words.map(U64::new),
+        }
+    }
+
+    /// The transport's words, if this is the greeting expected.
+    pub fn check(&self, kind: Kind, called: &Identity) -> Result<[u64; 2]> {
+        let words = self.words.map(U64::get);
+        let expected = Self::new(kind, called, words);
+        if self.magic != MAGIC {
+            Err(Error::new(Status::Protocol, "what answered is not rucx"))
+        } else if self.version != expected.version {
+            let cause = format!("it speaks wire version {}, and we speak {VERSION}", self.version);
+            Err(Error::new(Status::Unsupported, cause).with_remedy("run one version of rucx"))
+        } else if self.as_bytes() == expected.as_bytes() {
+            Ok(words)
+        } else if self.kind.get() == Kind::Refusal as u16 && words[0] != 0 {
+            let reason = std::io::Error::from_raw_os_error(words[0] as i32);
+            let error = Error::new(Status::Rejected, format!("it refused the call: {reason}"));
+            Err(match words[0] as i32 {
+                libc::EMFILE => error.with_remedy("raise its descriptor limit with `ulimit -n`"),
+                _ => error,
+            })
+        } else {
+            Err(Error::new(Status::Unreachable, "another worker answered")
+                .with_remedy("check that the address is complete and from this run of the peer"))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_called_worker_can_answer() {
+        let worker = Identity { id: 1, secret: [2; 16] };
+        let call = Greeting::new(Kind::Call, &worker, [3, 4]);
+        assert_eq!(call.check(Kind::Call, &worker).unwrap(), [3, 4]);
+        assert!(call.check(Kind::Call, &Identity { id: 9, ..worker }).is_err());
+        assert!(call.check(Kind::Call, &Identity { secret: [9; 16], ..worker }).is_err());
+        let echo = Greeting { kind: (Kind::Welcome as u16).into(), ..call };
+        assert_eq!(echo.check(Kind::Welcome, &worker).unwrap_err().status(), Status::Unreachable);
+    }
+
+    #[test]
+    fn a_version_mismatch_names_both_versions() {
+        let worker = Identity { id: 1, secret: [2; 16] };
+        let newer =
+            Greeting { version: 77.into(), ..Greeting::new(Kind::Refusal, &worker, [0; 2]) };
+        let error = newer.check(Kind::Welcome, &worker).unwrap_err();
+        assert_eq!(error.cause(), format!("it speaks wire version 77, and we speak {VERSION}"));
+    }
+}
