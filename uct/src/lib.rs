@@ -16,6 +16,7 @@ mod md;
 mod memory;
 mod op;
 mod posix;
+mod rc;
 mod registry;
 mod socket;
 mod verbs;
@@ -40,7 +41,7 @@ pub fn components() -> Vec<Arc<dyn Component>> {
         // Sockets.
 
         // Reliable connections.
-
+        Arc::new(rc::RC_VERBS),
         // Datagrams.
     ];
     all.into()

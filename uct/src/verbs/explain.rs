@@ -8,7 +8,7 @@ use ucs::{Error, Status};
 use super::{Hca, Link, Port, sys};
 
 /// The memory that this process may pin, if that is limited.
-pub(super) fn memlock_limit() -> Option<usize> {
+fn memlock_limit() -> Option<usize> {
     const CAP_IPC_LOCK: u64 = 1 << 14;
     let (limit, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?;
     let is_exempt = || {
@@ -19,7 +19,12 @@ pub(super) fn memlock_limit() -> Option<usize> {
     (limit != RLIM_INFINITY && is_exempt() != Some(true)).then_some(limit as usize)
 }
 
-pub(super) fn memlock_remedy() -> String {
+/// What one pool may pin. Queues, other pools and the user's registrations share the limit.
+pub(crate) fn memlock_share() -> usize {
+    memlock_limit().map_or(usize::MAX, |limit| limit / 8)
+}
+
+pub(crate) fn memlock_remedy() -> String {
     let limit = match getrlimit(Resource::RLIMIT_MEMLOCK) {
         Ok((limit, _)) if limit != RLIM_INFINITY => format!("{} KiB", limit >> 10),
         _ => "unlimited".into(),

@@ -108,9 +108,7 @@ impl Buffers {
     /// `wanted` buffers of `size` bytes, or where memory cannot be locked fewer, down to `least`.
     /// The first lies at the start of a page.
     pub fn new(hca: &Arc<Hca>, size: usize, wanted: usize, least: usize) -> Result<Self> {
-        // Queues, other pools and the user's registrations share the limit.
-        let share = explain::memlock_limit().map_or(usize::MAX, |limit| limit / 8);
-        let mut count = wanted.min(share / size).max(least);
+        let mut count = wanted.min(explain::memlock_share() / size).max(least);
         loop {
             let len = NonZeroUsize::new(count * size).expect("a pool is not empty");
             let rights = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;

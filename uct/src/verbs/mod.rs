@@ -23,7 +23,7 @@ pub(crate) use ah::{Ah, AhCache, no_path};
 pub(crate) use component::Transport;
 pub(crate) use cq::Cq;
 pub(crate) use events::{DeviceEvent, Events};
-pub(crate) use explain::{failed_completion, refused};
+pub(crate) use explain::{failed_completion, memlock_remedy, memlock_share, refused};
 pub(crate) use hca::{Hca, Object};
 pub(crate) use memory::{Buffers, Region, remote_flags, rkey};
 pub(crate) use port::{Link, Port, PortAddress};

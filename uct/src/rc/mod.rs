@@ -1,0 +1,84 @@
+//! `rc_verbs`: one reliable connected queue pair for each endpoint. It needs nothing but RC from
+//! the device; the two sides swap their endpoint addresses over some other transport.
+//!
+//! All sends and receives of an interface complete on one queue. `window` decides what may be
+//! posted and signalled, `send` posts, `receive` owns the receive buffers, `progress` reads the
+//! completions, and `life` takes an endpoint from creation to the destruction of its queue pair.
+
+mod iface;
+mod life;
+mod open;
+mod pinned;
+mod progress;
+mod receive;
+mod send;
+mod window;
+mod wire;
+
+use std::collections::VecDeque;
+
+use foldhash::HashMap;
+use slab::Slab;
+use ucs::Error;
+
+use crate::{
+    IfaceAttr,
+    verbs::{Cq, Events, Qp, Transport, sys},
+};
+
+pub(crate) const RC_VERBS: Transport = Transport {
+    name: "rc_verbs",
+    check: open::check,
+    least_pinned: (open::LEAST_SENDS + receive::LEAST_BUFFERS) * wire::BUFFER,
+    open_iface: open::iface,
+};
+
+/// Completions taken in one poll, and requests given in one post.
+const BATCH: usize = 16;
+
+struct RcIface {
+    attr: IfaceAttr,
+    /// Dropped first: after that the device touches no buffer.
+    eps: Slab<Endpoint>,
+    /// The endpoint of each existing queue pair.
+    by_number: HashMap<u32, usize>,
+    sender: send::Sender,
+    budget: window::Budget,
+    /// The shared receive queue, if one is used.
+    shared: Option<receive::Shared>,
+    /// Without one: entries of the completion queue that new endpoints' receives may claim.
+    receive_room: usize,
+    cq: Cq,
+    polled: [sys::Wc; BATCH],
+    /// The part of `polled` that has not been handled.
+    unread: std::ops::Range<usize>,
+    /// Endpoints that have a request of their own to post: credits, or a marker.
+    chores: Vec<usize>,
+    /// Whether `progress` has anything to do but poll.
+    detour: bool,
+    events: Events,
+    tuning: open::Tuning,
+    /// A warning for the first connection.
+    shortage: Option<String>,
+    /// Why the whole interface has stopped.
+    dead: Option<Error>,
+}
+
+struct Endpoint {
+    /// `None` once it is destroyed.
+    qp: Option<Qp>,
+    /// The queue pair's number while its messages are delivered, and otherwise no valid number.
+    accepts: u32,
+    /// The immediate data of a message to the peer, less its id.
+    immediate: u32,
+    window: window::Window,
+    receiver: receive::Receiver,
+    /// Posted operations that hold a buffer or a token, oldest first.
+    in_flight: VecDeque<send::InFlight>,
+    phase: life::Phase,
+    /// The user has closed it, and hears no more of it.
+    closed: bool,
+    first_psn: u32,
+    /// The peer in words.
+    peer: Box<str>,
+}

@@ -1,0 +1,212 @@
+//! Reads the completion queue.
+#![allow(unsafe_code)]
+
+use ucs::{Error, Status};
+
+use super::{
+    BATCH, RcIface,
+    life::{Cause, Phase},
+    window::is_reached,
+    wire::{CREDIT, Kind},
+};
+use crate::{
+    Armed, EpId, Event, Flow, Sink,
+    verbs::{failed_completion, sys},
+};
+
+impl RcIface {
+    #[inline(always)]
+    pub(super) fn poll(&mut self, sink: &mut dyn Sink) -> usize {
+        match self.cq.poll(&mut self.polled) {
+            0 => 0,
+            count @ 1.. => self.deliver(0, count as usize, sink),
+            _ => self.cq_failed(sink),
+        }
+    }
+
+    #[cold]
+    fn cq_failed(&mut self, sink: &mut dyn Sink) -> usize {
+        self.take_device_events(sink);
+        let cause = format!("the completion queue on {} has failed", self.events.port.name);
+        self.die(Error::new(Status::Io, cause), sink);
+        1
+    }
+
+    /// Progress with leftovers, with chores, or without any queue pair to poll for.
+    #[inline]
+    pub(super) fn progress_by_detour(&mut self, sink: &mut dyn Sink) -> usize {
+        if self.by_number.is_empty() { 0 } else { self.catch_up(sink) }
+    }
+
+    #[inline(never)]
+    fn catch_up(&mut self, sink: &mut dyn Sink) -> usize {
+        self.detour = false;
+        let unread = std::mem::take(&mut self.unread);
+        let done = self.do_chores(sink);
+        done + match unread.is_empty() {
+            _ if self.dead.is_some() => 0,
+            true => self.poll(sink),
+            false => self.deliver(unread.start, unread.end, sink),
+        }
+    }
+
+    pub(super) fn ask_for_events(&mut self) -> Armed {
+        let armed = if self.cq.arm() { Armed::Yes } else { Armed::Poll };
+        if self.by_number.is_empty() {
+            return armed;
+        }
+        if !self.detour {
+            // A broken queue is left for `progress` to find again.
+            let count = self.cq.poll(&mut self.polled);
+            (self.unread, self.detour) = (0..count.max(0) as usize, count != 0);
+        }
+        if self.detour { Armed::Busy } else { armed }
+    }
+
+    /// Handles `polled[first..end]`.
+    #[inline(never)]
+    fn deliver(&mut self, first: usize, end: usize, sink: &mut dyn Sink) -> usize {
+        let mut next = first;
+        loop {
+            let wc = &self.polled[next % BATCH];
+            next += 1;
+            let immediate = u32::from_le(wc.imm_data);
+            // The credit bit puts the index out of bounds.
+            let index = (immediate >> 8) as usize;
+            if (wc.status, wc.opcode) == (sys::WC_SUCCESS, sys::WC_RECV)
+                && let Some(ep) = self.eps.get_mut(index)
+                && ep.accepts == wc.qp_num
+            {
+                let spare =
+                    self.shared.as_mut().map_or(&mut ep.receiver.spare, |shared| &mut shared.spare);
+                // SAFETY: a receive on this queue pair came from that list's pool.
+                let data = unsafe { spare.push(wc) };
+                let flow = sink.am(EpId(index as u32), immediate as u8, data);
+                ep.receiver.countdown -= 1;
+                if ep.receiver.countdown == 0 {
+                    self.earn_grant(index);
+                }
+                if next == end {
+                    break;
+                }
+                if flow == Flow::Enough {
+                    (self.unread, self.detour) = (next..end, true);
+                    break;
+                }
+            } else {
+                self.handle(next - 1, sink);
+                if next == end || self.dead.is_some() {
+                    break;
+                }
+            }
+        }
+        if let Some(shared) = &mut self.shared {
+            shared.countdown -= (next - first) as isize;
+            if shared.countdown <= 0 {
+                self.refill_shared(sink);
+            }
+        }
+        next - first
+    }
+
+    #[inline(never)]
+    fn refill_shared(&mut self, sink: &mut dyn Sink) {
+        if let Some(Err(error)) = self.shared.as_mut().map(|shared| shared.refill()) {
+            let action = format!("post receives to {}", self.events.port.name);
+            self.die(Error::os(action, error), sink);
+        }
+    }
+
+    #[inline(never)]
+    fn earn_grant(&mut self, index: usize) {
+        let ep = &mut self.eps[index];
+        let live = ep.qp.as_ref().filter(|_| matches!(ep.phase, Phase::Live));
+        match ep.receiver.next_step(live) {
+            Ok(()) => self.send_credits(index),
+            Err(error) => self.post_failed(index, error),
+        }
+    }
+
+    /// Any completion but a message to deliver.
+    #[inline(never)]
+    fn handle(&mut self, at: usize, sink: &mut dyn Sink) {
+        let wc = self.polled[at % BATCH];
+        match Kind::of(wc.wr_id) {
+            Some((kind, index, sequence))
+                if wc.status == sys::WC_SUCCESS && kind != Kind::Marker =>
+            {
+                self.completed(index, wc.qp_num, sequence, sink);
+            }
+            Some((kind, _, sequence)) => {
+                let Some(&index) = self.by_number.get(&wc.qp_num) else { return };
+                if kind == Kind::Marker {
+                    self.marker_returned(index, sequence, sink);
+                } else {
+                    self.request_failed(index, &wc, kind.name());
+                }
+            }
+            None => self.other_receive(&wc),
+        }
+    }
+
+    /// The signalled request `sequence` has succeeded, and so have all before it.
+    fn completed(&mut self, index: usize, number: u32, sequence: u32, sink: &mut dyn Sink) {
+        let Some(ep) = self.eps.get_mut(index) else { return };
+        if ep.qp.as_ref().is_none_or(|qp| qp.number != number) {
+            return;
+        }
+        ep.window.retire(sequence, &mut self.budget);
+        while let Some(operation) =
+            ep.in_flight.pop_front_if(|first| is_reached(first.sequence, sequence))
+        {
+            let token = operation.token;
+            let value = self.sender.finish(operation, true);
+            if let Some(token) = token {
+                sink.event(Event::Completed(token, Ok(value)));
+            }
+        }
+        self.detour |= !self.chores.is_empty();
+    }
+
+    #[cold]
+    fn request_failed(&mut self, index: usize, wc: &sys::Wc, operation: &str) {
+        let cause =
+            if wc.status == sys::WC_WR_FLUSH_ERR { Cause::Flushed } else { Cause::Completion };
+        self.stop(index, cause, |this| {
+            failed_completion(&this.events.port, wc, operation, &this.eps[index].peer)
+        });
+    }
+
+    /// Credits, or a receive that failed or that nobody wants.
+    fn other_receive(&mut self, wc: &sys::Wc) {
+        if let Some(shared) = &mut self.shared {
+            // SAFETY: all receives come from the shared pool.
+            unsafe { shared.spare.push(wc) };
+        }
+        let Some(&index) = self.by_number.get(&wc.qp_num) else { return };
+        let (ep, immediate) = (&mut self.eps[index], u32::from_le(wc.imm_data));
+        let is_credit = (wc.status, wc.opcode) == (sys::WC_SUCCESS, sys::WC_RECV)
+            && immediate & !0xff == CREDIT | (index as u32) << 8;
+        if let (true, Phase::Live, Some(qp)) = (is_credit, &ep.phase, &ep.qp)
+            && ep.window.grant(immediate & 0xff)
+        {
+            if self.shared.is_none()
+                // SAFETY: without a shared pool, the receive came from this endpoint's.
+                && let Err(error) = unsafe { ep.receiver.repost(wc, qp) }
+            {
+                self.post_failed(index, error);
+            }
+            return;
+        }
+        ep.receiver.discard();
+        if wc.status != sys::WC_SUCCESS {
+            self.request_failed(index, wc, "receive");
+        } else if matches!(ep.phase, Phase::Live) {
+            // Whatever follows a lost message would be out of order.
+            ep.accepts = u32::MAX;
+            let cause = format!("{} sent a malformed message or too many credits", ep.peer);
+            self.stop(index, Cause::Call, |_| Error::new(Status::Protocol, cause));
+        }
+        self.destroy_if_drained(index);
+    }
+}

@@ -1,0 +1,410 @@
+//! Builds and posts send requests.
+//!
+//! A short message within the quota goes through one ready-made request, and the provider copies
+//! it straight from the caller. Everything else is staged, and leaves at once or at `uncork`.
+#![allow(unsafe_code)]
+
+use std::{io, ptr};
+
+use ucs::{Span, SpanMut};
+
+use super::{
+    BATCH, Endpoint, RcIface,
+    life::{Cause, Phase},
+    pinned::Pinned,
+    window::Flush,
+    wire::{CREDIT, Kind},
+};
+use crate::{
+    Atomic, AtomicOp, EpId, LocalKey, Posted, Refused, Remote, Token,
+    verbs::{Buffers, rkey, sys},
+};
+
+/// The most that is sent inline: with it, a request of mlx5 fills four 64-byte blocks.
+pub(super) const MAX_INLINE: usize = 220;
+const HEADER: usize = size_of::<u64>();
+
+#[repr(C)]
+struct Request {
+    wr: sys::SendWr,
+    sges: [sys::Sge; 2],
+    inline: [u8; MAX_INLINE],
+}
+
+impl Default for Request {
+    fn default() -> Self {
+        Self { wr: Default::default(), sges: Default::default(), inline: [0; MAX_INLINE] }
+    }
+}
+
+/// The requests and send buffers of an interface.
+pub(super) struct Sender {
+    short: Pinned<Request>,
+    /// Payloads shorter than this may use `short`. 0 while corked.
+    short_below: usize,
+    staged: Pinned<Request>,
+    count: usize,
+    corked: bool,
+    inline: usize,
+    /// The addresses of the free buffers.
+    free: Vec<u64>,
+    buffers: Buffers,
+}
+
+/// An operation that holds a buffer or a token until request `sequence` has completed.
+pub(super) struct InFlight {
+    pub sequence: u32,
+    pub token: Option<Token>,
+    buffer: Option<u64>,
+    fetch: Fetch,
+}
+
+/// What a completed operation has left in its buffer.
+enum Fetch {
+    Nothing,
+    Word,
+    Bytes(SpanMut<'static>),
+}
+
+/// What a request does, apart from its local memory.
+#[derive(Clone, Copy)]
+pub(super) enum Action<'a> {
+    Message(u8),
+    Write(Remote<'a>),
+    Read(Remote<'a>),
+    Atomic(Remote<'a>, Atomic),
+    Credits(u8),
+    /// An empty write, which needs no key and no buffer at the peer.
+    Empty(Kind),
+}
+
+fn sge(address: *const u8, len: usize, lkey: u32) -> sys::Sge {
+    sys::Sge { addr: address.expose_provenance() as u64, length: len as u32, lkey }
+}
+
+impl Sender {
+    pub fn new(buffers: Buffers, inline: usize) -> Self {
+        let (short, staged) = (Pinned::<Request>::new(1), Pinned::<Request>::new(BATCH));
+        for request in (0..BATCH).map(|index| staged.at(index)).chain([short.at(0)]) {
+            // SAFETY: the indices are in bounds.
+            unsafe {
+                (*request).sges[0] = sge((&raw const (*request).inline).cast(), HEADER, 0);
+                (*request).wr = sys::SendWr {
+                    wr_id: Kind::Send.id(0, 0),
+                    sg_list: (&raw mut (*request).sges).cast(),
+                    num_sge: 2,
+                    opcode: sys::WR_SEND_WITH_IMM,
+                    send_flags: sys::SEND_INLINE,
+                    ..Default::default()
+                };
+            }
+        }
+        let free = (0..buffers.count())
+            .map(|index| buffers.at(index).expose_provenance() as u64)
+            .collect();
+        let mut sender =
+            Self { short, short_below: 0, staged, count: 0, corked: false, inline, free, buffers };
+        sender.set_corked(false);
+        sender
+    }
+
+    #[inline]
+    pub fn set_corked(&mut self, corked: bool) {
+        self.corked = corked;
+        self.short_below = if corked { 0 } else { (self.inline + 1).saturating_sub(HEADER) };
+    }
+
+    /// Frees the buffer of an operation that the device has let go of, and returns its result.
+    #[inline]
+    pub fn finish(&mut self, operation: InFlight, succeeded: bool) -> u64 {
+        let Some(buffer) = operation.buffer else { return 0 };
+        self.free.push(buffer);
+        let data = ptr::with_exposed_provenance::<u8>(buffer as usize);
+        match operation.fetch {
+            // SAFETY: buffers are aligned, and the device has written the word.
+            Fetch::Word if succeeded => return unsafe { data.cast::<u64>().read() },
+            Fetch::Bytes(mut into) if succeeded => {
+                // SAFETY: the read was no longer than a buffer.
+                into.copy_from(unsafe { Span::from_raw(data, into.len()) });
+            }
+            _ => {}
+        }
+        0
+    }
+
+    /// Takes a buffer that `admit` has found free, as the first `len` bytes of a request.
+    #[inline]
+    fn take_buffer(&mut self, len: usize) -> (sys::Sge, SpanMut<'_>) {
+        let addr = self.free.pop().expect("admit has seen a free buffer");
+        // SAFETY: the buffer is unused, and callers keep within the limits, which it holds.
+        let room =
+            unsafe { SpanMut::from_raw(ptr::with_exposed_provenance_mut(addr as usize), len) };
+        (sys::Sge { addr, length: len as u32, lkey: self.buffers.lkey() }, room)
+    }
+
+    /// The inline room of the next request to be staged.
+    #[inline]
+    fn inline_room(&mut self, len: usize) -> (sys::Sge, SpanMut<'_>) {
+        // SAFETY: `count` is below `BATCH` between calls, and `len` is within `inline`.
+        let room = unsafe {
+            SpanMut::from_raw((&raw mut (*self.staged.at(self.count)).inline).cast(), len)
+        };
+        (sge(room.as_ptr(), len, 0), room)
+    }
+
+    /// Stages the request that the endpoint's window has just admitted.
+    #[inline(always)]
+    fn stage(
+        &mut self,
+        index: usize,
+        ep: &Endpoint,
+        action: Action<'_>,
+        flags: u32,
+        sges: &[sys::Sge],
+    ) {
+        let request = self.staged.at(self.count);
+        // SAFETY: `count` is below `BATCH`, and nobody else is using the requests.
+        let wr = unsafe {
+            if self.count > 0 {
+                (*self.staged.at(self.count - 1)).wr.next = request.cast();
+            }
+            (&mut (*request).sges)[..sges.len()].copy_from_slice(sges);
+            &mut (*request).wr
+        };
+        self.count += 1;
+        let rdma = |at: Remote<'_>| sys::Target {
+            rdma: sys::RdmaTarget { remote_addr: at.address, rkey: rkey(at) },
+        };
+        let kind;
+        (kind, wr.opcode) = match action {
+            Action::Message(id) => {
+                wr.imm_data = (ep.immediate | u32::from(id)).to_le();
+                (Kind::Send, sys::WR_SEND_WITH_IMM)
+            }
+            Action::Credits(grants) => {
+                wr.imm_data = (CREDIT | ep.immediate | u32::from(grants)).to_le();
+                (Kind::Send, sys::WR_SEND_WITH_IMM)
+            }
+            Action::Write(to) => {
+                wr.wr = rdma(to);
+                (Kind::Write, sys::WR_RDMA_WRITE)
+            }
+            Action::Read(from) => {
+                wr.wr = rdma(from);
+                (Kind::Read, sys::WR_RDMA_READ)
+            }
+            Action::Atomic(at, Atomic { op, value, compare, .. }) => {
+                let (opcode, compare_add, swap) = match op {
+                    AtomicOp::CompareSwap => (sys::WR_ATOMIC_CMP_AND_SWP, compare, value),
+                    _ => (sys::WR_ATOMIC_FETCH_AND_ADD, value, 0),
+                };
+                wr.wr.atomic = sys::AtomicTarget {
+                    remote_addr: at.address,
+                    compare_add,
+                    swap,
+                    rkey: rkey(at),
+                };
+                (Kind::Atomic, opcode)
+            }
+            Action::Empty(kind) => {
+                wr.wr.rdma = sys::RdmaTarget::default();
+                (kind, sys::WR_RDMA_WRITE)
+            }
+        };
+        wr.wr_id = kind.id(index, ep.window.posted());
+        (wr.next, wr.num_sge, wr.send_flags) = (ptr::null_mut(), sges.len() as i32, flags);
+    }
+
+    /// Posts what is staged.
+    #[inline]
+    fn post(&mut self, ep: &Endpoint) -> io::Result<()> {
+        let (1.., Some(qp)) = (std::mem::take(&mut self.count), &ep.qp) else { return Ok(()) };
+        // SAFETY: `stage` built the list. Its buffers are inline, or held by `in_flight`.
+        match unsafe { qp.post_send(self.staged.at(0).cast()) } {
+            0 => Ok(()),
+            errno => Err(io::Error::from_raw_os_error(errno.abs())),
+        }
+    }
+}
+
+impl Endpoint {
+    #[cold]
+    fn refusal(&self) -> Refused {
+        match self.phase {
+            _ if self.closed => Refused::Invalid,
+            Phase::New | Phase::Live => Refused::Full,
+            _ => Refused::Failed,
+        }
+    }
+
+    #[inline]
+    fn hold(&mut self, token: Option<Token>, buffer: Option<u64>, fetch: Fetch) {
+        self.in_flight.push_back(InFlight { sequence: self.window.posted(), token, buffer, fetch });
+    }
+}
+
+impl RcIface {
+    /// Sends a short message if that needs no bookkeeping but the quota.
+    #[inline(always)]
+    pub(super) fn send_within_quota(
+        &mut self,
+        id: EpId,
+        am: u8,
+        header: u64,
+        payload: Span<'_>,
+    ) -> Option<Result<(), Refused>> {
+        let ep = self.eps.get_mut(id.0 as usize)?;
+        let qp = ep.qp.as_ref()?;
+        if payload.len() >= self.sender.short_below || !ep.window.take_quiet(true) {
+            return None;
+        }
+        let request = self.sender.short.at(0);
+        // SAFETY: nobody else is using the request, and the provider copies inline data at once.
+        let errno = unsafe {
+            (&raw mut (*request).inline).cast::<[u8; HEADER]>().write(header.to_le_bytes());
+            (*request).sges[1].addr = payload.as_ptr().expose_provenance() as u64;
+            (*request).sges[1].length = payload.len() as u32;
+            (*request).wr.imm_data = (ep.immediate | u32::from(am)).to_le();
+            qp.post_send(request.cast())
+        };
+        if errno != 0 {
+            self.post_failed(id.0 as usize, io::Error::from_raw_os_error(errno.abs()));
+            return Some(Err(Refused::Failed));
+        }
+        Some(Ok(()))
+    }
+
+    /// Finds room for a request, and returns the endpoint, the sender and the request's flags.
+    #[inline(always)]
+    fn admit(
+        &mut self,
+        id: EpId,
+        action: Action<'_>,
+        buffered: bool,
+        signalled: bool,
+    ) -> Result<(&mut Endpoint, &mut Sender, u32), Refused> {
+        let ep = self.eps.get_mut(id.0 as usize).ok_or(Refused::Invalid)?;
+        let (is_message, free) = (matches!(action, Action::Message(_)), self.sender.free.len());
+        // A quiet request may keep its buffer for good, so such requests get only half of them.
+        let quiet = !signalled && (!buffered || free > self.sender.buffers.count().div_ceil(2));
+        if quiet && ep.window.take_quiet(is_message) {
+            Ok((ep, &mut self.sender, 0))
+        } else if (free > 0 || !buffered) && ep.window.take_signalled(is_message, &mut self.budget)
+        {
+            Ok((ep, &mut self.sender, sys::SEND_SIGNALED))
+        } else {
+            Err(ep.refusal())
+        }
+    }
+
+    /// Posts what is staged, unless it may wait for more.
+    #[inline(always)]
+    fn submit(&mut self, id: EpId) {
+        if !self.sender.corked || self.sender.count == BATCH {
+            self.post_staged(id.0 as usize);
+        }
+    }
+
+    /// If the device refuses, the endpoint fails, and with it the operations just accepted.
+    pub(super) fn post_staged(&mut self, index: usize) {
+        if let Some(Err(error)) = self.eps.get(index).map(|ep| self.sender.post(ep)) {
+            self.post_failed(index, error);
+        }
+    }
+
+    #[cold]
+    pub(super) fn post_failed(&mut self, index: usize, error: io::Error) {
+        let (port, peer) = (&self.events.port.name, &self.eps[index].peer);
+        let error = ucs::Error::os(format_args!("post a request for {peer} to {port}"), error);
+        self.stop(index, Cause::Call, |_| error);
+    }
+
+    /// Sends or writes `len` bytes, at most a buffer's, that `fill` copies into place.
+    #[inline(always)]
+    pub(super) fn send_copy(
+        &mut self,
+        id: EpId,
+        action: Action<'_>,
+        len: usize,
+        fill: impl FnOnce(SpanMut<'_>),
+    ) -> Result<(), Refused> {
+        let buffered = len > self.sender.inline;
+        let (ep, sender, mut flags) = self.admit(id, action, buffered, false)?;
+        let (sge, room) = if buffered { sender.take_buffer(len) } else { sender.inline_room(len) };
+        fill(room);
+        if buffered {
+            ep.hold(None, Some(sge.addr), Fetch::Nothing);
+        } else {
+            flags |= sys::SEND_INLINE;
+        }
+        sender.stage(id.0 as usize, ep, action, flags, &[sge][..usize::from(len > 0)]);
+        self.submit(id);
+        Ok(())
+    }
+
+    /// Sends, writes or reads registered memory, after a copy of `header`.
+    pub(super) fn send_in_place(
+        &mut self,
+        id: EpId,
+        action: Action<'_>,
+        header: &[u8],
+        data: Span<'static>,
+        key: LocalKey,
+        token: Token,
+    ) -> Result<Posted, Refused> {
+        let (ep, sender, flags) = self.admit(id, action, !header.is_empty(), true)?;
+        // An entry of length 0 means 2 GiB to some devices.
+        let (mut sges, mut count, mut buffer) = ([sys::Sge::default(); 2], 0, None);
+        if !header.is_empty() {
+            let (sge, room) = sender.take_buffer(header.len());
+            room.put(header.into());
+            (sges[0], count, buffer) = (sge, 1, Some(sge.addr));
+        }
+        if !data.is_empty() {
+            sges[count] = sge(data.as_ptr(), data.len(), key.0 as u32);
+            count += 1;
+        }
+        ep.hold(Some(token), buffer, Fetch::Nothing);
+        sender.stage(id.0 as usize, ep, action, flags, &sges[..count]);
+        self.submit(id);
+        Ok(Posted::Pending)
+    }
+
+    /// Reads through a buffer: at most a buffer's bytes `into` memory, or else an atomic's word.
+    pub(super) fn fetch(
+        &mut self,
+        id: EpId,
+        action: Action<'_>,
+        into: Option<SpanMut<'static>>,
+        token: Option<Token>,
+    ) -> Result<Posted, Refused> {
+        let (ep, sender, flags) = self.admit(id, action, true, true)?;
+        let len = into.as_ref().map_or(size_of::<u64>(), SpanMut::len);
+        let (sge, _) = sender.take_buffer(len);
+        ep.hold(token, Some(sge.addr), into.map_or(Fetch::Word, Fetch::Bytes));
+        sender.stage(id.0 as usize, ep, action, flags, &[sge][..usize::from(len > 0)]);
+        self.submit(id);
+        Ok(if token.is_some() { Posted::Pending } else { Posted::Done(0) })
+    }
+
+    pub(super) fn send_flush(&mut self, id: EpId, token: Token) -> Result<Posted, Refused> {
+        let ep = self.eps.get_mut(id.0 as usize).ok_or(Refused::Invalid)?;
+        match ep.window.flush() {
+            _ if !matches!(ep.phase, Phase::Live) => return Err(ep.refusal()),
+            Flush::Now => return Ok(Posted::Done(0)),
+            Flush::With(_) => ep.hold(Some(token), None, Fetch::Nothing),
+            Flush::AfterAnother => {
+                let action = Action::Empty(Kind::Flush);
+                return self.send_in_place(id, action, &[], Span::EMPTY, LocalKey(0), token);
+            }
+        }
+        Ok(Posted::Pending)
+    }
+
+    /// Posts an empty signalled request of our own, which the endpoint's window has admitted.
+    pub(super) fn send_own(&mut self, index: usize, action: Action<'_>) -> io::Result<()> {
+        let ep = &self.eps[index];
+        self.sender.stage(index, ep, action, sys::SEND_SIGNALED, &[]);
+        self.sender.post(ep)
+    }
+}
