@@ -7,6 +7,9 @@
 use nix::errno::Errno;
 use std::collections::BTreeMap;
 
+/// Each locked page splits a mapping, and a process may have only so many.
+const MAX_PAGES: usize = 2048;
+
 pub fn page_size() -> usize {
     // SAFETY: `sysconf` has no preconditions.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
@@ -53,6 +56,9 @@ impl Witnesses {
             return Some(Witness { page, generation: *generation });
         }
         self.pages.remove(&page);
+        if self.pages.len() == MAX_PAGES {
+            return None;
+        }
         // SAFETY: locking does not change what memory holds.
         if unsafe { libc::mlock(page as *const _, 1) } != 0 || !is_locked(page) {
             return None;

@@ -8,7 +8,7 @@ use std::ffi::{CStr, c_char};
 
 /// Replaces this process's faults. Returns 0, or `EINVAL` after saying what is wrong with `text`.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ibmock_set_faults(text: *const c_char) -> i32 {
+pub unsafe extern "C" fn ibmock_set_faults(text: *const c_char) -> i32 {
     // SAFETY: the caller passes a C string.
     let text = unsafe { CStr::from_ptr(text) }.to_string_lossy();
     code(Faults::parse(&text).map_err(|why| process::bad_setting(&why)).and_then(|faults| {
@@ -27,6 +27,6 @@ unsafe extern "C" fn ibmock_set_faults(text: *const c_char) -> i32 {
 
 /// How many complaints of misuse this process has drawn.
 #[unsafe(no_mangle)]
-extern "C" fn ibmock_misuse_count() -> u64 {
+pub extern "C" fn ibmock_misuse_count() -> u64 {
     report::count()
 }

@@ -13,7 +13,7 @@ use nix::errno::Errno;
 use nix::sys::epoll::EpollTimeout;
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_create_comp_channel(context: Handle) -> Handle {
+pub extern "C" fn ibv_create_comp_channel(context: Handle) -> Handle {
     create(|nic| {
         nic.adapter.device_of(context)?;
         let events = EventQueue::new()?;
@@ -27,7 +27,7 @@ extern "C" fn ibv_create_comp_channel(context: Handle) -> Handle {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_destroy_comp_channel(channel: Handle) -> i32 {
+pub extern "C" fn ibv_destroy_comp_channel(channel: Handle) -> i32 {
     call(|nic| {
         lookup(&mut nic.adapter.channels, "channel", channel)?;
         if nic.adapter.cqs.values().any(|cq| cq.channel == channel) {
@@ -42,7 +42,7 @@ extern "C" fn ibv_destroy_comp_channel(channel: Handle) -> i32 {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_create_cq(
+pub extern "C" fn ibv_create_cq(
     context: Handle,
     entries: u32,
     cq_context: usize,
@@ -87,7 +87,7 @@ extern "C" fn ibv_create_cq(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_destroy_cq(cq: Handle) -> i32 {
+pub extern "C" fn ibv_destroy_cq(cq: Handle) -> i32 {
     await_acknowledgements("ibv_destroy_cq", cq);
     call(|nic| {
         lookup(&mut nic.adapter.cqs, "CQ", cq)?;

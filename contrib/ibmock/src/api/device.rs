@@ -17,7 +17,7 @@ use zerocopy::FromZeros;
 type DeviceList = [Handle; DEVICES as usize + 1];
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_get_device_list(count: Option<Out<i32>>) -> Option<Box<DeviceList>> {
+pub extern "C" fn ibv_get_device_list(count: Option<Out<i32>>) -> Option<Box<DeviceList>> {
     let list = process::lock().settings().map(|settings| {
         Box::new(std::array::from_fn(|index| {
             settings.devices.get(index).map(Public::handle).unwrap_or_default()
@@ -30,15 +30,15 @@ extern "C" fn ibv_get_device_list(count: Option<Out<i32>>) -> Option<Box<DeviceL
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_free_device_list(_list: Option<Box<DeviceList>>) {}
+pub extern "C" fn ibv_free_device_list(_list: Option<Box<DeviceList>>) {}
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_get_device_name(device: &IbvDevice) -> *const u8 {
+pub extern "C" fn ibv_get_device_name(device: &IbvDevice) -> *const u8 {
     device.name.as_ptr()
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_get_device_index(device: Handle) -> i32 {
+pub extern "C" fn ibv_get_device_index(device: Handle) -> i32 {
     process::lock().settings().and_then(|settings| settings.device(device)).map_or(-1, i32::from)
 }
 
@@ -47,12 +47,12 @@ fn guid(device: u8) -> u64 {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_get_device_guid(device: Handle) -> u64 {
+pub extern "C" fn ibv_get_device_guid(device: Handle) -> u64 {
     u8::try_from(ibv_get_device_index(device)).map_or(0, guid)
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_open_device(device: Handle) -> Handle {
+pub extern "C" fn ibv_open_device(device: Handle) -> Handle {
     object(open(device))
 }
 
@@ -82,7 +82,7 @@ fn open(handle: Handle) -> Result<Handle, Errno> {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_close_device(context: Handle) -> i32 {
+pub extern "C" fn ibv_close_device(context: Handle) -> i32 {
     let mut process = process::lock();
     let Some(nic) = process.nic().filter(|nic| nic.adapter.contexts.contains_key(&context)) else {
         return minus_one(Err(unknown("context", context)));
@@ -132,7 +132,7 @@ fn release_leftovers(nic: &mut Nic, context: Handle) {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_query_device(context: Handle, out: Out<DeviceAttr>) -> i32 {
+pub extern "C" fn ibv_query_device(context: Handle, out: Out<DeviceAttr>) -> i32 {
     call(|nic| {
         let (device, profile) = (nic.adapter.device_of(context)?, nic.adapter.profile());
         let attr = out.write(DeviceAttr::new_zeroed());
@@ -171,7 +171,7 @@ fn device_with_port(nic: &mut Nic, context: Handle, port: u32) -> Result<u8, Err
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_query_port(context: Handle, port: u8, out: Out<PortAttr>) -> i32 {
+pub extern "C" fn ibv_query_port(context: Handle, port: u8, out: Out<PortAttr>) -> i32 {
     call(|nic| {
         let (device, profile) =
             (device_with_port(nic, context, port.into())?, nic.adapter.profile());
@@ -209,7 +209,7 @@ fn gid_at(context: Handle, port: u32, index: u32) -> Result<Option<GidEntry>, Er
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_query_gid(context: Handle, port: u8, index: u32, out: Out<Gid>) -> i32 {
+pub extern "C" fn ibv_query_gid(context: Handle, port: u8, index: u32, out: Out<Gid>) -> i32 {
     minus_one(
         gid_at(context, port.into(), index)
             .map(|entry| _ = out.write(entry.map(|entry| entry.gid).unwrap_or_default())),
@@ -218,7 +218,7 @@ extern "C" fn ibv_query_gid(context: Handle, port: u8, index: u32, out: Out<Gid>
 
 /// Private to rdma-core, for `ibv_devinfo`: 1 means RoCE v2.
 #[unsafe(no_mangle)]
-extern "C" fn ibv_query_gid_type(context: Handle, port: u8, index: u32, out: Out<u32>) -> i32 {
+pub extern "C" fn ibv_query_gid_type(context: Handle, port: u8, index: u32, out: Out<u32>) -> i32 {
     let is_v2 = |entry: GidEntry| entry.gid_type == gid_type::ROCE_V2;
     minus_one(
         gid_at(context, port.into(), index)
@@ -227,7 +227,7 @@ extern "C" fn ibv_query_gid_type(context: Handle, port: u8, index: u32, out: Out
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn _ibv_query_gid_ex(
+pub extern "C" fn _ibv_query_gid_ex(
     context: Handle,
     port: u32,
     index: u32,
@@ -246,7 +246,7 @@ extern "C" fn _ibv_query_gid_ex(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn _ibv_query_gid_table(
+pub unsafe extern "C" fn _ibv_query_gid_table(
     context: Handle,
     out: *mut GidEntry,
     room: usize,
@@ -266,7 +266,7 @@ unsafe extern "C" fn _ibv_query_gid_table(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_query_pkey(context: Handle, port: u8, index: u32, out: Out<u16>) -> i32 {
+pub extern "C" fn ibv_query_pkey(context: Handle, port: u8, index: u32, out: Out<u16>) -> i32 {
     out.write(0xffff);
     minus_one(with_nic(|nic| device_with_port(nic, context, port.into())).and(if index == 0 {
         Ok(())
@@ -276,7 +276,7 @@ extern "C" fn ibv_query_pkey(context: Handle, port: u8, index: u32, out: Out<u16
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_fork_init() -> i32 {
+pub extern "C" fn ibv_fork_init() -> i32 {
     code(process::lock().settings().and_then(|settings| {
         if settings.profile.needs_fork_init && settings.has_registered && !settings.fork_prepared {
             return Err(Errno::EINVAL);
@@ -288,7 +288,7 @@ extern "C" fn ibv_fork_init() -> i32 {
 
 /// Disabled, enabled or unneeded.
 #[unsafe(no_mangle)]
-extern "C" fn ibv_is_fork_initialized() -> i32 {
+pub extern "C" fn ibv_is_fork_initialized() -> i32 {
     process::lock().settings().map_or(0, |settings| {
         if settings.profile.needs_fork_init { settings.fork_prepared.into() } else { 2 }
     })

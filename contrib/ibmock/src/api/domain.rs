@@ -9,7 +9,7 @@ use crate::report::{misuse, refuse};
 use nix::errno::Errno;
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_alloc_pd(context: Handle) -> Handle {
+pub extern "C" fn ibv_alloc_pd(context: Handle) -> Handle {
     create(|nic| {
         let device = nic.adapter.device_of(context)?;
         let public = Public::new(|pd: &mut IbvPd| pd.context = context);
@@ -22,7 +22,7 @@ extern "C" fn ibv_alloc_pd(context: Handle) -> Handle {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_dealloc_pd(pd: Handle) -> i32 {
+pub extern "C" fn ibv_dealloc_pd(pd: Handle) -> i32 {
     call(|nic| {
         let adapter = &mut nic.adapter;
         let ahs: u32 = lookup(&mut adapter.pds, "PD", pd)?.known.values().sum();
@@ -41,12 +41,12 @@ extern "C" fn ibv_dealloc_pd(pd: Handle) -> i32 {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_reg_mr(pd: Handle, addr: usize, length: usize, flags: u32) -> Handle {
+pub extern "C" fn ibv_reg_mr(pd: Handle, addr: usize, length: usize, flags: u32) -> Handle {
     ibv_reg_mr_iova2(pd, addr, length, addr as u64, flags)
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_reg_mr_iova(
+pub extern "C" fn ibv_reg_mr_iova(
     pd: Handle,
     addr: usize,
     length: usize,
@@ -57,7 +57,7 @@ extern "C" fn ibv_reg_mr_iova(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_reg_mr_iova2(
+pub extern "C" fn ibv_reg_mr_iova2(
     pd: Handle,
     addr: usize,
     length: usize,
@@ -92,7 +92,7 @@ extern "C" fn ibv_reg_mr_iova2(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_dereg_mr(mr: Handle) -> i32 {
+pub extern "C" fn ibv_dereg_mr(mr: Handle) -> i32 {
     call(|nic| {
         nic.adapter.memory.deregister(mr).ok_or_else(|| unknown("MR", mr))?;
         nic.adapter.unpin(mr);
@@ -101,7 +101,7 @@ extern "C" fn ibv_dereg_mr(mr: Handle) -> i32 {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_create_ah(pd: Handle, attr: &AhAttr) -> Handle {
+pub extern "C" fn ibv_create_ah(pd: Handle, attr: &AhAttr) -> Handle {
     create(|nic| {
         let adapter = &mut nic.adapter;
         let ((context, device), profile) = (adapter.owner_of(pd)?, adapter.profile());
@@ -124,7 +124,7 @@ extern "C" fn ibv_create_ah(pd: Handle, attr: &AhAttr) -> Handle {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_destroy_ah(handle: Handle) -> i32 {
+pub extern "C" fn ibv_destroy_ah(handle: Handle) -> i32 {
     call(|nic| {
         let ah = nic.adapter.ahs.remove(&handle).ok_or_else(|| unknown("AH", handle))?;
         for qp in nic.qps.values_mut() {

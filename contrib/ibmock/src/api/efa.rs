@@ -37,7 +37,7 @@ unsafe fn answer(bytes: &[u8], least: usize, out: *mut u8, room: u32) -> Result<
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn efadv_query_device(context: Handle, out: *mut u8, room: u32) -> i32 {
+pub unsafe extern "C" fn efadv_query_device(context: Handle, out: *mut u8, room: u32) -> i32 {
     call(|nic| {
         nic.adapter.device_of(context)?;
         require_efa(nic, SRD)?;
@@ -59,7 +59,7 @@ unsafe extern "C" fn efadv_query_device(context: Handle, out: *mut u8, room: u32
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn efadv_query_ah(ah: Handle, out: *mut u8, room: u32) -> i32 {
+pub unsafe extern "C" fn efadv_query_ah(ah: Handle, out: *mut u8, room: u32) -> i32 {
     call(|nic| {
         require_efa(nic, SRD)?;
         let attr = EfaAhAttr {
@@ -72,7 +72,7 @@ unsafe extern "C" fn efadv_query_ah(ah: Handle, out: *mut u8, room: u32) -> i32 
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn efadv_create_driver_qp(
+pub extern "C" fn efadv_create_driver_qp(
     pd: Handle,
     attr: &mut QpInitAttr,
     driver_qp_type: u32,
@@ -83,7 +83,7 @@ extern "C" fn efadv_create_driver_qp(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn efadv_create_qp_ex(
+pub extern "C" fn efadv_create_qp_ex(
     context: Handle,
     attr: &mut QpInitAttrEx,
     efa: &EfaQpInitAttr,

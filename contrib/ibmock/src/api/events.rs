@@ -60,7 +60,7 @@ pub fn await_acknowledgements(call: &str, object: Handle) {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_get_cq_event(
+pub extern "C" fn ibv_get_cq_event(
     channel: Handle,
     cq_out: Out<Handle>,
     context_out: Out<usize>,
@@ -78,7 +78,7 @@ extern "C" fn ibv_get_cq_event(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_ack_cq_events(cq: Handle, count: u32) {
+pub extern "C" fn ibv_ack_cq_events(cq: Handle, count: u32) {
     acknowledge(cq, count);
 }
 
@@ -87,7 +87,7 @@ fn is_about_object(event: &AsyncEvent) -> bool {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_get_async_event(context: Handle, out: Out<AsyncEvent>) -> i32 {
+pub extern "C" fn ibv_get_async_event(context: Handle, out: Out<AsyncEvent>) -> i32 {
     minus_one(wait_for(|adapter| {
         let events = &mut lookup(&mut adapter.contexts, "context", context)?.events;
         let Some(event) = events.pop() else {
@@ -101,7 +101,7 @@ extern "C" fn ibv_get_async_event(context: Handle, out: Out<AsyncEvent>) -> i32 
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_ack_async_event(event: &AsyncEvent) {
+pub extern "C" fn ibv_ack_async_event(event: &AsyncEvent) {
     if is_about_object(event) {
         acknowledge(event.element, 1);
     }

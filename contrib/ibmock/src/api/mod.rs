@@ -14,6 +14,8 @@ mod events;
 mod names;
 mod post;
 mod qp;
+#[cfg(test)]
+mod tests;
 
 use crate::abi::Handle;
 use crate::nic::Nic;

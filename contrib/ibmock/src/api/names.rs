@@ -10,7 +10,7 @@ fn pick(names: &[&'static CStr], code: u32) -> *const c_char {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_wc_status_str(status: u32) -> *const c_char {
+pub extern "C" fn ibv_wc_status_str(status: u32) -> *const c_char {
     const NAMES: &[&CStr] = &[
         c"success",
         c"local length error",
@@ -39,7 +39,7 @@ extern "C" fn ibv_wc_status_str(status: u32) -> *const c_char {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_event_type_str(event: u32) -> *const c_char {
+pub extern "C" fn ibv_event_type_str(event: u32) -> *const c_char {
     const NAMES: &[&CStr] = &[
         c"CQ error",
         c"local work queue catastrophic error",
@@ -65,7 +65,7 @@ extern "C" fn ibv_event_type_str(event: u32) -> *const c_char {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_node_type_str(node_type: u32) -> *const c_char {
+pub extern "C" fn ibv_node_type_str(node_type: u32) -> *const c_char {
     match node_type {
         1 => c"InfiniBand channel adapter",
         7 => c"unspecified",
@@ -75,23 +75,23 @@ extern "C" fn ibv_node_type_str(node_type: u32) -> *const c_char {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_port_state_str(state: u32) -> *const c_char {
+pub extern "C" fn ibv_port_state_str(state: u32) -> *const c_char {
     pick(&[c"no state change (NOP)", c"down", c"init", c"armed", c"active"], state)
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_get_sysfs_path() -> *const c_char {
+pub extern "C" fn ibv_get_sysfs_path() -> *const c_char {
     c"/sys".as_ptr()
 }
 
 /// The devices have no files there.
 #[unsafe(no_mangle)]
-extern "C" fn ibv_read_sysfs_file() -> i32 {
+pub extern "C" fn ibv_read_sysfs_file() -> i32 {
     minus_one(Err(Errno::ENOENT))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_reg_dmabuf_mr() -> Handle {
+pub extern "C" fn ibv_reg_dmabuf_mr() -> Handle {
     object(Err(Errno::EOPNOTSUPP))
 }
 

@@ -11,7 +11,7 @@ use crate::report::refuse;
 use nix::errno::Errno;
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_create_qp(pd: Handle, attr: &mut QpInitAttr) -> Handle {
+pub extern "C" fn ibv_create_qp(pd: Handle, attr: &mut QpInitAttr) -> Handle {
     create(|nic| nic.create_qp(pd, attr, None, false))
 }
 
@@ -41,12 +41,12 @@ pub fn create_extended(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_qp_to_qp_ex(qp: Handle) -> Handle {
+pub extern "C" fn ibv_qp_to_qp_ex(qp: Handle) -> Handle {
     create(|nic| lookup(&mut nic.qps, "QP", qp)?.send_ops.map(|_| qp).ok_or(Errno::EOPNOTSUPP))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_modify_qp(handle: Handle, attr: &QpAttr, mask: u32) -> i32 {
+pub extern "C" fn ibv_modify_qp(handle: Handle, attr: &QpAttr, mask: u32) -> i32 {
     call(|nic| {
         // Hardware starts on posted work sooner than a system call returns.
         nic.run();
@@ -60,7 +60,7 @@ extern "C" fn ibv_modify_qp(handle: Handle, attr: &QpAttr, mask: u32) -> i32 {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_query_qp(
+pub extern "C" fn ibv_query_qp(
     qp: Handle,
     attr: Out<QpAttr>,
     _mask: u32,
@@ -76,7 +76,7 @@ extern "C" fn ibv_query_qp(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_destroy_qp(qp: Handle) -> i32 {
+pub extern "C" fn ibv_destroy_qp(qp: Handle) -> i32 {
     await_acknowledgements("ibv_destroy_qp", qp);
     call(|nic| {
         nic.run();
@@ -85,7 +85,7 @@ extern "C" fn ibv_destroy_qp(qp: Handle) -> i32 {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_create_srq(pd: Handle, init: &SrqInitAttr) -> Handle {
+pub extern "C" fn ibv_create_srq(pd: Handle, init: &SrqInitAttr) -> Handle {
     create(|nic| {
         let ((context, device), profile) = (nic.adapter.owner_of(pd)?, nic.adapter.profile());
         let SrqAttr { max_wr, max_sge, .. } = init.attr;
@@ -116,7 +116,7 @@ extern "C" fn ibv_create_srq(pd: Handle, init: &SrqInitAttr) -> Handle {
 
 /// Sets the limit. No profile can resize an SRQ.
 #[unsafe(no_mangle)]
-extern "C" fn ibv_modify_srq(srq: Handle, attr: &SrqAttr, mask: u32) -> i32 {
+pub extern "C" fn ibv_modify_srq(srq: Handle, attr: &SrqAttr, mask: u32) -> i32 {
     const LIMIT: u32 = 2;
     call(|nic| {
         let srq = lookup(&mut nic.adapter.srqs, "SRQ", srq)?;
@@ -129,7 +129,7 @@ extern "C" fn ibv_modify_srq(srq: Handle, attr: &SrqAttr, mask: u32) -> i32 {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_query_srq(srq: Handle, attr: Out<SrqAttr>) -> i32 {
+pub extern "C" fn ibv_query_srq(srq: Handle, attr: Out<SrqAttr>) -> i32 {
     call(|nic| {
         let srq = lookup(&mut nic.adapter.srqs, "SRQ", srq)?;
         attr.write(SrqAttr {
@@ -142,7 +142,7 @@ extern "C" fn ibv_query_srq(srq: Handle, attr: Out<SrqAttr>) -> i32 {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_destroy_srq(srq: Handle) -> i32 {
+pub extern "C" fn ibv_destroy_srq(srq: Handle) -> i32 {
     await_acknowledgements("ibv_destroy_srq", srq);
     call(|nic| {
         lookup(&mut nic.adapter.srqs, "SRQ", srq)?;

@@ -1,10 +1,12 @@
 //! Queue pairs: creation and failure here, then state changes, posting, and the two halves of the transport.
 
 mod modify;
+mod outcome;
 mod post;
 mod receive;
 mod requester;
 mod responder;
+mod send_queue;
 
 pub use post::{Data, Request};
 pub use receive::{ReceiveQueue, Srq};
@@ -36,7 +38,7 @@ pub struct Qp {
     pub attr: QpAttr,
     /// The peer of an RC QP.
     route: Route,
-    pub sq: requester::SendQueue,
+    pub sq: send_queue::SendQueue,
     pub rq: ReceiveQueue,
     inbound: responder::Inbound,
     /// What has been built since `ibv_wr_start`.

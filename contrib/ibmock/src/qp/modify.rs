@@ -103,7 +103,7 @@ impl Qp {
             attr.ah_attr = given.ah_attr;
         }
         if self.transport == Srd && from == RTR && mask & RNR_RETRY == 0 {
-            attr.rnr_retry = super::requester::UNLIMITED;
+            attr.rnr_retry = super::outcome::UNLIMITED;
         }
         self.attr = attr;
         match to {

@@ -1,6 +1,6 @@
 //! What a provider checks when a send is posted. Keys and lengths are the device's to check, later.
 
-use super::requester::Work;
+use super::send_queue::Work;
 use super::{Qp, opcodes};
 use crate::abi::codes::send_flag::{FENCE, INLINE, SIGNALED, SOLICITED};
 use crate::abi::codes::state;

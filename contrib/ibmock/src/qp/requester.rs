@@ -1,85 +1,25 @@
-//! The sending half of a QP: turning work into packets, retrying, and completing.
+//! The sending half of a QP: turning work into packets.
 //!
 //! RC sends in order, and after a refusal goes back to its oldest request. UD and SRD treat each request by itself.
 
+use super::send_queue::{Held, Work};
 use super::{Data, Qp};
-use crate::abi::codes::{access, event, state, wc};
-use crate::abi::{Handle, Wc};
+use crate::abi::codes::{access, event, state};
 use crate::adapter::Adapter;
-use crate::cq::{Entry, Failure, Slots};
+use crate::cq::Failure;
 use crate::profile::mtu_bytes;
 use crate::report::misuse;
-use crate::wire::{FRAGMENT, Header, Op, Transport, Verdict};
-use std::collections::{BTreeSet, VecDeque};
+use crate::wire::{FRAGMENT, Op, Transport, Verdict};
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 use zerocopy::IntoBytes;
-
-/// The `rnr_retry` that never gives up.
-pub const UNLIMITED: u8 = 7;
 
 /// A reordered request waits for up to this many later ones, but no longer than this.
 const OVERTAKERS: u64 = 8;
 const REORDER_DELAY: Duration = Duration::from_millis(1);
 
-/// Caps on the wait between tries, so that tests need not sit out real timeouts: for a peer known to be gone, and for
-/// one that may yet answer.
-const GONE_DELAY: Duration = Duration::from_millis(10);
-const SILENCE_DELAY: Duration = Duration::from_millis(250);
-const SRD_TRIES: u32 = 3;
-
 /// UD packets are lost once this much waits for a peer that has stopped reading.
 const UD_BACKLOG: usize = 16 << 20;
-
-pub struct Work {
-    pub wr_id: u64,
-    /// Of the next fragment. Its `attempt` is 0 until the first one leaves.
-    pub header: Header,
-    pub node: u16,
-    pub ah: Handle,
-    pub data: Data,
-    pub signaled: bool,
-    pub fenced: bool,
-    /// Of the buffers when they were posted.
-    pub fingerprint: Option<u64>,
-    pub progress: Progress,
-}
-
-#[derive(Default)]
-pub struct Progress {
-    /// The dice have been thrown for it.
-    judged: bool,
-    lost: bool,
-    doubled: bool,
-    not_ready: u32,
-    unanswered: u32,
-    outcome: Option<Result<(), Failure>>,
-}
-
-struct Held {
-    serial: u64,
-    overtakers: u64,
-    until: Instant,
-}
-
-#[derive(Default)]
-pub struct SendQueue {
-    /// Unfinished work, and finished work behind it. The first has the serial number `head`.
-    work: VecDeque<Work>,
-    head: u64,
-    /// What is left to send, in order.
-    ready: VecDeque<u64>,
-    /// Datagrams held back, and SRD requests waiting for another try.
-    reordered: Vec<Held>,
-    retries: BTreeSet<(Instant, u64)>,
-    /// When RC tries again.
-    resume: Option<Instant>,
-    /// Slots that no polled completion has given back.
-    pub used: u32,
-    /// Finished unsignalled requests, whose slots go with the next completion.
-    unreported: u32,
-    /// Nodes that have ever answered.
-    answered: BTreeSet<u16>,
-}
 
 /// What a QP with more to send waits for, besides answers.
 #[derive(Default)]
@@ -93,32 +33,6 @@ enum Step {
     Congested,
     Refused(Verdict),
     Failed(Failure),
-}
-
-impl SendQueue {
-    pub fn release(&mut self, slots: u32) {
-        self.used = self.used.saturating_sub(slots);
-    }
-
-    fn unfinished(&mut self, serial: u64) -> Option<&mut Work> {
-        self.work
-            .get_mut(serial.checked_sub(self.head)? as usize)
-            .filter(|work| work.progress.outcome.is_none())
-    }
-
-    fn serials(&self, wanted: impl Fn(&Work) -> bool) -> Vec<u64> {
-        self.work
-            .iter()
-            .filter(|work| work.progress.outcome.is_none() && wanted(work))
-            .map(|work| work.header.serial)
-            .collect()
-    }
-}
-
-impl Work {
-    fn restart(&mut self) {
-        (self.header.attempt, self.header.offset) = (0, 0);
-    }
 }
 
 impl Qp {
@@ -237,11 +151,10 @@ impl Qp {
         }
         let held = self.transport != Transport::Rc && dice.chance(faults.reorder);
         if held {
-            self.sq.reordered.push(Held {
-                serial,
-                overtakers: 1 + dice.roll() % OVERTAKERS,
-                until: now + REORDER_DELAY,
-            });
+            let overtakers = 1 + dice.roll() % OVERTAKERS;
+            let until = now + REORDER_DELAY * overtakers as u32 / OVERTAKERS as u32;
+            let place = self.sq.reordered.partition_point(|held| held.until <= until);
+            self.sq.reordered.insert(place, Held { serial, overtakers, until });
         }
         held
     }
@@ -330,184 +243,4 @@ impl Qp {
             header.offset += header.len;
         }
     }
-
-    /// Returns whether there is more to send.
-    pub fn take_answer(&mut self, adapter: &mut Adapter, answer: &Header, payload: &[u8]) -> bool {
-        let serial = answer.serial;
-        let Some(work) =
-            self.sq.unfinished(serial).filter(|work| work.header.attempt == answer.attempt)
-        else {
-            return false;
-        };
-        let node = work.node;
-        match (answer.verdict, &work.data) {
-            (Verdict::Accepted, Data::List(list))
-                if !payload.is_empty()
-                    && adapter
-                        .memory
-                        .scatter(self.pd, list, answer.offset as usize, payload)
-                        .is_err() =>
-            {
-                self.finish(adapter, serial, Err(Failure::BAD_LKEY));
-            }
-            (Verdict::Accepted, _) if answer.is_last() => self.finish(adapter, serial, Ok(())),
-            (Verdict::Accepted, _) => {}
-            (verdict, _) => self.refused(adapter, serial, verdict, answer.rnr_timer),
-        }
-        if self.transport == Transport::Srd && answer.verdict != Verdict::Silence {
-            self.sq.answered.insert(node);
-        }
-        !self.sq.ready.is_empty() || answer.verdict != Verdict::Accepted
-    }
-
-    /// The connection to `node` has closed, so what was sent there gets no answer.
-    pub fn lose_node(&mut self, adapter: &mut Adapter, node: u16) {
-        let sent = self.sq.serials(|work| work.node == node && work.header.attempt != 0);
-        for &serial in
-            sent.iter().take(if self.transport == Transport::Rc { 1 } else { usize::MAX })
-        {
-            self.refused(adapter, serial, Verdict::Gone, 0);
-        }
-    }
-
-    /// Fails the unfinished requests that use an address handle, and returns whether there were any.
-    pub fn lose_ah(&mut self, adapter: &mut Adapter, ah: Handle) -> bool {
-        let users = self.sq.serials(|work| work.ah == ah);
-        users.iter().for_each(|&serial| self.finish(adapter, serial, Err(Failure::BAD_AH)));
-        !users.is_empty()
-    }
-
-    /// Schedules another try, or fails the request.
-    fn refused(&mut self, adapter: &mut Adapter, serial: u64, verdict: Verdict, rnr_timer: u8) {
-        let (attr, rc) = (&self.attr, self.transport == Transport::Rc);
-        let Some(work) = self.sq.unfinished(serial) else {
-            return;
-        };
-        let (progress, node) = (&mut work.progress, work.node);
-        let delay = match verdict {
-            Verdict::NotReady => {
-                progress.not_ready += 1;
-                let allowed =
-                    attr.rnr_retry == UNLIMITED || progress.not_ready <= attr.rnr_retry.into();
-                // Backing off keeps a sender that waits for ever from spinning.
-                let back_off = Duration::from_micros(50 << progress.not_ready.min(8));
-                allowed
-                    .then(|| if rc { back_off.max(rnr_delay(rnr_timer)) } else { back_off })
-                    .ok_or(Failure::NOT_READY)
-            }
-            Verdict::Silence | Verdict::Gone if rc => {
-                progress.unanswered += 1;
-                let cap = if verdict == Verdict::Gone { GONE_DELAY } else { SILENCE_DELAY };
-                match attr.timeout {
-                    0 => Ok(SILENCE_DELAY),
-                    _ if progress.unanswered > attr.retry_cnt.into() => {
-                        Err(Failure::RETRIES_EXCEEDED)
-                    }
-                    exponent => Ok(cap.min(Duration::from_nanos(4096 << exponent))),
-                }
-            }
-            Verdict::Silence => {
-                progress.unanswered += 1;
-                if progress.unanswered < SRD_TRIES {
-                    Ok(SILENCE_DELAY)
-                } else if self.sq.answered.contains(&node) {
-                    Err(Failure::WENT_SILENT)
-                } else {
-                    Err(Failure::NEVER_ANSWERED)
-                }
-            }
-            Verdict::Gone => Err(Failure::NO_SUCH_QP),
-            Verdict::BadAccess => Err(Failure::REMOTE_ACCESS),
-            Verdict::Unable => Err(Failure::REMOTE_UNABLE),
-            Verdict::BadRequest | Verdict::Request | Verdict::Accepted => {
-                Err(Failure::REMOTE_INVALID)
-            }
-        };
-        let sq = &mut self.sq;
-        match delay {
-            Err(failure) => self.finish(adapter, serial, Err(failure)),
-            Ok(delay) if rc => {
-                sq.work.iter_mut().for_each(Work::restart);
-                sq.ready = sq.work.iter().map(|work| work.header.serial).collect();
-                sq.resume = Some(Instant::now() + delay);
-            }
-            Ok(delay) => {
-                sq.unfinished(serial).into_iter().for_each(Work::restart);
-                sq.ready.retain(|&other| other != serial);
-                sq.retries.insert((Instant::now() + delay, serial));
-            }
-        }
-    }
-
-    /// EFA reports a request as soon as it finishes. Other devices report in posting order.
-    fn finish(&mut self, adapter: &mut Adapter, serial: u64, outcome: Result<(), Failure>) {
-        let Some(work) = self.sq.unfinished(serial) else {
-            return;
-        };
-        work.progress.outcome = Some(outcome);
-        let efa = adapter.profile().is_efa();
-        let mut fatal = efa && outcome.is_err_and(Failure::is_local);
-        if efa {
-            self.report(adapter, (serial - self.sq.head) as usize, outcome);
-        }
-        while !fatal
-            && let Some(outcome) = self.sq.work.front().and_then(|work| work.progress.outcome)
-        {
-            if !efa {
-                self.report(adapter, 0, outcome);
-                fatal = outcome.is_err();
-            }
-            self.sq.work.pop_front();
-            self.sq.head += 1;
-        }
-        if fatal {
-            self.fail(adapter);
-        }
-    }
-
-    fn report(&mut self, adapter: &mut Adapter, index: usize, outcome: Result<(), Failure>) {
-        let (work, efa) = (&self.sq.work[index], adapter.profile().is_efa());
-        self.sq.unreported += 1;
-        let opcode = match work.header.op {
-            Op::Send => wc::SEND,
-            Op::Write => wc::RDMA_WRITE,
-            Op::Read if efa => wc::SEND,
-            Op::Read => wc::RDMA_READ,
-            Op::CompareSwap => wc::COMP_SWAP,
-            Op::FetchAdd => wc::FETCH_ADD,
-        };
-        let byte_len = if work.header.op.fetches() && !efa { work.header.total } else { 0 };
-        let wc = match outcome {
-            Ok(()) if !work.signaled => return,
-            Ok(()) => {
-                Wc { wr_id: work.wr_id, opcode, byte_len, qp_num: self.number, ..Wc::default() }
-            }
-            Err(failure) => failure.completion(work.wr_id, self.number, efa),
-        };
-        let slots = Slots::Send(std::mem::take(&mut self.sq.unreported));
-        adapter.complete(self.init.send_cq, Entry { wc, qp: self.public.handle(), slots }, false);
-    }
-
-    pub(super) fn flush_sends(&mut self, adapter: &mut Adapter) {
-        let efa = adapter.profile().is_efa();
-        for index in 0..self.sq.work.len() {
-            if !efa || self.sq.work[index].progress.outcome.is_none() {
-                self.report(adapter, index, Err(Failure::FLUSHED));
-            }
-        }
-        self.sq = SendQueue {
-            head: self.sq.head + self.sq.work.len() as u64,
-            used: self.sq.used,
-            ..SendQueue::default()
-        };
-    }
-}
-
-/// The wait that a `min_rnr_timer` stands for: 10, 20, 30, 40, 60, 80, 120 microseconds and so on, with 0 the longest.
-fn rnr_delay(code: u8) -> Duration {
-    Duration::from_micros(match u64::from(code & 31) {
-        0 => 655_360,
-        1 => 10,
-        code => (20 + code % 2 * 10) << (code / 2 - 1),
-    })
 }

@@ -1,0 +1,132 @@
+use super::isolated;
+use super::rig::*;
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::{ForkResult, Pid, fork};
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+use zerocopy::IntoBytes;
+
+fn meet(mut socket: UnixStream, kind: u32) -> End {
+    let (mut end, mut peer) = (End::new(0, kind), Address::default());
+    socket.write_all(end.address().as_bytes()).unwrap();
+    socket.read_exact(peer.as_mut_bytes()).unwrap();
+    end.connect(peer);
+    socket.write_all(&[0]).unwrap();
+    socket.read_exact(&mut [0]).unwrap();
+    end
+}
+
+/// Forks a child that connects to us, runs `peer` and exits without closing anything.
+fn with_peer(kind: u32, peer: impl FnOnce(End)) -> (End, Pid) {
+    let (ours, theirs) = UnixStream::pair().unwrap();
+    // SAFETY: the other threads are the mock's, whose lock is taken for the fork, and the idle test runner.
+    match unsafe { fork() }.unwrap() {
+        ForkResult::Parent { child } => {
+            drop(theirs);
+            (meet(ours, kind), child)
+        }
+        ForkResult::Child => {
+            nix::sys::prctl::set_pdeathsig(Signal::SIGKILL).unwrap();
+            let result =
+                std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| peer(meet(theirs, kind))));
+            std::process::exit(result.is_err().into())
+        }
+    }
+}
+
+fn idle(_: End) {
+    std::thread::sleep(Duration::MAX);
+}
+
+fn count(directory: impl AsRef<std::path::Path>) -> usize {
+    std::fs::read_dir(directory).unwrap().count()
+}
+
+#[test]
+fn a_peer_that_never_polls_serves_large_transfers_until_it_dies() {
+    for (profile, kind, death) in
+        [("roce", RC, (status::RETRY_EXC_ERR, 0)), ("efa", SRD, (status::REM_INV_RD_REQ_ERR, 9))]
+    {
+        isolated(profile, "", &[], || {
+            let (a, peer) = with_peer(kind, idle);
+            let pattern: Vec<u8> = (0..SIZE).map(|index| (index % 251) as u8).collect();
+            a.bytes().copy_from_slice(&pattern);
+            assert_eq!(a.outcome(wr::RDMA_WRITE, SIZE as u32), DONE);
+            a.bytes().fill(0);
+            assert_eq!(a.outcome(wr::RDMA_READ, SIZE as u32), DONE);
+            assert!(a.bytes()[..] == pattern);
+            kill(peer, Signal::SIGSTOP).unwrap();
+            waitpid(peer, Some(WaitPidFlag::WUNTRACED)).unwrap();
+            (0..4).for_each(|id| a.post(id, wr::RDMA_WRITE, SIZE as u32));
+            assert!(a.poll().unwrap().is_none());
+            kill(peer, Signal::SIGKILL).unwrap();
+            let failures = [(); 4].map(|()| a.wait());
+            assert_eq!((failures[0].status, failures[0].vendor_err), death);
+            assert!(failures.iter().all(|wc| wc.status != status::SUCCESS));
+        });
+    }
+}
+
+#[test]
+fn a_peer_may_exit_on_its_last_completion() {
+    isolated("ib", "", &[], || {
+        // From the second round on, the child also inherits open devices.
+        for _ in 0..20 {
+            let (a, peer) = with_peer(RC, |b| {
+                b.receive(1, 0, SIZE as u32);
+                assert_eq!(b.wait().byte_len, 1 << 20);
+            });
+            assert_eq!(a.outcome(wr::SEND, 1 << 20), DONE);
+            assert_eq!(waitpid(peer, None), Ok(WaitStatus::Exited(peer, 0)));
+        }
+    });
+}
+
+#[test]
+fn waiting_costs_next_to_no_processor_time() {
+    isolated("ib", "", &[], || {
+        let (a, _peer) = with_peer(RC, idle);
+        a.post(1, wr::SEND, 8);
+        let used = || {
+            getrusage(UsageWho::RUSAGE_SELF)
+                .map(|usage| usage.user_time() + usage.system_time())
+                .unwrap()
+        };
+        let before = used();
+        std::thread::sleep(Duration::from_secs(1));
+        assert!(used() - before < nix::sys::time::TimeVal::new(0, 100_000));
+    });
+}
+
+#[test]
+fn a_directory_is_a_fabric_of_its_own_and_nothing_is_left_behind() {
+    isolated("efa", "", &[], || {
+        let (a, _peer) = with_peer(SRD, idle);
+        let outsider = a.peer;
+        a.close();
+        let directory = std::env::temp_dir().join(format!(
+            "ibmock-{}-{}",
+            std::process::id(),
+            "long".repeat(40)
+        ));
+        // SAFETY: with the devices closed, no other thread reads the environment.
+        unsafe { std::env::set_var("IBMOCK_DIR", &directory) };
+        let descriptors = count("/proc/self/fd");
+        let (mut a, peer) = with_peer(SRD, |b| {
+            b.receive(1, 0, 8);
+            b.wait();
+        });
+        assert_eq!(count(&directory), 2);
+        assert_eq!(a.outcome(wr::SEND, 8), DONE);
+        waitpid(peer, None).unwrap();
+        ibv_destroy_ah(a.ah);
+        a.peer = outsider;
+        a.ah = ibv_create_ah(a.pd, &a.path());
+        assert_eq!(a.outcome(wr::RDMA_READ, 8).1, 9);
+        a.close();
+        assert_eq!((count(&directory), count("/proc/self/fd")), (0, descriptors));
+        std::fs::remove_dir(directory).unwrap();
+    });
+}

@@ -1,0 +1,197 @@
+#!/bin/bash
+# Checks the mock fabric with programs written by others, and against Soft-RoCE.
+# Usage: contrib/real/ibmock.sh [tools] [ucx] [softroce] [crate]     (default: all four)
+set -u
+cd "$(dirname "$0")/../.." || exit 1
+
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/rucx
+checks=contrib/ibmock/checks
+# The guest sees nothing of /tmp.
+mkdir -p target && scratch=$(mktemp -d "$PWD/target/ibmock.XXXXXX") || exit 1
+trap 'rm -rf "$scratch"' EXIT
+trap 'exit 130' INT TERM
+passed=0 failed=0 skipped=0
+unset "${!IBMOCK_@}" "${!UCX_@}"
+export IBMOCK_CARGO_PROFILE=dev
+
+# check TITLE COMMAND...: passes if the command does, and the mock had nothing to say.
+check() {
+    local title=$1
+    shift
+    if "$@" >"$scratch/log" 2>&1 && ! grep -q '^ibmock: ' "$scratch/log"; then
+        echo "ok      $title"
+        passed=$((passed + 1))
+    else
+        echo "FAILED  $title"
+        tail -n 30 "$scratch/log"
+        failed=$((failed + 1))
+        return 1
+    fi
+}
+
+skip() {
+    echo "skipped $1"
+    skipped=$((skipped + 1))
+}
+
+# need PART PACKAGE...: installs what is missing, or skips the part.
+need() {
+    local part=$1 sudo=()
+    shift
+    [ "$(dpkg-query -W -f '${db:Status-Status}\n' "$@" 2>/dev/null | grep -cx installed)" = $# ] && return
+    [ "$(id -u)" = 0 ] || sudo=(sudo -n)
+    "${sudo[@]}" apt-get update -qq >/dev/null 2>&1
+    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >/dev/null 2>&1 && return
+    skip "$part: cannot install $*"
+    return 1
+}
+
+# prints PATTERN COMMAND...
+prints() {
+    local pattern=$1 output status=0
+    shift
+    output=$("$@" 2>&1) || status=$?
+    echo "$output"
+    [ $status = 0 ] && grep -Eq "$pattern" <<<"$output"
+}
+
+# pair COMMAND...: runs it as a server and as a client, in a network namespace of their own.
+pair() {
+    # shellcheck disable=SC2016
+    unshare -rn sh -c '
+        ip link set lo up
+        timeout 60 "$@" &
+        while kill -0 $! 2>/dev/null && [ -z "$(ss -Hltn "sport = 18515")" ]; do sleep 0.05; done
+        timeout 60 "$@" 127.0.0.1 || { kill $!; exit 1; }
+        wait $!' sh "$@" -p 18515
+}
+
+can_pair() {
+    unshare -rn true 2>/dev/null && return
+    skip "$1: cannot make a network namespace"
+    return 1
+}
+
+mock=(env "LD_LIBRARY_PATH=$scratch/lib")
+
+tools() {
+    need tools ibverbs-utils iproute2 || return
+    local profile pattern command
+    while read -r profile pattern; do
+        check "$profile: ibv_devinfo" prints "$pattern" "${mock[@]}" IBMOCK_PROFILE="$profile" timeout 60 ibv_devinfo -v
+    done <<'END'
+efa hca_id:.*rdmap1
+efa-gen1 vendor_part_id:.*61344
+roce GID\[ *3\]:.*::ffff:198.19.*RoCE v2
+ib link_layer:.*InfiniBand
+rc-only max_srq:[[:space:]]*0
+END
+    can_pair pingpongs || return
+    while read -r profile command; do
+        # shellcheck disable=SC2086
+        check "$profile: $command" pingpong "$profile" $command
+    done <<'END'
+ib ibv_rc_pingpong -n 100
+ib ibv_rc_pingpong -e -N -d mock1
+roce ibv_rc_pingpong -e -g 3 -c -s 4000000 -n 20
+rc-only ibv_rc_pingpong -e -g 1
+ib ibv_srq_pingpong -e
+ib ibv_ud_pingpong -e
+roce ibv_ud_pingpong -e -g 3 -s 1024
+efa ibv_ud_pingpong -e -g 0
+efa-gen1 ibv_ud_pingpong -g 0 -n 100
+END
+}
+
+# They exit with success even after finding bad data.
+pingpong() {
+    prints 'iters in' pair "${mock[@]}" IBMOCK_PROFILE="$1" "${@:2}" && ! grep -q 'invalid data' "$scratch/log"
+}
+
+# perftests NAME COMMAND...: runs each line of stdin, which has a profile, faults, transports and arguments.
+perftests() {
+    local name=$1 profile faults transports arguments
+    shift
+    while read -r profile faults transports arguments; do
+        # shellcheck disable=SC2086
+        check "$profile ($faults): $name on $transports, $arguments" prints '^Final: +200 ' \
+            pair env IBMOCK_PROFILE="$profile" IBMOCK_FAULTS="${faults/none/}" UCX_TLS="$transports" "$@" -n 200 -w 10 $arguments
+    done
+}
+
+ucx() {
+    need ucx ucx-utils iproute2 && can_pair ucx || return
+    check "build the preloaded device nodes" cc -Wall -Werror -shared -fPIC -o "$scratch/nodes.so" $checks/device-nodes.c || return
+    perftests "Debian's UCX" "${mock[@]}" LD_PRELOAD="$scratch/nodes.so" /usr/bin/ucx_perftest <<'END'
+ib none rc -t tag_lat
+ib none rc -t ucp_get -s 100000
+ib none rc -t ucp_put_lat
+ib none ud -t tag_bw -s 20000
+END
+    local prefix=$cache/ucx
+    if [ ! -x "$prefix/bin/ucx_perftest" ] && ! micromamba create -q -y -p "$prefix" -c conda-forge ucx=1.22 >/dev/null 2>&1; then
+        skip "UCX 1.22: micromamba cannot install it"
+        return
+    fi
+    check "link for conda-forge's rdma-core" contrib/ibmock/link.sh "$scratch/conda" "$prefix/lib/libibverbs.so.1" || return
+    # Its RPATH outranks LD_LIBRARY_PATH, and leads to the real libraries.
+    perftests "UCX 1.22" env LD_PRELOAD="$scratch/conda/libibverbs.so.1 $scratch/nodes.so" "$prefix/bin/ucx_perftest" <<'END'
+ib none rc -t tag_bw -s 1000000
+ib none rc -t ucp_fadd
+ib rnr=0.2 rc -t ucp_am_bw -s 5000
+ib loss=0.05,dup=0.05,reorder=0.2 ud -t tag_bw -s 5000
+efa none srd -t tag_lat
+efa reorder=0.5,rnr=0.1 srd -t tag_bw -s 5000
+efa reorder=0.5 srd -t tag_bw -s 1000000
+efa none srd -t ucp_get -s 100000
+efa-gen1 none ud -t tag_bw -s 20000
+END
+}
+
+softroce() {
+    need softroce libibverbs-dev || return
+    check "build the cases" cc -O1 -Wall -Wextra -Werror -o "$scratch/cases" $checks/cases.c -libverbs || return
+    # Some cases are misuse on purpose.
+    # shellcheck disable=SC2016
+    check "run the cases on the mock" "${mock[@]}" IBMOCK_PROFILE=roce timeout 100 sh -c '"$0" >"$0.mock" 2>/dev/null || ! tail -n 1 "$0.mock"' "$scratch/cases"
+    local status=0 name
+    contrib/softroce-vm --timeout 200 -- "$scratch/cases" >"$scratch/cases.real" 2>"$scratch/vm" || status=$?
+    if [ $status = 125 ]; then
+        skip "Soft-RoCE: $(tail -n 1 "$scratch/vm")"
+        return
+    fi
+    while read -r name; do
+        check "as on Soft-RoCE: $name" agree "$name"
+    done < <(sed -n 's/^ *RUN(\(.*\));$/\1/p' $checks/cases.c)
+}
+
+agree() {
+    local ours theirs
+    ours=$(grep "^$1:" "$scratch/cases.mock") theirs=$(grep "^$1:" "$scratch/cases.real")
+    printf 'mock:      %s\nSoft-RoCE: %s\n' "$ours" "$theirs"
+    [[ -n $ours && $ours = "$theirs" && $ours != *FAILED* ]]
+}
+
+crate() {
+    need crate cmake libclang-14-dev libibverbs-dev pkg-config python3 make || return
+    local target=$cache/ibverbs-target profile
+    check "build the ibverbs client" cargo build --locked --manifest-path $checks/client/Cargo.toml --target-dir "$target" || return
+    for profile in roce ib rc-only; do
+        check "$profile: ibverbs client" prints 'came back' "${mock[@]}" IBMOCK_PROFILE=$profile timeout 60 "$target/debug/ibmock-client"
+    done
+}
+
+[ $# = 0 ] && set -- tools ucx softroce crate
+if need all libibverbs1 && check "link the mock" contrib/ibmock/link.sh "$scratch/lib"; then
+    for part; do
+        case $part in
+        tools) tools ;;
+        ucx) ucx ;;
+        softroce) softroce ;;
+        crate) crate ;;
+        *) echo "$0: no part is called $part" >&2 && exit 2 ;;
+        esac
+    done
+fi
+echo "$passed passed, $failed failed, $skipped skipped"
+[ $failed = 0 ]
