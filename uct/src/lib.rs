@@ -9,6 +9,8 @@
 //! another crate implements the same three traits.
 
 mod attr;
+mod datagram;
+pub mod direct;
 mod host;
 mod iface;
 mod loopback;
@@ -43,6 +45,8 @@ pub fn components() -> Vec<Arc<dyn Component>> {
         // Reliable connections.
         Arc::new(rc::RC_VERBS),
         // Datagrams.
+        Arc::new(datagram::SRD),
+        Arc::new(datagram::UD),
     ];
     all.into()
 }

@@ -1,0 +1,233 @@
+//! The send queue: its free slots, its buffers, and which sends ask for a completion.
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+
+use ucs::{Result, Span, SpanMut, Status};
+
+use super::{
+    inbox::TAG_BITS,
+    link::{Control, Header, Kind, Link, Route, Seq},
+    pool::{Packet, Pool},
+};
+use crate::{
+    direct::queue::{Address, Destination, Queue, Rdma},
+    verbs::{self, sys},
+};
+
+/// Inline sends that share the completion of a later send.
+const QUIET_RUN: usize = 31;
+/// The longest packet without a message.
+pub const CONTROL_SIZE: usize = 256;
+
+/// What a request is, in the low bits of its id. The other bits are an index.
+pub mod tag {
+    pub const RECEIVE: u64 = 0;
+    /// A message in the packet of that index.
+    pub const MESSAGE: u64 = 1;
+    /// The same, with the quiet run before it.
+    pub const END_OF_RUN: u64 = 2;
+    pub const CONTROL: u64 = 3;
+    pub const RDMA: u64 = 4;
+    /// Completes only if it fails.
+    pub const QUIET: u64 = 5;
+}
+
+#[inline(always)]
+fn id(tag: u64, index: u32) -> u64 {
+    u64::from(index) << TAG_BITS | tag
+}
+
+/// The tag and index in the id of a request.
+#[inline(always)]
+pub fn split(id: u64) -> (u64, u32) {
+    (id % (1 << TAG_BITS), (id >> TAG_BITS) as u32)
+}
+
+pub struct Outbox {
+    // Dropped first, which stops the device.
+    pub queue: Queue,
+    pub messages: Pool,
+    /// Apart, so that messages cannot take the buffer of the poll that would free them.
+    pub controls: Pool,
+    /// Slots of the send queue that are neither in use nor promised to the quiet run.
+    credits: usize,
+    /// What is left of the quiet run.
+    quiet: usize,
+    in_run: bool,
+    /// EFA wants every send signalled.
+    allows_runs: bool,
+    corked: bool,
+    /// Not 0 once the device has refused a post.
+    pub errno: c_int,
+}
+
+impl Outbox {
+    pub fn new(queue: Queue, buffers: usize) -> Result<Self> {
+        let hca = &queue.port.hca;
+        Ok(Self {
+            controls: Pool::new(hca, CONTROL_SIZE, 16)?,
+            messages: Pool::new(hca, queue.sizes.message, buffers)?,
+            credits: queue.sends,
+            quiet: 0,
+            in_run: false,
+            allows_runs: hca.efa.is_none(),
+            corked: false,
+            errno: 0,
+            queue,
+        })
+    }
+
+    #[inline(always)]
+    pub fn has_slot(&self) -> bool {
+        self.credits > 0
+    }
+
+    /// Whether [`send`](Self::send) may be called.
+    #[inline(always)]
+    pub fn is_ready(&self) -> bool {
+        self.has_slot() && self.messages.has_free()
+    }
+
+    /// Whether [`send_control`](Self::send_control) may be called.
+    pub fn make_ready_for_control(&mut self) -> bool {
+        self.has_slot() && (self.controls.has_free() || self.controls.grow().is_ok())
+    }
+
+    /// The way to `peer`, for which the handles of former peers may have to make room.
+    pub fn destination(&mut self, peer: &Address) -> Result<Destination> {
+        match self.queue.destination(peer) {
+            Err(error)
+                if error.status() == Status::ExceedsLimit && self.credits == self.queue.sends =>
+            {
+                // SAFETY: every slot is free.
+                unsafe { self.queue.release_handles() };
+                self.queue.destination(peer)
+            }
+            found => found,
+        }
+    }
+
+    /// Sends a message of `len` bytes that `link` has admitted as `kind`. Its packet is the link's.
+    #[inline(always)]
+    pub fn send<const RELIABLE: bool>(
+        &mut self,
+        (link, to): (&mut Link<Packet>, &Destination),
+        (kind, am): (Kind, u8),
+        len: usize,
+        pack: impl FnOnce(SpanMut<'_>),
+    ) {
+        let len = size_of::<Header>() + len;
+        let (packet, slot) = self.messages.take(len);
+        let header = link.send(kind, am, packet);
+        pack(slot.bytes().write(&header));
+        if RELIABLE {
+            self.send_signalled(packet, to, (link.local(), header.seq()));
+        } else if len <= self.queue.inline && self.quiet > 0 {
+            self.quiet -= 1;
+            let data = slot.sge();
+            // SAFETY: the link keeps the packet until it has arrived, or a close rings the doorbell.
+            unsafe { self.post(to, data, sys::SEND_INLINE, tag::QUIET) };
+        } else {
+            self.resend(packet, to, link.local());
+        }
+    }
+
+    /// Sends a packet that is filled already. It needs a [slot](Self::has_slot).
+    #[inline(never)]
+    pub fn resend(&mut self, packet: Packet, to: &Destination, owner: Route) {
+        let seq = self.messages.slot(packet).owner.1;
+        self.send_signalled(packet, to, (owner, seq));
+    }
+
+    #[inline(always)]
+    fn send_signalled(&mut self, packet: Packet, to: &Destination, owner: (Route, Seq)) {
+        let mut tag = tag::MESSAGE;
+        self.credits -= 1;
+        if self.allows_runs && self.quiet == 0 {
+            tag = if self.in_run { tag::END_OF_RUN } else { tag };
+            self.in_run = self.credits > 2 * QUIET_RUN;
+            self.quiet = if self.in_run { QUIET_RUN } else { 0 };
+            self.credits -= self.quiet;
+        }
+        let slot = self.messages.slot(packet);
+        slot.lend(owner);
+        let data = slot.sge();
+        // SAFETY: the pool keeps the packet until the completion.
+        unsafe { self.post(to, data, self.signalled(data), id(tag, packet.0)) };
+    }
+
+    /// Sends `control` and `tail` for the endpoint `owner`.
+    pub fn send_control(&mut self, control: &Control, tail: &[u8], to: &Destination, owner: Route) {
+        let (packet, slot) = self.controls.take(Control::SIZE + tail.len());
+        control.write(slot.bytes()).put(Span::from(tail));
+        slot.lend((owner, Seq(0)));
+        let data = slot.sge();
+        self.controls.release(packet);
+        self.credits -= 1;
+        // SAFETY: the pool keeps the packet until the completion.
+        unsafe { self.post(to, data, self.signalled(data), id(tag::CONTROL, packet.0)) };
+    }
+
+    #[inline(always)]
+    fn signalled(&self, data: sys::Sge) -> u32 {
+        let inline = data.length as usize <= self.queue.inline;
+        sys::SEND_SIGNALED | if inline { sys::SEND_INLINE } else { 0 }
+    }
+
+    /// # Safety
+    /// `data` stays in place until the send completes or, if it is inline, is posted.
+    #[inline(always)]
+    unsafe fn post(&mut self, to: &Destination, data: sys::Sge, flags: u32, id: u64) {
+        // SAFETY: the caller's promise. An interface has one queue to get destinations from.
+        self.errno |= unsafe {
+            if self.corked {
+                self.queue.queue(to, data, flags, id)
+            } else {
+                self.queue.send(to, data, flags, id)
+            }
+        };
+    }
+
+    /// Posts the RDMA operation `index`. It needs a [slot](Self::has_slot).
+    ///
+    /// # Safety
+    /// As for [`Queue::rdma`].
+    pub unsafe fn rdma(
+        &mut self,
+        direction: Rdma,
+        to: &Destination,
+        local: sys::Sge,
+        remote: crate::Remote<'_>,
+        index: u32,
+    ) {
+        self.credits -= 1;
+        let remote = (verbs::rkey(remote), remote.address);
+        // SAFETY: the caller's promise.
+        self.errno |=
+            unsafe { self.queue.rdma(direction, to, local, remote, id(tag::RDMA, index)) };
+    }
+
+    pub fn cork(&mut self) {
+        self.corked = true;
+    }
+
+    pub fn uncork(&mut self) {
+        self.corked = false;
+        self.errno |= self.queue.ring();
+    }
+
+    /// Frees the slots of a request that has completed.
+    #[inline(always)]
+    pub fn on_completed(&mut self, tag: u64) {
+        self.credits += if tag == tag::END_OF_RUN { 1 + QUIET_RUN } else { 1 };
+    }
+
+    /// Stops the device, and takes back every slot and buffer that it had.
+    pub fn stop(&mut self) {
+        self.queue.stop();
+        self.messages.on_stopped();
+        self.controls.on_stopped();
+        (self.credits, self.quiet, self.in_run, self.errno) = (self.queue.sends, 0, false, 0);
+    }
+}

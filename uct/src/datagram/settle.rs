@@ -1,0 +1,148 @@
+//! Acts on what links want: frees, resends, requests, deadlines, and the report of an end.
+
+use std::time::Duration;
+
+use ucs::{Error, Status};
+
+use super::{
+    iface::{Datagram, Endpoint, Stage},
+    link::End,
+};
+use crate::{EpId, Event, verbs::Port};
+
+impl<const RELIABLE: bool> Datagram<RELIABLE> {
+    /// Has an endpoint settled at the end of this turn, which lets one status answer many packets.
+    pub fn unsettle(&mut self, slot: u32) {
+        if !std::mem::replace(&mut self.endpoints[slot as usize].unsettled, true) {
+            self.unsettled.push(slot);
+        }
+        self.attention = true;
+    }
+
+    pub fn settle_all(&mut self) {
+        let count = self.unsettled.len();
+        for index in 0..count {
+            let slot = self.unsettled[index];
+            self.endpoints[slot as usize].unsettled = false;
+            self.settle(slot);
+        }
+        self.unsettled.drain(..count);
+    }
+
+    pub fn settle(&mut self, slot: u32) {
+        let Self { out, events, .. } = self;
+        let endpoint = &mut self.endpoints[slot as usize];
+        endpoint.link.tx.free_acked(|packet| out.messages.release(packet));
+        endpoint.flushes.finish(endpoint.link.tx.acked(), events);
+        if let (Stage::InUse, Some(end)) = (&endpoint.stage, endpoint.link.end()) {
+            let error = explain(end, endpoint, &out.queue.port, self.config.timeout);
+            let error = error.context(Self::NAME);
+            endpoint.link.tx.free_all(|packet| out.messages.release(packet));
+            endpoint.flushes.fail(&error, events);
+            events.push_back(Event::Failed(EpId(slot), error.clone()));
+            endpoint.stage = Stage::Failed(error);
+        }
+        self.attention |= !events.is_empty();
+
+        let route = endpoint.link.local();
+        while out.has_slot()
+            && let Some(packet) = endpoint.link.pop_resend()
+        {
+            out.resend(packet, &endpoint.to, route);
+            self.retransmits += 1;
+        }
+        while endpoint.link.has_output()
+            && out.make_ready_for_control()
+            && let Some(control) = endpoint.link.pop_control(|| self.clock.now())
+        {
+            let tail =
+                self.admissions.tail(control.kind, &out.queue.address, endpoint.hello.as_ref());
+            out.send_control(&control, &tail, &endpoint.to, route);
+        }
+
+        if endpoint.link.has_output() {
+            self.unsettle(slot);
+        } else if endpoint.link.is_gone() && !endpoint.unsettled {
+            if self.endpoints.remove(slot as usize).timed {
+                self.timed.retain(|&other| other != slot);
+            }
+            return;
+        }
+        self.watch_deadline(slot);
+    }
+
+    pub fn watch_deadline(&mut self, slot: u32) {
+        let endpoint = &mut self.endpoints[slot as usize];
+        if let Some(deadline) = endpoint.link.deadline() {
+            self.timer.fire_by(deadline);
+            if !std::mem::replace(&mut endpoint.timed, true) {
+                self.timed.push(slot);
+            }
+        }
+    }
+
+    /// Keeps the sweeps going for as long as there are endpoints.
+    pub fn plan_sweep(&mut self, now: Duration) {
+        if !self.endpoints.is_empty() {
+            let due = *self.sweep.get_or_insert(now.saturating_add(self.sweep_interval));
+            self.timer.fire_by(due);
+        }
+    }
+
+    pub fn on_timer(&mut self) {
+        let now = self.clock.now();
+        for slot in std::mem::take(&mut self.timed) {
+            let endpoint = &mut self.endpoints[slot as usize];
+            endpoint.timed = false;
+            if endpoint.link.deadline().is_some_and(|deadline| deadline <= now) {
+                endpoint.link.on_deadline(now);
+            }
+            self.unsettle(slot);
+        }
+        if self.sweep.take_if(|due| *due <= now).is_some() {
+            for slot in self.slots() {
+                self.endpoints[slot as usize].link.on_sweep(now, self.sweep_interval);
+                self.unsettle(slot);
+            }
+        }
+        self.plan_sweep(now);
+    }
+}
+
+#[cold]
+fn explain(end: End, endpoint: &Endpoint, port: &Port, timeout: Duration) -> Error {
+    let (peer, name, host) = (&endpoint.peer, &port.name, ucs::log::host_name());
+    let here = format!("{name} on {host} ({})", port.address);
+    let path = "check the links between the two ports; on RoCE, UDP port 4791 must be open, and on \
+                EFA the security group must allow all traffic to and from itself";
+    let error = |status, cause| Error::new(status, cause);
+    let silence = |status, cause: String, remedy: String| match port.fault() {
+        Some(fault) => fault.context(cause),
+        None => error(status, cause).with_remedy(remedy),
+    };
+    match (end, &endpoint.fault) {
+        (End::Device, Some(fault)) => fault.clone(),
+        (End::Closed | End::Device, _) => {
+            error(Status::ConnectionReset, format!("{peer} has closed the connection"))
+        }
+        (End::Refused, _) => error(Status::Unreachable, format!("{peer} refused the connection"))
+            .with_remedy("the address is damaged, or is that of a worker that has gone"),
+        (End::Unanswered, _) => silence(
+            Status::Unreachable,
+            format!("{peer} did not answer a connect from {here} within {timeout:?}"),
+            format!("if its process is still running, {path}"),
+        ),
+        (End::Silent, _) => silence(
+            Status::TimedOut,
+            format!("{here} has heard nothing from {peer} for {timeout:?}: it has probably gone"),
+            format!("if it was only stopped, raise UCX_UD_TIMEOUT; otherwise {path}"),
+        ),
+        (End::Blocked, _) => {
+            let cause = format!("{peer} answers {here}, but a message never reaches it");
+            error(Status::TimedOut, cause).with_remedy(format!(
+                "every link and switch between them must carry packets of {} bytes and their headers",
+                port.address.mtu()
+            ))
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! Which devices of this host meet an application's needs, and by which path.
+
+use std::str::FromStr;
+
+use ucs::{Error, Result, Settings, Status};
+
+use super::queue::{Service, Sizes};
+use crate::{Caps, Component, Identity, Medium, datagram, verbs::Port};
+
+bitflags::bitflags! {
+    /// What an application needs. As text it is a comma-separated list of these names, in any case.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    pub struct Need: u32 {
+        /// Messages of at most one packet.
+        const MSG = 1 << 0;
+        /// Reading a peer's memory.
+        const READ = 1 << 1;
+        /// Writing a peer's memory.
+        const WRITE = 1 << 2;
+        /// Both.
+        const RMA = Self::READ.bits() | Self::WRITE.bits();
+        /// Matching by tag.
+        const TAG = 1 << 3;
+        /// Messages that arrive in the order sent.
+        const ORDER = 1 << 4;
+        /// Remote atomics.
+        const ATOMIC = 1 << 5;
+        /// Messages of any size.
+        const LARGE = 1 << 6;
+    }
+}
+
+impl FromStr for Need {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let one = |name: &str| {
+            Self::from_name(&name.trim().to_uppercase()).ok_or_else(|| {
+                Error::new(Status::InvalidParam, format!("{name:?} is not a capability"))
+                    .with_remedy("use msg, read, write, rma, tag, order, atomic or large")
+            })
+        };
+        text.split(',').map(one).collect()
+    }
+}
+
+/// The layer through which an [`Offer`] is used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Path {
+    /// [`Endpoint`](super::Endpoint).
+    Direct,
+    /// The protocol layer, which meets every need on any transport.
+    Full,
+}
+
+/// One way to meet the needs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Offer {
+    /// Through which layer.
+    pub path: Path,
+    /// The transport's name in `UCX_TLS`.
+    pub transport: &'static str,
+    /// The device's name in `UCX_NET_DEVICES`.
+    pub device: String,
+    /// All that it provides.
+    pub provides: Need,
+    /// The largest message, or `usize::MAX`.
+    pub max_message: usize,
+    /// The largest read or write, or `usize::MAX`; 0 with neither.
+    pub max_rma: usize,
+}
+
+/// The offers that meet `need`: direct ones first, then the full path on each device that can
+/// carry messages to another worker, preferred media first. `UCX_TLS` and the device lists among
+/// `settings` do not narrow the answer.
+pub fn query(need: Need, settings: &Settings) -> Vec<Offer> {
+    let mut offers: Vec<_> = usable(&datagram::SRD, settings)
+        .filter_map(|device| direct(device, settings).ok())
+        .collect();
+    let mut components = crate::components();
+    components.retain(|component| component.medium() != Medium::Loopback);
+    components.sort_by_key(|component| component.medium());
+    for component in &components {
+        let carries_messages = |device: &str| -> Result<bool> {
+            let iface = component.open(device, settings)?.open_iface(&Identity::random()?)?;
+            Ok(iface.attr().caps.contains(Caps::AM_BCOPY))
+        };
+        let devices = usable(&**component, settings);
+        offers.extend(devices.filter(|device| carries_messages(device).unwrap_or(false)).map(
+            |device| Offer {
+                path: Path::Full,
+                transport: component.name(),
+                device,
+                provides: Need::all(),
+                max_message: usize::MAX,
+                max_rma: usize::MAX,
+            },
+        ));
+    }
+    offers.retain(|offer| offer.provides.contains(need));
+    offers
+}
+
+fn usable(component: &dyn Component, settings: &Settings) -> impl Iterator<Item = String> {
+    let devices = component.devices(settings).unwrap_or_default().into_iter();
+    devices.filter(|device| device.fault.is_none()).map(|device| device.name)
+}
+
+fn direct(device: String, settings: &Settings) -> Result<Offer> {
+    let sizes = Sizes::of(&*Port::open(&device, settings)?, Service::Direct)?;
+    let mut provides = Need::MSG;
+    provides.set(Need::READ, sizes.read > 0);
+    provides.set(Need::WRITE, sizes.write > 0);
+    let (max_message, max_rma) = (sizes.message, sizes.read.max(sizes.write));
+    let transport = datagram::SRD.name;
+    Ok(Offer { path: Path::Direct, transport, device, provides, max_message, max_rma })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn needs_are_read_from_a_list() {
+        assert_eq!("msg, RMA".parse::<Need>().unwrap(), Need::MSG | Need::READ | Need::WRITE);
+        for text in ["", "msg,", "tags"] {
+            assert!(text.parse::<Need>().unwrap_err().to_string().contains("use msg,"));
+        }
+    }
+}
