@@ -41,6 +41,9 @@ pub struct Connection {
     pub partial: Vec<u8>,
     /// Bytes of RDMA reads asked for and not yet answered.
     pub awaited: usize,
+    /// The latest attempt put into `output`, and the latest of which the socket may have taken anything.
+    pub queued: u64,
+    written: u64,
     /// The socket is full, and epoll watches for room.
     full: bool,
 }
@@ -194,11 +197,13 @@ impl Fabric {
         Some(self.last_token)
     }
 
-    /// Drops a connection, and returns the node if requests of ours went there.
-    pub fn hang_up(&mut self, token: Token) -> Option<u16> {
+    /// Drops a connection. If requests of ours went there, returns the node and the last attempt that may have reached it.
+    pub fn hang_up(&mut self, token: Token) -> Option<(u16, u64)> {
         let connection = self.connections.remove(&token)?;
         let _ = self.epoll.delete(connection.socket?);
-        connection.peer.inspect(|node| _ = self.dialled.remove(node))
+        let node = connection.peer?;
+        self.dialled.remove(&node);
+        Some((node, connection.written))
     }
 
     /// Writes what the sockets will take, and returns whether they took anything. `roomy` may no longer be full.
@@ -217,7 +222,10 @@ impl Fabric {
                 &connection.output,
                 MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL,
             ) {
-                Ok(sent) => sent,
+                Ok(sent) => {
+                    connection.written = connection.queued;
+                    sent
+                }
                 Err(Errno::EAGAIN | Errno::EINTR | Errno::ENOBUFS | Errno::ENOMEM) => 0,
                 // The reader meets the end of the stream once it has the peer's last answers.
                 Err(_) => connection.output.len(),

@@ -141,9 +141,9 @@ impl Nic {
         });
         if let (Some(rest), Some(connection)) = (rest, self.adapter.fabric.connection(token)) {
             rest.clone_into(&mut connection.partial);
-        } else if let Some(node) = self.adapter.fabric.hang_up(token) {
+        } else if let Some((node, written)) = self.adapter.fabric.hang_up(token) {
             for (&handle, qp) in &mut self.qps {
-                qp.lose_node(&mut self.adapter, node);
+                qp.lose_node(&mut self.adapter, node, written);
                 self.runnable.insert(handle);
             }
         }

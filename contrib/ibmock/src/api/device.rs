@@ -9,6 +9,7 @@ use crate::events::EventQueue;
 use crate::nic::Nic;
 use crate::process::{self, with_nic};
 use crate::profile::{DEVICES, Link};
+use crate::qp::{Qp, Srq};
 use crate::report::misuse;
 use nix::errno::Errno;
 use std::mem::offset_of;
@@ -71,8 +72,8 @@ fn open(handle: Handle) -> Result<Handle, Errno> {
         context.poll_cq = cq::poll_cq as *const () as usize;
         context.req_notify_cq = cq::req_notify_cq as *const () as usize;
         context.post_send = post::post_send as *const () as usize;
-        context.post_recv = post::post_recv as *const () as usize;
-        context.post_srq_recv = post::post_srq_recv as *const () as usize;
+        context.post_recv = post::post_recv::<Qp> as *const () as usize;
+        context.post_srq_recv = post::post_recv::<Srq> as *const () as usize;
         (context.device, context.cmd_fd, context.async_fd) = (handle, -1, events.fd());
         (context.num_comp_vectors, context.abi_compat) = (1, usize::MAX);
     });

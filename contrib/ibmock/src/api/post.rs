@@ -5,7 +5,7 @@ use crate::abi::codes::send_flag;
 use crate::abi::{Handle, RecvWr, SendWr, Sge};
 use crate::adapter::lookup;
 use crate::nic::Nic;
-use crate::qp::{Data, Request};
+use crate::qp::{Data, Qp, Request, Srq};
 use crate::report::refuse;
 use crate::wire::{Op, Transport};
 use nix::errno::Errno;
@@ -109,8 +109,9 @@ pub unsafe extern "C" fn post_send<'a>(
     )
 }
 
-pub unsafe extern "C" fn post_recv<'a>(
-    qp: Handle,
+/// Posts to a `Qp` or to an `Srq`.
+pub unsafe extern "C" fn post_recv<'a, Q: Receiver>(
+    queue: Handle,
     first: Option<&'a RecvWr<'a>>,
     bad: Option<Out<&'a RecvWr<'a>>>,
 ) -> i32 {
@@ -120,25 +121,23 @@ pub unsafe extern "C" fn post_recv<'a>(
         bad,
         |nic, wr| {
             // SAFETY: the C caller's promise.
-            let list = unsafe { scatter_list(wr.sg_list, wr.num_sge) }?;
-            lookup(&mut nic.qps, "QP", qp)?.post_receive(&mut nic.adapter, wr.wr_id, list)
+            Q::post(nic, queue, wr.wr_id, unsafe { scatter_list(wr.sg_list, wr.num_sge) }?)
         },
     )
 }
 
-pub unsafe extern "C" fn post_srq_recv<'a>(
-    srq: Handle,
-    first: Option<&'a RecvWr<'a>>,
-    bad: Option<Out<&'a RecvWr<'a>>>,
-) -> i32 {
-    post_each(
-        first,
-        |wr| wr.next,
-        bad,
-        |nic, wr| {
-            // SAFETY: the C caller's promise.
-            let list = unsafe { scatter_list(wr.sg_list, wr.num_sge) }?;
-            lookup(&mut nic.adapter.srqs, "SRQ", srq)?.queue.post(wr.wr_id, list)
-        },
-    )
+pub trait Receiver {
+    fn post(nic: &mut Nic, queue: Handle, wr_id: u64, list: &[Sge]) -> Result<(), Errno>;
+}
+
+impl Receiver for Qp {
+    fn post(nic: &mut Nic, qp: Handle, wr_id: u64, list: &[Sge]) -> Result<(), Errno> {
+        lookup(&mut nic.qps, "QP", qp)?.post_receive(&mut nic.adapter, wr_id, list)
+    }
+}
+
+impl Receiver for Srq {
+    fn post(nic: &mut Nic, srq: Handle, wr_id: u64, list: &[Sge]) -> Result<(), Errno> {
+        lookup(&mut nic.adapter.srqs, "SRQ", srq)?.queue.post(wr_id, list)
+    }
 }

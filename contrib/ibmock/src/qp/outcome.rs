@@ -48,13 +48,19 @@ impl Qp {
         !self.sq.ready.is_empty() || answer.verdict != Verdict::Accepted
     }
 
-    /// The connection to `node` has closed, so what was sent there gets no answer.
-    pub fn lose_node(&mut self, adapter: &mut Adapter, node: u16) {
+    /// The connection to `node` has closed, so what was sent there gets no answer. Attempts after `written` never left,
+    /// and may be meant for a process that has opened its devices anew.
+    pub fn lose_node(&mut self, adapter: &mut Adapter, node: u16, written: u64) {
         let sent = self.sq.serials(|work| work.node == node && work.header.attempt != 0);
         for &serial in
             sent.iter().take(if self.transport == Transport::Rc { 1 } else { usize::MAX })
         {
-            self.refused(adapter, serial, Verdict::Gone, 0);
+            match self.sq.unfinished(serial) {
+                Some(work) if self.transport == Transport::Srd && work.header.attempt > written => {
+                    self.sq.retry(serial, Instant::now() + GONE_DELAY)
+                }
+                _ => self.refused(adapter, serial, Verdict::Gone, 0),
+            }
         }
     }
 
@@ -125,11 +131,7 @@ impl Qp {
                 sq.ready = sq.work.iter().map(|work| work.header.serial).collect();
                 sq.resume = Some(Instant::now() + delay);
             }
-            Ok(delay) => {
-                sq.unfinished(serial).into_iter().for_each(Work::restart);
-                sq.ready.retain(|&other| other != serial);
-                sq.retries.insert((Instant::now() + delay, serial));
-            }
+            Ok(delay) => sq.retry(serial, Instant::now() + delay),
         }
     }
 

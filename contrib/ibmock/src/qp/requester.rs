@@ -200,6 +200,7 @@ impl Qp {
             if header.attempt == 0 {
                 adapter.last_attempt += 1;
                 header.attempt = adapter.last_attempt;
+                connection.queued = header.attempt;
             }
             header.len = FRAGMENT.min(header.total - header.offset);
             header.payload = if op.fetches() { 0 } else { header.len };

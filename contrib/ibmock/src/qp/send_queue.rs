@@ -69,6 +69,13 @@ impl SendQueue {
             .filter(|work| work.progress.outcome.is_none())
     }
 
+    /// Sends one SRD request again from its start.
+    pub fn retry(&mut self, serial: u64, time: Instant) {
+        self.unfinished(serial).into_iter().for_each(Work::restart);
+        self.ready.retain(|&other| other != serial);
+        self.retries.insert((time, serial));
+    }
+
     pub fn serials(&self, wanted: impl Fn(&Work) -> bool) -> Vec<u64> {
         self.work
             .iter()

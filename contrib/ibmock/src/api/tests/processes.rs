@@ -1,5 +1,6 @@
 use super::isolated;
 use super::rig::*;
+use crate::qp::{Data, Request};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
@@ -128,5 +129,67 @@ fn a_directory_is_a_fabric_of_its_own_and_nothing_is_left_behind() {
         a.close();
         assert_eq!((count(&directory), count("/proc/self/fd")), (0, descriptors));
         std::fs::remove_dir(directory).unwrap();
+    });
+}
+
+#[test]
+fn sixteen_peers_transfer_both_ways_at_once() {
+    fn exchange(end: &End) {
+        assert_eq!(end.batch(0, &[(wr::RDMA_WRITE, send_flag::SIGNALED, 1 << 20); 8]), 0);
+        assert!((0..8).all(|_| end.wait().status == status::SUCCESS));
+        end.receive(0, 0, 8);
+        end.post(0, wr::SEND, 0);
+        assert_eq!([end.wait().status, end.wait().status], [0, 0]);
+    }
+    for (profile, kind) in [("ib", RC), ("efa", SRD)] {
+        isolated(profile, "rnr=0.5,reorder=0.5", &[], || {
+            let peers = [(); 16].map(|()| with_peer(kind, |end| exchange(&end)));
+            std::thread::scope(|scope| {
+                peers.iter().for_each(|(end, _)| _ = scope.spawn(|| exchange(end)))
+            });
+            for (_, peer) in peers {
+                assert_eq!(waitpid(peer, None), Ok(WaitStatus::Exited(peer, 0)));
+            }
+        });
+    }
+}
+
+#[test]
+fn a_peer_that_reopens_its_devices_is_reached_before_its_hang_up_is_read() {
+    isolated("efa", "", &[], || {
+        let (mut ours, mut theirs) = UnixStream::pair().unwrap();
+        let (a, _peer) = with_peer(SRD, |b| {
+            let us = b.peer;
+            b.receive(1, 0, 8);
+            theirs.read_exact(&mut [0]).unwrap();
+            b.close();
+            let mut b = End::new(0, SRD);
+            b.connect(us);
+            b.receive(1, 0, 8);
+            theirs.write_all(&[0]).unwrap();
+            idle(b);
+        });
+        assert_eq!(a.outcome(wr::SEND, 8), DONE);
+        // Holding the lock keeps our thread from the sockets.
+        let mut process = crate::process::lock();
+        ours.write_all(&[0]).unwrap();
+        ours.read_exact(&mut [0]).unwrap();
+        let nic = process.nic().unwrap();
+        let target = Some(DatagramTarget { ah: a.ah, remote_qpn: a.peer.qpn, remote_qkey: QKEY });
+        let data = Some(Data::Inline(vec![1]));
+        let send = Request {
+            opcode: wr::SEND,
+            flags: send_flag::SIGNALED,
+            data,
+            target,
+            ..Request::default()
+        };
+        let qp = nic.qps.get_mut(&a.qp).unwrap();
+        let work = qp.prepare(&mut nic.adapter, send, 0).unwrap();
+        qp.enqueue(&mut nic.adapter, work);
+        nic.ring_doorbell(a.qp);
+        nic.run();
+        drop(process);
+        assert_eq!(a.wait().status, status::SUCCESS);
     });
 }

@@ -220,7 +220,7 @@ impl End {
             Sge { addr: (self.buffer + offset) as u64, length, lkey: view::<IbvMr>(self.mr).lkey };
         let wr = RecvWr { wr_id, next: None, sg_list: &sge, num_sge: 1 };
         // SAFETY: the list has one entry.
-        let code = unsafe { post_recv(self.qp, Some(&wr), None) };
+        let code = unsafe { post_recv::<crate::qp::Qp>(self.qp, Some(&wr), None) };
         assert_eq!(code, 0);
     }
 
