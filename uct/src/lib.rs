@@ -9,6 +9,7 @@
 //! another crate implements the same three traits.
 
 mod attr;
+mod cma;
 mod datagram;
 pub mod direct;
 mod host;
@@ -21,6 +22,7 @@ mod posix;
 mod rc;
 mod registry;
 mod socket;
+mod tcp;
 mod verbs;
 mod worker;
 
@@ -40,8 +42,9 @@ pub fn components() -> Vec<Arc<dyn Component>> {
         // Within one host.
         Arc::new(loopback::Loopback),
         Arc::new(posix::Posix),
+        Arc::new(cma::Cma),
         // Sockets.
-
+        Arc::new(tcp::Tcp),
         // Reliable connections.
         Arc::new(rc::RC_VERBS),
         // Datagrams.

@@ -35,6 +35,11 @@ impl Wire {
         self.sets.events.add(&self.socket, interest, self.token)
     }
 
+    /// Changes what the event set reports.
+    pub fn rewatch(&self, interest: Interest) {
+        let _a_member = self.sets.events.modify(&self.socket, interest, self.token);
+    }
+
     /// Whether the peer of a Unix socket runs as the same user.
     pub(super) fn is_same_user(&self) -> bool {
         socket::getsockopt(&self.socket, PeerCredentials)

@@ -1,0 +1,82 @@
+//! Bytes on their way to or from a socket. An endpoint holds a buffer only while it has some.
+
+use super::frame::MAX_MESSAGE;
+
+/// Holds the longest message and a read beyond it. Only the pages that are used take memory.
+const SIZE: usize = MAX_MESSAGE + (128 << 10);
+const MAX_SPARE: usize = 8;
+
+/// A queue of bytes that lie in one piece.
+#[derive(Default)]
+pub(super) struct Buffer {
+    bytes: Vec<u8>,
+    start: usize,
+    end: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Spares(Vec<Vec<u8>>);
+
+impl Buffer {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.end - self.start
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes[self.start..self.end]
+    }
+
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        &mut self.bytes[self.start..self.end]
+    }
+
+    /// Room for `len` more bytes, of which `commit` keeps some.
+    #[inline]
+    pub fn room(&mut self, len: usize, spares: &mut Spares) -> &mut [u8] {
+        if self.end + len > self.bytes.len() {
+            self.make_room(len, spares);
+        }
+        &mut self.bytes[self.end..self.end + len]
+    }
+
+    fn make_room(&mut self, len: usize, spares: &mut Spares) {
+        if self.bytes.is_empty() {
+            self.bytes = spares.0.pop().unwrap_or_else(|| vec![0; SIZE]);
+        }
+        self.compact();
+        if self.end + len > self.bytes.len() {
+            self.bytes.resize((self.end + len).next_power_of_two(), 0);
+        }
+    }
+
+    /// Moves the bytes to the front, so that a long run of reads stays on the same pages.
+    pub fn compact(&mut self) {
+        if self.start != 0 {
+            self.bytes.copy_within(self.start..self.end, 0);
+            (self.start, self.end) = (0, self.len());
+        }
+    }
+
+    #[inline]
+    pub fn commit(&mut self, count: usize) {
+        self.end += count;
+    }
+
+    #[inline]
+    pub fn consume(&mut self, count: usize) {
+        self.start += count;
+    }
+
+    /// Gives the memory up if it holds nothing.
+    #[inline]
+    pub fn release(&mut self, spares: &mut Spares) {
+        if self.len() == 0 {
+            let Self { bytes, .. } = std::mem::take(self);
+            if bytes.len() == SIZE && spares.0.len() < MAX_SPARE {
+                spares.0.push(bytes);
+            }
+        }
+    }
+}

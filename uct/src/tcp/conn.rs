@@ -1,0 +1,198 @@
+//! One connected endpoint: what it has sent, and what it waits for.
+
+use std::{collections::VecDeque, time::Duration};
+
+use ucs::{Error, Interest, SpanMut, Status};
+
+use super::{
+    Common,
+    buffer::Buffer,
+    frame::{Extent, Frame, MAX_AWAITED, MAX_COPIED_GET},
+    outbox::Outbox,
+    sys,
+};
+use crate::{Event, Posted, Refused, Token, socket::Wire};
+
+/// A request whose `Reply` has not come.
+pub(super) enum Awaited {
+    /// `into` is the part that has not come. A get `is_lazy` if the target does not copy at once.
+    Get {
+        into: SpanMut<'static>,
+        is_lazy: bool,
+        token: Token,
+    },
+    Other(Token),
+}
+
+/// What the next bytes from the socket are.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Expect {
+    Frame,
+    Put(Extent),
+    /// This many for the oldest get.
+    Data(usize),
+}
+
+pub(super) struct Conn {
+    pub wire: Wire,
+    pub name: String,
+
+    pub outbox: Outbox,
+    /// The socket did not take everything, and is watched for room.
+    pub clogged: bool,
+    /// Why writing failed. What has arrived is delivered before the endpoint fails.
+    pub broken: Option<Error>,
+    pub awaited: VecDeque<Awaited>,
+    pub lazy_gets: usize,
+    /// A put or an atomic without a reply was sent since the last `Flush`.
+    unconfirmed: bool,
+    /// Flushes that wait for the peer's kernel to acknowledge up to a place in the stream.
+    flushes: VecDeque<(u64, Token)>,
+    /// How much of the stream is known to be acknowledged, or needs no flush.
+    flushed: u64,
+    was_silent: bool,
+
+    pub inbox: Buffer,
+    pub expect: Expect,
+    /// The sink has had enough, and the inbox may hold whole frames.
+    pub backlog: bool,
+    /// We refused one of the peer's puts or atomics, which its next `Flush` learns.
+    pub refused: bool,
+}
+
+impl Conn {
+    pub fn new(wire: Wire, name: String) -> Self {
+        Self {
+            wire,
+            name,
+            outbox: Outbox::default(),
+            clogged: false,
+            broken: None,
+            awaited: VecDeque::new(),
+            lazy_gets: 0,
+            unconfirmed: false,
+            flushes: VecDeque::new(),
+            flushed: 0,
+            was_silent: false,
+            inbox: Buffer::default(),
+            expect: Expect::Frame,
+            backlog: false,
+            refused: false,
+        }
+    }
+
+    /// Whether it has work that no event on its socket announces.
+    #[inline]
+    pub fn is_restless(&self) -> bool {
+        self.has_work() || !self.flushes.is_empty()
+    }
+
+    pub fn has_work(&self) -> bool {
+        self.backlog || self.broken.is_some()
+    }
+
+    /// Writes what waits, and returns whether any of it went.
+    #[inline]
+    pub fn write(&mut self, common: &mut Common) -> bool {
+        if self.outbox.is_empty() || self.broken.is_some() {
+            return false;
+        }
+        let written = self.outbox.write(&self.wire.socket, common);
+        if self.clogged == self.outbox.is_empty() {
+            self.clogged = !self.clogged;
+            let room = if self.clogged { Interest::EPOLLOUT } else { Interest::empty() };
+            self.wire.rewatch(Interest::EPOLLIN | room);
+        }
+        let failed = |error| Error::os(format_args!("send to {}", self.name), error);
+        written.map_err(|error| self.broken = Some(failed(error))) != Ok(0)
+    }
+
+    /// Admits an operation that changes the target's memory. It must not overtake a get whose
+    /// bytes the target has yet to read.
+    pub fn admit_write(&mut self) -> Result<(), Refused> {
+        if self.lazy_gets > 0 {
+            return Err(Refused::Full);
+        }
+        self.unconfirmed = true;
+        Ok(())
+    }
+
+    /// Admits a request, whose frame the caller then pushes.
+    pub fn admit(&mut self, awaited: Awaited) -> Result<Posted, Refused> {
+        if self.awaited.len() == MAX_AWAITED {
+            return Err(Refused::Full);
+        }
+        self.awaited.push_back(awaited);
+        Ok(Posted::Pending)
+    }
+
+    pub fn admit_get(&mut self, into: SpanMut<'static>, token: Token) -> Result<Posted, Refused> {
+        let is_lazy = into.len() > MAX_COPIED_GET;
+        let posted = self.admit(Awaited::Get { into, is_lazy, token })?;
+        self.lazy_gets += usize::from(is_lazy);
+        Ok(posted)
+    }
+
+    pub fn flush(&mut self, token: Token, common: &mut Common) -> Result<Posted, Refused> {
+        if self.unconfirmed || !self.awaited.is_empty() {
+            self.admit(Awaited::Other(token))?;
+            self.unconfirmed = false;
+            self.outbox.push(Frame::Flush, 0, &mut common.spares);
+            return Ok(Posted::Pending);
+        }
+        let end = self.outbox.end();
+        if self.flushes.is_empty() && (end == self.flushed || self.acknowledged() >= end) {
+            self.flushed = end;
+            return Ok(Posted::Done(0));
+        }
+        self.flushes.push_back((end, token));
+        if end != self.flushed {
+            // Unasked, the peer's kernel may hold its acknowledgement back for 40 ms.
+            self.outbox.push(Frame::Ping, 0, &mut common.spares);
+            self.flushed = self.outbox.end();
+        }
+        Ok(Posted::Pending)
+    }
+
+    fn acknowledged(&self) -> u64 {
+        self.outbox.written.saturating_sub(sys::unacknowledged(&self.wire.socket))
+    }
+
+    #[inline]
+    pub fn complete_flushes(&mut self, common: &mut Common) {
+        if !self.flushes.is_empty() {
+            let acknowledged = self.acknowledged();
+            while let Some((_, token)) = self.flushes.pop_front_if(|(end, _)| *end <= acknowledged)
+            {
+                common.events.push_back(Event::Completed(token, Ok(0)));
+            }
+        }
+    }
+
+    /// Stands in for keepalive, which rests while bytes are unacknowledged. Call it once in each
+    /// `interval` for as long as it returns true.
+    pub fn check_life(&mut self, interval: Duration) -> bool {
+        let silence = sys::silence(&self.wire.socket).filter(|silence| *silence >= interval);
+        // Twice, since an answer may be on its way at any one moment.
+        if std::mem::replace(&mut self.was_silent, silence.is_some())
+            && let Some(silence) = silence.filter(|silence| *silence >= 2 * interval)
+        {
+            let cause = format!("the host of {} has been silent for {silence:.0?}", self.name);
+            let remedy = "check the network, or raise UCX_KEEPALIVE_INTERVAL";
+            self.broken = Some(Error::new(Status::TimedOut, cause).with_remedy(remedy));
+        }
+        sys::unacknowledged(&self.wire.socket) > 0
+    }
+
+    /// Closes the socket, and fails every token that is left.
+    pub fn end(mut self, error: &Error, common: &mut Common) {
+        self.complete_flushes(common);
+        let awaited = self.awaited.iter().map(|awaited| match *awaited {
+            Awaited::Get { token, .. } | Awaited::Other(token) => token,
+        });
+        let flushes = self.flushes.iter().map(|&(_, token)| token);
+        let tokens = self.outbox.tokens().chain(awaited).chain(flushes);
+        common.events.extend(tokens.map(|token| Event::Completed(token, Err(error.clone()))));
+        sys::discard_input(&self.wire.socket);
+    }
+}

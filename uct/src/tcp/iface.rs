@@ -1,0 +1,450 @@
+//! The interface: operations become frames, and progress serves the sockets that have work.
+
+use std::{
+    ops::RangeInclusive,
+    os::fd::{AsFd, BorrowedFd},
+};
+
+use ucs::{Error, Interest, Ready, Result, Span, SpanMut, Status};
+
+use super::{
+    Common,
+    conn::{Awaited, Conn},
+    frame::{Extent, Frame},
+    outbox::Source,
+    pace::Pace,
+    station::Station,
+};
+use crate::{
+    Armed, Atomic, EpId, Event, Iface, IfaceAttr, Limits, LocalKey, Peer, Posted, Refused, Remote,
+    Sink, Token,
+    socket::{Call, Opened, Step, Switchboard},
+};
+
+/// Copying a payload this short costs less than a part of its own in the system call.
+const MAX_COPIED: usize = 1024;
+
+pub(super) struct TcpIface {
+    attr: IfaceAttr,
+    /// By endpoint id.
+    conns: Vec<Option<Box<Conn>>>,
+    open: usize,
+    common: Common,
+    /// Endpoints that every progress call serves.
+    restless: Vec<EpId>,
+    pace: Pace,
+    corked: bool,
+    /// After a refusal: whether progress has done anything since.
+    relieved: Option<bool>,
+    board: Switchboard,
+    station: Station,
+}
+
+impl TcpIface {
+    pub fn new(attr: IfaceAttr, common: Common, board: Switchboard, station: Station) -> Self {
+        let (conns, restless, pace) = Default::default();
+        Self {
+            attr,
+            conns,
+            open: 0,
+            common,
+            restless,
+            pace,
+            corked: false,
+            relieved: None,
+            board,
+            station,
+        }
+    }
+
+    /// Lets `add` queue one operation, and writes it unless the endpoint is corked.
+    #[inline(always)]
+    fn post<T>(
+        &mut self,
+        ep: EpId,
+        is_valid: bool,
+        add: impl FnOnce(&mut Conn, &mut Common) -> Result<T, Refused>,
+    ) -> Result<T, Refused> {
+        let result = match self.conns.get_mut(ep.0 as usize) {
+            _ if !is_valid => Err(Refused::Invalid),
+            None | Some(None) => Err(self.board.refusal(ep)),
+            Some(Some(conn)) if conn.broken.is_some() => Err(Refused::Failed),
+            Some(Some(conn)) if conn.outbox.is_full() => Err(Refused::Full),
+            Some(Some(conn)) => {
+                let result = add(conn, &mut self.common);
+                if !self.corked || conn.outbox.is_full() {
+                    self.send(ep);
+                }
+                result
+            }
+        };
+        if matches!(result, Err(Refused::Full)) {
+            self.relieved = Some(false);
+        }
+        result
+    }
+
+    fn send(&mut self, ep: EpId) {
+        let Some(Some(conn)) = self.conns.get_mut(ep.0 as usize) else { return };
+        if !conn.clogged {
+            conn.write(&mut self.common);
+        }
+        if conn.is_restless() && !self.restless.contains(&ep) {
+            self.restless.push(ep);
+        }
+        self.pace.wake();
+        self.board.remind(self.station.keepalive());
+    }
+
+    /// Posts a frame with `header` and `payload`, which is lent until `token` completes.
+    #[inline]
+    fn post_lent(
+        &mut self,
+        ep: EpId,
+        is_valid: bool,
+        (frame, header): (Frame, &[u8]),
+        payload: Span<'static>,
+        token: Token,
+    ) -> Result<Posted, Refused> {
+        let earlier = self.common.events.len();
+        self.post(ep, is_valid, |conn, common| {
+            if let Frame::Put(_) = frame {
+                conn.admit_write()?;
+            }
+            let copied = if payload.len() <= MAX_COPIED { payload.len() } else { 0 };
+            let room = conn.outbox.push(frame, header.len() + copied, &mut common.spares);
+            room.put(header.into()).put(payload);
+            if payload.len() > MAX_COPIED {
+                conn.outbox.lend(Source::User(payload, token));
+            }
+            Ok(())
+        })?;
+        // Loans complete in order, so this one has if none is left.
+        let lent = |conn: &Conn| conn.outbox.tokens().next().is_some();
+        if payload.len() > MAX_COPIED {
+            if self.conns[ep.0 as usize].as_deref().is_some_and(lent) {
+                return Ok(Posted::Pending);
+            }
+            debug_assert!(self.common.events.len() > earlier);
+            self.common.events.pop_back();
+        }
+        Ok(Posted::Done(0))
+    }
+
+    /// Reads and writes one socket, and returns how many things that did.
+    #[inline]
+    fn serve(&mut self, ep: EpId, is_readable: bool, sink: &mut dyn Sink) -> usize {
+        let Some(Some(conn)) = self.conns.get_mut(ep.0 as usize) else { return 0 };
+        let mut received = Ok(0);
+        if is_readable || conn.has_work() {
+            received = conn.receive(ep, &mut self.common, sink);
+        }
+        let mut count = match received {
+            Ok(0) if let Some(error) = conn.broken.take() => return self.fail(ep, error, sink),
+            Ok(count) => count,
+            Err(error) => return self.fail(ep, error, sink),
+        };
+        if conn.write(&mut self.common) {
+            self.board.remind(self.station.keepalive());
+            count += 1;
+        }
+        conn.complete_flushes(&mut self.common);
+        if conn.is_restless() && !self.restless.contains(&ep) {
+            self.restless.push(ep);
+        }
+        count
+    }
+
+    #[cold]
+    fn fail(&mut self, ep: EpId, error: Error, sink: &mut dyn Sink) -> usize {
+        self.end(ep, &error);
+        self.report(sink);
+        sink.event(Event::Failed(ep, error));
+        1
+    }
+
+    fn end(&mut self, ep: EpId, error: &Error) {
+        if let Some(conn) = self.conns.get_mut(ep.0 as usize).and_then(Option::take) {
+            conn.end(error, &mut self.common);
+            self.open -= 1;
+            self.pace.reset();
+        }
+    }
+
+    /// Delivers the completions that were queued.
+    #[inline]
+    fn report(&mut self, sink: &mut dyn Sink) -> usize {
+        let count = self.common.events.len();
+        while let Some(event) = self.common.events.pop_front() {
+            sink.event(event);
+        }
+        count
+    }
+
+    fn adopt(&mut self, Opened { ep, wire, .. }: Opened, name: String) {
+        let index = ep.0 as usize;
+        self.conns.resize_with(self.conns.len().max(index + 1), || None);
+        self.conns[index] = Some(Box::new(Conn::new(wire, name)));
+        self.open += 1;
+        self.pace.reset();
+    }
+
+    /// Delivers everything from a socket on which nothing more will come.
+    fn drain(&mut self, ep: EpId, sink: &mut dyn Sink) {
+        while self.serve(ep, true, sink) > 0 {}
+    }
+
+    fn check_life(&mut self, sink: &mut dyn Sink) {
+        let interval = self.station.keepalive();
+        for index in 0..self.conns.len() {
+            let Some(conn) = &mut self.conns[index] else { continue };
+            if conn.check_life(interval) {
+                self.board.remind(interval);
+            }
+            if conn.broken.is_some() {
+                self.drain(EpId(index as u32), sink);
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn poll(&mut self, sink: &mut dyn Sink) -> usize {
+        let mut count = 0;
+        // Frames that were left over come first, and alone: the caller asked for a pause.
+        for index in 0..self.restless.len() {
+            count += self.serve(self.restless[index], false, sink);
+        }
+        let conn = |ep: EpId| self.conns.get(ep.0 as usize)?.as_deref();
+        self.restless.retain(|&ep| conn(ep).is_some_and(Conn::is_restless));
+        // Epoll reports room only when there is enough of it to be worth a write.
+        let hot = self.pace.hot(self.open).filter(|&ep| conn(ep).is_some_and(|it| !it.clogged));
+        if let Some(ep) = hot {
+            if count == 0 {
+                count = self.serve(ep, true, sink);
+            }
+        } else if self.open > 0 {
+            let had_backlog = count > 0;
+            for ready in self.board.events().ready(&mut [Ready::empty(); 16]) {
+                let ep = EpId(ready.data() as u32);
+                self.pace.reported(ep);
+                if !(had_backlog && self.restless.contains(&ep)) {
+                    count += self.serve(ep, ready.events() != Interest::EPOLLOUT, sink);
+                }
+            }
+        }
+        count += self.report(sink);
+        self.pace.polled(count + self.restless.len());
+        if count > 0 {
+            self.relieved = self.relieved.map(|_| true);
+        }
+        count
+    }
+}
+
+impl Iface for TcpIface {
+    fn attr(&self) -> &IfaceAttr {
+        &self.attr
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.station.address()
+    }
+
+    fn reach(&self, peer: Peer<'_>) -> Result<u8> {
+        self.station.routes(peer).map(|(distance, _)| distance)
+    }
+
+    fn connect(&mut self, peer: Peer<'_>) -> Result<EpId> {
+        let (_, routes) = self.station.routes(peer)?;
+        let (identity, name) = (*peer.identity, peer.name.into());
+        Ok(self.board.dial(Call { identity, name, routes, words: [0; 2], file: None }))
+    }
+
+    fn close(&mut self, ep: EpId) {
+        self.end(ep, &Error::new(Status::Canceled, "the endpoint was closed"));
+        self.board.release(ep);
+    }
+
+    fn am_short(&mut self, ep: EpId, id: u8, header: u64, data: Span<'_>) -> Result<(), Refused> {
+        self.post(ep, data.len() <= self.attr.limits.am_short, |conn, common| {
+            let len = 8 + data.len();
+            let room = conn.outbox.push(Frame::Message { id, len }, len, &mut common.spares);
+            room.write(&header.to_le()).put(data);
+            Ok(())
+        })
+    }
+
+    fn am_bcopy(
+        &mut self,
+        ep: EpId,
+        id: u8,
+        len: RangeInclusive<usize>,
+        pack: &mut dyn FnMut(SpanMut<'_>),
+    ) -> Result<usize, Refused> {
+        let len = Limits::longest(len, self.attr.limits.am_bcopy)?;
+        self.post(ep, true, |conn, common| {
+            pack(conn.outbox.push(Frame::Message { id, len }, len, &mut common.spares));
+            Ok(len)
+        })
+    }
+
+    fn am_zcopy(
+        &mut self,
+        ep: EpId,
+        id: u8,
+        header: &[u8],
+        payload: Span<'static>,
+        _: LocalKey,
+        token: Token,
+    ) -> Result<Posted, Refused> {
+        let len = header.len() + payload.len();
+        let is_valid = len <= self.attr.limits.am_zcopy && header.len() <= MAX_COPIED;
+        self.post_lent(ep, is_valid, (Frame::Message { id, len }, header), payload, token)
+    }
+
+    fn put_short(&mut self, ep: EpId, data: Span<'_>, to: Remote<'_>) -> Result<(), Refused> {
+        self.put_bcopy(ep, data, to)
+    }
+
+    fn put_bcopy(&mut self, ep: EpId, data: Span<'_>, to: Remote<'_>) -> Result<(), Refused> {
+        self.post(ep, data.len() <= self.attr.limits.put_bcopy, |conn, common| {
+            conn.admit_write()?;
+            let frame = Frame::Put(Extent::new(to, data.len()));
+            conn.outbox.push(frame, data.len(), &mut common.spares).put(data);
+            Ok(())
+        })
+    }
+
+    fn put_zcopy(
+        &mut self,
+        ep: EpId,
+        data: Span<'static>,
+        _: LocalKey,
+        to: Remote<'_>,
+        token: Token,
+    ) -> Result<Posted, Refused> {
+        let frame = Frame::Put(Extent::new(to, data.len()));
+        self.post_lent(ep, data.len() <= self.attr.limits.put_zcopy, (frame, &[]), data, token)
+    }
+
+    fn get_bcopy(
+        &mut self,
+        ep: EpId,
+        into: SpanMut<'static>,
+        from: Remote<'_>,
+        token: Token,
+    ) -> Result<Posted, Refused> {
+        let from = Extent::new(from, into.len());
+        self.post(ep, from.len <= self.attr.limits.get_bcopy, |conn, common| {
+            let posted = conn.admit_get(into, token)?;
+            conn.outbox.push(Frame::Get(from), 0, &mut common.spares);
+            Ok(posted)
+        })
+    }
+
+    fn get_zcopy(
+        &mut self,
+        ep: EpId,
+        into: SpanMut<'static>,
+        _: LocalKey,
+        from: Remote<'_>,
+        token: Token,
+    ) -> Result<Posted, Refused> {
+        self.get_bcopy(ep, into, from, token)
+    }
+
+    fn atomic(
+        &mut self,
+        ep: EpId,
+        atomic: Atomic,
+        at: Remote<'_>,
+        token: Option<Token>,
+    ) -> Result<Posted, Refused> {
+        self.post(ep, true, |conn, common| {
+            conn.admit_write()?;
+            let posted = token.map_or(Ok(Posted::Done(0)), |it| conn.admit(Awaited::Other(it)))?;
+            let (Extent { key, address, .. }, fetch) = (Extent::new(at, 0), token.is_some());
+            conn.outbox.push(Frame::Atomic { key, address, atomic, fetch }, 0, &mut common.spares);
+            Ok(posted)
+        })
+    }
+
+    fn flush(&mut self, ep: EpId, token: Token) -> Result<Posted, Refused> {
+        self.post(ep, true, |conn, common| conn.flush(token, common))
+    }
+
+    fn cork(&mut self, _: EpId) {
+        self.corked = true;
+    }
+
+    fn uncork(&mut self, ep: EpId) {
+        self.corked = false;
+        self.send(ep);
+    }
+
+    fn progress(&mut self, sink: &mut dyn Sink) -> usize {
+        if (self.open == 0 && self.common.events.is_empty()) || self.pace.skips() {
+            return 0;
+        }
+        self.poll(sink)
+    }
+
+    fn control_fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.board.control_fd())
+    }
+
+    fn control(&mut self, sink: &mut dyn Sink) {
+        while let Some(step) = self.board.step() {
+            match step {
+                Step::Called(caller) => {
+                    let (ep, wire) = (caller.ep, &caller.wire);
+                    let welcomed = (wire.watch(Interest::EPOLLIN))
+                        .and_then(|()| self.board.welcome(wire, [0; 2], &[]));
+                    if let Err(error) = welcomed {
+                        self.board.refuse(ep, wire, &error);
+                        continue;
+                    }
+                    let name = Station::name_of(&wire.socket);
+                    self.adopt(caller, name);
+                    sink.event(Event::Accepted(ep));
+                }
+                Step::Answered(mut opened) => match opened.wire.watch(Interest::EPOLLIN) {
+                    Ok(()) => {
+                        sink.event(Event::Connected(opened.ep));
+                        let name = std::mem::take(&mut opened.name);
+                        self.adopt(opened, name);
+                    }
+                    Err(error) => sink.event(Event::Failed(opened.ep, error)),
+                },
+                Step::Failed(ep, error) => sink.event(Event::Failed(ep, error)),
+                Step::HungUp(ep) => self.drain(ep, sink),
+                Step::Reminder => self.check_life(sink),
+            }
+        }
+    }
+
+    fn event_fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.board.events().as_fd())
+    }
+
+    fn arm(&mut self, _: bool) -> Armed {
+        if self.open == 1 {
+            self.pace.wake()
+        } else {
+            self.pace.reset()
+        }
+        let conn = |ep: &EpId| self.conns[ep.0 as usize].as_deref();
+        if self.relieved.take_if(|relieved| *relieved).is_some()
+            || !self.common.events.is_empty()
+            || self.restless.iter().filter_map(conn).any(Conn::has_work)
+            || (self.open > 0 && !self.board.events().ready(&mut [Ready::empty()]).is_empty())
+        {
+            Armed::Busy
+        } else if self.restless.iter().filter_map(conn).any(Conn::is_restless) {
+            // No event announces an acknowledgement.
+            Armed::Poll
+        } else {
+            Armed::Yes
+        }
+    }
+}

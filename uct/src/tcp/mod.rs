@@ -1,0 +1,115 @@
+//! `tcp`: one socket per endpoint, and one device per network interface.
+//!
+//! Everything travels as [`frame`]s, in order. Puts, gets and atomics are served by the target's
+//! interface from the registrations of its memory domain.
+#![allow(unsafe_code)] // `register` is only passed on.
+
+mod buffer;
+mod conn;
+mod device;
+mod frame;
+mod iface;
+mod outbox;
+mod pace;
+mod receive;
+mod station;
+mod sys;
+
+use std::{collections::VecDeque, sync::Arc};
+
+use ucs::{Error, Result, Settings, Status};
+
+use crate::{
+    Access, Caps, Component, Device, Event, Identity, Iface, IfaceAttr, Limits, Md, MdAttr, Medium,
+    Memory, Rkey, host::Host, registry::Registry, socket::Switchboard,
+};
+use buffer::Spares;
+use device::Interface;
+use frame::{MAX_LEN, MAX_MESSAGE};
+use station::{Site, Station};
+
+const MAX_BCOPY: usize = (64 << 10) + 128;
+const LIMITS: Limits = Limits {
+    am_short: 8192,
+    am_bcopy: MAX_BCOPY,
+    am_zcopy: MAX_MESSAGE,
+    put_short: MAX_BCOPY,
+    put_bcopy: MAX_BCOPY,
+    put_zcopy: MAX_LEN,
+    get_bcopy: MAX_LEN,
+    get_zcopy: MAX_LEN,
+};
+
+/// What the endpoints of one interface share.
+struct Common {
+    registry: Registry,
+    spares: Spares,
+    /// Completions that came about outside `progress`, or have yet to be delivered.
+    events: VecDeque<Event>,
+}
+
+pub(crate) struct Tcp;
+
+impl Component for Tcp {
+    fn name(&self) -> &'static str {
+        "tcp"
+    }
+
+    fn medium(&self) -> Medium {
+        Medium::Socket
+    }
+
+    fn devices(&self, _: &Settings) -> Result<Vec<Device>> {
+        Ok(Interface::all()?.iter().map(|found| Device::new(&found.name, found.fault())).collect())
+    }
+
+    fn open(&self, device: &str, settings: &Settings) -> Result<Arc<dyn Md>> {
+        let interface = Interface::all()?.into_iter().find(|found| found.name == device);
+        let interface = interface.ok_or_else(|| {
+            Error::new(Status::NoDevice, format!("there is no network interface {device}"))
+                .with_remedy("`rucx info -d` lists them")
+        })?;
+        interface.fault().map_or(Ok(()), Err)?;
+        let caps = Caps::all() - Caps::CONNECT_TO_EP;
+        let attr =
+            IfaceAttr { medium: Medium::Socket, caps, limits: LIMITS, cost: interface.cost() };
+        let site = Site {
+            index: interface.index(),
+            device: interface.name,
+            nets: interface.nets,
+            network: Host::current().network,
+            ports: settings.tcp_port_range.clone(),
+            keepalive: settings.keepalive_interval,
+        };
+        Ok(Arc::new(Domain { attr, site: Arc::new(site), registry: Registry::default() }))
+    }
+}
+
+struct Domain {
+    attr: IfaceAttr,
+    site: Arc<Site>,
+    registry: Registry,
+}
+
+impl Md for Domain {
+    fn attr(&self) -> MdAttr {
+        Registry::attr()
+    }
+
+    fn open_iface(&self, identity: &Identity) -> Result<Box<dyn Iface>> {
+        let (station, listeners) = Station::open(&self.site)?;
+        let board = Switchboard::new(identity, listeners)?;
+        let registry = self.registry.clone();
+        let common = Common { registry, spares: Spares::default(), events: VecDeque::new() };
+        Ok(Box::new(iface::TcpIface::new(self.attr, common, board, station)))
+    }
+
+    unsafe fn register(&self, address: *mut u8, len: usize, access: Access) -> Result<Memory> {
+        // SAFETY: the caller's promise is the same.
+        Ok(unsafe { self.registry.register(address, len, access) })
+    }
+
+    fn unpack(&self, key: &[u8]) -> Result<Rkey> {
+        Registry::unpack(key)
+    }
+}

@@ -1,0 +1,169 @@
+//! What waits to be written to one socket: copied bytes, with borrowed payloads between them.
+
+use std::{collections::VecDeque, io};
+
+use smallvec::SmallVec;
+use socket2::Socket;
+use ucs::{Span, SpanMut};
+
+use super::{
+    Common,
+    buffer::{Buffer, Spares},
+    frame::{Extent, Frame, MAX_AWAITED, MAX_COPIED_GET, REFUSED_AT},
+    sys::{self, MAX_PARTS},
+};
+use crate::{Event, Token};
+
+/// While this much waits, operations are refused.
+const MAX_COPIED: usize = 128 << 10;
+const MAX_LOANS: usize = 32;
+/// The most of one payload in one write, so that a call ends even if the peer keeps up.
+const MAX_PIECE: usize = 4 << 20;
+
+/// Stands in for memory whose registration ended in the middle of a get.
+static ZEROES: [u8; 4096] = [0; _];
+
+pub(super) enum Source {
+    User(Span<'static>, Token),
+    /// The answer to a get. Its `Reply` follows.
+    Registered(Extent),
+}
+
+struct Loan {
+    /// How many copied bytes precede it, counted from the start of the stream.
+    after: u64,
+    source: Source,
+}
+
+#[derive(Default)]
+pub(super) struct Outbox {
+    copied: Buffer,
+    copied_written: u64,
+    loans: VecDeque<Loan>,
+    /// Bytes of either kind that the socket has taken.
+    pub written: u64,
+}
+
+impl Source {
+    fn len(&self) -> usize {
+        match self {
+            Self::User(span, _) => span.len(),
+            Self::Registered(extent) => extent.len,
+        }
+    }
+}
+
+impl Outbox {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.copied.len() == 0 && self.loans.is_empty()
+    }
+
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.copied.len() >= MAX_COPIED || self.loans.len() >= MAX_LOANS
+    }
+
+    /// Whether it holds more replies than a peer may ask for.
+    pub fn is_flooded(&self) -> bool {
+        self.copied.len() > 2 * MAX_COPIED + MAX_AWAITED * (MAX_COPIED_GET + 64)
+            || self.loans.len() > MAX_LOANS + MAX_AWAITED
+    }
+
+    /// What `written` will be once everything here is.
+    pub fn end(&self) -> u64 {
+        let lent: usize = self.loans.iter().map(|loan| loan.source.len()).sum();
+        self.written + (self.copied.len() + lent) as u64
+    }
+
+    /// Adds a frame, and returns room for `len` bytes after it.
+    #[inline(always)]
+    pub fn push(&mut self, frame: Frame, len: usize, spares: &mut Spares) -> SpanMut<'_> {
+        let words = frame.words();
+        let size = words.len() * 8 + len;
+        self.copied.room(size, spares);
+        self.copied.commit(size);
+        let bytes = self.copied.bytes_mut();
+        let start = bytes.len() - size;
+        words.iter().fold(bytes[start..].as_mut().into(), |room: SpanMut<'_>, word| {
+            room.write(&word.to_le())
+        })
+    }
+
+    /// Adds a payload, not empty, that is read from where it lies.
+    pub fn lend(&mut self, source: Source) {
+        self.loans
+            .push_back(Loan { after: self.copied_written + self.copied.len() as u64, source });
+    }
+
+    /// Writes once, and returns how many bytes went. Finished loans complete their tokens.
+    #[inline]
+    pub fn write(&mut self, socket: &Socket, common: &mut Common) -> io::Result<usize> {
+        let count = if self.loans.is_empty() {
+            sys::send(socket, &[self.copied.bytes().into()])?
+        } else {
+            self.write_with_loans(socket, common)?
+        };
+        self.written += count as u64;
+        let mut left = count;
+        loop {
+            let ahead = self.loans.front().map(|loan| (loan.after - self.copied_written) as usize);
+            let copied = left.min(ahead.unwrap_or(left));
+            self.copied.consume(copied);
+            self.copied_written += copied as u64;
+            left -= copied;
+            let Some(Loan { source, .. }) = self.loans.front_mut().filter(|_| left > 0) else {
+                self.copied.release(&mut common.spares);
+                return Ok(count);
+            };
+            let lent = left.min(source.len());
+            left -= lent;
+            match source {
+                Source::User(span, _) => *span = span.skip(lent),
+                Source::Registered(extent) => extent.advance(lent),
+            }
+            if let Some(Loan { source: Source::User(_, token), .. }) =
+                self.loans.pop_front_if(|loan| loan.source.len() == 0)
+            {
+                common.events.push_back(Event::Completed(token, Ok(0)));
+            }
+        }
+    }
+
+    fn write_with_loans(&mut self, socket: &Socket, common: &Common) -> io::Result<usize> {
+        let is_get = |loan: &Loan| matches!(loan.source, Source::Registered(_));
+        let table = self.loans.iter().any(is_get).then(|| common.registry.read());
+        let find = |from: Extent| table.as_ref()?.window(from.key)?.source(from.address, from.len);
+        for loan in &self.loans {
+            if matches!(loan.source, Source::Registered(from) if find(from).is_none()) {
+                self.copied.bytes_mut()[(loan.after - self.copied_written) as usize + REFUSED_AT] =
+                    1;
+            }
+        }
+        let copied = Span::from(self.copied.bytes());
+        let (mut parts, mut taken) = (SmallVec::<[_; MAX_PARTS]>::new(), 0);
+        for loan in &self.loans {
+            let after = (loan.after - self.copied_written) as usize;
+            let payload = match loan.source {
+                Source::User(span, _) => span,
+                Source::Registered(from) => find(from).unwrap_or(ZEROES[..].into()),
+            };
+            let payload = payload.take(loan.source.len().min(MAX_PIECE));
+            parts.extend([copied.take(after).skip(taken), payload]);
+            taken = after;
+            if payload.len() < loan.source.len() || parts.len() + 3 > MAX_PARTS {
+                return sys::send(socket, &parts);
+            }
+        }
+        parts.push(copied.skip(taken));
+        sys::send(socket, &parts)
+    }
+
+    /// The tokens of the payloads that were not written.
+    pub fn tokens(&self) -> impl Iterator<Item = Token> {
+        self.loans.iter().filter_map(|loan| match loan.source {
+            Source::User(_, token) => Some(token),
+            Source::Registered(_) => None,
+        })
+    }
+}

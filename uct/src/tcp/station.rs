@@ -1,0 +1,225 @@
+//! Where an interface listens, how its sockets are set up, and the routes from there to a peer.
+//!
+//! ```text
+//! address:   | network: u64 | listener | listener, if there is a second |
+//! listener:  | length of the IP address: u8 | port: u16 | IP address |
+//! ```
+
+use std::{
+    collections::VecDeque,
+    io,
+    net::{IpAddr, SocketAddr, SocketAddrV6},
+    ops::RangeInclusive,
+    sync::Arc,
+    time::Duration,
+};
+
+use nix::sys::socket::{setsockopt, sockopt::IpBindAddressNoPort};
+use socket2::{Domain, Socket, TcpKeepalive, Type};
+use ucs::{Error, Fd, Result, Status};
+
+use super::device::{Net, is_link_local};
+use crate::{Peer, socket::Route};
+
+/// What the interfaces on one device have in common.
+pub(super) struct Site {
+    pub device: String,
+    pub index: u32,
+    pub nets: Vec<Net>,
+    /// See [`Host::network`](crate::host::Host::network).
+    pub network: u64,
+    pub ports: RangeInclusive<u16>,
+    pub keepalive: Duration,
+}
+
+pub(super) struct Station {
+    site: Arc<Site>,
+    /// At most one of each family.
+    listening: Vec<SocketAddr>,
+}
+
+impl Site {
+    fn at(&self, ip: IpAddr, port: u16) -> SocketAddr {
+        match ip {
+            IpAddr::V6(v6) if is_link_local(ip) => {
+                SocketAddrV6::new(v6, port, 0, self.index).into()
+            }
+            _ => (ip, port).into(),
+        }
+    }
+
+    /// A socket with our options, which those that it accepts inherit.
+    fn socket(&self, at: SocketAddr) -> io::Result<Socket> {
+        let socket = Socket::new(Domain::for_address(at), Type::STREAM.nonblocking(), None)?;
+        socket.set_tcp_nodelay(true)?;
+        if self.keepalive != Duration::MAX {
+            let idle = self.keepalive.as_secs().clamp(1, i16::MAX as u64);
+            let probes = TcpKeepalive::new().with_time(Duration::from_secs(idle)).with_retries(4);
+            socket
+                .set_tcp_keepalive(&probes.with_interval(Duration::from_secs(idle.div_ceil(4))))?;
+        }
+        if at.ip().is_loopback() {
+            // There is no congestion here, and an algorithm that paces only slows us down.
+            let _the_default_serves = socket.set_tcp_congestion(b"reno");
+        }
+        Ok(socket)
+    }
+
+    fn listen(&self, ip: IpAddr) -> io::Result<(Fd<Socket>, SocketAddr)> {
+        for port in self.ports.clone() {
+            let at = self.at(ip, port);
+            let socket = Fd::new(self.socket(at)?);
+            // A fixed port may be held by the connections of an earlier run.
+            socket.set_reuse_address(port != 0)?;
+            match socket.bind(&at.into()).and_then(|()| socket.listen(i32::MAX)) {
+                Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+                Err(error) => return Err(error),
+                Ok(()) => {
+                    let at = socket.local_addr()?.as_socket().unwrap_or(at);
+                    return Ok((socket, at));
+                }
+            }
+        }
+        Err(io::Error::from_raw_os_error(libc::EADDRINUSE))
+    }
+
+    /// How far `to` is from `from`, by the routing table alone.
+    fn distance(&self, from: IpAddr, to: IpAddr, same_network: bool) -> Result<u8, String> {
+        let is_near = self.nets.iter().any(|net| net.contains(to)) && !is_link_local(to);
+        if same_network && !is_link_local(from) && !is_link_local(to) {
+            return Ok(if is_near { u8::from(!to.is_loopback()) } else { 2 });
+        }
+        if from.is_loopback() || to.is_loopback() {
+            return Err("loopback reaches only its own host and network namespace".into());
+        }
+        // Connecting a datagram socket sends nothing.
+        let source = || -> io::Result<_> {
+            let to = self.at(to, 9);
+            let probe = Fd::new(Socket::new(Domain::for_address(to), Type::DGRAM, None)?);
+            probe.connect(&to.into())?;
+            Ok(probe.local_addr()?.as_socket().map(|source| source.ip()))
+        };
+        match source().map_err(|error| format!("there is no route to {to}: {error}"))? {
+            Some(source) if source == to && !same_network => {
+                Err(format!("{to} is an address of this host too"))
+            }
+            _ if is_near => Ok(0),
+            _ if is_link_local(from) && !is_link_local(to) => {
+                Err(format!("{from} is link-local, and {to} is not"))
+            }
+            // Nothing tells whether two link-local addresses are on the same link.
+            _ if is_link_local(to) => Ok(3),
+            Some(source) if self.nets.iter().any(|net| net.ip == source) => Ok(1),
+            _ => Ok(4),
+        }
+    }
+}
+
+impl Station {
+    /// Listens on the first usable address of each family.
+    pub fn open(site: &Arc<Site>) -> Result<(Self, Vec<Fd<Socket>>)> {
+        let (mut listeners, mut listening, mut fault) = (vec![], Vec::<SocketAddr>::new(), None);
+        for Net { ip, .. } in &site.nets {
+            if listening.iter().all(|at| at.is_ipv4() != ip.is_ipv4()) {
+                match site.listen(*ip) {
+                    Ok((listener, at)) => _ = (listeners.push(listener), listening.push(at)),
+                    Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => {
+                        fault = Some(Error::os(format_args!("listen on {ip}"), error));
+                    }
+                    Err(error) => return Err(explain(*ip, &site.ports, error)),
+                }
+            }
+        }
+        match fault {
+            Some(fault) if listeners.is_empty() => Err(fault.with_remedy(format!(
+                "check with `ip address show {}` that the address is not tentative",
+                site.device
+            ))),
+            _ => Ok((Self { site: Arc::clone(site), listening }, listeners)),
+        }
+    }
+
+    #[inline]
+    pub fn keepalive(&self) -> Duration {
+        self.site.keepalive.max(Duration::from_secs(1))
+    }
+
+    pub fn address(&self) -> Vec<u8> {
+        let mut address = self.site.network.to_le_bytes().to_vec();
+        for at in &self.listening {
+            let ip = match at.ip() {
+                IpAddr::V4(ip) => ip.octets().to_vec(),
+                IpAddr::V6(ip) => ip.octets().to_vec(),
+            };
+            address.extend([&[ip.len() as u8][..], &at.port().to_le_bytes(), &ip].concat());
+        }
+        address
+    }
+
+    /// The ways to `peer`, nearest first, and the distance of that one.
+    pub fn routes(&self, peer: Peer<'_>) -> Result<(u8, VecDeque<Route>)> {
+        let (network, listeners) = parse(peer.address)
+            .ok_or_else(|| Error::new(Status::InvalidParam, "the TCP address is malformed"))?;
+        let (mut found, mut why) = (Vec::new(), None);
+        for (ip, port) in listeners {
+            let Some(own) = self.listening.iter().find(|at| at.is_ipv4() == ip.is_ipv4()) else {
+                continue;
+            };
+            let near = self.site.nets.iter().find(|net| net.contains(ip));
+            let from = near.map_or(own.ip(), |net| net.ip);
+            match self.site.distance(from, ip, network == self.site.network) {
+                Ok(distance) => found.push((distance, from, self.site.at(ip, port))),
+                Err(cause) => why = why.or(Some(cause)),
+            }
+        }
+        found.sort_by_key(|&(distance, ..)| distance);
+        let Some(&(distance, ..)) = found.first() else {
+            let why = why.unwrap_or_else(|| "one has only IPv4 and the other only IPv6".into());
+            let cause = format!("{} does not reach {}: {why}", self.site.device, peer.name);
+            return Err(Error::new(Status::Unreachable, cause));
+        };
+        Ok((distance, found.into_iter().map(|(_, from, to)| self.route(from, to)).collect()))
+    }
+
+    fn route(&self, from: IpAddr, to: SocketAddr) -> Route {
+        let (site, from) = (Arc::clone(&self.site), self.site.at(from, 0));
+        let open = move || {
+            let socket = site.socket(from)?;
+            // With the port chosen at `connect`, it has to be free only toward this peer.
+            let _any_port_serves = setsockopt(&socket, IpBindAddressNoPort, &true);
+            socket.bind(&from.into())?;
+            Ok(socket)
+        };
+        Route { to: to.into(), name: to.to_string(), open: Box::new(open) }
+    }
+
+    /// Names the peer of an accepted socket.
+    pub fn name_of(socket: &Socket) -> String {
+        let from = socket.peer_addr().ok().and_then(|from| from.as_socket());
+        from.map_or_else(|| "the peer".into(), |from| format!("the peer at {from}"))
+    }
+}
+
+fn explain(ip: IpAddr, ports: &RangeInclusive<u16>, error: io::Error) -> Error {
+    let kind = error.kind();
+    let error = Error::os(format_args!("listen on {ip}"), error);
+    if !matches!(kind, io::ErrorKind::AddrInUse | io::ErrorKind::PermissionDenied) {
+        return error;
+    }
+    let (first, last) = (ports.start(), ports.end());
+    error.with_remedy(format!("change UCX_TCP_PORT_RANGE={first}-{last}: each worker needs a port"))
+}
+
+fn parse(address: &[u8]) -> Option<(u64, Vec<(IpAddr, u16)>)> {
+    let (network, mut rest) = address.split_first_chunk()?;
+    let mut listeners = Vec::new();
+    while let Some((&[len, low, high], tail)) = rest.split_first_chunk() {
+        let (ip, tail) = tail.split_at_checked(len.into())?;
+        let v4 = <[u8; 4]>::try_from(ip).map(IpAddr::from);
+        let ip = v4.or_else(|_| <[u8; 16]>::try_from(ip).map(IpAddr::from)).ok()?;
+        listeners.push((ip, u16::from_le_bytes([low, high])));
+        rest = tail;
+    }
+    let is_sound = rest.is_empty() && (1..=2).contains(&listeners.len());
+    is_sound.then_some((u64::from_le_bytes(*network), listeners))
+}

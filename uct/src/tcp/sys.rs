@@ -1,0 +1,95 @@
+//! System calls on a connected socket. Spans go to the kernel without becoming references.
+#![allow(unsafe_code)]
+
+use std::{io, os::fd::AsRawFd, time::Duration};
+
+use smallvec::SmallVec;
+use socket2::Socket;
+use ucs::{Span, SpanMut};
+
+/// How many spans one `send` takes.
+pub(super) const MAX_PARTS: usize = 64;
+
+/// The count that a call returned, or `None` if it would have had to wait.
+#[inline]
+fn moved(count: isize) -> io::Result<Option<usize>> {
+    usize::try_from(count).map(Some).or_else(|_| match nix::Error::last() {
+        nix::Error::EAGAIN | nix::Error::EINTR => Ok(None),
+        errno => Err(errno.into()),
+    })
+}
+
+fn message(parts: &mut [libc::iovec]) -> libc::msghdr {
+    // SAFETY: all zeroes are a valid `msghdr`.
+    let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+    (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), parts.len() as _);
+    message
+}
+
+fn part(start: *const u8, len: usize) -> libc::iovec {
+    libc::iovec { iov_base: start.cast_mut().cast(), iov_len: len }
+}
+
+/// Writes as much as the socket takes.
+#[inline]
+pub(super) fn send(socket: &Socket, parts: &[Span<'_>]) -> io::Result<usize> {
+    let fd = socket.as_raw_fd();
+    let count = if let [only] = parts {
+        // SAFETY: a span is readable.
+        unsafe { libc::send(fd, only.as_ptr().cast(), only.len(), libc::MSG_NOSIGNAL) }
+    } else {
+        let mut parts: SmallVec<[_; MAX_PARTS]> =
+            parts.iter().map(|span| part(span.as_ptr(), span.len())).collect();
+        // SAFETY: as above, for each part.
+        unsafe { libc::sendmsg(fd, &message(&mut parts), libc::MSG_NOSIGNAL) }
+    };
+    Ok(moved(count)?.unwrap_or(0))
+}
+
+/// Fills `first` and then `rest`, which is not empty. `Some(0)` is the end of the stream.
+#[inline]
+pub(super) fn recv(
+    socket: &Socket,
+    first: Option<SpanMut<'_>>,
+    rest: &mut [u8],
+) -> io::Result<Option<usize>> {
+    let fd = socket.as_raw_fd();
+    moved(match first {
+        // SAFETY: the slice is writable.
+        None => unsafe { libc::recv(fd, rest.as_mut_ptr().cast(), rest.len(), 0) },
+        Some(first) => {
+            let mut parts =
+                [part(first.as_ptr(), first.len()), part(rest.as_mut_ptr(), rest.len())];
+            // SAFETY: so is the span.
+            unsafe { libc::recvmsg(fd, &mut message(&mut parts), 0) }
+        }
+    })
+}
+
+/// Throws away what has arrived. Closing with unread bytes would throw away the unsent ones.
+pub(super) fn discard_input(socket: &Socket) {
+    // SAFETY: with `MSG_TRUNC`, TCP writes nothing.
+    unsafe { libc::recv(socket.as_raw_fd(), std::ptr::null_mut(), 1 << 30, libc::MSG_TRUNC) };
+}
+
+/// How many of the bytes written the peer's kernel has not acknowledged.
+pub(super) fn unacknowledged(socket: &Socket) -> u64 {
+    let mut count: libc::c_int = libc::c_int::MAX;
+    // SAFETY: the request writes one `int`.
+    unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut count) };
+    count as u64
+}
+
+/// How long the peer's kernel has been silent, if it owes an answer to a segment or a probe.
+pub(super) fn silence(socket: &Socket) -> Option<Duration> {
+    // SAFETY: all zeroes are a valid `tcp_info`, and the kernel writes at most `size` bytes.
+    let info = unsafe {
+        let mut info: libc::tcp_info = std::mem::zeroed();
+        let mut size = size_of_val(&info) as libc::socklen_t;
+        let (fd, room) = (socket.as_raw_fd(), (&raw mut info).cast());
+        libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, room, &raw mut size);
+        info
+    };
+    let resent = info.tcpi_unacked > 0 && info.tcpi_last_data_sent <= info.tcpi_last_ack_recv;
+    (resent || info.tcpi_probes > 0).then(|| Duration::from_millis(info.tcpi_last_ack_recv.into()))
+}
