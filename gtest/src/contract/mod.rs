@@ -7,6 +7,8 @@ mod attr;
 mod buffer;
 mod close;
 mod connect;
+mod datagram;
+mod direct;
 mod event;
 mod net;
 mod node;
@@ -27,6 +29,13 @@ pub const SUITE: Suite = Suite {
         ("", event::CASES),
         ("", close::CASES),
         ("", worker::CASES),
+        ("datagram::", datagram::CASES),
+        ("direct::", direct::CASES),
     ],
-    runs_on: |_, _| true,
+    runs_on: |group, config| match group {
+        // These choose their own faults.
+        "datagram::" => ["ud_verbs", "srd"].contains(&config.transport) && config.faults.is_empty(),
+        "direct::" => config.transport == "srd",
+        _ => true,
+    },
 };

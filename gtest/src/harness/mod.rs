@@ -2,6 +2,7 @@
 
 mod bytes;
 mod config;
+mod mock;
 pub mod netns;
 mod process;
 mod runner;
@@ -11,6 +12,7 @@ use std::{env, process::ExitCode};
 
 pub use bytes::{assert_same, edges, pattern};
 pub use config::{Config, config, full_scale, is_slow, scaled};
+pub use mock::set_faults;
 pub use process::{Link, Process};
 pub use wait::{Patience, cpu_time, descriptors, patience, readable};
 

@@ -29,6 +29,8 @@ use crate::{
 
 /// Receive buffers: as many as are wanted, then fewer where memory cannot be locked.
 const DEPTHS: [usize; 4] = [2 * WINDOW as usize, 128, 32, 4];
+/// With fewer than this the user is warned.
+const FEW: usize = 64;
 
 /// How far an endpoint is in its user's eyes.
 #[derive(Clone, Debug)]
@@ -133,7 +135,7 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
         let patience = settings.keepalive_interval.min(settings.ud_timeout / 4);
         let mut iface = Self {
             attr: attributes(&queue, RELIABLE),
-            admissions: Admissions::new(me, window < WINDOW as u16)?,
+            admissions: Admissions::new(me, inbox.count() < FEW)?,
             out: Outbox::new(queue, inbox.count().div_ceil(16))?,
             inbox,
             endpoints: Slab::new(),
