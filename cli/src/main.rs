@@ -23,7 +23,7 @@ impl Command {
     /// An error is printed and decides the exit status.
     fn run(self) -> Result<ExitCode> {
         match self {
-            Self::Perftest(args) => perftest::run(*args).map(|()| ExitCode::SUCCESS),
+            Self::Perftest(args) => perftest::run(&args).map(|()| ExitCode::SUCCESS),
         }
     }
 }
@@ -46,8 +46,11 @@ fn parse(mut words: Vec<OsString>) -> (&'static str, Command) {
 
 fn main() -> ExitCode {
     let (name, command) = parse(env::args_os().collect());
+    let quiet = matches!(&command, Command::Perftest(args) if args.is_quiet());
     command.run().unwrap_or_else(|error| {
-        let _nowhere_else = writeln!(std::io::stderr(), "{name}: {error}");
+        if !quiet {
+            let _nowhere_else = writeln!(std::io::stderr(), "{name}: {error}");
+        }
         match error.status() {
             Status::InvalidParam | Status::InvalidSetting => ExitCode::from(2),
             _ => ExitCode::FAILURE,

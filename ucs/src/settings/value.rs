@@ -149,3 +149,12 @@ choices! {
                  "am" => Self::Copy }
     AsyncProgress { "all" => Self::All, "wireup" => Self::Wireup }
 }
+
+impl std::str::FromStr for Bytes {
+    type Err = String;
+
+    /// Reads a size as a setting would. The error says what to write instead.
+    fn from_str(text: &str) -> Result<Self, String> {
+        Self::parse(text)
+    }
+}

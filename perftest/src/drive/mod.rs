@@ -1,0 +1,206 @@
+//! Takes one thread of one end through a test, on whichever layer.
+//!
+//! A test is a series of rounds: some to warm up, then the one that counts. The client announces
+//! each over the link, and the clock runs only once the server is ready. Iterations are numbered
+//! from 0 across all rounds.
+
+mod timed;
+mod verified;
+
+use std::{
+    ops::Range,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    thread,
+    time::{Duration, Instant},
+};
+
+use ucs::{Result, Settings};
+
+use crate::{
+    buffer::Buffers,
+    catalog::Shape,
+    cpu::Pace,
+    link::{Link, Message},
+    meter::{Measured, Meter, Route},
+    params::{Length, Params},
+    report::Report,
+};
+
+const WARMUP: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    /// It sends first, and keeps the time.
+    Client,
+    Server,
+    /// With `-l`.
+    Both,
+}
+
+/// What one thread of one end has to do.
+pub struct Job<'a> {
+    pub params: &'a Params,
+    pub settings: &'a Settings,
+    pub link: &'a Link,
+    pub end: End,
+    /// Whether the other end is on this host.
+    pub near: bool,
+    pub thread: usize,
+    /// Threads that are still warming up.
+    pub warming: &'a AtomicUsize,
+    /// The server has none.
+    pub report: Option<&'a Report>,
+}
+
+/// A connected end, on which the test's operation can be posted. Every wait makes progress, and
+/// fails when the link does.
+pub trait Side {
+    /// Posts iteration `n` once the window has room. It goes from `slot` of the local buffer to
+    /// the same slot of the other end's exposed buffer, or for a get the other way. An atomic
+    /// takes the first exposed word from `n` to `n + 1`, and fetches into the local `slot`.
+    fn send(&mut self, slot: usize, n: u64) -> Result<()>;
+    /// Asks for the next message in `slot` of the exposed buffer, once the window has room.
+    fn recv(&mut self, slot: usize) -> Result<()>;
+    /// Waits until everything posted has completed here.
+    fn await_sends(&mut self) -> Result<()>;
+    /// Waits for every message that was asked for.
+    fn await_recvs(&mut self) -> Result<()>;
+    /// Waits until everything posted has taken effect.
+    fn flush(&mut self) -> Result<()>;
+    /// Tells the sender of messages that all have been received.
+    fn ack(&mut self) -> Result<()>;
+    fn await_ack(&mut self) -> Result<()>;
+    /// Makes progress once. True if anything happened.
+    fn progress(&mut self) -> Result<bool>;
+    /// One turn of a wait: progress, and if there was none, sleep or a count towards yielding.
+    fn turn(&mut self) -> Result<()>;
+    fn route(&mut self) -> Result<Route>;
+}
+
+struct Driver<'a, S> {
+    side: &'a mut S,
+    buffers: &'a Buffers,
+    job: &'a Job<'a>,
+    meter: Meter<'a>,
+    pace: Pace<'a>,
+    /// The first iteration of the next round.
+    next: u64,
+    /// The first iteration whose effect on the exposed buffer has not been verified.
+    audited: u64,
+}
+
+impl Job<'_> {
+    /// Runs the test on `side`. The server's result is empty.
+    pub fn drive(&self, side: &mut impl Side, buffers: &Buffers) -> Result<Measured> {
+        let (meter, pace) = (Meter::new(self), Pace::new(self.link));
+        let mut driver = Driver { side, buffers, job: self, meter, pace, next: 0, audited: 0 };
+        driver.prepare();
+        let result = if self.end == End::Server { driver.follow() } else { driver.lead() };
+        // The other end must hear the cause before it sees the worker go.
+        result.map_err(|error| self.link.fail(error))
+    }
+}
+
+impl<S: Side> Driver<'_, S> {
+    fn lead(&mut self) -> Result<Measured> {
+        let Job { params, link, thread, warming, report, .. } = *self.job;
+        self.ask(&Message::Round(0))?;
+        self.side.flush()?;
+        self.ask(&Message::Done)?;
+        let route = self.side.route()?;
+        if let Some(report) = report {
+            report.connected(params, &route)?;
+        }
+
+        let (start, mut count, mut rate) = (Instant::now(), 1, 0.0);
+        let warmup = match params.length {
+            Length::Iterations(_) => params.warmup,
+            // The warm-up also tells how many iterations will fill the time.
+            Length::Time(_) => u64::MAX,
+        };
+        let limit = if let Length::Time(time) = params.length { time / 4 } else { WARMUP };
+        while self.next < warmup && (self.next == 0 || start.elapsed() < limit.min(WARMUP)) {
+            rate = self.measure(count.min(warmup - self.next), false)?.rate;
+            count *= if matches!(params.length, Length::Time(_)) { 4 } else { 2 };
+        }
+        warming.fetch_sub(1, Relaxed);
+        while warming.load(Relaxed) > 0 {
+            link.check()?;
+            thread::yield_now();
+        }
+
+        let legs = if params.test.shape == Shape::PingPong { 2.0 } else { 1.0 };
+        let count = match params.length {
+            Length::Iterations(count) => count,
+            Length::Time(time) => ((time.as_secs_f64() * rate / legs) as u64).clamp(4, 1 << 62),
+        };
+        let measured = self.measure(count, true)?;
+        let route = self.side.route()?;
+        if self.job.end == End::Client {
+            link.send(thread, &Message::End)?;
+            link.recv(thread)?;
+        }
+        Ok(Measured { route, ..measured })
+    }
+
+    fn measure(&mut self, count: u64, shown: bool) -> Result<Measured> {
+        self.ask(&Message::Round(count))?;
+        self.meter.start(shown.then_some(count));
+        self.round(count)?;
+        let measured = self.meter.read();
+        self.ask(&Message::Done)?;
+        Ok(measured)
+    }
+
+    /// Sends `message` to the server, and makes progress until it is ready.
+    fn ask(&mut self, message: &Message) -> Result<()> {
+        if self.job.end == End::Both {
+            return Ok(());
+        }
+        self.job.link.send(self.job.thread, message)?;
+        match self.await_mail()? {
+            Message::Ready => Ok(()),
+            _ => Err(self.job.link.confused()),
+        }
+    }
+
+    fn await_mail(&mut self) -> Result<Message> {
+        loop {
+            if let Some(message) = self.job.link.try_recv(self.job.thread)? {
+                return Ok(message);
+            }
+            self.side.turn()?;
+        }
+    }
+
+    fn follow(&mut self) -> Result<Measured> {
+        let Job { params, link, thread, .. } = *self.job;
+        let passive = !params.test.op.is_message() && params.test.shape != Shape::PingPong;
+        loop {
+            let idle = passive && params.flags.one_sided;
+            let message = if idle { link.recv(thread)? } else { self.await_mail()? };
+            if let Message::Audit(end) = message {
+                self.audit(end)?;
+            }
+            link.send(thread, &Message::Ready)?;
+            match message {
+                Message::Round(count) if !passive && count > 0 => self.round(count)?,
+                Message::Round(_) | Message::Audit(_) | Message::Done => {}
+                Message::End => return Ok(Measured::default()),
+                _ => return Err(link.confused()),
+            }
+        }
+    }
+
+    fn round(&mut self, count: u64) -> Result<()> {
+        let range: Range<u64> = self.next..self.next.saturating_add(count);
+        self.next = range.end;
+        match (self.job.params.test.shape, self.job.params.flags.verify) {
+            (Shape::PingPong, false) => self.ping_pong(range),
+            (Shape::PingPong, true) => self.verified_ping_pong(range),
+            (_, false) => self.flood(range),
+            (_, true) => self.verified_flood(range),
+        }?;
+        self.side.flush()
+    }
+}

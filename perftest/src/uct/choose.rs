@@ -1,0 +1,153 @@
+//! Which transport, device and data layout a UCT test uses where its flags leave that open.
+
+use std::sync::Arc;
+
+use ucs::{Error, Result, Status};
+use uct::{Caps, Component, Identity, IfaceAttr, Md, Medium};
+
+use crate::{
+    catalog::Op,
+    drive::{End, Job},
+    link::Message,
+    params::{Layout, Params, usage},
+};
+
+pub struct Choice {
+    pub transport: &'static str,
+    pub device: String,
+    pub md: Arc<dyn Md>,
+    pub attr: IfaceAttr,
+    pub layout: Layout,
+}
+
+/// The client chooses the transport, and each end its own device.
+pub fn agree(job: &Job<'_>) -> Result<Choice> {
+    if job.end == End::Server {
+        return match job.link.recv(job.thread)? {
+            Message::Value(serde_json::Value::String(name)) => choose(job, Some(&name)),
+            _ => Err(job.link.confused()),
+        };
+    }
+    let choice = choose(job, job.params.flags.transport.as_deref())?;
+    job.link.send(job.thread, &Message::Value(choice.transport.into()))?;
+    Ok(choice)
+}
+
+fn choose(job: &Job<'_>, transport: Option<&str>) -> Result<Choice> {
+    let mut components = uct::components();
+    if let Some(name) = transport
+        && !components.iter().any(|it| it.name().eq_ignore_ascii_case(name))
+    {
+        let names: Vec<_> = components.iter().map(|it| it.name()).collect();
+        return Err(usage(format!("-x {name} is not a transport"))
+            .with_remedy(format!("use one of {}", names.join(", "))));
+    }
+    let nearest = match job.end {
+        End::Both => Medium::Loopback,
+        _ if job.near => Medium::Memory,
+        _ => Medium::Rdma,
+    };
+    components.retain(|it| match transport {
+        Some(name) => it.name().eq_ignore_ascii_case(name),
+        None => it.medium() >= nearest,
+    });
+    components.sort_by_key(|it| it.medium());
+
+    let allowed = allowed(job);
+    let mut reasons = Vec::new();
+    for component in &components {
+        let name = component.name();
+        let devices = devices(job, &**component).map_err(|it| reasons.push(it.context(name)));
+        for device in devices.unwrap_or_default() {
+            let flags = &job.params.flags;
+            if (flags.transport.is_some() || allowed(name, None))
+                && (flags.device.is_some() || allowed("", Some(&device)))
+            {
+                match open(job, &**component, &device) {
+                    Ok(choice) => return Ok(choice),
+                    Err(error) => reasons.push(error.context(format!("{name}/{device}"))),
+                }
+            }
+        }
+    }
+    let Params { test, size, .. } = job.params;
+    let reasons: String = reasons.iter().map(|reason| format!("\n  {reason}")).collect();
+    let cause = format!(
+        "no transport that -x, -d, UCX_TLS and UCX_NET_DEVICES allow can run {} with {size} \
+         bytes to this peer{reasons}",
+        test.name
+    );
+    Err(Error::new(Status::Unsupported, cause))
+}
+
+fn allowed(_job: &Job<'_>) -> impl Fn(&str, Option<&str>) -> bool {
+    |_, _| true
+}
+
+/// The devices to try, in order: loopback first for a peer on this host, and otherwise last.
+fn devices(job: &Job<'_>, component: &dyn Component) -> Result<Vec<String>> {
+    let mut all = component.devices(job.settings)?;
+    if let Some(name) = &job.params.flags.device {
+        let names: Vec<_> = all.iter().map(|device| device.name.clone()).collect();
+        all.retain(|device| device.name == *name || device.name == format!("{name}:1"));
+        if all.is_empty() {
+            let cause = format!("it has no device {name}, only {}", names.join(", "));
+            return Err(Error::new(Status::NoDevice, cause));
+        }
+    }
+    all.sort_by_key(|device| (device.fault.is_some(), (device.name == "lo") != job.near));
+    match all.first().and_then(|device| device.fault.clone()) {
+        Some(fault) => Err(fault),
+        None => Ok(all.into_iter().filter(|it| it.fault.is_none()).map(|it| it.name).collect()),
+    }
+}
+
+fn open(job: &Job<'_>, component: &dyn Component, device: &str) -> Result<Choice> {
+    let md = component.open(device, job.settings)?;
+    let attr = *md.open_iface(&Identity::random()?)?.attr();
+    let layouts = job.params.layout.as_ref().map_or(&Layout::ALL[..], std::slice::from_ref);
+    let mut reasons = Vec::new();
+    for &layout in layouts {
+        match fits(job.params, &attr, layout) {
+            Ok(()) => {
+                return Ok(Choice {
+                    transport: component.name(),
+                    device: device.into(),
+                    md,
+                    attr,
+                    layout,
+                });
+            }
+            Err(reason) => reasons.push(reason),
+        }
+    }
+    reasons.dedup();
+    Err(Error::new(Status::Unsupported, reasons.join(", ")))
+}
+
+fn fits(params: &Params, attr: &IfaceAttr, layout: Layout) -> Result<(), String> {
+    let (limits, header) = (attr.limits, params.flags.header.unwrap_or(8));
+    let (needs, sizes) = match (params.test.op, layout) {
+        (Op::Am, Layout::Short) => (Caps::AM_SHORT, 8..=limits.am_short.saturating_add(8)),
+        (Op::Am, Layout::Bcopy) => (Caps::AM_BCOPY, 1..=limits.am_bcopy),
+        (Op::Am, Layout::Zcopy) => (Caps::AM_ZCOPY, header..=limits.am_zcopy),
+        (Op::Put, Layout::Short) => (Caps::PUT_SHORT, 1..=limits.put_short),
+        (Op::Put, Layout::Bcopy) => (Caps::PUT_BCOPY, 1..=limits.put_bcopy),
+        (Op::Put, Layout::Zcopy) => (Caps::PUT_ZCOPY, 1..=limits.put_zcopy),
+        (Op::Get, Layout::Short) => return Err("a get is never short".into()),
+        (Op::Get, Layout::Bcopy) => (Caps::GET_BCOPY, 1..=limits.get_bcopy),
+        (Op::Get, Layout::Zcopy) => (Caps::GET_ZCOPY, 1..=limits.get_zcopy),
+        (op, _) => {
+            let basic = op != Op::Swap && params.size == 8;
+            let has = attr.caps.contains(Caps::ATOMIC_ALL)
+                || basic && attr.caps.contains(Caps::ATOMIC_BASIC);
+            return if has { Ok(()) } else { Err("it lacks this atomic".into()) };
+        }
+    };
+    let name: String = needs.iter_names().map(|(name, _)| name.to_lowercase()).collect();
+    match (attr.caps.contains(needs), sizes.contains(&params.size)) {
+        (true, true) => Ok(()),
+        (true, false) => Err(format!("{name} takes {} to {} bytes", sizes.start(), sizes.end())),
+        (false, _) => Err(format!("it lacks {name}")),
+    }
+}
