@@ -13,7 +13,9 @@ mod event;
 mod net;
 mod node;
 mod op;
+mod rc;
 mod rma;
+mod verbs;
 mod worker;
 
 use crate::harness::Suite;
@@ -29,11 +31,15 @@ pub const SUITE: Suite = Suite {
         ("", event::CASES),
         ("", close::CASES),
         ("", worker::CASES),
+        ("verbs::", verbs::CASES),
+        ("rc::", rc::CASES),
         ("datagram::", datagram::CASES),
         ("direct::", direct::CASES),
     ],
     runs_on: |group, config| match group {
         // These choose their own faults.
+        "verbs::" => config.profile.is_some() && config.faults.is_empty(),
+        "rc::" => config.transport == "rc_verbs",
         "datagram::" => ["ud_verbs", "srd"].contains(&config.transport) && config.faults.is_empty(),
         "direct::" => config.transport == "srd",
         _ => true,

@@ -39,6 +39,8 @@ pub(super) const ALL: &[Config] = &[
     host("tcp_ipv6", "tcp", "tcp"),
     RC,
     Config { name: "rc_verbs_no_srq", settings: &[("RC_SRQ", "n")], ..RC },
+    Config { name: "rc_verbs_ib", profile: Some("ib"), ..RC },
+    Config { name: "rc_verbs_rc_only", profile: Some("rc-only"), ..RC },
     UD,
     Config { name: "ud_verbs_loss", faults: "loss=0.05,seed=7", ..UD },
     SRD,
@@ -81,9 +83,11 @@ pub fn scaled(count: usize) -> usize {
 }
 
 impl Config {
-    /// Real devices have neither the mock's faults nor a choice of generation.
+    /// Real devices have neither the mock's faults nor a choice of model.
     pub(super) fn applies(&self) -> bool {
-        !real_verbs() || (self.faults.is_empty() && self.profile != Some("efa-gen1"))
+        !real_verbs()
+            || (self.faults.is_empty()
+                && !matches!(self.profile, Some("efa-gen1" | "ib" | "rc-only")))
     }
 
     pub fn is_mock(&self) -> bool {

@@ -140,7 +140,8 @@ fn with_sends(port: &Arc<Port>, settings: &Settings, sends: usize) -> Result<RcI
     let for_receives = shared.as_ref().map_or(cq.entries() / 8 * 7, Shared::buffers);
     tuning.probe(&events, &cq, shared.as_ref().map(|shared| &shared.srq))?;
 
-    let shortage = (sends < SENDS).then(|| {
+    // The usual limit of 8 MiB leaves enough for a window of 30 messages, and is no fault.
+    let shortage = (sends < SENDS / 8).then(|| {
         let (name, remedy) = (&port.name, memlock_remedy());
         format!(
             "rc_verbs on {name} is slower with {sends} send buffers instead of {SENDS}; {remedy}"

@@ -24,8 +24,12 @@ pub(crate) struct Transport {
 
 impl Transport {
     fn fault(&self, hca: &Arc<Hca>, number: u8, settings: &Settings) -> Result<()> {
-        (self.check)(&Port::new(Arc::clone(hca), number, settings)?)?;
-        Buffers::new(hca, self.least_pinned, 1, 1).map(drop)
+        let checked = (self.check)(&Port::new(Arc::clone(hca), number, settings)?);
+        if checked.as_ref().err().is_none_or(|error| error.status() == Status::NoMemory) {
+            // This failure names the need as well as the limit.
+            Buffers::new(hca, self.least_pinned, 1, 1)?;
+        }
+        checked
     }
 }
 

@@ -99,7 +99,6 @@ unsafe impl Sync for Pages {}
 pub(crate) struct Buffers {
     count: usize,
     size: usize,
-    wanted: usize,
     region: Region,
     pages: Pages,
 }
@@ -119,7 +118,7 @@ impl Buffers {
             // SAFETY: the pages are dropped after the region, and no peer may access them.
             match unsafe { Region::new(hca, base.as_ptr().cast(), len.get(), Access::LOCAL_WRITE) }
             {
-                Ok(region) => return Ok(Self { count, size, wanted, region, pages }),
+                Ok(region) => return Ok(Self { count, size, region, pages }),
                 // Large steps leave room for whatever is pinned next.
                 Err(error) if error.status() == Status::NoMemory && count > least => {
                     count = (count / 4).max(least);
@@ -143,14 +142,6 @@ impl Buffers {
     pub fn at(&self, index: usize) -> *mut u8 {
         debug_assert!(index < self.count);
         self.pages.0.as_ptr().cast::<u8>().wrapping_add(index * self.size)
-    }
-
-    /// What to tell the user, once the device is really used, if there are fewer than wanted.
-    pub fn shortage(&self) -> Option<String> {
-        (self.count < self.wanted).then(|| {
-            let [got, wanted] = [self.count, self.wanted].map(|count| (count * self.size) >> 10);
-            format!("has {got} KiB of buffers instead of {wanted}; {}", explain::memlock_remedy())
-        })
     }
 }
 

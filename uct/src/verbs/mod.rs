@@ -4,7 +4,6 @@
 //! A transport is a [`Transport`] value. Its interfaces start from a [`Port`], subscribe to
 //! [`Events`], and make their [`Cq`], [`Qp`] and [`Buffers`]. Every object keeps alive what it was
 //! made from, so they may be dropped in any order, and does nothing when a forked child drops it.
-#![allow(dead_code, unused_imports)]
 
 mod ah;
 mod component;

@@ -1,0 +1,111 @@
+//! What every verbs transport gets from the shared core: devices, their faults, and `fork`.
+#![allow(unsafe_code)]
+
+use nix::{
+    sys::wait::{WaitStatus, waitpid},
+    unistd::{ForkResult, fork},
+};
+use ucs::{Error, Settings, Status};
+use uct::{Access, Caps};
+
+use super::net::Net;
+use crate::harness::{config, set_faults, skip};
+
+cases![
+    an_unusable_device_says_why_and_spares_the_other,
+    a_setting_that_fits_no_table_entry_is_named,
+    a_sparse_gid_table_is_searched_by_content,
+    memory_that_cannot_be_pinned_is_explained,
+    a_forked_child_leaves_the_parent_unharmed,
+];
+
+#[track_caller]
+pub fn assert_says(error: &Error, words: &[&str]) {
+    for word in words {
+        assert!(error.to_string().contains(word), "no `{word}` in: {error}");
+    }
+    assert!(error.remedy().is_some(), "no remedy in: {error}");
+}
+
+fn faults(settings: &[(&str, &str)]) -> Vec<Option<Error>> {
+    let mut all = Settings::default();
+    settings.iter().for_each(|(name, value)| all.set(name, value).unwrap());
+    config().component().devices(&all).unwrap().into_iter().map(|device| device.fault).collect()
+}
+
+fn an_unusable_device_says_why_and_spares_the_other() {
+    let init = if config().profile == Some("ib") { "subnet manager" } else { "INIT" };
+    for (fault, words) in [
+        ("port=down", &["DOWN", ":1"][..]),
+        ("port=init", &[init]),
+        ("open=denied", &["/dev/infiniband/", "--device"]),
+        ("memlock=4k", &["memlock", "ulimit -l", "bytes"]),
+    ] {
+        set_faults(&format!("{fault},device=1"));
+        let [None, Some(error)] = &faults(&[])[..] else { panic!("{fault}: {:?}", faults(&[])) };
+        assert_says(error, words);
+    }
+}
+
+fn a_setting_that_fits_no_table_entry_is_named() {
+    let mut wrong = vec![("IB_GID_INDEX", "250"), ("IB_SL", "16")];
+    if config().is_mock() && config().profile == Some("ib") {
+        wrong.push(("IB_PKEY", "0x1234"));
+    }
+    let device = &config().devices()[0];
+    for setting in wrong {
+        let opened = config().component().open(device, &config().settings(&[setting]));
+        let error = opened.err().expect("the setting is refused");
+        assert_eq!(error.status(), Status::InvalidSetting);
+        assert_says(&error, &[&format!("UCX_{}={}", setting.0, setting.1)]);
+    }
+}
+
+fn a_sparse_gid_table_is_searched_by_content() {
+    if !matches!(config().profile, Some("roce" | "rc-only")) {
+        skip("only RoCE has a choice of GIDs");
+    }
+    let address =
+        |settings| Net::new(Caps::empty(), settings, false)[Net::FIRST].contact.address.clone();
+    let is_ipv4 = |address: Vec<u8>| {
+        address.windows(12).any(|bytes| bytes == b"\0\0\0\0\0\0\0\0\0\0\xff\xff")
+    };
+    set_faults("gids=sparse");
+    assert!(is_ipv4(address(&[])) && !is_ipv4(address(&[("IB_GID_INDEX", "5")])));
+    let (mut net, a, b) = Net::pair(Caps::AM_BCOPY);
+    net.send(a, 0..20);
+    net.expect(b, 0..20);
+}
+
+fn memory_that_cannot_be_pinned_is_explained() {
+    let net = Net::new(Caps::empty(), &[], false);
+    let (md, mut bytes) = (&net[Net::FIRST].md, vec![0_u8; 1 << 20]);
+    set_faults("memlock=64k");
+    // SAFETY: the registration fails, or else the case ends.
+    let error = unsafe { md.register(bytes.as_mut_ptr(), bytes.len(), Access::all()) }.unwrap_err();
+    assert_eq!(error.status(), Status::NoMemory);
+    assert_says(&error, &["1048576 bytes", "memlock"]);
+}
+
+fn a_forked_child_leaves_the_parent_unharmed() {
+    let (mut net, a, b) = Net::pair(Caps::AM_BCOPY);
+    net.send(a, 0..10);
+    // SAFETY: the child uses only rucx and the mock, which both prepare for this.
+    match unsafe { fork() }.unwrap() {
+        ForkResult::Child => {
+            let identity = net[a].contact.identity;
+            assert!(net[a].md.open_iface(&identity).is_err(), "an inherited domain is usable");
+            let (mut own, a, b) = Net::pair(Caps::AM_BCOPY);
+            drop(net);
+            own.send(a, 0..10);
+            own.expect(b, 0..10);
+            // SAFETY: leaves without running the parent's exit handlers.
+            unsafe { libc::_exit(0) }
+        }
+        ForkResult::Parent { child } => {
+            assert_eq!(waitpid(child, None), Ok(WaitStatus::Exited(child, 0)));
+        }
+    }
+    net.send(a, 10..20);
+    net.expect(b, 0..20);
+}
