@@ -9,6 +9,7 @@ use crate::{drive::Job, meter::Measured};
 pub enum Layer {
     Uct,
     Ucp,
+    Direct,
 }
 
 impl Layer {
@@ -16,6 +17,7 @@ impl Layer {
         match self {
             Self::Uct => "transport layer",
             Self::Ucp => "protocol layer",
+            Self::Direct => "direct path",
         }
     }
 
@@ -23,6 +25,7 @@ impl Layer {
     pub fn run(self, job: &Job<'_>) -> Result<Measured> {
         match self {
             Self::Uct => crate::uct::run(job),
+            Self::Direct => crate::direct::run(job),
             Self::Ucp => Err(ucs::Error::new(ucs::Status::Unsupported, "no UCP test is built in")),
         }
     }
@@ -87,7 +90,7 @@ macro_rules! tests {
     };
 }
 
-/// Names, windows and titles are those of `ucx_perftest`.
+/// Names, windows and titles are those of `ucx_perftest`, which lacks the direct path.
 pub const TESTS: &[Test] = tests! {
     am_lat       Uct Am          PingPong 1  "active message latency";
     put_lat      Uct Put         PingPong 1  "put latency";
@@ -115,6 +118,9 @@ pub const TESTS: &[Test] = tests! {
     stream_lat   Ucp Stream      PingPong 1  "stream latency";
     ucp_am_lat   Ucp Am          PingPong 1  "am latency";
     ucp_am_bw    Ucp Am          Flood    32 "am bandwidth / message rate";
+    direct_lat    Direct Am      PingPong 1  "direct send latency";
+    direct_bw     Direct Am      Flood   128 "direct send bandwidth / message rate";
+    direct_put_bw Direct Put     Flood   128 "direct write bandwidth / message rate";
 };
 
 pub fn find(name: &str) -> Option<&'static Test> {

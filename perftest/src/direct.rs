@@ -55,7 +55,8 @@ pub fn run(job: &Job<'_>) -> Result<Measured> {
     let (params, offer) = (job.params, choose(job)?);
     let mut endpoint = Endpoint::open(&offer.device, job.settings)?;
     let (limits, puts) = (endpoint.limits(), params.test.op == Op::Put);
-    let inline = !puts && params.layout.map_or(params.size <= limits.inline, |it| it == Layout::Short);
+    let inline =
+        !puts && params.layout.map_or(params.size <= limits.inline, |it| it == Layout::Short);
     let (kind, limit) = match (puts, inline) {
         (true, _) => ("write", limits.write),
         (false, true) => ("inline send", limits.inline),
@@ -65,7 +66,10 @@ pub fn run(job: &Job<'_>) -> Result<Measured> {
         return Err(usage("the direct path copies only short sends").with_remedy("use -D zcopy"));
     }
     if params.size > limit {
-        return Err(usage(format!("a direct {kind} on {} takes at most {limit} bytes", offer.device)));
+        return Err(usage(format!(
+            "a direct {kind} on {} takes at most {limit} bytes",
+            offer.device
+        )));
     }
 
     let mut places = Vec::new();
@@ -130,8 +134,9 @@ fn choose(job: &Job<'_>) -> Result<Offer> {
     found.ok_or_else(|| {
         let (name, need) = (test.name, if test.op == Op::Put { "write" } else { "msg" });
         let cause = format!("no device that -x, -d and UCX_NET_DEVICES allow can run {name}");
-        Error::new(Status::Unsupported, cause)
-            .with_remedy(format!("it needs an EFA; `rucx info --need {need}` lists the direct offers"))
+        Error::new(Status::Unsupported, cause).with_remedy(format!(
+            "it needs a direct offer in `rucx info --need {need}`, which only an EFA makes"
+        ))
     })
 }
 

@@ -8,6 +8,7 @@ mod args;
 mod buffer;
 mod catalog;
 mod cpu;
+mod direct;
 mod drive;
 mod link;
 mod meet;

@@ -122,7 +122,8 @@ struct Request {
 impl Request {
     #[inline(always)]
     fn fill(&mut self, to: &Destination, data: sys::Sge, flags: u32, id: u64) {
-        (self.sge, self.wr.wr.ud) = (data, to.target);
+        self.wr.wr.ud = to.target;
+        self.sge = data;
         (self.wr.wr_id, self.wr.send_flags) = (id, flags);
         self.wr.sg_list = &raw mut self.sge;
     }
