@@ -26,6 +26,20 @@ fn within(len: usize, limit: usize) -> Result<(), Refused> {
 
 impl RcIface {
     #[inline(never)]
+    fn hold_short(
+        &mut self,
+        ep: EpId,
+        id: u8,
+        header: u64,
+        payload: Span<'_>,
+    ) -> Result<(), Refused> {
+        if self.hold_within_quota(ep, id, header, payload) {
+            return Ok(());
+        }
+        self.stage_short(ep, id, header, payload)
+    }
+
+    #[inline(never)]
     fn stage_short(
         &mut self,
         ep: EpId,
@@ -74,7 +88,7 @@ impl Iface for RcIface {
     ) -> Result<(), Refused> {
         match self.send_within_quota(ep, id, header, payload) {
             Some(result) => result,
-            None => self.stage_short(ep, id, header, payload),
+            None => self.hold_short(ep, id, header, payload),
         }
     }
 

@@ -4,7 +4,7 @@
 use ucs::{Error, Status};
 
 use super::{
-    BATCH, RcIface,
+    RcIface,
     life::{Cause, Phase},
     window::is_reached,
     wire::{CREDIT, Kind},
@@ -13,6 +13,13 @@ use crate::{
     Armed, EpId, Event, Flow, Sink,
     verbs::{failed_completion, sys},
 };
+
+/// Whether `wc` is a successful receive. The two fields are neighbours, and compared as one word.
+#[inline(always)]
+fn is_arrival(wc: &sys::Wc) -> bool {
+    let word = |status: u32, opcode: u32| u64::from(status) | u64::from(opcode) << 32;
+    word(wc.status, wc.opcode) == word(sys::WC_SUCCESS, sys::WC_RECV)
+}
 
 impl RcIface {
     #[inline(always)]
@@ -63,24 +70,42 @@ impl RcIface {
         if self.detour { Armed::Busy } else { armed }
     }
 
-    /// Handles `polled[first..end]`.
-    #[inline(never)]
+    /// Handles `polled[first..end]`, which is not empty.
+    #[inline(always)]
     fn deliver(&mut self, first: usize, end: usize, sink: &mut dyn Sink) -> usize {
+        match self.shared {
+            Some(_) => self.deliver_from::<true>(first, end, sink),
+            None => self.deliver_from::<false>(first, end, sink),
+        }
+    }
+
+    #[inline(never)]
+    fn deliver_from<const SHARED: bool>(
+        &mut self,
+        first: usize,
+        end: usize,
+        sink: &mut dyn Sink,
+    ) -> usize {
         let mut next = first;
         loop {
-            let wc = &self.polled[next % BATCH];
+            // SAFETY: `next` is below `end`, and a poll gives at most as many as there is room for.
+            let wc = unsafe { self.polled.get_unchecked(next) };
             next += 1;
             let immediate = u32::from_le(wc.imm_data);
             // The credit bit puts the index out of bounds.
             let index = (immediate >> 8) as usize;
-            if (wc.status, wc.opcode) == (sys::WC_SUCCESS, sys::WC_RECV)
+            if is_arrival(wc)
                 && let Some(ep) = self.eps.get_mut(index)
                 && ep.accepts == wc.qp_num
             {
-                let spare =
-                    self.shared.as_mut().map_or(&mut ep.receiver.spare, |shared| &mut shared.spare);
-                // SAFETY: a receive on this queue pair came from that list's pool.
-                let data = unsafe { spare.push(wc) };
+                // SAFETY: `SHARED` tells whether there is a shared pool, and a receive on this
+                // queue pair came from the pool chosen here.
+                let data = unsafe {
+                    match SHARED {
+                        true => self.shared.as_mut().unwrap_unchecked().spare.push(wc),
+                        false => ep.receiver.spare.push(wc),
+                    }
+                };
                 let flow = sink.am(EpId(index as u32), immediate as u8, data);
                 ep.receiver.countdown -= 1;
                 if ep.receiver.countdown == 0 {
@@ -100,7 +125,7 @@ impl RcIface {
                 }
             }
         }
-        if let Some(shared) = &mut self.shared {
+        if SHARED && let Some(shared) = &mut self.shared {
             shared.countdown -= (next - first) as isize;
             if shared.countdown <= 0 {
                 self.refill_shared(sink);
@@ -109,7 +134,7 @@ impl RcIface {
         next - first
     }
 
-    #[inline(never)]
+    #[cold]
     fn refill_shared(&mut self, sink: &mut dyn Sink) {
         if let Some(Err(error)) = self.shared.as_mut().map(|shared| shared.refill()) {
             let action = format!("post receives to {}", self.events.port.name);
@@ -117,7 +142,7 @@ impl RcIface {
         }
     }
 
-    #[inline(never)]
+    #[cold]
     fn earn_grant(&mut self, index: usize) {
         let ep = &mut self.eps[index];
         let live = ep.qp.as_ref().filter(|_| matches!(ep.phase, Phase::Live));
@@ -130,7 +155,7 @@ impl RcIface {
     /// Any completion but a message to deliver.
     #[inline(never)]
     fn handle(&mut self, at: usize, sink: &mut dyn Sink) {
-        let wc = self.polled[at % BATCH];
+        let wc = self.polled[at];
         match Kind::of(wc.wr_id) {
             Some((kind, index, sequence))
                 if wc.status == sys::WC_SUCCESS && kind != Kind::Marker =>
@@ -185,8 +210,7 @@ impl RcIface {
         }
         let Some(&index) = self.by_number.get(&wc.qp_num) else { return };
         let (ep, immediate) = (&mut self.eps[index], u32::from_le(wc.imm_data));
-        let is_credit = (wc.status, wc.opcode) == (sys::WC_SUCCESS, sys::WC_RECV)
-            && immediate & !0xff == CREDIT | (index as u32) << 8;
+        let is_credit = is_arrival(wc) && immediate & !0xff == CREDIT | (index as u32) << 8;
         if let (true, Phase::Live, Some(qp)) = (is_credit, &ep.phase, &ep.qp)
             && ep.window.grant(immediate & 0xff)
         {

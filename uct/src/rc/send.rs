@@ -152,15 +152,16 @@ impl Sender {
         (sge(room.as_ptr(), len, 0), room)
     }
 
-    /// Stages the request that the endpoint's window has just admitted.
+    /// Stages the request that the endpoint's window has just admitted, with the first `count`
+    /// of `sges`.
     #[inline(always)]
-    fn stage(
+    fn stage<const N: usize>(
         &mut self,
         index: usize,
         ep: &Endpoint,
         action: Action<'_>,
         flags: u32,
-        sges: &[sys::Sge],
+        (sges, count): ([sys::Sge; N], usize),
     ) {
         let request = self.staged.at(self.count);
         // SAFETY: `count` is below `BATCH`, and nobody else is using the requests.
@@ -168,7 +169,7 @@ impl Sender {
             if self.count > 0 {
                 (*self.staged.at(self.count - 1)).wr.next = request.cast();
             }
-            (&mut (*request).sges)[..sges.len()].copy_from_slice(sges);
+            (&mut (*request).sges)[..N].copy_from_slice(&sges);
             &mut (*request).wr
         };
         self.count += 1;
@@ -212,7 +213,7 @@ impl Sender {
             }
         };
         wr.wr_id = kind.id(index, ep.window.posted());
-        (wr.next, wr.num_sge, wr.send_flags) = (ptr::null_mut(), sges.len() as i32, flags);
+        (wr.next, wr.num_sge, wr.send_flags) = (ptr::null_mut(), count as i32, flags);
     }
 
     /// Posts what is staged.
@@ -274,6 +275,27 @@ impl RcIface {
         Some(Ok(()))
     }
 
+    /// Stages a short message behind a cork, if that needs no bookkeeping but the quota.
+    #[inline(always)]
+    pub(super) fn hold_within_quota(
+        &mut self,
+        id: EpId,
+        am: u8,
+        header: u64,
+        payload: Span<'_>,
+    ) -> bool {
+        let (sender, len) = (&mut self.sender, HEADER + payload.len());
+        let Some(ep) = self.eps.get_mut(id.0 as usize) else { return false };
+        if !sender.corked || len > sender.inline || !ep.window.take_quiet(true) {
+            return false;
+        }
+        let (sge, room) = sender.inline_room(len);
+        room.write(&header.to_le_bytes()).put(payload);
+        sender.stage(id.0 as usize, ep, Action::Message(am), sys::SEND_INLINE, ([sge], 1));
+        self.submit(id);
+        true
+    }
+
     /// Finds room for a request, and returns the endpoint, the sender and the request's flags.
     #[inline(always)]
     fn admit(
@@ -306,6 +328,7 @@ impl RcIface {
     }
 
     /// If the device refuses, the endpoint fails, and with it the operations just accepted.
+    #[inline(never)]
     pub(super) fn post_staged(&mut self, index: usize) {
         if let Some(Err(error)) = self.eps.get(index).map(|ep| self.sender.post(ep)) {
             self.post_failed(index, error);
@@ -337,7 +360,7 @@ impl RcIface {
         } else {
             flags |= sys::SEND_INLINE;
         }
-        sender.stage(id.0 as usize, ep, action, flags, &[sge][..usize::from(len > 0)]);
+        sender.stage(id.0 as usize, ep, action, flags, ([sge], usize::from(len > 0)));
         self.submit(id);
         Ok(())
     }
@@ -365,7 +388,7 @@ impl RcIface {
             count += 1;
         }
         ep.hold(Some(token), buffer, Fetch::Nothing);
-        sender.stage(id.0 as usize, ep, action, flags, &sges[..count]);
+        sender.stage(id.0 as usize, ep, action, flags, (sges, count));
         self.submit(id);
         Ok(Posted::Pending)
     }
@@ -382,7 +405,7 @@ impl RcIface {
         let len = into.as_ref().map_or(size_of::<u64>(), SpanMut::len);
         let (sge, _) = sender.take_buffer(len);
         ep.hold(token, Some(sge.addr), into.map_or(Fetch::Word, Fetch::Bytes));
-        sender.stage(id.0 as usize, ep, action, flags, &[sge][..usize::from(len > 0)]);
+        sender.stage(id.0 as usize, ep, action, flags, ([sge], usize::from(len > 0)));
         self.submit(id);
         Ok(if token.is_some() { Posted::Pending } else { Posted::Done(0) })
     }
@@ -404,7 +427,7 @@ impl RcIface {
     /// Posts an empty signalled request of our own, which the endpoint's window has admitted.
     pub(super) fn send_own(&mut self, index: usize, action: Action<'_>) -> io::Result<()> {
         let ep = &self.eps[index];
-        self.sender.stage(index, ep, action, sys::SEND_SIGNALED, &[]);
+        self.sender.stage(index, ep, action, sys::SEND_SIGNALED, ([], 0));
         self.sender.post(ep)
     }
 }
