@@ -22,6 +22,7 @@ mod posix;
 mod rc;
 mod registry;
 mod socket;
+mod survey;
 mod tcp;
 mod verbs;
 mod worker;
@@ -33,6 +34,7 @@ pub use iface::{EpId, Event, Flow, Identity, Iface, Peer, Sink, Token};
 pub use md::{Component, Device, Md, MdAttr};
 pub use memory::{Access, LocalKey, Memory, Rkey, Window};
 pub use op::{Atomic, AtomicOp, Posted, Refused, Remote, Width};
+pub use survey::{Found, Usage, auxiliary_advice, survey};
 pub use ucs::engine::Armed;
 pub use worker::{IfaceId, Message, Worker};
 
