@@ -1,1 +1,21 @@
-//! Worker addresses, lane selection and the connection state machine of rucx.
+//! How two rucx workers find their lanes and agree on them. Nothing here does I/O or reads a clock.
+//!
+//! A worker publishes an [`Address`]. [`select`] turns two addresses into a [`Plan`] of lanes, with
+//! a reason for every candidate that lost. [`Wireup`] builds that plan through a [`Fabric`], falls
+//! back when a lane fails, and merges crossed connects. [`Parting`] ends an unused connection.
+//!
+//! This crate serves `rucx-ucp`, and its interface is not stable.
+#![forbid(unsafe_code)]
+
+mod address;
+mod codec;
+mod machine;
+mod message;
+mod parting;
+mod select;
+
+pub use address::{Address, IfaceEntry, MAX_IFACES};
+pub use codec::{Kind, MAX_PACKED, PREFIX, Reader, Writer, packed_len};
+pub use machine::{Fabric, Link, PeerKey, Wireup};
+pub use parting::{Parting, PartingStep, PartingWord};
+pub use select::{Failure, Lane, Plan, Rejection, Role, Selection, Site, select};

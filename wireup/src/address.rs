@@ -1,0 +1,118 @@
+//! Worker addresses.
+//!
+//! ```text
+//! prefix | worker u64 | secret [u8; 16] | context u64 | process u32 | host str
+//! then to the end, for each interface:
+//!   index u8 | transport str | device str | flags u8 | caps u32 | MiB/s u32 | address bytes
+//! ```
+
+use std::fmt;
+
+use ucs::Result;
+use uct::{Caps, Identity, Usage};
+
+use crate::{Kind, Reader, Writer};
+
+/// The most interfaces that a worker has. Interface indices lie below this.
+pub const MAX_IFACES: usize = 48;
+
+const CHECKS_KEYS: u8 = 1 << 7;
+
+/// Everything that a peer needs to connect to a worker. Whoever holds it can.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Address {
+    /// Its id, which no later worker has again, and its secret.
+    pub identity: Identity,
+    /// Its context, to which keys belong.
+    pub context: u64,
+    /// Its process id, for messages only.
+    pub process: u32,
+    /// Its host's name.
+    pub host: String,
+    /// Its interfaces.
+    pub ifaces: Vec<IfaceEntry>,
+}
+
+/// One interface in an [`Address`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct IfaceEntry {
+    /// Names it in wireup messages and keys.
+    pub index: u8,
+    /// Its transport.
+    pub transport: String,
+    /// Its device.
+    pub device: String,
+    /// What its worker's settings allow it for.
+    pub usage: Usage,
+    /// Whether its memory domain lets peers reach only what their keys cover.
+    pub checks_keys: bool,
+    /// What it can do.
+    pub caps: Caps,
+    /// Its nominal speed.
+    pub bandwidth_mib_s: u32,
+    /// The transport's own address.
+    pub address: Vec<u8>,
+}
+
+impl Address {
+    /// The interface with that index.
+    pub fn iface(&self, index: u8) -> Option<&IfaceEntry> {
+        self.ifaces.iter().find(|iface| iface.index == index)
+    }
+
+    /// The bytes that users pass around.
+    pub fn pack(&self) -> Vec<u8> {
+        let mut out = Writer::new(Kind::Address);
+        out.u64(self.identity.id).raw(&self.identity.secret);
+        out.u64(self.context).u32(self.process).str(&self.host);
+        for iface in &self.ifaces {
+            out.u8(iface.index).str(&iface.transport).str(&iface.device);
+            out.u8(iface.usage.bits() | if iface.checks_keys { CHECKS_KEYS } else { 0 });
+            out.u32(iface.caps.bits()).u32(iface.bandwidth_mib_s).bytes(&iface.address);
+        }
+        out.finish()
+    }
+
+    /// Reads untrusted bytes.
+    pub fn unpack(packed: &[u8]) -> Result<Self> {
+        let mut bytes = Reader::new(Kind::Address, packed)?;
+        let mut address = Self {
+            identity: Identity { id: bytes.u64()?, secret: bytes.array()? },
+            context: bytes.u64()?,
+            process: bytes.u32()?,
+            host: bytes.str()?,
+            ifaces: Vec::new(),
+        };
+        while !bytes.is_empty() {
+            let (index, transport, device, flags) =
+                (bytes.u8()?, bytes.str()?, bytes.str()?, bytes.u8()?);
+            if usize::from(index) >= MAX_IFACES || address.iface(index).is_some() {
+                return Err(bytes.damaged());
+            }
+            address.ifaces.push(IfaceEntry {
+                index,
+                transport,
+                device,
+                usage: Usage::from_bits_truncate(flags),
+                checks_keys: flags & CHECKS_KEYS != 0,
+                caps: Caps::from_bits_truncate(bytes.u32()?),
+                bandwidth_mib_s: bytes.u32()?,
+                address: bytes.bytes()?.to_vec(),
+            });
+        }
+        Ok(address)
+    }
+}
+
+impl fmt::Display for Address {
+    /// The worker's host and process.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.host, self.process)
+    }
+}
+
+impl fmt::Display for IfaceEntry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.transport, self.device)
+    }
+}

@@ -1,0 +1,527 @@
+//! The connection state machine.
+//!
+//! ```text
+//! caller                                        callee
+//!   connects the first lane
+//!   request (plan, endpoint addresses)  ---->   joins endpoint-to-endpoint lanes
+//!   joins or connects the other lanes   <----   reply (endpoint addresses), or refusal
+//!   probe, on each other lane           ---->
+//!                                       <----   echo, on that lane
+//!   ready, on the main lane             ---->
+//! ```
+//! When a lane fails, the caller closes them all and starts again without it.
+//!
+//! A worker that gets a request gives up its own attempt, unless it has sent its request already
+//! and has the lower id. A request that it does not take stands by until its link closes or the
+//! present connection or attempt ends. That settles crossed connects, and also a peer that has
+//! seen the old connection end before we have.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use ucs::{Error, Result, Status};
+use uct::{Caps, EpId};
+
+use crate::{
+    Address, Failure, IfaceEntry, Lane, Plan,
+    message::{Message, Request},
+};
+
+/// Requests of one peer that may stand by. More means that it is not following the protocol.
+const MAX_STANDBY: usize = 16;
+
+/// A transport endpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Link {
+    /// The index of its interface.
+    pub iface: u8,
+    /// The endpoint there.
+    pub ep: EpId,
+}
+
+/// Names a connection. A worker's connection to itself has two ends, of which one is the mirror.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PeerKey {
+    /// The peer's id.
+    pub worker: u64,
+    /// Whether this is the called end of a connection to oneself.
+    pub mirror: bool,
+}
+
+impl PeerKey {
+    /// The connection that an endpoint to `address` uses.
+    pub fn of(address: &Address) -> Self {
+        Self { worker: address.identity.id, mirror: false }
+    }
+}
+
+/// What the state machine acts through. No method may call it back.
+pub trait Fabric {
+    /// Selects lanes.
+    fn plan(&mut self, peer: &Address, failures: &[Failure]) -> Result<Plan>;
+    /// Starts to connect to an interface.
+    fn connect(&mut self, lane: Lane, peer: &Address) -> Result<Link>;
+    /// Makes an unconnected endpoint, and its address.
+    fn create(&mut self, lane: Lane) -> Result<(Link, Vec<u8>)>;
+    /// Joins such an endpoint to the peer's.
+    fn join(&mut self, link: Link, lane: Lane, peer: &Address, endpoint: &[u8]) -> Result<()>;
+    /// Sends a message, in order with the others on that link.
+    fn send(&mut self, link: Link, message: Vec<u8>);
+    /// Closes a link. Nothing more may be reported for it.
+    fn close(&mut self, link: Link);
+    /// The connection is up, until [`Wireup::end`]. Lanes that carry no messages have no link:
+    /// each side connects those by itself.
+    fn ready(&mut self, key: PeerKey, peer: &Arc<Address>, plan: &Plan, links: &[Option<Link>]);
+    /// No lane is left to a peer that was wanted.
+    fn unreachable(&mut self, key: PeerKey, error: Error);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Step {
+    /// The caller waits for its first lane.
+    Connecting,
+    /// The caller waits for the reply.
+    Requested,
+    /// The caller waits for this many echoes.
+    Probing(usize),
+    /// The callee waits for probes, and then for the caller's word.
+    Replied,
+    /// The callee waits for the caller to hang up.
+    Refused,
+    Ready,
+}
+
+#[derive(Debug)]
+struct Attempt {
+    step: Step,
+    number: u32,
+    plan: Plan,
+    links: Vec<Option<Link>>,
+}
+
+#[derive(Debug)]
+struct Peer {
+    address: Arc<Address>,
+    wanted: bool,
+    attempt: Option<Attempt>,
+    failures: Vec<Failure>,
+    standby: Vec<(Link, Box<Request>)>,
+}
+
+/// How a lane gets its link.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Way {
+    ToIface,
+    ToEndpoint,
+    Unlinked,
+}
+
+fn way(iface: Option<&IfaceEntry>) -> Option<Way> {
+    Some(match iface?.caps {
+        caps if !caps.contains(Caps::AM_BCOPY) => Way::Unlinked,
+        caps if caps.contains(Caps::CONNECT_TO_IFACE) => Way::ToIface,
+        _ => Way::ToEndpoint,
+    })
+}
+
+/// A lane's place in the plan, and why it failed.
+type Fault = (usize, Error);
+
+fn out_of_turn() -> Error {
+    Error::new(Status::Protocol, "the peer sent a wireup message out of turn")
+}
+
+/// All the connections of one worker.
+#[derive(Debug)]
+pub struct Wireup {
+    own: Arc<Address>,
+    peers: BTreeMap<PeerKey, Peer>,
+    owners: BTreeMap<Link, PeerKey>,
+    attempts: u32,
+    ready: usize,
+}
+
+impl Wireup {
+    /// For the worker at `own`.
+    pub fn new(own: Arc<Address>) -> Self {
+        Self { own, peers: BTreeMap::new(), owners: BTreeMap::new(), attempts: 0, ready: 0 }
+    }
+
+    /// Whether some connection is still being made.
+    pub fn is_busy(&self) -> bool {
+        self.peers.len() > self.ready
+    }
+
+    /// The lanes that are in use or being tried.
+    pub fn plan(&self, key: PeerKey) -> Option<&Plan> {
+        Some(&self.peers.get(&key)?.attempt.as_ref()?.plan)
+    }
+
+    /// Asks for a connection. Unless it is up already, `ready` or `unreachable` follows.
+    pub fn want(&mut self, fabric: &mut impl Fabric, address: &Arc<Address>) {
+        let key = PeerKey::of(address);
+        let peer = self.peer(key, address);
+        peer.wanted = true;
+        if peer.attempt.is_none() {
+            self.go_on(fabric, key);
+        }
+    }
+
+    /// Closes a connection, or gives up making it.
+    pub fn end(&mut self, fabric: &mut impl Fabric, key: PeerKey) {
+        if let Some(peer) = self.peers.get_mut(&key) {
+            peer.wanted = false;
+            peer.failures.clear();
+            self.abandon(fabric, key);
+            self.go_on(fabric, key);
+        }
+    }
+
+    /// A link from [`Fabric::connect`] is up.
+    pub fn connected(&mut self, fabric: &mut impl Fabric, link: Link) {
+        let Some((key, attempt, place)) = self.find(link) else { return };
+        match attempt.step {
+            Step::Connecting => {
+                let result = self.request(fabric, key, link);
+                self.settle(fabric, key, result);
+            }
+            Step::Probing(_) => {
+                let attempt = attempt.number;
+                self.probe(fabric, link, attempt, place);
+            }
+            _ => {}
+        }
+    }
+
+    /// A link of a connection that is not ready has failed.
+    pub fn failed(&mut self, fabric: &mut impl Fabric, link: Link, error: Error) {
+        if let Some((key, attempt, place)) = self.find(link) {
+            return match (attempt.step, place) {
+                // Hanging up would make the caller blame the first lane.
+                (Step::Replied, 1..) => self.refuse(fabric, key, (place, error)),
+                (Step::Refused, 1..) => {}
+                _ => self.settle(fabric, key, Err((place, error))),
+            };
+        }
+        if let Some(peer) = self.owners.remove(&link).and_then(|key| self.peers.get_mut(&key)) {
+            peer.standby.retain(|(other, _)| *other != link);
+        }
+        fabric.close(link);
+    }
+
+    /// Data has come on a link. That is as good as the caller's `ready`, which it may overtake.
+    pub fn data(&mut self, fabric: &mut impl Fabric, link: Link) {
+        self.message(fabric, link, &Message::Ready.pack());
+    }
+
+    /// A message from [`Fabric::send`] has come on a link of a connection that is not ready.
+    pub fn message(&mut self, fabric: &mut impl Fabric, link: Link, packed: &[u8]) {
+        let message = match Message::unpack(packed) {
+            Ok(message) => message,
+            Err(error) => return self.failed(fabric, link, error),
+        };
+        let own = self.own.identity.id;
+        let known = self.owners.contains_key(&link);
+        let found = self.find(link).map(|(key, attempt, place)| (key, attempt.step, place));
+        match (message, found) {
+            (Message::Request(request), _) if !known => self.offered(fabric, link, request),
+            (Message::Probe { worker, attempt, lane }, _) => {
+                let key = PeerKey { worker, mirror: worker == own };
+                let slot = (self
+                    .attempt(key)
+                    .filter(|it| it.step == Step::Replied && it.number == attempt))
+                .and_then(|attempt| attempt.links.get_mut(usize::from(lane)))
+                .filter(|slot| if known { **slot == Some(link) } else { slot.is_none() });
+                let Some(slot) = slot else { return self.failed(fabric, link, out_of_turn()) };
+                *slot = Some(link);
+                self.owners.insert(link, key);
+                fabric.send(link, Message::Echo.pack());
+            }
+            (Message::Reply { endpoints }, Some((key, Step::Requested, 0))) => {
+                let result = self.build(fabric, key, &endpoints);
+                self.settle(fabric, key, result);
+            }
+            (
+                Message::Refusal { lane, cause },
+                Some((key, Step::Requested | Step::Probing(_), 0)),
+            ) => {
+                let error = Error::new(Status::Unreachable, format!("at the peer: {cause}"));
+                self.settle(fabric, key, Err((lane.into(), error)));
+            }
+            (Message::Echo, Some((key, Step::Probing(left), 1..))) => {
+                self.probed(fabric, key, left - 1)
+            }
+            (Message::Ready, Some((key, Step::Replied, _))) if self.is_linked(key) => {
+                self.finish(fabric, key)
+            }
+            _ => self.failed(fabric, link, out_of_turn()),
+        }
+    }
+
+    fn peer(&mut self, key: PeerKey, address: &Arc<Address>) -> &mut Peer {
+        self.peers.entry(key).or_insert_with(|| Peer {
+            address: Arc::clone(address),
+            wanted: false,
+            attempt: None,
+            failures: Vec::new(),
+            standby: Vec::new(),
+        })
+    }
+
+    fn attempt(&mut self, key: PeerKey) -> Option<&mut Attempt> {
+        self.peers.get_mut(&key)?.attempt.as_mut()
+    }
+
+    /// The attempt that a link belongs to, and its place there.
+    fn find(&mut self, link: Link) -> Option<(PeerKey, &mut Attempt, usize)> {
+        let key = *self.owners.get(&link)?;
+        let attempt = self.attempt(key)?;
+        let place = attempt.links.iter().position(|it| *it == Some(link))?;
+        Some((key, attempt, place))
+    }
+
+    /// The present attempt's lanes, each with its place and way.
+    fn lanes(&self, key: PeerKey) -> Vec<(usize, Lane, Option<Way>)> {
+        let lanes = self.plan(key).into_iter().flat_map(|plan| &plan.lanes).enumerate();
+        lanes.map(|(place, &lane)| (place, lane, way(self.own.iface(lane.local)))).collect()
+    }
+
+    fn link(&self, key: PeerKey, place: usize) -> Option<Link> {
+        self.peers.get(&key)?.attempt.as_ref()?.links[place]
+    }
+
+    fn is_linked(&self, key: PeerKey) -> bool {
+        let linked =
+            |&(place, _, way)| self.link(key, place).is_some() != (way == Some(Way::Unlinked));
+        self.lanes(key).iter().all(linked)
+    }
+
+    fn adopt(&mut self, key: PeerKey, place: usize, link: Link) {
+        self.owners.insert(link, key);
+        if let Some(attempt) = self.attempt(key) {
+            attempt.links[place] = Some(link);
+        }
+    }
+
+    fn advance(&mut self, key: PeerKey, step: Step) -> u32 {
+        self.attempt(key).map_or(0, |attempt| {
+            attempt.step = step;
+            attempt.number
+        })
+    }
+
+    fn begin(&mut self, key: PeerKey, step: Step, number: u32, plan: Plan) {
+        if let Some(peer) = self.peers.get_mut(&key) {
+            peer.attempt =
+                Some(Attempt { step, number, links: vec![None; plan.lanes.len()], plan });
+        }
+    }
+
+    fn abandon(&mut self, fabric: &mut impl Fabric, key: PeerKey) {
+        if let Some(attempt) = self.peers.get_mut(&key).and_then(|peer| peer.attempt.take()) {
+            self.ready -= usize::from(attempt.step == Step::Ready);
+            for link in attempt.links.into_iter().flatten() {
+                self.owners.remove(&link);
+                fabric.close(link);
+            }
+        }
+    }
+
+    /// On a fault, ends the attempt and goes on to the next.
+    fn settle(&mut self, fabric: &mut impl Fabric, key: PeerKey, result: Result<(), Fault>) {
+        let (Err((place, error)), Some(peer)) = (result, self.peers.get_mut(&key)) else { return };
+        if let Some(Attempt {
+            step: Step::Connecting | Step::Requested | Step::Probing(_),
+            plan,
+            ..
+        }) = &peer.attempt
+        {
+            peer.failures
+                .push(Failure { lane: *plan.lanes.get(place).unwrap_or(&plan.lanes[0]), error });
+        }
+        self.abandon(fabric, key);
+        self.go_on(fabric, key);
+    }
+
+    /// With no attempt under way: takes a waiting request, or calls, or forgets the peer.
+    fn go_on(&mut self, fabric: &mut impl Fabric, key: PeerKey) {
+        while let Some(peer) = self.peers.get_mut(&key) {
+            if let Some((link, request)) = peer.standby.pop() {
+                return self.answer(fabric, key, link, *request);
+            }
+            let plan = match peer.wanted.then(|| fabric.plan(&peer.address, &peer.failures)) {
+                Some(Ok(plan)) => plan,
+                Some(Err(error)) => {
+                    fabric.unreachable(key, error);
+                    break;
+                }
+                None => break,
+            };
+            match fabric.connect(plan.lanes[0], &peer.address) {
+                Ok(link) => {
+                    self.attempts = self.attempts.wrapping_add(1);
+                    self.begin(key, Step::Connecting, self.attempts, plan);
+                    return self.adopt(key, 0, link);
+                }
+                Err(error) => peer.failures.push(Failure { lane: plan.lanes[0], error }),
+            }
+        }
+        self.peers.remove(&key);
+    }
+
+    /// Makes the endpoints of the endpoint-to-endpoint lanes, and returns each lane's address.
+    fn create(&mut self, fabric: &mut impl Fabric, key: PeerKey) -> Result<Vec<Vec<u8>>, Fault> {
+        let mut endpoints = Vec::new();
+        for (place, lane, way) in self.lanes(key) {
+            endpoints.push(Vec::new());
+            if way == Some(Way::ToEndpoint) {
+                let (link, address) = fabric.create(lane).map_err(|error| (place, error))?;
+                self.adopt(key, place, link);
+                endpoints[place] = address;
+            }
+        }
+        Ok(endpoints)
+    }
+
+    fn join(
+        &mut self,
+        fabric: &mut impl Fabric,
+        key: PeerKey,
+        endpoints: &[Vec<u8>],
+    ) -> Result<(), Fault> {
+        for (place, lane, _) in self.lanes(key).into_iter().skip(1) {
+            if let Some(link) = self.link(key, place) {
+                let endpoint = endpoints.get(place).ok_or_else(|| (0, out_of_turn()))?;
+                let joined = fabric.join(link, lane, &self.peers[&key].address, endpoint);
+                joined.map_err(|error| (place, error))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn request(&mut self, fabric: &mut impl Fabric, key: PeerKey, link: Link) -> Result<(), Fault> {
+        let endpoints = self.create(fabric, key)?;
+        let attempt = self.advance(key, Step::Requested);
+        if let Some(plan) = self.plan(key).cloned() {
+            let request = Request { attempt, plan, endpoints, from: Address::clone(&self.own) };
+            fabric.send(link, Message::Request(Box::new(request)).pack());
+        }
+        Ok(())
+    }
+
+    fn offered(&mut self, fabric: &mut impl Fabric, link: Link, request: Box<Request>) {
+        let (own, worker) = (self.own.identity.id, request.from.identity.id);
+        let key = PeerKey { worker, mirror: worker == own };
+        let peer = self.peer(key, &Arc::new(request.from.clone()));
+        if peer.standby.len() == MAX_STANDBY || peer.address.identity != request.from.identity {
+            return fabric.close(link);
+        }
+        let yields = match peer.attempt.as_ref().map(|attempt| attempt.step) {
+            None | Some(Step::Connecting) => true,
+            Some(Step::Requested) => own > worker,
+            Some(_) => false,
+        };
+        peer.standby.push((link, request));
+        self.owners.insert(link, key);
+        if yields {
+            self.abandon(fabric, key);
+            self.go_on(fabric, key);
+        }
+    }
+
+    fn answer(&mut self, fabric: &mut impl Fabric, key: PeerKey, link: Link, request: Request) {
+        let Request { attempt, plan, endpoints: theirs, from } = request;
+        let misfit = plan.lanes.iter().enumerate().position(|(place, lane)| {
+            let (Some(local), Some(remote)) = (self.own.iface(lane.local), from.iface(lane.remote))
+            else {
+                return true;
+            };
+            local.transport != remote.transport
+                || (place == 0
+                    && (lane.local != link.iface || way(Some(local)) != Some(Way::ToIface)))
+                || (place == plan.main() && way(Some(local)) == Some(Way::Unlinked))
+        });
+        if let Some(peer) = self.peers.get_mut(&key) {
+            peer.address = Arc::new(from);
+        }
+        self.begin(key, Step::Replied, attempt, plan);
+        self.adopt(key, 0, link);
+        let built = match misfit {
+            Some(place) => Err((place, Error::new(Status::Protocol, "it has no such interface"))),
+            None => self
+                .create(fabric, key)
+                .and_then(|ours| self.join(fabric, key, &theirs).map(|()| ours)),
+        };
+        match built {
+            Ok(endpoints) => fabric.send(link, Message::Reply { endpoints }.pack()),
+            Err(fault) => self.refuse(fabric, key, fault),
+        }
+    }
+
+    fn refuse(&mut self, fabric: &mut impl Fabric, key: PeerKey, (place, error): Fault) {
+        self.advance(key, Step::Refused);
+        if let Some(first) = self.link(key, 0) {
+            fabric.send(
+                first,
+                Message::Refusal { lane: place as u8, cause: error.to_string() }.pack(),
+            );
+        }
+    }
+
+    /// After the reply, connects and probes every lane but the first.
+    fn build(
+        &mut self,
+        fabric: &mut impl Fabric,
+        key: PeerKey,
+        endpoints: &[Vec<u8>],
+    ) -> Result<(), Fault> {
+        self.join(fabric, key, endpoints)?;
+        let (attempt, mut probes) = (self.advance(key, Step::Probing(0)), 0);
+        for (place, lane, way) in self.lanes(key).into_iter().skip(1) {
+            if let Some(link) = self.link(key, place) {
+                self.probe(fabric, link, attempt, place);
+            } else if way == Some(Way::ToIface) {
+                let link = fabric
+                    .connect(lane, &self.peers[&key].address)
+                    .map_err(|error| (place, error))?;
+                self.adopt(key, place, link);
+            }
+            probes += usize::from(way != Some(Way::Unlinked));
+        }
+        self.probed(fabric, key, probes);
+        Ok(())
+    }
+
+    fn probe(&self, fabric: &mut impl Fabric, link: Link, attempt: u32, place: usize) {
+        fabric.send(
+            link,
+            Message::Probe { worker: self.own.identity.id, attempt, lane: place as u8 }.pack(),
+        );
+    }
+
+    fn probed(&mut self, fabric: &mut impl Fabric, key: PeerKey, left: usize) {
+        self.advance(key, Step::Probing(left.max(1)));
+        let main = self.plan(key).and_then(|plan| self.link(key, plan.main()));
+        if let (0, Some(main)) = (left, main) {
+            fabric.send(main, Message::Ready.pack());
+            self.finish(fabric, key);
+        }
+    }
+
+    fn finish(&mut self, fabric: &mut impl Fabric, key: PeerKey) {
+        self.advance(key, Step::Ready);
+        let Some(Peer { address, attempt: Some(attempt), failures, .. }) = self.peers.get_mut(&key)
+        else {
+            return;
+        };
+        self.ready += 1;
+        let name =
+            |lane: Lane| self.own.iface(lane.local).map(ToString::to_string).unwrap_or_default();
+        if !failures.is_empty() {
+            let causes: Vec<_> =
+                failures.drain(..).map(|it| format!("{} ({})", name(it.lane), it.error)).collect();
+            let main = name(attempt.plan.lanes[attempt.plan.main()]);
+            ucs::log!(Warn, "using {main} to reach {address}, without {}", causes.join(", or "));
+        }
+        fabric.ready(key, address, &attempt.plan, &attempt.links);
+    }
+}
