@@ -1,0 +1,136 @@
+//! A context: the transports and devices that the settings allow, opened once for all workers.
+
+use std::{fmt, sync::Arc};
+
+use ucs::{Clock, Error, Result, Settings, Status};
+use uct::{Component, Md, MdAttr, Usage};
+use wireup::Rejection;
+
+use crate::memory::{Cache, Regions};
+
+/// What a [`Context`] is made from.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Config {
+    /// The settings.
+    pub settings: Settings,
+    /// The transports from which `UCX_TLS` chooses. Add your own here.
+    pub transports: Vec<Arc<dyn Component>>,
+    /// With a simulated clock, workers have no async thread and `progress` does its work too.
+    #[doc(hidden)]
+    pub clock: Clock,
+}
+
+impl Config {
+    /// The built-in transports under `settings`.
+    pub fn new(settings: Settings) -> Self {
+        Self { settings, transports: uct::components(), clock: Clock::default() }
+    }
+
+    /// The built-in transports under the `UCX_*` settings of this process.
+    pub fn from_env() -> Result<Self> {
+        Settings::from_env().map(Self::new)
+    }
+}
+
+/// A transport on a device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Resource {
+    /// The transport, such as `rc_verbs`.
+    pub transport: String,
+    /// The device, such as `mlx5_0:1`.
+    pub device: String,
+}
+
+impl fmt::Display for Resource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.transport, self.device)
+    }
+}
+
+/// An open resource. Its place in the context's list names it to peers.
+pub(crate) struct Domain {
+    pub resource: Resource,
+    pub md: Arc<dyn Md>,
+    pub attr: MdAttr,
+    pub usage: Usage,
+    pub cache: Cache,
+}
+
+pub(crate) struct Shared {
+    pub id: u64,
+    pub settings: Settings,
+    pub clock: Clock,
+    pub domains: Vec<Domain>,
+    /// What is on this host but not in use, and why.
+    pub unused: Vec<Rejection>,
+    pub regions: Regions,
+}
+
+/// Open devices and mapped memory, shared by workers. Clones refer to the same context.
+#[derive(Clone)]
+pub struct Context(pub(crate) Arc<Shared>);
+
+impl Context {
+    /// A context under the `UCX_*` settings of this process.
+    pub fn from_env() -> Result<Self> {
+        Self::new(Config::from_env()?)
+    }
+
+    /// Opens what `config` allows. If that is nothing, the error says why for each device.
+    pub fn new(config: Config) -> Result<Self> {
+        let Config { settings, transports, clock } = config;
+        ucs::log::configure(&settings);
+        let survey = uct::survey(&transports, &settings)?;
+        let (mut domains, mut unused) = (Vec::new(), Vec::new());
+        for found in survey {
+            let opened = found.usage.and_then(|usage| {
+                if domains.len() == wireup::MAX_IFACES {
+                    let cause = format!("only {} resources are used", wireup::MAX_IFACES);
+                    return Err(Error::new(Status::ExceedsLimit, cause)
+                        .with_remedy("choose among them with UCX_NET_DEVICES"));
+                }
+                Ok((usage, found.component.open(&found.device, &settings)?))
+            });
+            let resource =
+                Resource { transport: found.component.name().into(), device: found.device };
+            match opened {
+                Ok((usage, md)) => {
+                    let attr = md.attr();
+                    let cache = Cache::new(settings.rcache_max_size.0);
+                    domains.push(Domain { resource, md, attr, usage, cache });
+                }
+                Err(error) => {
+                    unused.push(Rejection::new(&resource.transport, &resource.device, error))
+                }
+            }
+        }
+        if !domains.iter().any(|domain| domain.usage.contains(Usage::DATA)) {
+            let cause = format!("no transport can be used{}", Rejection::list(&unused));
+            return Err(Error::new(Status::NoDevice, cause));
+        }
+        let (id, regions) = (ucs::random()?, Regions::default());
+        Ok(Self(Arc::new(Shared { id, settings, clock, domains, unused, regions })))
+    }
+
+    /// The settings that it was made with.
+    pub fn settings(&self) -> &Settings {
+        &self.0.settings
+    }
+
+    /// The resources that it has opened.
+    pub fn resources(&self) -> impl Iterator<Item = &Resource> {
+        self.0.domains.iter().map(|domain| &domain.resource)
+    }
+
+    pub(crate) fn clock(&self) -> &Clock {
+        &self.0.clock
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.resources()).finish()
+    }
+}

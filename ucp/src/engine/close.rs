@@ -1,0 +1,272 @@
+//! Closing endpoints, parting with connections that nobody uses, and leaving.
+
+use std::time::Duration;
+
+use ucs::{Error, Result, Status};
+use wireup::{PartingStep, PartingWord};
+
+use super::{
+    Key, State,
+    deadline::{Deadline, Due},
+    endpoint::{Holder, INTRODUCED, closed},
+    flush::{Flush, Purpose},
+    links::{Chore, shut_down},
+    op::{Kind, Op, canceled},
+    receive::Incoming,
+    wire::Note,
+};
+use crate::raw::{Close, Done, EndpointId, Events, Posted, Queued, Ticket};
+
+pub struct Closing {
+    ticket: Ticket,
+    forced: bool,
+    deadline: Option<Deadline>,
+    /// The flush that ends it, once its operations have.
+    flush: Key,
+    pub error: Option<Error>,
+}
+
+impl State {
+    pub fn close(
+        &mut self,
+        id: EndpointId,
+        how: Close,
+        limit: Option<Duration>,
+        ticket: Ticket,
+    ) -> Result<Posted> {
+        let key = id.0;
+        let endpoint =
+            self.endpoints.get_mut(key).filter(|it| it.closing.is_none()).ok_or_else(closed)?;
+        let forced = how == Close::Force || endpoint.failure.is_some();
+        endpoint.route = Key::NONE;
+        endpoint.closing = Some(Box::new(Closing {
+            ticket,
+            forced,
+            deadline: None,
+            flush: Key::NONE,
+            error: None,
+        }));
+        self.drop_stream(key);
+        self.drive_close(key, limit);
+        self.follow_up();
+        self.pace.rouse();
+        Ok(if self.endpoints.get(key).is_some() { Posted::Pending } else { self.take_back(ticket) })
+    }
+
+    fn closing(&mut self, key: Key) -> Option<&mut Closing> {
+        self.endpoints.get_mut(key)?.closing.as_deref_mut()
+    }
+
+    fn drive_close(&mut self, key: Key, limit: Option<Duration>) {
+        if self.endpoints[key].ops == 0 {
+            self.go_on_closing(key);
+        } else if self.closing(key).is_some_and(|closing| closing.forced) {
+            self.recall_all(key);
+        }
+        if self.closing(key).is_some() {
+            let deadline =
+                self.after(limit.unwrap_or(self.context.settings().close_timeout), Due::Close(key));
+            self.closing(key).into_iter().for_each(|closing| closing.deadline = Some(deadline));
+        }
+    }
+
+    /// Cancels what an endpoint has pending. What has begun to leave can only be stopped with the
+    /// whole connection, so that ends too unless other endpoints use it.
+    fn recall_all(&mut self, key: Key) {
+        let (conn, failed) = (self.endpoints[key].conn, self.endpoints[key].failure.is_some());
+        for op in self.ops.keys(|op| op.endpoint == key) {
+            self.recall(op, false);
+        }
+        let alone = |it: &super::conn::Conn| it.channels.values().all(|other| *other == key);
+        if self.endpoints.get(key).is_some() && !failed && self.conns.get(conn).is_some_and(alone) {
+            self.cut(key, canceled());
+        }
+    }
+
+    fn cut(&mut self, key: Key, error: Error) {
+        let kept = self.closing(key).and_then(|closing| closing.error.take());
+        let endpoint = &mut self.endpoints[key];
+        // The close that asked for this does not fail by it.
+        endpoint.failure.get_or_insert_with(|| error.clone());
+        let conn = endpoint.conn;
+        self.closing(key).into_iter().for_each(|closing| closing.error = kept.clone());
+        self.end_conn(conn, &error.context("an endpoint was closed by force"));
+    }
+
+    pub(super) fn close_is_late(&mut self, key: Key, error: Error) {
+        let Some(closing) = self.closing(key) else { return };
+        let error = error.with_remedy("the peer is stopped, or has not received all that was sent");
+        closing.error.get_or_insert_with(|| error.clone());
+        let flush = closing.flush;
+        if std::mem::replace(&mut closing.forced, true) {
+            self.cut(key, error);
+        } else if flush == Key::NONE {
+            self.drive_close(key, None);
+        } else {
+            self.finish_close(key, None);
+        }
+    }
+
+    /// The next step of a close whose endpoint has no operations left.
+    pub(super) fn go_on_closing(&mut self, key: Key) {
+        let endpoint = &self.endpoints[key];
+        let (conn, channel) = (endpoint.conn, endpoint.peer_channel());
+        let known_to_peer = |it: &&super::conn::Conn| {
+            it.is_ready() || (channel & INTRODUCED != 0 && it.peer.is_some())
+        };
+        if endpoint.failure.is_some() || self.conns.get(conn).filter(known_to_peer).is_none() {
+            return self.finish_close(key, None);
+        }
+        self.note(conn, Note::CLOSE, channel, 0);
+        if self.closing(key).is_some_and(|closing| closing.forced) {
+            return self.finish_close(key, None);
+        }
+        let flush = self.enqueue(Op::new(
+            Kind::Flush(Flush::new(Purpose::Close(key))),
+            Ticket::NONE,
+            conn,
+            Key::NONE,
+        ));
+        self.closing(key).into_iter().for_each(|closing| closing.flush = flush);
+    }
+
+    pub(super) fn finish_close(&mut self, key: Key, flushed: Option<Error>) {
+        let Some(closing) = self.endpoints.get_mut(key).and_then(|it| it.closing.take()) else {
+            return;
+        };
+        self.deadlines.cancel(closing.deadline);
+        let error =
+            closing.error.or(flushed.filter(|error| error.status() == Status::RemoteAccess));
+        self.remove_endpoint(key);
+        self.report(Done::new(closing.ticket, error));
+    }
+
+    pub(super) fn on_close(&mut self, conn: Key, channel: u64) {
+        self.note(conn, Note::NOTHING, 0, 0);
+        let Some(key) = self.channel(conn, channel, false) else { return };
+        let endpoint = &self.endpoints[key];
+        let peer = endpoint.peer.as_ref().map(ToString::to_string).unwrap_or_default();
+        let error =
+            Error::new(Status::ConnectionReset, format!("peer {peer} has closed its endpoint"));
+        match endpoint.holder {
+            // An endpoint made from an address leads to the whole worker, which is still there.
+            Holder::User if channel & INTRODUCED == 0 => self.end_stream(key, &error),
+            Holder::Nobody if self.has_unread(key) => self.end_stream(key, &error),
+            _ if endpoint.closing.is_some() => {}
+            _ => {
+                self.fail_endpoint(key, &error, true);
+                for op in self.ops.keys(|op| op.endpoint == key) {
+                    self.recall_for(op, &error);
+                }
+            }
+        }
+    }
+
+    /// Fails an operation unless it has begun to leave, and asks for an offer back.
+    fn recall_for(&mut self, op: Key, error: &Error) {
+        match self.ops.get(op) {
+            Some(Op { started: false, .. }) => self.abort(op, Some(error.clone())),
+            _ => drop(self.recall(op, false)),
+        }
+    }
+
+    fn is_unused(&self, key: Key) -> bool {
+        let conn = &self.conns[key];
+        let to_self =
+            conn.peer.as_ref().is_some_and(|(peer, _)| peer.worker == self.own.identity.id);
+        conn.channels.is_empty()
+            && conn.ops == 0
+            && matches!(conn.incoming, Incoming::Nothing)
+            && !to_self
+    }
+
+    pub(super) fn part_if_unused(&mut self, key: Key) {
+        if self.conns.get(key).is_none_or(|conn| !conn.may_part) || !self.is_unused(key) {
+            return;
+        }
+        let conn = &mut self.conns[key];
+        if conn.peer.is_none() {
+            self.conns.remove(key);
+        } else if conn.is_ready()
+            && let Some(word) = conn.parting.ask()
+        {
+            conn.may_part = false;
+            self.say(key, word);
+        }
+    }
+
+    fn say(&mut self, conn: Key, word: PartingWord) {
+        match word {
+            PartingWord::Ask(number) => self.note(conn, Note::PART, 0, number.into()),
+            PartingWord::Yes(number) => self.note(conn, Note::PART_YES, 0, number.into()),
+            PartingWord::No => self.note(conn, Note::PART_NO, 0, 0),
+        }
+    }
+
+    pub(super) fn on_parting(&mut self, key: Key, word: PartingWord) {
+        let unused = self.is_unused(key);
+        match self.conns[key].parting.hear(word, unused) {
+            PartingStep::Wait => {}
+            PartingStep::Say(answer) => self.say(key, answer),
+            PartingStep::End => {
+                let error =
+                    Error::new(Status::ConnectionReset, "neither side has an endpoint left");
+                self.links.chores.push_back(Chore::End(key, error));
+            }
+        }
+        let conn = &mut self.conns[key];
+        if !conn.parting.is_under_way() && !conn.waiting.is_empty() {
+            self.links.chores.push_back(Chore::Attach(std::mem::take(&mut conn.waiting)));
+        }
+        self.part_if_unused(key);
+    }
+
+    /// One round of leaving in good order. True when nothing is left to wait for.
+    pub fn leave(&mut self) -> bool {
+        self.close_listeners();
+        let own = self.own.identity.id;
+        let owed = self.conns.keys(|conn| {
+            let to_self = conn.peer.as_ref().is_some_and(|(peer, _)| peer.worker == own);
+            !conn.said_goodbye
+                && !conn.peer_left
+                && !to_self
+                && (conn.is_ready() || conn.has_queued())
+        });
+        for conn in owed {
+            self.conns[conn].said_goodbye = true;
+            self.enqueue(Op::new(
+                Kind::Flush(Flush::new(Purpose::Goodbye)),
+                Ticket::NONE,
+                conn,
+                Key::NONE,
+            ));
+        }
+        ucs::engine::Driven::control(self);
+        self.work();
+        let is_goodbye =
+            |op: &Op| matches!(&op.kind, Kind::Flush(flush) if flush.purpose == Purpose::Goodbye);
+        !self.ops.iter().any(|(_, op)| is_goodbye(op) && !op.aborted)
+    }
+
+    /// Ends everything, and returns the completions that are left.
+    pub fn stop(&mut self) -> Events {
+        let error = shut_down();
+        self.close_lobby();
+        for endpoint in self.endpoints.keys(|_| true) {
+            self.endpoints[endpoint].peer = None;
+        }
+        for conn in self.conns.keys(|_| true) {
+            self.end_conn(conn, &error);
+        }
+        self.ports.0.iter_mut().for_each(|port| port.iface = None);
+        self.links.chores.clear();
+        self.links.lost.clear();
+        for op in self.ops.keys(|_| true) {
+            self.abort(op, Some(error.clone()));
+            self.complete(op);
+        }
+        self.cancel_receives(&error);
+        self.events.queue.retain(|event| matches!(event, Queued::Done(_)));
+        std::mem::take(&mut self.events)
+    }
+}

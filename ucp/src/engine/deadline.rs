@@ -1,0 +1,79 @@
+//! Things that must happen by some time.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use ucs::{Error, Interest, Result, Status, Timer, engine::Watched};
+
+use super::{Key, State};
+
+/// The timer's token in the control set, above those of the interfaces.
+pub const TOKEN: u64 = 1 << 8;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Due {
+    /// The endpoint fails unless it is connected.
+    Connect(Key),
+    /// The endpoint's close is forced.
+    Close(Key),
+    /// The flush fails.
+    Flush(Key),
+    /// The socket is served again, or dropped if it has not introduced itself.
+    Lobby(Key),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Deadline(Duration, u64);
+
+pub struct Deadlines {
+    timer: Timer,
+    pending: BTreeMap<Deadline, (Due, Duration)>,
+    count: u64,
+}
+
+impl Deadlines {
+    pub fn new(watched: &Watched) -> Result<Self> {
+        let timer = Timer::new()?;
+        watched.control.add(&timer, Interest::EPOLLIN, TOKEN)?;
+        Ok(Self { timer, pending: BTreeMap::new(), count: 0 })
+    }
+
+    #[inline]
+    pub fn cancel(&mut self, deadline: Option<Deadline>) {
+        if let Some(deadline) = deadline {
+            self.pending.remove(&deadline);
+        }
+    }
+}
+
+impl State {
+    pub(super) fn after(&mut self, limit: Duration, due: Due) -> Deadline {
+        self.deadlines.count += 1;
+        let deadline =
+            Deadline(self.context.clock().now().saturating_add(limit), self.deadlines.count);
+        self.deadlines.pending.insert(deadline, (due, limit));
+        self.deadlines.timer.fire_by(deadline.0);
+        deadline
+    }
+
+    pub(super) fn meet_deadlines(&mut self) {
+        self.deadlines.timer.take();
+        let now = self.context.clock().now();
+        while let Some(first) = self.deadlines.pending.first_entry() {
+            if first.key().0 > now {
+                return self.deadlines.timer.fire_by(first.key().0);
+            }
+            let (due, limit) = first.remove();
+            let late = |what| Error::new(Status::TimedOut, format!("{what} within {limit:?}"));
+            match due {
+                Due::Connect(endpoint) => {
+                    self.give_up_connecting(endpoint, late("no connection came about"))
+                }
+                Due::Close(endpoint) => {
+                    self.close_is_late(endpoint, late("the close did not finish"))
+                }
+                Due::Flush(op) => self.give_up(op, late("the flush did not finish")),
+                Due::Lobby(socket) => self.lobby_is_due(socket),
+            }
+        }
+    }
+}

@@ -1,0 +1,322 @@
+//! Flush and fence.
+//!
+//! A flush takes its turn in the connection's queue, and then asks each path that has anything
+//! outstanding. A fence only marks the connection: the next access that could overtake earlier
+//! ones is preceded by a flush that holds up the queue.
+
+use std::{
+    sync::atomic::{Ordering, fence},
+    time::Duration,
+};
+
+use ucs::{Error, Result, Span};
+use uct::{Caps, Refused};
+
+use super::{
+    Key, State,
+    conn::Conn,
+    deadline::{Deadline, Due},
+    op::{Kind, Op, done_now, token, track},
+    pump::Step,
+    rma::refused,
+    wire::{self, Note},
+};
+use crate::raw::{Done, EndpointId, Posted, Ticket};
+
+/// How an access that is not to mapped memory travels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Path {
+    Emulated,
+    Native,
+}
+
+/// What a connection has outstanding, by path.
+#[derive(Debug, Default)]
+pub struct Unflushed {
+    written: [u64; 2],
+    flushed: [u64; 2],
+    /// Gets and fetching atomics that wait for data.
+    pub reading: [usize; 2],
+    /// Accesses and barriers that have gone through the queue and are not complete.
+    pub queued: usize,
+    pub fenced: bool,
+    /// A refusal that came to a barrier, and that the next flush reports.
+    fault: Option<Error>,
+    /// We have refused a put or atomic of the peer, and its next flush hears of that.
+    pub refused_peer: bool,
+}
+
+impl Unflushed {
+    #[inline(always)]
+    pub fn wrote(&mut self, path: Path) {
+        self.written[path as usize] += 1;
+    }
+
+    #[inline]
+    pub fn has_writes(&self) -> bool {
+        self.written != self.flushed
+    }
+
+    /// An access has completed.
+    pub fn settled(&mut self, reading: Option<Path>) {
+        self.queued -= 1;
+        reading.into_iter().for_each(|path| self.reading[path as usize] -= 1);
+    }
+
+    #[inline]
+    fn is_pending(&self, path: Path) -> bool {
+        let path = path as usize;
+        self.written[path] != self.flushed[path] || self.reading[path] > 0
+    }
+}
+
+impl Conn {
+    #[inline]
+    fn needs_flush(&self) -> bool {
+        !self.detour.difference(super::conn::Detour::BURST).is_empty()
+            || self.rma.queued > 0
+            || self.rma.has_writes()
+            || self.rma.fault.is_some()
+    }
+
+    /// Whether a fence lies between earlier accesses and one on `path`, which is `None` for mapped
+    /// memory and while it is not known.
+    #[inline(always)]
+    pub fn needs_barrier(&mut self, path: Option<Path>) -> bool {
+        let rma = &mut self.rma;
+        rma.fenced = rma.fenced && (rma.queued > 0 || rma.has_writes());
+        rma.fenced
+            && (rma.queued > 0
+                || match path {
+                    Some(Path::Emulated) => rma.is_pending(Path::Native),
+                    Some(Path::Native) => {
+                        rma.is_pending(Path::Emulated)
+                            || !self.rails[0].direct.contains(Caps::RMA_ORDERED)
+                    }
+                    None => true,
+                })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    User,
+    /// One connection's part of that flush of the worker.
+    PartOf(Key),
+    Barrier,
+    /// The end of that endpoint's close, which needs the messages to have arrived too.
+    Close(Key),
+    /// Likewise, for a worker that leaves.
+    Goodbye,
+}
+
+pub struct Flush {
+    pub purpose: Purpose,
+    /// 0 is the goodbye, 1 the emulated path, and then come the rails.
+    stage: usize,
+    covers: [u64; 2],
+    unanswered: bool,
+    deadline: Option<Deadline>,
+}
+
+impl Flush {
+    pub fn new(purpose: Purpose) -> Self {
+        Self { purpose, stage: 0, covers: [0; 2], unanswered: false, deadline: None }
+    }
+}
+
+impl State {
+    #[inline(always)]
+    pub(super) fn touch(&mut self, key: Key) {
+        if !std::mem::replace(&mut self.conns[key].touched, true) {
+            self.touched.push(key);
+            if self.touched.len() > 2 * self.conns.len() {
+                self.prune_touched();
+            }
+        }
+    }
+
+    fn prune_touched(&mut self) {
+        self.touched.retain(|key| {
+            self.conns.get_mut(*key).is_some_and(|conn| {
+                conn.touched = conn.needs_flush();
+                conn.touched
+            })
+        });
+    }
+
+    #[inline]
+    pub fn fence(&mut self) {
+        fence(Ordering::Release);
+        if !self.touched.is_empty() {
+            self.prune_touched();
+            for key in &self.touched {
+                let rma = &mut self.conns[*key].rma;
+                rma.fenced = rma.queued > 0 || rma.has_writes();
+            }
+        }
+    }
+
+    pub(super) fn barrier(&mut self, conn: Key) {
+        let rma = &mut self.conns[conn].rma;
+        (rma.fenced, rma.queued) = (false, rma.queued + 1);
+        self.enqueue(Op::new(
+            Kind::Flush(Flush::new(Purpose::Barrier)),
+            Ticket::NONE,
+            conn,
+            Key::NONE,
+        ));
+    }
+
+    #[inline]
+    pub fn flush(
+        &mut self,
+        endpoint: Option<EndpointId>,
+        limit: Option<Duration>,
+        ticket: Ticket,
+    ) -> Result<Posted> {
+        // Stores to mapped memory have taken effect once other processors can see them.
+        fence(Ordering::SeqCst);
+        let pending = match endpoint {
+            None => !self.touched.is_empty() || self.lost_writes.is_some(),
+            Some(id) if self.endpoints.get(id.0).is_some_and(|it| it.harmless && it.ops == 0) => {
+                false
+            }
+            Some(id) => self.conns[self.route(id)?].needs_flush(),
+        };
+        if pending { self.start_flush(endpoint, limit, ticket) } else { done_now(ticket) }
+    }
+
+    #[inline(never)]
+    fn start_flush(
+        &mut self,
+        endpoint: Option<EndpointId>,
+        limit: Option<Duration>,
+        ticket: Ticket,
+    ) -> Result<Posted> {
+        let flush = |purpose| Kind::Flush(Flush::new(purpose));
+        let key = if let Some(id) = endpoint {
+            self.enqueue(Op::new(flush(Purpose::User), ticket, self.route(id)?, id.0))
+        } else {
+            self.prune_touched();
+            let (waits, error) = (1 + self.touched.len() as u32, self.lost_writes.take());
+            let key = self.add_op(Op {
+                waits,
+                error,
+                ..Op::new(flush(Purpose::User), ticket, Key::NONE, Key::NONE)
+            });
+            for conn in self.touched.clone() {
+                self.enqueue(Op::new(flush(Purpose::PartOf(key)), Ticket::NONE, conn, Key::NONE));
+            }
+            self.release(key);
+            key
+        };
+        self.pump_all(false);
+        if let Some(limit) = limit.filter(|_| self.ops.get(key).is_some()) {
+            let deadline = self.after(limit, Due::Flush(key));
+            if let Kind::Flush(flush) = &mut self.ops[key].kind {
+                flush.deadline = Some(deadline);
+            }
+        }
+        // Earlier completions that wait for the owner must be seen first.
+        if self.events.queue.len() > 1 && ticket != Ticket::NONE {
+            self.pace.rouse();
+            return Ok(Posted::Pending);
+        }
+        self.posted(key, ticket)
+    }
+
+    pub(super) fn step_flush(&mut self, conn_key: Key, key: Key) -> Result<Step, Refused> {
+        let (conn, op) = (&mut self.conns[conn_key], &mut self.ops[key]);
+        let Kind::Flush(flush) = &mut op.kind else { return Err(Refused::Invalid) };
+        let deep = matches!(flush.purpose, Purpose::Close(_) | Purpose::Goodbye);
+        if flush.stage == 0 {
+            if flush.purpose == Purpose::Goodbye {
+                self.ports.send_whole(
+                    conn.main,
+                    wire::NOTE,
+                    &Note::new(Note::GOODBYE, 0, 0),
+                    Span::EMPTY,
+                )?;
+            }
+            (flush.stage, flush.covers) = (1, conn.rma.written);
+        }
+        if flush.stage == 1 {
+            if conn.rma.is_pending(Path::Emulated) {
+                self.ports.send_whole(
+                    conn.main,
+                    wire::NOTE,
+                    &Note::new(Note::FLUSH, key.bits(), 0),
+                    Span::EMPTY,
+                )?;
+                (flush.unanswered, op.waits) = (true, op.waits + 1);
+            }
+            flush.stage = 2;
+        }
+        while let Some(rail) = conn.rails.get(flush.stage - 2) {
+            let talks = self.ports.attr(rail.lane.local).caps.contains(Caps::AM_BCOPY);
+            if let Some(link) = rail.link.filter(|link| {
+                (deep && talks) || (*link == conn.main && conn.rma.is_pending(Path::Native))
+            }) {
+                let (iface, corked) =
+                    (self.ports.iface(link.iface)?, conn.batches && link == conn.main);
+                corked.then(|| iface.uncork(link.ep));
+                let posted = iface.flush(link.ep, token(key));
+                corked.then(|| iface.cork(link.ep));
+                track(&mut op.tokens, posted)?;
+            }
+            flush.stage += 1;
+        }
+        if flush.purpose != Purpose::Barrier {
+            return Ok(Step::Finished);
+        }
+        if !std::mem::replace(&mut op.started, true) {
+            self.release(key);
+        }
+        Ok(if self.ops.get(key).is_some() { Step::Blocks } else { Step::Parked })
+    }
+
+    pub(super) fn on_flushed(&mut self, conn: Key, id: u64, fault: bool) {
+        match self.op_named(conn, id) {
+            Some((
+                key,
+                Op { kind: Kind::Flush(flush @ Flush { unanswered: true, .. }), error, .. },
+            )) => {
+                flush.unanswered = false;
+                *error = error.take().or_else(|| fault.then(refused));
+                self.release(key);
+            }
+            // The flush has timed out, so the next one tells.
+            _ if fault => self.conns[conn].rma.fault = Some(refused()),
+            _ => {}
+        }
+    }
+
+    pub(super) fn finish_flush(&mut self, key: Key, flush: Flush, aborted: bool, done: &mut Done) {
+        self.deadlines.cancel(flush.deadline);
+        if let Some(Conn { rma, .. }) = self.conns.get_mut(key) {
+            if !aborted {
+                rma.flushed = [0, 1].map(|path| rma.flushed[path].max(flush.covers[path]));
+                done.error = done.error.take().or(rma.fault.take());
+            }
+            if flush.purpose == Purpose::Barrier {
+                rma.settled(None);
+                rma.fault = done.error.take();
+                self.schedule(key);
+            }
+        }
+        match flush.purpose {
+            Purpose::Close(endpoint) => self.finish_close(endpoint, done.error.take()),
+            Purpose::PartOf(whole) => {
+                if let Some(op) =
+                    self.ops.get_mut(whole).filter(|op| op.error.is_none() && done.error.is_some())
+                {
+                    op.error = done.error.take();
+                    self.lost_writes = None;
+                }
+                self.release(whole);
+            }
+            Purpose::User | Purpose::Barrier | Purpose::Goodbye => {}
+        }
+    }
+}

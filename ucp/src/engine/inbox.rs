@@ -1,0 +1,105 @@
+//! Where transports deliver: each frame goes to the protocol that it belongs to.
+
+use ucs::Span;
+use uct::{EpId, Event, Flow, Sink};
+use wireup::{Link, PartingWord};
+
+use super::{
+    Key, State,
+    links::Chore,
+    port::Bound,
+    wire::{self, Breach, Note, read},
+};
+
+impl Sink for State {
+    fn am(&mut self, ep: EpId, id: u8, data: Span<'_>) -> Flow {
+        let link = Link { iface: self.pace.delivering, ep };
+        match self.ports.bound(link) {
+            Bound::To(conn) => self.frame(conn, link, id, data),
+            bound => self.unbound_frame(bound, link, id, data),
+        }
+    }
+
+    fn event(&mut self, event: Event) {
+        let link = |ep| Link { iface: self.pace.delivering, ep };
+        match event {
+            Event::Completed(token, result) => self.completed(Key::from_bits(token.0), result),
+            Event::Connected(ep) => self.links.chores.push_back(Chore::Connected(link(ep))),
+            Event::Accepted(ep) => self.bind(link(ep), Bound::Stranger),
+            Event::Failed(ep, error) => self.links.lost.push_back((link(ep), error)),
+            _ => {}
+        }
+    }
+}
+
+impl State {
+    #[cold]
+    fn unbound_frame(&mut self, bound: Bound, link: Link, id: u8, data: Span<'_>) -> Flow {
+        if bound != Bound::Deaf {
+            self.links.chores.push_back(Chore::Frame(link, id, data.to_vec()));
+        }
+        Flow::Enough
+    }
+
+    #[inline(always)]
+    pub(super) fn frame(&mut self, conn: Key, link: Link, id: u8, frame: Span<'_>) -> Flow {
+        let result = match frame.read() {
+            Some((tag, payload)) if id == wire::TAG => self.on_tag(conn, tag, payload),
+            _ => self.other_frame(conn, id, frame),
+        };
+        result.unwrap_or_else(|breach| {
+            self.breach(conn, link, breach);
+            Flow::More
+        })
+    }
+
+    #[inline(never)]
+    fn other_frame(&mut self, conn: Key, id: u8, frame: Span<'_>) -> Result<Flow, Breach> {
+        match id {
+            wire::AM => self.on_am(conn, frame)?,
+            wire::FIRST => return self.on_first(conn, frame),
+            wire::MORE => self.on_more(conn, frame)?,
+            wire::STREAM => return self.on_stream(conn, frame),
+            wire::ASK => self.on_ask(conn, frame)?,
+            wire::DATA => {
+                self.on_data(conn, read(frame)?.0, frame.skip(size_of::<wire::Data>()))?
+            }
+            wire::BULK => self.on_data(conn, read(frame)?.0, frame.skip(wire::BULK_START))?,
+            wire::PUT => self.serve_put(conn, frame)?,
+            wire::GET => self.serve_get(conn, read(frame)?.0)?,
+            wire::ATOMIC => self.serve_atomic(conn, read(frame)?.0)?,
+            wire::NOTE => self.on_note(conn, read(frame)?.0)?,
+            // The caller's last word, overtaken by its data; or the news of a lane that failed late.
+            wire::WIREUP => {}
+            _ => return Err("a frame of no known kind"),
+        }
+        Ok(Flow::More)
+    }
+
+    fn on_note(&mut self, conn: Key, Note { kind, about, value }: Note) -> Result<(), Breach> {
+        match kind {
+            Note::TAKEN => return self.on_taken(conn, about, false),
+            Note::WITHDRAWN => return self.on_taken(conn, about, true),
+            Note::WROTE => return self.on_wrote(conn, about, value),
+            Note::WITHDRAW => self.on_withdraw(conn, about),
+            Note::THROTTLE => self.on_throttle(conn, value != 0),
+            Note::PULL => self.on_pull(conn, about, value),
+            Note::OPEN => self.on_open(conn, about),
+            Note::CLOSE => self.on_close(conn, about),
+            Note::GOODBYE => {
+                self.conns[conn].peer_left = true;
+                self.note(conn, Note::NOTHING, 0, 0);
+            }
+            Note::NOTHING => {}
+            Note::FLUSH => return self.serve_flush(conn, about),
+            Note::FLUSHED => self.on_flushed(conn, about, value != 0),
+            Note::FETCHED => return self.on_fetched(conn, about, Some(value)),
+            Note::REFUSED => return self.on_fetched(conn, about, None),
+            Note::PART => self.on_parting(conn, PartingWord::Ask(value as u32)),
+            Note::PART_YES => self.on_parting(conn, PartingWord::Yes(value as u32)),
+            Note::PART_NO => self.on_parting(conn, PartingWord::No),
+            _ => return Err("a note of no known kind"),
+        }
+        self.check_backlog(conn)
+    }
+}

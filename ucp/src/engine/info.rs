@@ -1,0 +1,115 @@
+//! Answers to queries.
+
+use std::fmt::Write;
+
+use ucs::Result;
+use uct::Medium;
+use wireup::{Address, Role};
+
+use super::{Key, State, conn::Conn, endpoint::closed, protocols::Scheme};
+use crate::{EndpointInfo, EndpointState, LaneInfo, WorkerInfo, raw::EndpointId};
+
+impl State {
+    pub fn address(&self, net_only: bool) -> Vec<u8> {
+        let mut address = Address::clone(&self.own);
+        address
+            .ifaces
+            .retain(|iface| !net_only || self.ports.attr(iface.index).medium > Medium::Memory);
+        address.pack()
+    }
+
+    pub fn info(&self) -> WorkerInfo {
+        let domain = |index: u8| self.context.0.domains[usize::from(index)].resource.clone();
+        WorkerInfo {
+            id: self.own.identity.id,
+            resources: self.own.ifaces.iter().map(|iface| domain(iface.index)).collect(),
+            connections: self.by_peer.keys().filter(|peer| !peer.mirror).count(),
+            unexpected_messages: self.unexpected.len() - self.budget.gone,
+            unexpected_bytes: self.budget.used,
+            retransmits: self
+                .ports
+                .0
+                .iter()
+                .flat_map(|port| &port.iface)
+                .map(|it| it.retransmits())
+                .sum(),
+        }
+    }
+
+    pub fn endpoint_info(&self, id: EndpointId) -> Result<EndpointInfo> {
+        let endpoint = self.endpoints.get(id.0).ok_or_else(closed)?;
+        let conn = self.conns.get(endpoint.conn);
+        let ready = conn.filter(|conn| conn.is_ready());
+        let rejected = endpoint.peer.iter().flat_map(|peer| self.select(peer, &[]).rejected);
+        Ok(EndpointInfo {
+            state: match &endpoint.failure {
+                Some(error) => EndpointState::Failed(error.clone()),
+                None if ready.is_some() => EndpointState::Ready,
+                None => EndpointState::Connecting,
+            },
+            peer: endpoint.peer.as_ref().map(ToString::to_string).unwrap_or_default(),
+            lanes: conn.map(|conn| self.lanes(conn)).unwrap_or_default(),
+            protocols: ready.map(|conn| conn.protocols.ranges()).unwrap_or_default(),
+            rejected: rejected.map(|rejection| rejection.to_string()).collect(),
+            counters: conn.map(|conn| self.counters(conn)).unwrap_or_default(),
+            sockets: endpoint.sockets.as_deref().copied(),
+        })
+    }
+
+    fn counters(&self, conn: &Conn) -> crate::Counters {
+        let mirror = conn
+            .peer
+            .as_ref()
+            .and_then(|(peer, _)| self.by_peer.get(&wireup::PeerKey { mirror: true, ..*peer }));
+        let received = mirror.map_or(conn.counters, |mirror| self.conns[*mirror].counters);
+        crate::Counters {
+            messages_sent: conn.counters.messages_sent,
+            bytes_sent: conn.counters.bytes_sent,
+            ..received
+        }
+    }
+
+    fn lanes(&self, conn: &Conn) -> Vec<LaneInfo> {
+        let Some(plan) = conn.peer.as_ref().and_then(|(peer, _)| self.links.plan(*peer)) else {
+            return Vec::new();
+        };
+        let mut lanes = Vec::new();
+        for (place, lane) in plan.lanes.iter().enumerate() {
+            let crate::Resource { transport, device } =
+                &self.context.0.domains[usize::from(lane.local)].resource;
+            // Copies go through the main lane alone.
+            let idle =
+                conn.is_ready() && place > plan.main() && conn.protocols.scheme == Scheme::Copy;
+            let roles = plan.roles(place).iter().filter(|role| !idle || **role != Role::Rndv);
+            lanes.extend(roles.map(|&role| LaneInfo {
+                role,
+                transport: transport.clone(),
+                device: device.clone(),
+            }));
+        }
+        lanes
+    }
+
+    /// Reports a new connection's lanes and protocols, as `UCX_PROTO_INFO` and the log level ask.
+    pub(super) fn announce(&self, key: Key, plan: &wireup::Plan) {
+        let conn = &self.conns[key];
+        let Some((wireup::PeerKey { mirror: false, .. }, peer)) = &conn.peer else { return };
+        let mut text = format!("connected to {peer} over");
+        for (place, lane) in plan.lanes.iter().enumerate() {
+            let resource = &self.context.0.domains[usize::from(lane.local)].resource;
+            let _infallible = write!(text, " {resource} ({})", plan.roles(place)[0]);
+        }
+        if self.context.settings().proto_info {
+            for range in conn.protocols.ranges() {
+                let _infallible =
+                    write!(text, "\n  from {:>8} bytes: {}", range.from, range.protocol);
+            }
+            let _closed_output = std::io::Write::write_all(
+                &mut std::io::stdout(),
+                format!("rucx: {text}\n").as_bytes(),
+            );
+        } else {
+            ucs::log!(Info, "{text}");
+        }
+    }
+}

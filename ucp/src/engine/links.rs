@@ -1,0 +1,316 @@
+//! Runs wireup on the worker's interfaces, and handles the loss of links.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+};
+
+use ucs::{Error, Result, Span, Status};
+use uct::{Iface, Peer, Refused};
+use wireup::{
+    Address, Fabric, Failure, IfaceEntry, Lane, Link, PeerKey, Plan, Selection, Site, Wireup,
+};
+
+use super::{
+    Key, State,
+    port::{Bound, piece_of},
+    wire::{self, Breach},
+};
+
+/// Polls after which a lane that still delivers is taken to be busy with other peers.
+const MAX_DRAIN: usize = 4096;
+/// Polls in vain after which lanes are empty. A transport need not look everywhere in each one.
+const DRAINED: usize = 100;
+
+/// Work that arose while a transport was delivering, and that needs to call one.
+pub enum Chore {
+    Connected(Link),
+    /// A frame on a link that no connection has yet.
+    Frame(Link, u8, Vec<u8>),
+    /// All the gets of a rendezvous receive have ended.
+    Fetched(Key),
+    End(Key, Error),
+    /// These endpoints need not wait for parting any more.
+    Attach(Vec<Key>),
+}
+
+pub struct Links {
+    /// `None` while it runs.
+    wireup: Option<Wireup>,
+    pub chores: VecDeque<Chore>,
+    pub lost: VecDeque<(Link, Error)>,
+    outbox: VecDeque<(Link, Vec<u8>)>,
+    partial: BTreeMap<Link, Vec<u8>>,
+    /// Links without messages, which wireup knows nothing of, with their connection.
+    pub own: Vec<(Key, Link)>,
+    strangers: usize,
+}
+
+impl Links {
+    pub fn new(own: &Arc<Address>) -> Self {
+        Self {
+            wireup: Some(Wireup::new(Arc::clone(own))),
+            chores: VecDeque::new(),
+            lost: VecDeque::new(),
+            outbox: VecDeque::new(),
+            partial: BTreeMap::new(),
+            own: Vec::new(),
+            strangers: 0,
+        }
+    }
+
+    /// Whether some connection is being made.
+    pub fn is_busy(&self) -> bool {
+        self.strangers > 0
+            || !self.outbox.is_empty()
+            || self.wireup.as_ref().is_none_or(Wireup::is_busy)
+    }
+
+    #[inline]
+    pub fn has_chores(&self) -> bool {
+        !(self.chores.is_empty() && self.lost.is_empty() && self.outbox.is_empty())
+    }
+
+    pub fn plan(&self, peer: PeerKey) -> Option<&Plan> {
+        self.wireup.as_ref()?.plan(peer)
+    }
+}
+
+impl State {
+    pub(super) fn with_wireup(&mut self, run: impl FnOnce(&mut Wireup, &mut Self)) {
+        let mut wireup = self.links.wireup.take().expect("wireup is not re-entered");
+        run(&mut wireup, self);
+        self.links.wireup = Some(wireup);
+        self.pace.survey_soon();
+    }
+
+    pub(super) fn select(&self, peer: &Address, failures: &[Failure]) -> Selection {
+        let name = peer.to_string();
+        let reach = |local: u8, remote: &IfaceEntry| {
+            let iface = self.ports.0[usize::from(local)].iface.as_ref().ok_or_else(shut_down)?;
+            iface.reach(Peer { identity: &peer.identity, address: &remote.address, name: &name })
+        };
+        let (address, settings, unused) = (&*self.own, self.context.settings(), &self.unused[..]);
+        let site = Site {
+            address,
+            settings,
+            unused,
+            attr: &|local| *self.ports.attr(local),
+            reach: &reach,
+        };
+        wireup::select(&site, peer, failures)
+    }
+
+    fn toward<T>(
+        &mut self,
+        lane: Lane,
+        peer: &Address,
+        act: impl FnOnce(&mut dyn Iface, Peer<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let address = peer.iface(lane.remote).map_or(&[][..], |iface| &iface.address);
+        let iface = self.ports.iface(lane.local).map_err(|_| shut_down())?;
+        act(iface, Peer { identity: &peer.identity, address, name: &peer.to_string() })
+    }
+
+    pub(super) fn connect_link(&mut self, lane: Lane, peer: &Address) -> Result<Link> {
+        Ok(Link {
+            iface: lane.local,
+            ep: self.toward(lane, peer, |iface, peer| iface.connect(peer))?,
+        })
+    }
+
+    pub(super) fn bind(&mut self, link: Link, to: Bound) {
+        self.links.strangers += usize::from(to == Bound::Stranger);
+        self.links.strangers -= usize::from(self.ports.bind(link, to) == Bound::Stranger);
+    }
+
+    /// Closes every link of a connection.
+    pub(super) fn close_links(&mut self, conn: Key, peer: PeerKey) {
+        for (_, link) in
+            self.links.own.extract_if(.., |(owner, _)| *owner == conn).collect::<Vec<_>>()
+        {
+            Fabric::close(self, link);
+        }
+        self.with_wireup(|wireup, state| wireup.end(state, peer));
+    }
+
+    /// Stops listening to a peer that has broken the protocol, and has its connection ended.
+    #[cold]
+    pub(super) fn breach(&mut self, conn: Key, link: Link, breach: Breach) {
+        let error =
+            self.loss(conn, link, Error::new(Status::Protocol, format!("it sent {breach}")));
+        self.bind(link, Bound::Deaf);
+        self.links.chores.push_back(Chore::End(conn, error));
+    }
+
+    /// Does the chores, and returns how many there were.
+    #[inline(never)]
+    pub(super) fn do_chores(&mut self) -> usize {
+        let mut count = self.do_plain_chores();
+        while let Some(&(link, _)) = self.links.lost.front() {
+            // The peer's last words may lie in another lane.
+            let is_only_lane = |conn: Key| {
+                let conn = &self.conns[conn];
+                let talks = |rail: &&super::conn::Rail| rail.direct.contains(uct::Caps::AM_BCOPY);
+                conn.main == link && conn.rails[1..].iter().find(talks).is_none()
+            };
+            if !matches!(self.ports.bound(link), Bound::To(conn) if is_only_lane(conn)) {
+                self.pace.draining = true;
+                let mut quiet = 0;
+                let _drained = (0..MAX_DRAIN).find(|_| {
+                    quiet = if self.poll_every_port() + self.do_plain_chores() == 0 {
+                        quiet + 1
+                    } else {
+                        0
+                    };
+                    quiet == DRAINED
+                });
+                self.pace.draining = false;
+            }
+            if let Some((link, error)) = self.links.lost.pop_front_if(|(first, _)| *first == link) {
+                self.lose(link, error);
+            }
+            count += 1 + self.do_plain_chores();
+        }
+        count
+    }
+
+    fn do_plain_chores(&mut self) -> usize {
+        let mut count = 0;
+        while let Some(chore) = self.links.chores.pop_front() {
+            count += 1;
+            match chore {
+                Chore::Connected(link) => self.connected(link),
+                Chore::Frame(link, id, bytes) => self.early_frame(link, id, bytes),
+                Chore::Fetched(op) => self.fetched(op),
+                Chore::End(conn, error) => self.end_conn(conn, &error),
+                Chore::Attach(endpoints) => endpoints.into_iter().for_each(|it| self.attach(it)),
+            }
+        }
+        self.send_outbox();
+        count
+    }
+
+    fn connected(&mut self, link: Link) {
+        if let Bound::To(conn) = self.ports.bound(link) {
+            let rails = self.conns[conn].rails.iter_mut();
+            rails
+                .filter(|rail| rail.lane.local == link.iface)
+                .for_each(|rail| rail.link = Some(link));
+        } else {
+            self.with_wireup(|wireup, state| wireup.connected(state, link));
+        }
+    }
+
+    fn lose(&mut self, link: Link, error: Error) {
+        match self.ports.bound(link) {
+            Bound::To(conn) if self.links.own.contains(&(conn, link)) => {
+                self.give_up_rail(conn, link, &error)
+            }
+            Bound::To(conn) => self.end_conn(conn, &self.loss(conn, link, error)),
+            Bound::Deaf => {}
+            Bound::Not | Bound::Stranger => {
+                self.with_wireup(|wireup, state| wireup.failed(state, link, error))
+            }
+        }
+    }
+
+    /// Stops using a lane without messages. The main lane copies instead.
+    pub(super) fn give_up_rail(&mut self, conn: Key, link: Link, error: &Error) {
+        let domain = &self.context.0.domains[usize::from(link.iface)];
+        if self.conns[conn].protocols.scheme == super::protocols::Scheme::Get {
+            domain.warn_unregistered(error);
+        }
+        let rails = self.conns[conn].rails.iter_mut();
+        rails.filter(|rail| rail.link == Some(link)).for_each(|rail| rail.link = None);
+    }
+
+    fn early_frame(&mut self, link: Link, id: u8, bytes: Vec<u8>) {
+        if id != wire::WIREUP && matches!(self.ports.bound(link), Bound::Not | Bound::Stranger) {
+            self.with_wireup(|wireup, state| wireup.data(state, link));
+        }
+        match self.ports.bound(link) {
+            Bound::To(conn) => drop(self.frame(conn, link, id, Span::from(&bytes[..]))),
+            Bound::Not | Bound::Stranger if id == wire::WIREUP => {
+                let mut message = self.links.partial.remove(&link).unwrap_or_default();
+                message.extend(bytes);
+                let len = message.first_chunk().map(|prefix| wireup::packed_len(*prefix));
+                if len.is_none_or(|len| len.is_ok_and(|len| message.len() < len)) {
+                    self.links.partial.insert(link, message);
+                } else {
+                    self.bind(link, Bound::Not);
+                    self.with_wireup(|wireup, state| wireup.message(state, link, &message));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn send_outbox(&mut self) {
+        let (ports, mut full) = (&mut self.ports, Vec::new());
+        self.links.outbox.retain_mut(|(link, rest)| {
+            while !rest.is_empty() && !full.contains(link) {
+                let fill = |room: ucs::SpanMut<'_>| drop(room.put(rest[..].into()));
+                match ports.send(*link, wire::WIREUP, &(), piece_of(rest.len()), fill) {
+                    Ok(count) => drop(rest.drain(..count)),
+                    Err(Refused::Full) => full.push(*link),
+                    Err(_) => rest.clear(),
+                }
+            }
+            !rest.is_empty()
+        });
+    }
+}
+
+pub fn shut_down() -> Error {
+    Error::new(Status::Canceled, "the worker is being destroyed")
+}
+
+impl Fabric for State {
+    fn plan(&mut self, peer: &Address, failures: &[Failure]) -> Result<Plan> {
+        self.select(peer, failures).plan
+    }
+
+    fn connect(&mut self, lane: Lane, peer: &Address) -> Result<Link> {
+        self.connect_link(lane, peer)
+    }
+
+    fn create(&mut self, lane: Lane) -> Result<(Link, Vec<u8>)> {
+        let (ep, address) = self.ports.iface(lane.local).map_err(|_| shut_down())?.create_ep()?;
+        Ok((Link { iface: lane.local, ep }, address))
+    }
+
+    fn join(&mut self, link: Link, lane: Lane, peer: &Address, endpoint: &[u8]) -> Result<()> {
+        self.toward(lane, peer, |iface, peer| iface.connect_ep(link.ep, peer, endpoint))
+    }
+
+    fn send(&mut self, link: Link, message: Vec<u8>) {
+        self.links.outbox.push_back((link, message));
+        self.send_outbox();
+    }
+
+    fn close(&mut self, link: Link) {
+        if let Ok(iface) = self.ports.iface(link.iface) {
+            iface.close(link.ep);
+        }
+        // The transport may hand out the id again, so nothing may be left that names it.
+        self.bind(link, Bound::Not);
+        let Links { chores, lost, outbox, partial, .. } = &mut self.links;
+        chores.retain(
+            |chore| !matches!(chore, Chore::Connected(it) | Chore::Frame(it, ..) if *it == link),
+        );
+        lost.retain(|(it, _)| *it != link);
+        outbox.retain(|(it, _)| *it != link);
+        partial.remove(&link);
+    }
+
+    fn ready(&mut self, key: PeerKey, peer: &Arc<Address>, plan: &Plan, links: &[Option<Link>]) {
+        self.open_conn(key, peer, plan, links);
+    }
+
+    fn unreachable(&mut self, key: PeerKey, error: Error) {
+        if let Some(&conn) = self.by_peer.get(&key) {
+            self.links.chores.push_front(Chore::End(conn, error));
+        }
+    }
+}

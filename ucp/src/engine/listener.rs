@@ -1,0 +1,375 @@
+//! Client and server. A listener's socket only swaps addresses and the verdict; wireup follows.
+//!
+//! ```text
+//! client: prefix | channel u64 | client id u64 | worker address
+//! server: prefix | its worker address, or nothing for a rejection
+//! ```
+
+use std::{
+    io::{self, ErrorKind},
+    net::SocketAddr,
+    os::fd::AsRawFd,
+    sync::Arc,
+    time::Duration,
+};
+
+use foldhash::HashMap;
+use nix::sys::socket::{MsgFlags, recv};
+use socket2::{Domain, Socket, Type};
+use ucs::{Error, Fd, Interest, Result, Status};
+use wireup::{Address, Kind, PREFIX, Reader, Writer};
+
+use super::{
+    Key, State,
+    deadline::{Deadline, Due},
+    endpoint::INTRODUCED,
+    table::Table,
+    wire::Note,
+};
+use crate::raw::{ConnectRequest, EndpointId, ListenerId, Queued};
+
+/// Tokens in the control set from here on are keys of sockets.
+pub const FIRST_TOKEN: u64 = 1 << 32;
+/// Accepted sockets that have not introduced themselves. Past it, the oldest is dropped.
+const MAX_STRANGERS: usize = 512;
+/// The time that each of them has.
+const STRANGER_TIME: Duration = Duration::from_secs(10);
+/// The pause after `accept` has run out of something.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+enum Part {
+    Listener { warned: bool },
+    Stranger { listener: Key },
+    Client { endpoint: Key, server: SocketAddr, unsent: Vec<u8> },
+}
+
+struct Guest {
+    socket: Fd<Socket>,
+    part: Part,
+    heard: Vec<u8>,
+    deadline: Option<Deadline>,
+}
+
+#[derive(Default)]
+pub struct Lobby {
+    guests: Table<Guest>,
+    strangers: usize,
+    /// Clients that wait for a verdict, by channel.
+    pub dialing: HashMap<u64, Key>,
+}
+
+/// A client that waits for a verdict. Dropping it rejects it.
+#[derive(Debug)]
+pub struct Caller {
+    socket: Option<Fd<Socket>>,
+    address: Arc<Address>,
+    channel: u64,
+    client_id: u64,
+    sockets: (SocketAddr, SocketAddr),
+}
+
+impl Caller {
+    /// Where it calls from.
+    pub fn client_address(&self) -> SocketAddr {
+        self.sockets.1
+    }
+
+    /// The number that it gave when it dialled.
+    pub fn client_id(&self) -> u64 {
+        self.client_id
+    }
+
+    fn tell(&mut self, own: Option<&Address>) -> Result<()> {
+        let Some(socket) = self.socket.take().filter(|socket| !socket.is_inherited()) else {
+            return Ok(());
+        };
+        let mut verdict = Writer::new(Kind::Introduction);
+        verdict.raw(&own.map(Address::pack).unwrap_or_default());
+        // The first write on a socket fits its buffer, or the client has gone.
+        let mut unsent = verdict.finish();
+        let sent = write(&socket, &mut unsent)
+            .and(unsent.is_empty().then_some(()).ok_or(ErrorKind::WriteZero.into()));
+        sent.map_err(|error| {
+            Error::os(format_args!("answer the client at {}", self.sockets.1), error)
+        })
+    }
+}
+
+impl Drop for Caller {
+    fn drop(&mut self) {
+        let _nobody_to_tell = self.tell(None);
+    }
+}
+
+fn write(socket: &Socket, unsent: &mut Vec<u8>) -> io::Result<()> {
+    while !unsent.is_empty() {
+        match socket.send_with_flags(unsent, MsgFlags::MSG_NOSIGNAL.bits()) {
+            Ok(count) => drop(unsent.drain(..count)),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}
+
+impl Guest {
+    /// Reads what has come, and tells whether that is a whole message.
+    fn hear(&mut self) -> Result<bool> {
+        loop {
+            let whole = self
+                .heard
+                .first_chunk()
+                .map_or(Ok(PREFIX), |prefix| wireup::packed_len(*prefix))?;
+            let mut room = vec![0; whole - self.heard.len()];
+            if room.is_empty() {
+                return Ok(true);
+            }
+            match recv(self.socket.as_raw_fd(), &mut room, MsgFlags::empty()) {
+                Ok(0) => {
+                    return Err(Error::new(
+                        Status::ConnectionReset,
+                        "it hung up without a verdict",
+                    ));
+                }
+                Ok(count) => self.heard.extend(&room[..count]),
+                Err(nix::Error::EAGAIN) => return Ok(false),
+                Err(errno) => return Err(Error::os("read from it", errno)),
+            }
+        }
+    }
+
+    fn addresses(&self) -> Option<(SocketAddr, SocketAddr)> {
+        Some((
+            self.socket.local_addr().ok()?.as_socket()?,
+            self.socket.peer_addr().ok()?.as_socket()?,
+        ))
+    }
+}
+
+fn open(address: SocketAddr) -> io::Result<Fd<Socket>> {
+    Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None).map(Fd::new)
+}
+
+impl State {
+    fn admit(&mut self, socket: Fd<Socket>, part: Part) -> Result<Key> {
+        self.lobby.strangers += usize::from(matches!(part, Part::Stranger { .. }));
+        let key =
+            self.lobby.guests.insert(Guest { socket, part, heard: Vec::new(), deadline: None });
+        let interest = Interest::EPOLLIN | Interest::EPOLLOUT | Interest::EPOLLET;
+        let watched =
+            self.watched.control.add(&self.lobby.guests[key].socket, interest, key.bits());
+        watched.map(|()| key).inspect_err(|_| drop(self.dismiss(key)))
+    }
+
+    fn dismiss(&mut self, key: Key) -> Option<Guest> {
+        let guest = self.lobby.guests.remove(key)?;
+        self.watched.control.remove(&guest.socket);
+        self.deadlines.cancel(guest.deadline);
+        self.lobby.strangers -= usize::from(matches!(guest.part, Part::Stranger { .. }));
+        Some(guest)
+    }
+
+    pub fn listen(&mut self, address: SocketAddr) -> Result<(ListenerId, SocketAddr)> {
+        let bind = || -> io::Result<_> {
+            let socket = open(address)?;
+            socket.set_reuse_address(true)?;
+            socket.bind(&address.into())?;
+            socket.listen(i32::MAX)?;
+            let bound = socket.local_addr()?.as_socket().unwrap_or(address);
+            Ok((socket, bound))
+        };
+        let (socket, bound) =
+            bind().map_err(|error| Error::os(format_args!("listen at {address}"), error))?;
+        Ok((ListenerId(self.admit(socket, Part::Listener { warned: false })?), bound))
+    }
+
+    pub fn close_listener(&mut self, id: ListenerId) {
+        self.dismiss(id.0);
+        self.dismiss_all(|part| matches!(part, Part::Stranger { listener } if *listener == id.0));
+    }
+
+    pub(super) fn close_listeners(&mut self) {
+        self.dismiss_all(|part| !matches!(part, Part::Client { .. }));
+    }
+
+    pub(super) fn close_lobby(&mut self) {
+        self.dismiss_all(|_| true);
+    }
+
+    fn dismiss_all(&mut self, pick: impl Fn(&Part) -> bool) {
+        for key in self.lobby.guests.keys(|guest| pick(&guest.part)) {
+            self.dismiss(key);
+        }
+    }
+
+    pub fn dial(
+        &mut self,
+        server: SocketAddr,
+        client_id: u64,
+        limit: Option<Duration>,
+    ) -> Result<EndpointId> {
+        let socket = open(server).map_err(|error| Error::os("open a socket", error))?;
+        let idle = self
+            .context
+            .settings()
+            .keepalive_interval
+            .clamp(Duration::from_secs(1), Duration::from_secs(32767));
+        let _best_effort = socket
+            .set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(idle).with_interval(idle));
+        let started = socket.connect(&server.into());
+        let channel = (ucs::random::<u64>()? | INTRODUCED) & !1;
+        let mut hello = Writer::new(Kind::Introduction);
+        hello.u64(channel).u64(client_id).raw(&self.own.pack());
+        let guest = self
+            .admit(socket, Part::Client { endpoint: Key::NONE, server, unsent: hello.finish() })?;
+        let key = self.unattached_endpoint(channel, limit);
+        self.lobby.dialing.insert(channel, key);
+        if let Part::Client { endpoint, .. } = &mut self.lobby.guests[guest].part {
+            *endpoint = key;
+        }
+        match started {
+            Err(error) if error.raw_os_error() != Some(nix::libc::EINPROGRESS) => {
+                self.judged(guest, Err(Error::os("connect", error)));
+            }
+            _ => self.serve_lobby(guest.bits()),
+        }
+        self.pace.rouse();
+        Ok(EndpointId(key))
+    }
+
+    /// Drops the socket of a client whose endpoint has gone.
+    pub(super) fn hang_up(&mut self, key: Key) {
+        self.dismiss_all(|part| matches!(part, Part::Client { endpoint, .. } if *endpoint == key));
+    }
+
+    pub fn accept(&mut self, mut caller: Caller) -> Result<EndpointId> {
+        self.select(&caller.address, &[]).plan?;
+        caller.tell(Some(&self.own))?;
+        let key = self.unattached_endpoint(caller.channel | INTRODUCED | 1, None);
+        let endpoint = &mut self.endpoints[key];
+        endpoint.sockets = Some(Box::new(caller.sockets));
+        let (conn, channel) = (endpoint.conn, endpoint.peer_channel());
+        self.note(conn, Note::OPEN, channel, 0);
+        self.introduce(key, Arc::clone(&caller.address));
+        Ok(EndpointId(key))
+    }
+
+    pub(super) fn lobby_is_due(&mut self, key: Key) {
+        match self.lobby.guests.get(key).map(|guest| &guest.part) {
+            Some(Part::Listener { .. }) => self.accept_all(key),
+            _ => drop(self.dismiss(key)),
+        }
+    }
+
+    pub(super) fn serve_lobby(&mut self, token: u64) {
+        let key = Key::from_bits(token);
+        let Some(guest) = self.lobby.guests.get_mut(key) else { return };
+        match &mut guest.part {
+            Part::Listener { .. } => self.accept_all(key),
+            Part::Stranger { listener } => {
+                let listener = ListenerId(*listener);
+                match guest.hear() {
+                    Ok(false) => {}
+                    heard => match heard.and(self.dismiss(key).map(caller).transpose()) {
+                        Ok(caller) => self.events.queue.extend(caller.map(|caller| {
+                            Queued::Connect(Box::new(ConnectRequest { listener, caller }))
+                        })),
+                        Err(error) => {
+                            ucs::log!(Debug, "a listener has dropped a stranger: {error}")
+                        }
+                    },
+                }
+            }
+            Part::Client { endpoint, unsent, .. } => {
+                let endpoint = self.endpoints.get_mut(*endpoint);
+                let written =
+                    write(&guest.socket, unsent).map_err(|error| Error::os("connect", error));
+                if let Some(endpoint) = endpoint.filter(|it| it.sockets.is_none()) {
+                    endpoint.sockets = guest.addresses().map(Box::new);
+                }
+                match written.and_then(|()| guest.hear()) {
+                    Ok(false) => {}
+                    heard => {
+                        let verdict = heard.and_then(|_| verdict(&guest.heard));
+                        self.judged(key, verdict);
+                    }
+                }
+            }
+        }
+    }
+
+    fn judged(&mut self, key: Key, verdict: Result<Address>) {
+        let Some(Part::Client { endpoint, server, .. }) = self.dismiss(key).map(|guest| guest.part)
+        else {
+            return;
+        };
+        let Some(channel) = self.endpoints.get(endpoint).map(|it| it.channel) else { return };
+        match (self.lobby.dialing.remove(&channel), verdict) {
+            (None, _) => {}
+            (_, Ok(address)) => self.introduce(endpoint, Arc::new(address)),
+            (_, Err(mut error)) => {
+                if error.status() == Status::Unreachable {
+                    error = error.with_remedy(
+                        "check that the server listens there, and that no firewall is in the way",
+                    );
+                }
+                self.give_up_connecting(endpoint, error.context(format_args!("server {server}")));
+            }
+        }
+    }
+
+    fn accept_all(&mut self, listener: Key) {
+        loop {
+            let Guest { socket, part: Part::Listener { warned }, .. } =
+                &mut self.lobby.guests[listener]
+            else {
+                return;
+            };
+            let socket = match socket.accept4(nix::libc::SOCK_CLOEXEC | nix::libc::SOCK_NONBLOCK) {
+                Ok((socket, _)) => Fd::new(socket),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return,
+                Err(error) if error.kind() == ErrorKind::ConnectionAborted => continue,
+                Err(error) => {
+                    if !std::mem::replace(warned, true) {
+                        ucs::log!(Warn, "clients have to wait: {}", Error::os("accept one", error));
+                    }
+                    let again = Some(self.after(ACCEPT_PAUSE, Due::Lobby(listener)));
+                    return self.deadlines.cancel(std::mem::replace(
+                        &mut self.lobby.guests[listener].deadline,
+                        again,
+                    ));
+                }
+            };
+            if self.lobby.strangers == MAX_STRANGERS {
+                let strangers = self
+                    .lobby
+                    .guests
+                    .iter()
+                    .filter(|(_, it)| matches!(it.part, Part::Stranger { .. }));
+                if let Some((oldest, _)) = strangers.min_by_key(|(_, guest)| guest.deadline) {
+                    self.dismiss(oldest);
+                }
+            }
+            if let Ok(key) = self.admit(socket, Part::Stranger { listener }) {
+                self.lobby.guests[key].deadline = Some(self.after(STRANGER_TIME, Due::Lobby(key)));
+                self.serve_lobby(key.bits());
+            }
+        }
+    }
+}
+
+fn caller(guest: Guest) -> Result<Caller> {
+    let mut hello = Reader::new(Kind::Introduction, &guest.heard)?;
+    let (channel, client_id, address) =
+        (hello.u64()?, hello.u64()?, Arc::new(Address::unpack(hello.rest())?));
+    let sockets =
+        guest.addresses().ok_or_else(|| Error::new(Status::ConnectionReset, "it has hung up"))?;
+    Ok(Caller { socket: Some(guest.socket), address, channel, client_id, sockets })
+}
+
+fn verdict(heard: &[u8]) -> Result<Address> {
+    match Reader::new(Kind::Introduction, heard)?.rest() {
+        [] => Err(Error::new(Status::Rejected, "it has rejected the connection")),
+        address => Address::unpack(address),
+    }
+}

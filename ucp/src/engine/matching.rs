@@ -1,0 +1,302 @@
+//! The two queues of tag matching.
+//!
+//! Both look at their oldest few entries first, which finds nearly every match without hashing.
+//! Only when that fails do they index what they hold, by each mask in use, so that a match costs
+//! amortised constant time at any depth.
+
+use std::collections::{VecDeque, hash_map::Entry};
+
+use foldhash::HashMap;
+
+use crate::raw::Want;
+
+/// Entries that are looked at before an index is used.
+const SCAN: usize = 8;
+/// Masks by which unexpected messages are indexed at one time. MPI uses four; further ones scan.
+const MAX_INDEXES: usize = 6;
+/// Entries for which an empty queue keeps its memory.
+const KEEP: usize = 4096;
+
+#[inline(always)]
+fn takes(want: Want, tag: u64) -> bool {
+    (want.tag ^ tag) & want.mask == 0
+}
+
+/// Receives that wait for a message.
+pub struct PostedQueue<T> {
+    /// Younger than everything in `groups`.
+    recent: VecDeque<(Want, T)>,
+    groups: Vec<Group<T>>,
+    numbered: u64,
+}
+
+/// The receives with one mask, by their masked tag, each with its number in posting order.
+struct Group<T> {
+    mask: u64,
+    buckets: HashMap<u64, VecDeque<(u64, T)>>,
+}
+
+impl<T> Default for PostedQueue<T> {
+    fn default() -> Self {
+        Self { recent: VecDeque::new(), groups: Vec::new(), numbered: 0 }
+    }
+}
+
+impl<T> PostedQueue<T> {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.recent.is_empty() && self.groups.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, want: Want, receive: T) {
+        self.recent.push_back((want, receive));
+    }
+
+    /// Removes the earliest receive that takes `tag`.
+    #[inline(always)]
+    pub fn take(&mut self, tag: u64) -> Option<T> {
+        if self.groups.is_empty() && takes(self.recent.front()?.0, tag) {
+            return self.recent.pop_front().map(|(_, receive)| receive);
+        }
+        self.search(tag)
+    }
+
+    #[inline(never)]
+    fn search(&mut self, tag: u64) -> Option<T> {
+        if let Some(receive) = self.take_indexed(tag) {
+            return Some(receive);
+        }
+        if let Some(place) = self.recent.iter().take(SCAN).position(|(want, _)| takes(*want, tag)) {
+            return self.recent.remove(place).map(|(_, receive)| receive);
+        }
+        if self.recent.len() <= SCAN {
+            return None;
+        }
+        for (Want { tag, mask }, receive) in self.recent.drain(..) {
+            let group =
+                self.groups.iter().position(|group| group.mask == mask).unwrap_or_else(|| {
+                    self.groups.push(Group { mask, buckets: HashMap::default() });
+                    self.groups.len() - 1
+                });
+            self.numbered += 1;
+            let bucket = self.groups[group].buckets.entry(tag & mask);
+            bucket
+                .or_insert_with(|| VecDeque::with_capacity(1))
+                .push_back((self.numbered, receive));
+        }
+        self.recent.shrink_to(KEEP);
+        self.take_indexed(tag)
+    }
+
+    fn take_indexed(&mut self, tag: u64) -> Option<T> {
+        let oldest = |(place, group): (usize, &Group<T>)| {
+            Some((group.buckets.get(&(tag & group.mask))?.front()?.0, place))
+        };
+        let (_, group) = self.groups.iter().enumerate().filter_map(oldest).min()?;
+        self.remove_indexed(group, tag, |_| true)
+    }
+
+    fn remove_indexed(&mut self, group: usize, tag: u64, pick: impl Fn(&T) -> bool) -> Option<T> {
+        let Group { mask, buckets } = &mut self.groups[group];
+        let Entry::Occupied(mut bucket) = buckets.entry(tag & *mask) else { return None };
+        let place = bucket.get().iter().position(|(_, receive)| pick(receive))?;
+        let (_, receive) = bucket.get_mut().remove(place)?;
+        if bucket.get().is_empty() {
+            bucket.remove();
+        }
+        if buckets.is_empty() {
+            self.groups.swap_remove(group);
+        }
+        Some(receive)
+    }
+
+    /// Removes the receive that was posted with `want` and that `pick` accepts.
+    pub fn cancel(&mut self, want: Want, pick: impl Fn(&T) -> bool) -> Option<T> {
+        let group = self.groups.iter().position(|group| group.mask == want.mask);
+        group.and_then(|group| self.remove_indexed(group, want.tag, &pick)).or_else(|| {
+            // Receives are cancelled oldest first or youngest first, so look from both ends.
+            let ends =
+                (0..self.recent.len().div_ceil(2)).flat_map(|n| [n, self.recent.len() - 1 - n]);
+            let place = { ends }.find(|&place| pick(&self.recent[place].1))?;
+            self.recent.remove(place).map(|(_, receive)| receive)
+        })
+    }
+
+    /// Removes every receive.
+    pub fn drain(&mut self) -> Vec<T> {
+        let indexed = self.groups.drain(..).flat_map(|group| group.buckets.into_values().flatten());
+        indexed.map(|(_, receive)| receive).chain(self.recent.drain(..).map(|(_, it)| it)).collect()
+    }
+}
+
+/// Messages that wait for a receive. Removal leaves a hole, until holes are the majority.
+pub struct UnexpectedQueue<T> {
+    entries: Vec<(u64, Option<T>)>,
+    /// Everything before it is a hole, and it is none.
+    head: usize,
+    live: usize,
+    indexes: Vec<Index>,
+}
+
+/// Chains of the entries with equal masked tags. It covers the first `next.len()` entries, and
+/// drops holes as it meets them.
+struct Index {
+    mask: u64,
+    ends: HashMap<u64, (u32, u32)>,
+    next: Vec<u32>,
+}
+
+impl<T> Default for UnexpectedQueue<T> {
+    fn default() -> Self {
+        Self { entries: Vec::new(), head: 0, live: 0, indexes: Vec::new() }
+    }
+}
+
+impl<T> UnexpectedQueue<T> {
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.live
+    }
+
+    #[inline]
+    pub fn push(&mut self, tag: u64, message: T) {
+        self.entries.push((tag, Some(message)));
+        self.live += 1;
+    }
+
+    /// The place of the earliest message that `want` takes. It holds until the next removal.
+    #[inline]
+    pub fn find(&mut self, want: Want) -> Option<usize> {
+        let hit = |(tag, message): &(u64, Option<T>)| takes(want, *tag) && message.is_some();
+        let rest = &self.entries[self.head..];
+        match rest.iter().take(SCAN).position(hit) {
+            Some(place) => Some(self.head + place),
+            None if rest.len() <= SCAN => None,
+            None => self.look_up(want),
+        }
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, want: Want) -> Option<usize> {
+        let Self { entries, indexes, .. } = self;
+        if indexes.len() < MAX_INDEXES && indexes.iter().all(|index| index.mask != want.mask) {
+            indexes.push(Index { mask: want.mask, ends: HashMap::default(), next: Vec::new() });
+        }
+        let Some(Index { mask, ends, next }) = indexes.iter_mut().find(|it| it.mask == want.mask)
+        else {
+            return entries
+                .iter()
+                .position(|(tag, message)| takes(want, *tag) && message.is_some());
+        };
+        for (place, (tag, message)) in entries.iter().enumerate().skip(next.len()) {
+            next.push(0);
+            if message.is_some() {
+                let (_, last) = ends.entry(tag & *mask).or_insert((place as u32, place as u32));
+                next[*last as usize] = place as u32;
+                *last = place as u32;
+            }
+        }
+        let Entry::Occupied(mut chain) = ends.entry(want.tag & *mask) else { return None };
+        let (first, last) = chain.get_mut();
+        while entries[*first as usize].1.is_none() {
+            if first == last {
+                chain.remove();
+                return None;
+            }
+            *first = next[*first as usize];
+        }
+        Some(*first as usize)
+    }
+
+    /// The tag and message at a place from [`find`](Self::find).
+    #[inline]
+    pub fn get(&self, place: usize) -> Option<(u64, &T)> {
+        let (tag, message) = self.entries.get(place)?;
+        Some((*tag, message.as_ref()?))
+    }
+
+    /// Removes them.
+    #[inline]
+    pub fn remove(&mut self, place: usize) -> Option<(u64, T)> {
+        let (tag, message) = self.entries.get_mut(place)?;
+        let found = (*tag, message.take()?);
+        self.live -= 1;
+        if self.live == 0 || (self.entries.len() > 64 && self.live < self.entries.len() / 4) {
+            self.retain(|_| true);
+        }
+        while self.entries.get(self.head).is_some_and(|(_, message)| message.is_none()) {
+            self.head += 1;
+        }
+        Some(found)
+    }
+
+    /// Closes the holes, and drops the messages that `keep` refuses.
+    pub fn retain(&mut self, mut keep: impl FnMut(&T) -> bool) {
+        self.entries.retain(|(_, message)| message.as_ref().is_some_and(&mut keep));
+        self.entries.shrink_to(KEEP.max(2 * self.entries.len()));
+        (self.head, self.live) = (0, self.entries.len());
+        self.indexes.clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[derive(Clone, Debug)]
+    enum Move {
+        Arrive(u64),
+        Post(Want),
+        Cancel(prop::sample::Index),
+    }
+
+    /// Runs of moves, so that both queues get deep; and more masks than there are indexes.
+    fn moves() -> impl Strategy<Value = Vec<Move>> {
+        let mask = prop_oneof![4 => Just(u64::MAX), 2 => Just(0x0f), 1 => Just(0), 3 => 0..64_u64];
+        let want = (0..64_u64, mask).prop_map(|(tag, mask)| Want { tag, mask });
+        let run = prop_oneof![
+            prop::collection::vec((0..64_u64).prop_map(Move::Arrive), 1..120),
+            prop::collection::vec(want.prop_map(Move::Post), 1..120),
+            prop::collection::vec(any::<prop::sample::Index>().prop_map(Move::Cancel), 1..10),
+        ];
+        prop::collection::vec(run, 1..14).prop_map(|runs| runs.concat())
+    }
+
+    proptest! {
+        #[test]
+        fn both_queues_match_as_two_plain_lists_do(moves in moves()) {
+            let (mut posted, mut unexpected) = (PostedQueue::default(), UnexpectedQueue::default());
+            let (mut receives, mut messages) = (Vec::<(Want, usize)>::new(), Vec::<(u64, usize)>::new());
+            for (id, step) in moves.into_iter().enumerate() {
+                match step {
+                    Move::Arrive(tag) => {
+                        let place = receives.iter().position(|(want, _)| tag & want.mask == want.tag & want.mask);
+                        prop_assert_eq!(posted.take(tag), place.map(|place| receives.remove(place).1));
+                        if place.is_none() {
+                            unexpected.push(tag, id);
+                            messages.push((tag, id));
+                        }
+                    }
+                    Move::Post(want) => {
+                        let place = messages.iter().position(|(tag, _)| tag & want.mask == want.tag & want.mask);
+                        let found = unexpected.find(want).and_then(|place| unexpected.remove(place));
+                        prop_assert_eq!(found, place.map(|place| messages.remove(place)));
+                        if place.is_none() {
+                            posted.push(want, id);
+                            receives.push((want, id));
+                        }
+                    }
+                    Move::Cancel(_) if receives.is_empty() => {}
+                    Move::Cancel(which) => {
+                        let (want, id) = receives.remove(which.index(receives.len()));
+                        prop_assert_eq!(posted.cancel(want, |it| *it == id), Some(id));
+                    }
+                }
+                prop_assert_eq!((posted.is_empty(), unexpected.len()), (receives.is_empty(), messages.len()));
+            }
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! The state of one worker, and every protocol that runs on it.
+//!
+//! An operation that cannot finish in its call becomes an `op::Op` in a queue of its
+//! `conn::Conn`, and `pump` moves queues into transports. Transports deliver into `inbox`, which
+//! may change any state but cannot call a transport: it schedules the connection or leaves a
+//! chore, and `progress` sees to both. No user code runs in here.
+//!
+//! | Files | Job |
+//! |---|---|
+//! | `progress`, `port`, `deadline` | Polling, arming, standing in, timers |
+//! | `links`, `conn`, `endpoint`, `close`, `listener` | Connections and their life |
+//! | `wire`, `inbox`, `pump`, `op` | Frames in, frames out, operations in flight |
+//! | `protocols`, `send`, `receive`, `matching`, `rendezvous`, `budget` | Tags and active messages |
+//! | `stream`, `rma`, `serve`, `flush` | Streams and one-sided operations |
+
+mod budget;
+mod close;
+mod conn;
+mod deadline;
+mod endpoint;
+mod flush;
+mod inbox;
+mod info;
+mod links;
+mod listener;
+mod matching;
+mod op;
+mod port;
+mod progress;
+mod protocols;
+mod pump;
+mod receive;
+mod rendezvous;
+mod rma;
+mod send;
+mod serve;
+mod stream;
+mod table;
+mod wire;
+
+use std::{collections::VecDeque, sync::Arc};
+
+use foldhash::HashMap;
+use ucs::{Error, Result, engine::Watched};
+use uct::Identity;
+use wireup::{Address, PeerKey, Rejection};
+
+pub use listener::Caller;
+pub(crate) use table::Key;
+
+use crate::{
+    Context,
+    raw::{Done, Events, Queued, Signal, Ticket},
+};
+use table::Table;
+
+pub(crate) struct State {
+    context: Context,
+    own: Arc<Address>,
+    /// What the context has not opened, and the interfaces that failed to open here.
+    unused: Vec<Rejection>,
+    watched: Watched,
+
+    ports: port::Ports,
+    pace: progress::Pace,
+    deadlines: deadline::Deadlines,
+    links: links::Links,
+    lobby: listener::Lobby,
+
+    conns: Table<conn::Conn>,
+    by_peer: HashMap<PeerKey, Key>,
+    endpoints: Table<endpoint::Endpoint>,
+    ops: Table<op::Op>,
+    /// Connections with something queued, or in a burst.
+    active: Vec<Key>,
+    /// Connections that a flush or fence of the whole worker must look at.
+    touched: Vec<Key>,
+    /// Unflushed writes died with a connection, and no flush of the worker has said so yet.
+    lost_writes: Option<Error>,
+
+    posted: matching::PostedQueue<receive::Receive>,
+    unexpected: matching::UnexpectedQueue<receive::Body>,
+    arrivals: Table<receive::Arrival>,
+    budget: budget::Budget,
+    /// Endpoints with stream bytes to report.
+    readable: VecDeque<Key>,
+
+    /// What waits for the owner.
+    events: Events,
+}
+
+impl State {
+    pub fn new(context: &Context, watched: Watched, signal: Arc<Signal>) -> Result<Self> {
+        let (identity, mut unused) = (Identity::random()?, context.0.unused.clone());
+        let (ports, ifaces) = port::Ports::open(context, &identity, &watched, &mut unused)?;
+        let (process, host) = (std::process::id(), ucs::log::host_name());
+        let own = Arc::new(Address { identity, context: context.0.id, process, host, ifaces });
+        Ok(Self {
+            context: context.clone(),
+            unused,
+            ports,
+            pace: progress::Pace::new(signal),
+            deadlines: deadline::Deadlines::new(&watched)?,
+            links: links::Links::new(&own),
+            lobby: listener::Lobby::default(),
+            conns: Table::default(),
+            by_peer: HashMap::default(),
+            endpoints: Table::default(),
+            ops: Table::default(),
+            active: Vec::new(),
+            touched: Vec::new(),
+            lost_writes: None,
+            posted: matching::PostedQueue::default(),
+            unexpected: matching::UnexpectedQueue::default(),
+            arrivals: Table::default(),
+            budget: budget::Budget::new(context.settings().max_unexpected.0),
+            readable: VecDeque::new(),
+            events: Events::default(),
+            own,
+            watched,
+        })
+    }
+
+    /// Queues a completion for the owner.
+    #[inline(always)]
+    fn report(&mut self, done: Done) {
+        if done.ticket != Ticket::NONE {
+            self.events.queue.push_back(Queued::Done(done));
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! The worker's interfaces, one for each domain of its context that would open.
+
+use std::ops::RangeInclusive;
+
+use ucs::{Error, Interest, Result, Span, SpanMut, Status, engine::Watched};
+use uct::{Identity, Iface, IfaceAttr, Refused, Usage};
+use wireup::{IfaceEntry, Link, Rejection};
+use zerocopy::{Immutable, IntoBytes};
+
+use super::Key;
+use crate::Context;
+
+/// Whom a transport endpoint's frames are for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Bound {
+    /// Wireup.
+    #[default]
+    Not,
+    /// Wireup, which has not yet heard from the peer that opened it.
+    Stranger,
+    To(Key),
+    /// Nobody: its peer has broken the protocol.
+    Deaf,
+}
+
+pub struct Port {
+    /// `None` if it did not open, and while it delivers.
+    pub iface: Option<Box<dyn Iface>>,
+    pub attr: IfaceAttr,
+    /// By endpoint.
+    pub bound: Vec<Bound>,
+    /// Lanes that carry data on it.
+    pub lanes: usize,
+}
+
+pub struct Ports(pub Vec<Port>);
+
+impl Ports {
+    pub fn open(
+        context: &Context,
+        identity: &Identity,
+        watched: &Watched,
+        unused: &mut Vec<Rejection>,
+    ) -> Result<(Self, Vec<IfaceEntry>)> {
+        let (mut ports, mut entries, mut failures) = (Vec::new(), Vec::new(), Vec::new());
+        for (index, domain) in context.0.domains.iter().enumerate() {
+            let opened = domain.md.open_iface(identity).and_then(|iface| {
+                for (set, fd) in
+                    [(&watched.control, iface.control_fd()), (&watched.events, iface.event_fd())]
+                {
+                    fd.map_or(Ok(()), |fd| set.add(fd, Interest::EPOLLIN, index as u64))?;
+                }
+                Ok(iface)
+            });
+            let (transport, device) =
+                (domain.resource.transport.clone(), domain.resource.device.clone());
+            let attr = opened.as_ref().map(|iface| *iface.attr()).unwrap_or_default();
+            match &opened {
+                Ok(iface) => entries.push(IfaceEntry {
+                    index: index as u8,
+                    transport,
+                    device,
+                    usage: domain.usage,
+                    checks_keys: domain.attr.registers && domain.attr.checks_keys,
+                    caps: attr.caps,
+                    bandwidth_mib_s: attr.cost.bandwidth_mib_s,
+                    address: iface.address(),
+                }),
+                Err(error) => {
+                    failures.push((Rejection::new(&transport, &device, error), error.status()))
+                }
+            }
+            ports.push(Port { iface: opened.ok(), attr, bound: Vec::new(), lanes: 0 });
+        }
+        unused.extend(failures.iter().map(|(failure, _)| failure.clone()));
+        if !entries.iter().any(|entry| entry.usage.contains(Usage::DATA)) {
+            let status = failures.first().map_or(Status::NoDevice, |(_, status)| *status);
+            return Err(Error::new(
+                status,
+                format!("no interface opens{}", Rejection::list(&*unused)),
+            ));
+        }
+        for (failure, status) in failures {
+            // A device that lacks what a transport needs is no fault of the host.
+            if status != Status::Unsupported {
+                ucs::log!(Warn, "doing without {failure}");
+            }
+        }
+        Ok((Self(ports), entries))
+    }
+
+    #[inline(always)]
+    pub fn iface(&mut self, index: u8) -> Result<&mut dyn Iface, Refused> {
+        match self.0.get_mut(usize::from(index)) {
+            Some(Port { iface: Some(iface), .. }) => Ok(&mut **iface),
+            _ => Err(Refused::Failed),
+        }
+    }
+
+    #[inline]
+    pub fn attr(&self, index: u8) -> &IfaceAttr {
+        &self.0[usize::from(index)].attr
+    }
+
+    #[inline(always)]
+    pub fn bound(&self, link: Link) -> Bound {
+        self.0[usize::from(link.iface)].bound.get(link.ep.0 as usize).copied().unwrap_or_default()
+    }
+
+    /// Returns whom the link was bound to before.
+    pub fn bind(&mut self, link: Link, to: Bound) -> Bound {
+        let (bound, ep) = (&mut self.0[usize::from(link.iface)].bound, link.ep.0 as usize);
+        bound.resize(bound.len().max(ep + 1), Bound::Not);
+        std::mem::replace(&mut bound[ep], to)
+    }
+
+    /// Sends a frame of `header` and as many bytes within `len` as there is room for, which `fill`
+    /// writes. Returns how many that was.
+    #[inline(always)]
+    pub fn send<H: IntoBytes + Immutable + ?Sized>(
+        &mut self,
+        link: Link,
+        id: u8,
+        header: &H,
+        len: RangeInclusive<usize>,
+        mut fill: impl FnMut(SpanMut<'_>),
+    ) -> Result<usize, Refused> {
+        let header = header.as_bytes();
+        let most =
+            self.attr(link.iface).limits.am_bcopy.min(header.len().saturating_add(*len.end()));
+        let least = header.len() + len.start();
+        let mut pack = |room: SpanMut<'_>| fill(room.put(header.into()));
+        Ok(self.iface(link.iface)?.am_bcopy(link.ep, id, least..=most, &mut pack)? - header.len())
+    }
+
+    /// Sends a frame of `header` and all of `bytes`.
+    #[inline(always)]
+    pub fn send_whole<H: IntoBytes + Immutable + ?Sized>(
+        &mut self,
+        link: Link,
+        id: u8,
+        header: &H,
+        bytes: Span<'_>,
+    ) -> Result<(), Refused> {
+        self.send(link, id, header, bytes.len()..=bytes.len(), |room| drop(room.put(bytes)))
+            .map(drop)
+    }
+
+    /// Like [`send_whole`](Self::send_whole), as a short message if it can be one.
+    #[inline(always)]
+    pub fn send_word(
+        &mut self,
+        link: Link,
+        id: u8,
+        word: u64,
+        bytes: Span<'_>,
+    ) -> Result<(), Refused> {
+        match self.0.get_mut(usize::from(link.iface)) {
+            Some(Port { iface: Some(iface), attr, .. }) if bytes.len() <= attr.limits.am_short => {
+                iface.am_short(link.ep, id, word, bytes)
+            }
+            _ => self.send_long_word(link, id, word, bytes),
+        }
+    }
+
+    #[inline(never)]
+    fn send_long_word(
+        &mut self,
+        link: Link,
+        id: u8,
+        word: u64,
+        bytes: Span<'_>,
+    ) -> Result<(), Refused> {
+        self.send_whole(link, id, &word, bytes)
+    }
+}
+
+/// The lengths to offer for the next piece of `left` bytes: not so few that frames get silly.
+#[inline]
+pub fn piece_of(left: usize) -> RangeInclusive<usize> {
+    left.min(256)..=left
+}

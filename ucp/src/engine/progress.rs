@@ -1,0 +1,261 @@
+//! Driving the interfaces: for the owner, for a sleeper, and as the stand-in.
+
+use std::{sync::Arc, time::Duration};
+
+use smallvec::SmallVec;
+use ucs::{
+    Interest, Ready, Result, Timer,
+    engine::{Armed, Driven},
+    settings::AsyncProgress,
+};
+
+use super::{State, deadline, listener, port::Port};
+use crate::raw::{Events, Signal};
+
+/// Progress calls between two surveys, which poll every interface and choose those that the calls
+/// in between poll. A tick of the async thread, or a wakeup, brings the next one forward.
+const SURVEY_EVERY: u32 = 1024;
+/// The first and the longest sleep where a device raises no events.
+const NAPS: [Duration; 2] = [Duration::from_micros(20), Duration::from_millis(10)];
+
+pub struct Pace {
+    signal: Arc<Signal>,
+    hot: SmallVec<[u8; 8]>,
+    until_survey: u32,
+    surveys: u32,
+    /// The interface that is delivering.
+    pub delivering: u8,
+    /// Every message is wanted now, whether or not a receive is posted.
+    pub draining: bool,
+    /// A connection got something to send since the queues were last pumped.
+    pub to_pump: bool,
+    /// The owner may be asleep on its descriptor.
+    pub armed: bool,
+    nap: Option<(Timer, Duration)>,
+}
+
+impl Pace {
+    pub fn new(signal: Arc<Signal>) -> Self {
+        Self {
+            signal,
+            hot: SmallVec::new(),
+            until_survey: 0,
+            surveys: 0,
+            delivering: 0,
+            draining: false,
+            to_pump: false,
+            armed: false,
+            nap: None,
+        }
+    }
+
+    #[inline]
+    pub fn survey_soon(&mut self) {
+        self.until_survey = 0;
+    }
+
+    /// Wakes the owner if it sleeps: something has changed that its arming did not cover.
+    #[inline]
+    pub fn rouse(&mut self) {
+        if self.armed {
+            self.armed = false;
+            self.signal.signal();
+        }
+    }
+}
+
+impl State {
+    #[inline]
+    pub fn progress(&mut self, ticked: bool, events: &mut Events) -> usize {
+        let mut count = 0;
+        if !self.active.is_empty() {
+            count += self.pump_all(true);
+        }
+        if ticked || self.pace.until_survey == 0 {
+            count += self.survey();
+        } else {
+            self.pace.until_survey -= 1;
+            let mut next = 0;
+            while let Some(&port) = self.pace.hot.get(next) {
+                count += self.poll(port);
+                next += 1;
+            }
+        }
+        if self.pace.to_pump || self.links.has_chores() {
+            count += self.follow_up();
+        }
+        if !self.events.is_empty() {
+            count += 1;
+            if events.is_empty() {
+                events.recycle();
+                std::mem::swap(events, &mut self.events);
+                self.release_queued_messages();
+            }
+        }
+        count
+    }
+
+    /// Does what deliveries have left to do.
+    #[inline(never)]
+    pub(super) fn follow_up(&mut self) -> usize {
+        let mut count = 0;
+        loop {
+            if self.links.has_chores() {
+                count += self.do_chores();
+            }
+            if !self.pace.to_pump {
+                return count;
+            }
+            count += self.pump_all(false);
+        }
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, port: u8) -> usize {
+        let Some(mut iface) = self.ports.0[usize::from(port)].iface.take() else { return 0 };
+        self.pace.delivering = port;
+        let count = iface.progress(self);
+        let port = &mut self.ports.0[usize::from(port)];
+        // The slot is empty, so there is nothing to drop.
+        std::mem::forget(port.iface.replace(iface));
+        count
+    }
+
+    pub(super) fn poll_every_port(&mut self) -> usize {
+        (0..self.ports.0.len() as u8).map(|port| self.poll(port)).sum()
+    }
+
+    pub(super) fn control_port(&mut self, port: u8) {
+        if let Some(mut iface) = self.ports.0[usize::from(port)].iface.take() {
+            self.pace.delivering = port;
+            iface.control(self);
+            self.ports.0[usize::from(port)].iface = Some(iface);
+        }
+    }
+
+    #[inline(never)]
+    fn survey(&mut self) -> usize {
+        // Progress by one thread may take the events that another sleeps for.
+        let woke = self.pace.armed;
+        self.pace.armed = false;
+        self.pace.surveys = self.pace.surveys.wrapping_add(1);
+        let (busy, simulated) = (self.links.is_busy(), self.context.clock().is_simulated());
+        // With every core spinning, the async thread may have to wait for one.
+        if busy || simulated || (!woke && self.pace.surveys.is_multiple_of(8)) {
+            self.serve_control();
+        }
+        let count = self.poll_every_port();
+        if count > 0
+            && let Some((_, nap)) = &mut self.pace.nap
+        {
+            *nap = NAPS[0];
+        }
+        let in_use = self.ports.0.iter().enumerate().filter(|(_, port)| port.lanes > 0);
+        self.pace.hot = in_use.map(|(index, _)| index as u8).collect();
+        self.pace.until_survey = match (simulated, busy) {
+            (true, _) => 0,
+            (_, true) => 16,
+            _ => SURVEY_EVERY,
+        };
+        count
+    }
+
+    fn serve_control(&mut self) {
+        if self.context.clock().is_simulated() {
+            (0..self.ports.0.len() as u8).for_each(|port| self.control_port(port));
+            return self.meet_deadlines();
+        }
+        let (set, mut room) = (Arc::clone(&self.watched.control), [Ready::empty(); 64]);
+        loop {
+            let ready = set.ready(&mut room);
+            for token in ready.iter().map(Ready::data) {
+                match token {
+                    deadline::TOKEN => self.meet_deadlines(),
+                    listener::FIRST_TOKEN.. => self.serve_lobby(token),
+                    port => self.control_port(port as u8),
+                }
+            }
+            if ready.len() < 64 {
+                return;
+            }
+        }
+    }
+
+    fn arm_ports(&mut self, exact: bool, pick: impl Fn(&Port) -> bool) -> Armed {
+        let ifaces = self
+            .ports
+            .0
+            .iter_mut()
+            .filter(|port| pick(port))
+            .filter_map(|port| port.iface.as_mut());
+        ifaces.map(|iface| iface.arm(exact)).max().unwrap_or(Armed::Yes)
+    }
+
+    pub fn arm(&mut self) -> Result<bool> {
+        self.pace.survey_soon();
+        if self.pace.signal.take()
+            || self.pump_all(true) + self.follow_up() > 0
+            || !self.events.is_empty()
+        {
+            return Ok(false);
+        }
+        let armed = self.arm_ports(true, |_| true);
+        if let Some((timer, _)) = &mut self.pace.nap {
+            timer.take();
+        }
+        if armed == Armed::Poll {
+            if self.pace.nap.is_none() {
+                let timer = Timer::new()?;
+                self.watched.events.add(&timer, Interest::EPOLLIN, 0)?;
+                self.pace.nap = Some((timer, NAPS[0]));
+            }
+            if let Some((timer, nap)) = &mut self.pace.nap {
+                timer.fire_by(self.context.clock().now() + *nap);
+                *nap = (*nap * 2).min(NAPS[1]);
+            }
+        }
+        self.pace.armed = armed != Armed::Busy;
+        Ok(self.pace.armed)
+    }
+
+    /// Arms for a sleep with a limit, whatever events wait for the owner.
+    pub fn arm_quietly(&mut self) -> bool {
+        self.pace.signal.take();
+        self.pace.nap = None;
+        self.arm_ports(false, |_| true) != Armed::Busy
+    }
+
+    /// Moves data with nobody to take the events.
+    pub(super) fn work(&mut self) -> usize {
+        self.pace.draining = true;
+        let count = self.pump_all(true) + self.poll_every_port();
+        self.pace.draining = false;
+        count + self.follow_up()
+    }
+}
+
+impl Driven for State {
+    fn control(&mut self) {
+        self.serve_control();
+        self.follow_up();
+        self.pace.survey_soon();
+        self.pace.rouse();
+    }
+
+    fn stand_in(&mut self) -> Armed {
+        if self.context.settings().async_progress == AsyncProgress::Wireup && !self.links.is_busy()
+        {
+            // Held sends must still leave, and a caller may knock at any unused interface.
+            let unused: Vec<_> =
+                (0..self.ports.0.len()).filter(|&port| self.ports.0[port].lanes == 0).collect();
+            let polled: usize = unused.iter().map(|&port| self.poll(port as u8)).sum();
+            if self.pump_all(true) + polled + self.follow_up() == 0 {
+                return self.arm_ports(self.pace.armed, |port| port.lanes == 0);
+            }
+        } else if self.work() == 0 {
+            return self.arm_ports(self.pace.armed, |_| true);
+        }
+        self.pace.rouse();
+        Armed::Busy
+    }
+}

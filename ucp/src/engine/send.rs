@@ -1,0 +1,292 @@
+//! Sending tagged and active messages: at once, or step by step from the queue.
+
+use ucs::{Error, Result, Span, SpanMut, Status};
+use uct::{Access, LocalKey, Refused};
+use zerocopy::IntoBytes;
+
+use super::{
+    Key, State,
+    budget::TINY,
+    conn::{Conn, Detour},
+    op::{Kind, Op, canceled, done_now, token, track},
+    port::{Ports, piece_of},
+    protocols::Scheme,
+    pump::Step,
+    wire::{self, Breach, Envelope},
+};
+use crate::raw::{AmSend, EndpointId, MAX_AM_HEADER, Posted, Source, Ticket};
+
+pub struct Send {
+    envelope: Envelope,
+    header: Box<[u8]>,
+    pub source: Source,
+    /// Bytes of the body that have left.
+    sent: usize,
+    rendezvous: Option<bool>,
+    sync: bool,
+    /// The receiver's answer is outstanding.
+    pub unanswered: bool,
+    exposure: Option<Box<[u8]>>,
+}
+
+impl Send {
+    #[inline(always)]
+    fn new(envelope: Envelope, source: Source) -> Self {
+        let envelope = Envelope { len: source.len() as u64, ..envelope };
+        let header = Box::default();
+        Self {
+            envelope,
+            header,
+            source,
+            sent: 0,
+            rendezvous: None,
+            sync: false,
+            unanswered: false,
+            exposure: None,
+        }
+    }
+
+    /// Whether the whole offer has left, and nothing has come back.
+    pub fn is_offered(&self) -> bool {
+        self.unanswered && self.envelope.is(Envelope::OFFER) && self.sent == self.header.len()
+    }
+
+    /// Fills `room` with the body from where it has got to.
+    #[inline]
+    fn fill(&mut self, room: SpanMut<'_>) {
+        let room = room.put(Span::from(&self.header[..]).skip(self.sent));
+        self.source.read(self.sent.saturating_sub(self.header.len()), room);
+    }
+}
+
+/// Sends a whole active message that needs no envelope.
+#[inline(always)]
+fn send_am(
+    ports: &mut Ports,
+    conn: &Conn,
+    id: u16,
+    header: Span<'_>,
+    data: Span<'_>,
+) -> Result<(), Refused> {
+    let word = u64::from(id) | (header.len() as u64) << 16;
+    if header.is_empty() {
+        return ports.send_word(conn.main, wire::AM, word, data);
+    }
+    let len = header.len() + data.len();
+    ports
+        .send(conn.main, wire::AM, &word, len..=len, |room| drop(room.put(header).put(data)))
+        .map(drop)
+}
+
+impl State {
+    /// Runs `send` if nothing stands between the endpoint and its lane, and `len` fits one frame.
+    #[inline(always)]
+    pub(super) fn send_quick(
+        &mut self,
+        endpoint: EndpointId,
+        len: usize,
+        send: impl FnOnce(&mut Ports, &mut Conn) -> Result<(), Refused>,
+    ) -> bool {
+        let Some(key) = self.endpoints.get(endpoint.0).map(|endpoint| endpoint.route) else {
+            return false;
+        };
+        let Some(conn) = self.conns.get_mut(key) else { return false };
+        if !conn.detour.is_empty()
+            || len >= conn.single_below
+            || send(&mut self.ports, conn).is_err()
+        {
+            return false;
+        }
+        if conn.batches {
+            self.start_burst(key);
+        }
+        true
+    }
+
+    #[inline(always)]
+    pub fn tag_send_quick(&mut self, endpoint: EndpointId, tag: u64, data: Span<'_>) -> bool {
+        self.send_quick(endpoint, data.len(), |ports, conn| {
+            ports.send_word(conn.main, wire::TAG, tag, data).map(|()| conn.count_sent(data.len()))
+        })
+    }
+
+    #[inline]
+    pub fn am_send_quick(&mut self, endpoint: EndpointId, am: AmSend<'_>, data: Span<'_>) -> bool {
+        let plain = !am.reply && am.rendezvous != Some(true) && am.header.len() <= MAX_AM_HEADER;
+        plain
+            && self.send_quick(endpoint, am.header.len() + data.len(), |ports, conn| {
+                send_am(ports, conn, am.id, am.header, data).map(|()| conn.count_sent(data.len()))
+            })
+    }
+
+    pub fn try_tag_send(&mut self, endpoint: EndpointId, tag: u64, data: Span<'_>) -> Result<bool> {
+        let key = self.route(endpoint)?;
+        if self.pump(key) > 0 {
+            self.pace.rouse();
+        }
+        let conn = &mut self.conns[key];
+        if conn.is_ready() && data.len() >= conn.protocols.frame_below {
+            let (len, most) = (data.len(), conn.protocols.frame_below - 1);
+            let cause =
+                format!("{len} bytes are more than the {most} that this lane takes at once");
+            return Err(
+                Error::new(Status::ExceedsLimit, cause).with_remedy("use a send that can wait")
+            );
+        }
+        let clear =
+            (conn.detour - Detour::BURST).is_empty() && (!conn.throttled || data.len() <= TINY);
+        let sent = clear && self.ports.send_word(conn.main, wire::TAG, tag, data).is_ok();
+        if sent {
+            conn.count_sent(data.len());
+        }
+        Ok(sent)
+    }
+
+    pub fn tag_send(
+        &mut self,
+        to: EndpointId,
+        tag: u64,
+        source: Source,
+        sync: bool,
+        ticket: Ticket,
+    ) -> Result<Posted> {
+        if !sync && source.whole().is_some_and(|data| self.tag_send_quick(to, tag, data)) {
+            return done_now(ticket);
+        }
+        let (conn, len) = (self.route(to)?, source.len());
+        let send =
+            Send { sync, ..Send::new(Envelope { word: tag, ..Envelope::default() }, source) };
+        self.post(Op::new(Kind::Send(send), ticket, conn, to.0), len)
+    }
+
+    pub fn am_send(
+        &mut self,
+        to: EndpointId,
+        am: AmSend<'_>,
+        source: Source,
+        ticket: Ticket,
+    ) -> Result<Posted> {
+        if source.whole().is_some_and(|data| self.am_send_quick(to, am, data)) {
+            return done_now(ticket);
+        }
+        if am.header.len() > MAX_AM_HEADER {
+            let cause = format!(
+                "a header of {} bytes is over the limit of {MAX_AM_HEADER}",
+                am.header.len()
+            );
+            return Err(
+                Error::new(Status::InvalidParam, cause).with_remedy("move the rest to the payload")
+            );
+        }
+        let (conn, len) = (self.route(to)?, source.len());
+        let flags = Envelope::ACTIVE | if am.reply { Envelope::REPLY } else { 0 };
+        let envelope = Envelope {
+            flags,
+            am_id: am.id,
+            header_len: am.header.len() as u16,
+            ..Envelope::default()
+        };
+        let header = am.header.to_vec().into();
+        let send = Send { header, rendezvous: am.rendezvous, ..Send::new(envelope, source) };
+        self.post(Op::new(Kind::Send(send), ticket, conn, to.0), len)
+    }
+
+    #[inline]
+    pub(super) fn step_send(&mut self, conn_key: Key, key: Key) -> Result<Step, Refused> {
+        let (conn, op) = (&mut self.conns[conn_key], &mut self.ops[key]);
+        let Kind::Send(send) = &mut op.kind else { return Err(Refused::Invalid) };
+        if op.started {
+            return self.step_body(conn_key, key);
+        }
+        let plain =
+            !send.sync && !send.envelope.is(Envelope::REPLY) && send.rendezvous != Some(true);
+        let fits = |data: &Span<'_>| plain && send.header.len() + data.len() < conn.single_below;
+        let Some(data) = send.source.whole().filter(fits) else {
+            return self.step_envelope(conn_key, key);
+        };
+        if send.envelope.is(Envelope::ACTIVE) {
+            send_am(&mut self.ports, conn, send.envelope.am_id, send.header[..].into(), data)?;
+        } else {
+            self.ports.send_word(conn.main, wire::TAG, send.envelope.word, data)?;
+        }
+        conn.count_sent(data.len());
+        Ok(Step::Finished)
+    }
+
+    fn step_envelope(&mut self, conn_key: Key, key: Key) -> Result<Step, Refused> {
+        let (conn, op) = (&mut self.conns[conn_key], &mut self.ops[key]);
+        let Kind::Send(send) = &mut op.kind else { return Err(Refused::Invalid) };
+        let (len, protocols) = (send.source.len(), &conn.protocols);
+        let offer = send.rendezvous.unwrap_or(len >= protocols.rendezvous)
+            || (conn.throttled && len > TINY);
+        let whole = send.source.whole();
+        if let Some(data) =
+            whole.filter(|_| offer && protocols.scheme == Scheme::Get && len >= protocols.direct)
+            && send.exposure.is_none()
+        {
+            let buffer = (data.as_ptr(), len, Access::REMOTE_READ);
+            send.exposure =
+                Some(conn.expose(&self.context, Scheme::Get, buffer, &mut op.pins).into());
+        }
+        let exposure = send.exposure.take().unwrap_or_default();
+        let mut envelope = send.envelope;
+        envelope.exposure_len = if offer { exposure.len() as u16 } else { 0 };
+        envelope.flags |= if offer { Envelope::OFFER } else { 0 };
+        envelope.op = if offer || send.sync { key.bits() } else { 0 };
+        if envelope.is(Envelope::REPLY) {
+            envelope.word = self.endpoints[op.endpoint].peer_channel();
+        }
+        let keys = Span::from(&exposure[..envelope.exposure_len.into()]);
+        let zcopy = whole.is_some() && len >= protocols.eager_zcopy;
+        let most = if zcopy { send.header.len() } else { envelope.body_len() };
+        let room = keys.len() + most.min(64)..=keys.len() + most;
+        let sent = self
+            .ports
+            .send(conn.main, wire::FIRST, &envelope, room, |room| send.fill(room.put(keys)));
+        let keys_len = keys.len();
+        send.exposure = (sent.is_err() && !exposure.is_empty()).then_some(exposure);
+        send.sent = sent? - keys_len;
+        conn.count_sent(len);
+        (send.envelope, send.unanswered, op.started) = (envelope, envelope.op != 0, true);
+        op.waits += u32::from(send.unanswered);
+        Step::finished_if(send.sent == envelope.body_len())
+    }
+
+    fn step_body(&mut self, conn: Key, key: Key) -> Result<Step, Refused> {
+        let (conn, op) = (&self.conns[conn], &mut self.ops[key]);
+        let Kind::Send(send) = &mut op.kind else { return Err(Refused::Invalid) };
+        let (link, body) = (conn.main, send.envelope.body_len());
+        let zcopy = send.source.whole().filter(|data| data.len() >= conn.protocols.eager_zcopy);
+        if let (Some(data), Some(offset)) = (zcopy, send.sent.checked_sub(send.header.len())) {
+            let data = data.skip(offset).take(self.ports.attr(link.iface).limits.am_zcopy);
+            let iface = self.ports.iface(link.iface)?;
+            let posted = iface.am_zcopy(
+                link.ep,
+                wire::MORE,
+                ().as_bytes(),
+                data,
+                LocalKey::default(),
+                token(key),
+            );
+            track(&mut op.tokens, posted)?;
+            send.sent += data.len();
+        } else {
+            let room = piece_of(body - send.sent);
+            send.sent += self.ports.send(link, wire::MORE, &(), room, |room| send.fill(room))?;
+        }
+        Step::finished_if(send.sent == body)
+    }
+
+    /// The receiver needs nothing more of a send, or has given its offer back.
+    pub(super) fn on_taken(&mut self, conn: Key, id: u64, withdrawn: bool) -> Result<(), Breach> {
+        let Some((key, Op { kind: Kind::Send(send @ Send { unanswered: true, .. }), error, .. })) =
+            self.op_named(conn, id)
+        else {
+            return Err("an answer to no send");
+        };
+        send.unanswered = false;
+        *error = withdrawn.then(canceled);
+        self.release(key);
+        Ok(())
+    }
+}

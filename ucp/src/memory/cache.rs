@@ -1,0 +1,192 @@
+//! Registrations for the buffers of single transfers.
+#![allow(unsafe_code)]
+
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    sync::{
+        Arc, Mutex, PoisonError,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use ucs::{Error, Result};
+use uct::{Access, Memory};
+
+use super::unmaps;
+use crate::{Context, context::Domain};
+
+/// Bounds the bookkeeping, and the device's table of keys.
+const MAX_ENTRIES: usize = 4096;
+
+/// Registrations of one domain, least recently used first out. Entries with the same access
+/// never overlap. One that is thrown out lives on until its transfers end.
+pub(crate) struct Cache {
+    entries: Mutex<Entries>,
+    warned: AtomicBool,
+}
+
+#[derive(Default)]
+struct Entries {
+    by_start: BTreeMap<(u8, usize), (Arc<Memory>, u64)>,
+    by_use: BTreeMap<u64, (u8, usize)>,
+    uses: u64,
+    bytes: usize,
+    max_bytes: usize,
+    unmaps_seen: usize,
+}
+
+fn range_of(memory: &Memory) -> Range<usize> {
+    memory.address().addr()..memory.address().addr() + memory.size()
+}
+
+impl Entries {
+    fn remove(&mut self, key: (u8, usize)) {
+        if let Some((memory, used)) = self.by_start.remove(&key) {
+            self.by_use.remove(&used);
+            self.bytes -= memory.size();
+        }
+    }
+
+    /// Removes what overlaps `range`, and returns the range that covers them all.
+    fn take_overlaps(&mut self, access: u8, mut range: Range<usize>) -> Range<usize> {
+        let (start, end) = (range.start, range.end);
+        while let Some((&key, (memory, _))) =
+            self.by_start.range((access, 0)..(access, end)).next_back()
+            && range_of(memory).end > start
+        {
+            range = range.start.min(key.1)..range.end.max(range_of(memory).end);
+            self.remove(key);
+        }
+        range
+    }
+
+    fn forget_unmapped(&mut self) {
+        let mut seen = self.unmaps_seen;
+        unmaps::replay(&mut seen, |range| {
+            for access in 0..=Access::all().bits() {
+                self.take_overlaps(access, range.clone());
+            }
+        });
+        self.unmaps_seen = seen;
+    }
+
+    fn insert(&mut self, access: u8, memory: &Arc<Memory>) {
+        let key = (access, memory.address().addr());
+        self.uses += 1;
+        self.bytes += memory.size();
+        self.by_start.insert(key, (Arc::clone(memory), self.uses));
+        self.by_use.insert(self.uses, key);
+        while (self.bytes > self.max_bytes || self.by_use.len() > MAX_ENTRIES)
+            && let Some((_, &oldest)) = self.by_use.first_key_value()
+        {
+            self.remove(oldest);
+        }
+    }
+
+    fn get(
+        &mut self,
+        wanted: Range<usize>,
+        access: u8,
+        register: impl Fn(Range<usize>) -> Result<Memory>,
+    ) -> Result<Arc<Memory>> {
+        self.forget_unmapped();
+        let before = self.by_start.range((access, 0)..=(access, wanted.start)).next_back();
+        let hit = before.filter(|(_, (memory, _))| range_of(memory).end >= wanted.end);
+        let memory = if let Some((&key, (memory, _))) = hit {
+            let memory = Arc::clone(memory);
+            self.remove(key);
+            memory
+        } else {
+            let merged = self.take_overlaps(access, wanted.clone());
+            Arc::new(register(merged).or_else(|_| {
+                // What the cache holds may be all that stands in the way.
+                (self.by_start, self.by_use, self.bytes) = Default::default();
+                register(wanted)
+            })?)
+        };
+        self.insert(access, &memory);
+        Ok(memory)
+    }
+}
+
+impl Cache {
+    pub fn new(max_bytes: usize) -> Self {
+        let entries = Mutex::new(Entries { max_bytes, ..Entries::default() });
+        Self { entries, warned: AtomicBool::new(false) }
+    }
+}
+
+impl Domain {
+    /// Says once that memory could not be registered, and that copying takes over.
+    pub fn warn_unregistered(&self, error: &Error) {
+        if !self.cache.warned.swap(true, Relaxed) {
+            ucs::log!(Warn, "{}: data is copied instead, which is slower: {error}", self.resource);
+        }
+    }
+}
+
+/// A registration in `domain` for the buffer of an operation that keeps it until it ends, or
+/// `None` if the operation must copy.
+pub(crate) fn register(
+    context: &Context,
+    domain: u8,
+    address: *const u8,
+    len: usize,
+    access: Access,
+) -> Option<Arc<Memory>> {
+    let (index, start) = (usize::from(domain), address.expose_provenance());
+    let domain = &context.0.domains[index];
+    let register = |range: Range<usize>| {
+        let address = std::ptr::with_exposed_provenance_mut(range.start);
+        // SAFETY: the operation holds its buffer while it uses the registration, and a cached
+        // one is forgotten when any of its bytes are unmapped.
+        unsafe { domain.md.register(address, range.len(), access) }
+    };
+    let registered = if !domain.attr.pins {
+        register(start..start + len).map(Arc::new)
+    } else if let Some(mapped) = context.0.regions.covering(index, start, len, access) {
+        Ok(mapped)
+    } else if unmaps::are_reported() && !access.contains(Access::REMOTE_WRITE) {
+        // A peer's right to write must end with its transfer, so that is never cached.
+        let mut entries = domain.cache.entries.lock().unwrap_or_else(PoisonError::into_inner);
+        entries.get(start..start + len, access.bits(), register)
+    } else {
+        register(start..start + len).map(Arc::new)
+    };
+    registered.map_err(|error| domain.warn_unregistered(&error)).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use super::*;
+
+    #[test]
+    fn hits_merges_evicts_and_forgets_what_was_unmapped() {
+        let mut cache = Entries { max_bytes: 300, ..Entries::default() };
+        let made = RefCell::new(Vec::new());
+        let mut get = |range| {
+            let register = |range: Range<usize>| {
+                made.borrow_mut().push(range.clone());
+                let address = std::ptr::without_provenance_mut(range.start);
+                Ok(Memory::new(address, range.len(), uct::LocalKey(0), &[], ()))
+            };
+            cache.get(range, 0, register).unwrap();
+            made.borrow_mut().pop()
+        };
+        assert_eq!(get(100..200), Some(100..200));
+        assert_eq!(get(120..180), None);
+        assert_eq!(get(150..250), Some(100..250));
+        assert_eq!(get(500..600), Some(500..600));
+        assert_eq!(get(100..250), None);
+        assert_eq!(get(700..800), Some(700..800), "this evicts 500..600");
+        assert_eq!(get(100..250), None);
+        assert_eq!(get(500..600), Some(500..600));
+        unmaps::unmapped(599, 1);
+        assert_eq!((get(500..510), get(100..250)), (Some(500..510), None));
+        (0..1000).for_each(|_| unmaps::unmapped(9000, 1));
+        assert_eq!(get(100..250), Some(100..250), "missed reports empty the cache");
+    }
+}

@@ -1,0 +1,125 @@
+//! Packed keys, and what they become at a peer.
+//!
+//! ```text
+//! prefix | context u64 | region u64 | secret u64 | address u64 | length u64 | access u8
+//! then to the end, for each transport's key: domain u8 | transport str | key bytes
+//! ```
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+use ucs::{Error, Result, Status};
+use uct::{Access, Rkey, Usage, Window};
+use wireup::{Kind, Reader, Writer};
+
+use super::RegionId;
+use crate::Context;
+
+pub(super) fn pack(
+    context: &Context,
+    region: RegionId,
+    address: u64,
+    len: u64,
+    access: Access,
+    keys: &[(usize, Vec<u8>)],
+) -> Vec<u8> {
+    let mut out = Writer::new(Kind::Key);
+    out.u64(context.0.id)
+        .u64(region.index)
+        .u64(region.secret)
+        .u64(address)
+        .u64(len)
+        .u8(access.bits());
+    for (domain, key) in keys {
+        out.u8(*domain as u8).str(&context.0.domains[*domain].resource.transport).bytes(key);
+    }
+    out.finish()
+}
+
+/// The key to a peer's memory. Clones are cheap, and operations keep one for as long as they need.
+#[derive(Clone, Debug)]
+pub struct RemoteKey(pub(crate) Arc<Unpacked>);
+
+#[derive(Debug)]
+pub(crate) struct Unpacked {
+    pub context: u64,
+    pub region: RegionId,
+    address: u64,
+    len: u64,
+    access: Access,
+    pub window: Option<Window>,
+    /// By the peer's domain.
+    native: SmallVec<[(u8, Rkey); 2]>,
+}
+
+impl RemoteKey {
+    pub(crate) fn unpack(context: &Context, packed: &[u8]) -> Result<Self> {
+        let mut bytes = Reader::new(Kind::Key, packed)?;
+        let mut key = Unpacked {
+            context: bytes.u64()?,
+            region: RegionId { index: bytes.u64()?, secret: bytes.u64()? },
+            address: bytes.u64()?,
+            len: bytes.u64()?,
+            access: Access::from_bits_truncate(bytes.u8()?),
+            window: None,
+            native: SmallVec::new(),
+        };
+        while !bytes.is_empty() {
+            let (index, transport, packed) = (bytes.u8()?, bytes.str()?, bytes.bytes()?);
+            let domain = (context.0.domains.iter()).find(|domain| {
+                domain.resource.transport == transport && domain.usage.contains(Usage::DATA)
+            });
+            // A key that this host cannot use is no fault: access through messages always works.
+            match domain.map(|domain| domain.md.unpack(packed)) {
+                Some(Ok(Rkey { window: Some(window), .. })) => key.window = Some(window),
+                Some(Ok(native)) => key.native.push((index, native)),
+                Some(Err(error)) => ucs::log!(Debug, "a {transport} key is not used: {error}"),
+                None => {}
+            }
+        }
+        Ok(Self(Arc::new(key)))
+    }
+
+    /// The peer's address of the first byte.
+    pub fn address(&self) -> u64 {
+        self.0.address
+    }
+
+    /// The number of bytes.
+    pub fn size(&self) -> u64 {
+        self.0.len
+    }
+
+    /// The memory itself, if it is mapped into this process.
+    #[inline]
+    pub fn window(&self) -> Option<&Window> {
+        self.0.window.as_ref()
+    }
+
+    /// What is equal in two keys exactly when they are to the same mapping.
+    pub fn identity(&self) -> [u64; 3] {
+        [self.0.context, self.0.region.index, self.0.region.secret]
+    }
+
+    pub(crate) fn native(&self, remote_domain: u8) -> Option<&Rkey> {
+        self.0.native.iter().find(|(domain, _)| *domain == remote_domain).map(|(_, key)| key)
+    }
+
+    #[inline]
+    pub(crate) fn allows(&self, address: u64, len: usize, access: Access) -> bool {
+        let room = self.0.len.checked_sub(address.wrapping_sub(self.0.address));
+        room.is_some_and(|room| len as u64 <= room) && self.0.access.contains(access)
+    }
+
+    /// Why [`allows`](Self::allows) said no.
+    #[cold]
+    pub(crate) fn refusal(&self, address: u64, len: usize, access: Access) -> Error {
+        let Unpacked { address: start, len: size, access: rights, .. } = *self.0;
+        let cause = if rights.contains(access) {
+            format!("{len} bytes at {address:#x} lie outside the key's {size} bytes at {start:#x}")
+        } else {
+            format!("the key allows {rights:?}, but not {access:?}")
+        };
+        Error::new(Status::RemoteAccess, cause)
+    }
+}

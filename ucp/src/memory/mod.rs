@@ -1,0 +1,13 @@
+//! Memory that peers can reach, keys to theirs, and registrations for transfers.
+
+mod cache;
+mod key;
+mod mapping;
+mod unmaps;
+
+pub(crate) use cache::{Cache, register};
+pub use key::RemoteKey;
+pub use mapping::Mapping;
+pub(crate) use mapping::{RegionId, Regions};
+pub(crate) use unmaps::are_reported as unmaps_are_reported;
+pub use unmaps::{trust_unmap_reports, unmapped};

@@ -1,0 +1,373 @@
+//! The calls on a worker. Each enters the engine, and leaves before it returns.
+
+use std::{
+    net::SocketAddr,
+    os::fd::{AsFd, BorrowedFd},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    time::Duration,
+};
+
+use ucs::{
+    Doorbell, Interest, Poller, Result, Span,
+    engine::{Engine, Watched},
+};
+use uct::Atomic;
+
+use super::{
+    AmSend, Caller, Cancel, Canceled, Close, Done, EndpointId, Events, ListenerId, MessageId,
+    Posted, Probed, RemoteKey, Source, Target, Ticket, Want,
+};
+use crate::{Context, EndpointInfo, WorkerInfo, engine::State};
+
+/// Wakes and waits for a worker from any thread, without entering it.
+#[derive(Debug)]
+pub struct Signal {
+    events: Arc<Poller>,
+    bell: Doorbell,
+    /// Spares `arm` a system call. It is set after the bell rings, so a ring is never left behind.
+    rung: AtomicBool,
+}
+
+impl Signal {
+    /// Makes the descriptor readable, and the next [`Worker::arm`] return false.
+    pub fn signal(&self) {
+        self.bell.ring();
+        self.rung.store(true, SeqCst);
+    }
+
+    /// After a successful [`Worker::arm`], sleeps until there may be work. False if `limit` passed.
+    pub fn wait(&self, limit: Option<Duration>) -> bool {
+        self.events.wait(limit)
+    }
+
+    pub(crate) fn take(&self) -> bool {
+        self.rung.load(SeqCst) && self.rung.swap(false, SeqCst) && self.bell.take()
+    }
+}
+
+impl AsFd for Signal {
+    /// The descriptor that [`Worker::arm`] is about.
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
+    }
+}
+
+/// A worker. It is `Send` but not `Sync`: threads share one through a mutex.
+///
+/// Dropping it without [`shutdown`](Self::shutdown) stops all access to buffers at once, and is a
+/// death in the eyes of its peers.
+pub struct Worker {
+    engine: Engine<State>,
+    signal: Arc<Signal>,
+    context: Context,
+}
+
+impl Worker {
+    /// Opens an interface on each of the context's resources.
+    pub fn new(context: &Context) -> Result<Self> {
+        let watched = Watched::new()?;
+        let (events, bell) = (Arc::clone(&watched.events), Doorbell::new()?);
+        events.add(&bell, Interest::EPOLLIN, 0)?;
+        let signal = Arc::new(Signal { events, bell, rung: AtomicBool::new(false) });
+        let state = State::new(context, watched.clone(), Arc::clone(&signal))?;
+        let engine = Engine::new(state, (!context.clock().is_simulated()).then_some(watched))?;
+        Ok(Self { engine, signal, context: context.clone() })
+    }
+
+    /// The context that it was made from.
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
+    /// Its descriptor, for sleeping and waking.
+    pub fn signal(&self) -> &Arc<Signal> {
+        &self.signal
+    }
+
+    /// Its packed address, with `net_only` less what reaches only this host.
+    pub fn address(&self, net_only: bool) -> Result<Vec<u8>> {
+        Ok(self.engine.enter()?.address(net_only))
+    }
+
+    /// Its interfaces and counters.
+    pub fn info(&self) -> Result<WorkerInfo> {
+        Ok(self.engine.enter()?.info())
+    }
+
+    /// Moves data, and returns 0 only if nothing happened. If `events` is empty, everything that
+    /// waits for the owner is moved into it.
+    #[inline]
+    pub fn progress(&self, events: &mut Events) -> usize {
+        let Ok(mut state) = self.engine.enter() else { return 0 };
+        let ticked = state.note_progress();
+        state.progress(ticked, events)
+    }
+
+    /// Asks for the descriptor to become readable when there is work. False if there is work now,
+    /// or a signal came: make progress, and ask again.
+    pub fn arm(&self) -> Result<bool> {
+        self.engine.enter()?.arm()
+    }
+
+    /// Leaves in good order: blocks until what was sent has reached each peer's host, that peer is
+    /// dead, or `UCX_CLOSE_TIMEOUT` passes. Then ends every other operation as cancelled, and
+    /// returns the last events. The worker is useless afterwards.
+    pub fn shutdown(&self) -> Events {
+        let limit = self.context.settings().close_timeout;
+        let (clock, mut pause) = (self.context.clock(), Duration::from_micros(50));
+        let end = clock.now().saturating_add(limit);
+        while self.engine.enter().is_ok_and(|mut state| {
+            state.note_progress();
+            !state.leave() && clock.now() < end && !clock.is_simulated()
+        }) {
+            if self.engine.enter().is_ok_and(|mut state| state.arm_quietly()) {
+                self.signal.wait(Some(pause));
+                pause = (pause * 2).min(Duration::from_millis(10));
+            }
+        }
+        self.engine.enter().map(|mut state| state.stop()).unwrap_or_default()
+    }
+
+    /// Makes an endpoint to the worker at `address`, without waiting for it. The n-th endpoint to
+    /// a peer is paired with the peer's n-th to us. It fails unless it is ready within `limit`.
+    pub fn connect(&self, address: &[u8], limit: Option<Duration>) -> Result<EndpointId> {
+        self.engine.enter()?.connect(address, limit)
+    }
+
+    /// Makes an endpoint to the worker that listens at `server`, which is told `client_id`.
+    pub fn dial(
+        &self,
+        server: SocketAddr,
+        client_id: u64,
+        limit: Option<Duration>,
+    ) -> Result<EndpointId> {
+        self.engine.enter()?.dial(server, client_id, limit)
+    }
+
+    /// Listens at `address`, and returns the address with the port that it got.
+    pub fn listen(&self, address: SocketAddr) -> Result<(ListenerId, SocketAddr)> {
+        self.engine.enter()?.listen(address)
+    }
+
+    /// Stops listening. Callers that were reported already can still be accepted.
+    pub fn close_listener(&self, listener: ListenerId) {
+        if let Ok(mut state) = self.engine.enter() {
+            state.close_listener(listener);
+        }
+    }
+
+    /// Accepts a client, which may have called a listener of any worker.
+    pub fn accept(&self, caller: Caller) -> Result<EndpointId> {
+        self.engine.enter()?.accept(caller)
+    }
+
+    /// Turns a client down.
+    pub fn reject(&self, caller: Caller) {
+        drop(caller);
+    }
+
+    /// An endpoint's state, lanes, protocols and counters.
+    pub fn endpoint_info(&self, endpoint: EndpointId) -> Result<EndpointInfo> {
+        self.engine.enter()?.endpoint_info(endpoint)
+    }
+
+    /// Closes an endpoint, by force once `limit` passes (by default `UCX_CLOSE_TIMEOUT`). The id
+    /// is spent at once. A peer that has left already is no error.
+    pub fn close(
+        &self,
+        endpoint: EndpointId,
+        how: Close,
+        limit: Option<Duration>,
+        ticket: Ticket,
+    ) -> Posted {
+        self.post(ticket, |state| state.close(endpoint, how, limit, ticket))
+    }
+
+    /// The quick way to send, which needs no ticket. True if the message is sent and `data` free;
+    /// otherwise nothing has happened, and the caller goes on to [`tag_send`](Self::tag_send).
+    #[inline(always)]
+    pub fn tag_send_quick(&self, endpoint: EndpointId, tag: u64, data: Span<'_>) -> bool {
+        self.engine.enter().is_ok_and(|mut state| state.tag_send_quick(endpoint, tag, data))
+    }
+
+    /// Copies and sends a message now, never holding it for a batch. False if there is no room or
+    /// no connection yet; `ExceedsLimit` if it is longer than the lane's longest frame.
+    #[inline]
+    pub fn try_tag_send(&self, endpoint: EndpointId, tag: u64, data: Span<'_>) -> Result<bool> {
+        self.engine.enter()?.try_tag_send(endpoint, tag, data)
+    }
+
+    /// Sends a tagged message. With `sync` it completes only once a receive has matched it.
+    pub fn tag_send(
+        &self,
+        endpoint: EndpointId,
+        tag: u64,
+        source: Source,
+        sync: bool,
+        ticket: Ticket,
+    ) -> Posted {
+        self.post(ticket, |state| state.tag_send(endpoint, tag, source, sync, ticket))
+    }
+
+    /// Receives the earliest message that `want` takes.
+    #[inline(always)]
+    pub fn tag_recv(&self, want: Want, target: Target, ticket: Ticket) -> Posted {
+        self.post(ticket, |state| state.tag_recv(want, target, ticket))
+    }
+
+    /// Looks for a message that a receive would get now, and with `claim` takes it out of matching.
+    pub fn tag_probe(&self, want: Want, claim: bool) -> Option<Probed> {
+        self.engine.enter().ok()?.tag_probe(want, claim)
+    }
+
+    /// Receives a claimed message, or the payload of a rendezvous active message.
+    pub fn receive(&self, message: MessageId, target: Target, ticket: Ticket) -> Posted {
+        self.post(ticket, |state| state.receive(message, target, ticket))
+    }
+
+    /// Drops such a message. Its sender completes as usual.
+    pub fn discard(&self, message: MessageId) {
+        let _nobody_waits = self.receive(message, Target::staged(0), Ticket::NONE);
+    }
+
+    /// Like [`tag_send_quick`](Self::tag_send_quick), before [`am_send`](Self::am_send).
+    #[inline]
+    pub fn am_send_quick(&self, endpoint: EndpointId, am: AmSend<'_>, data: Span<'_>) -> bool {
+        self.engine.enter().is_ok_and(|mut state| state.am_send_quick(endpoint, am, data))
+    }
+
+    /// Sends an active message.
+    pub fn am_send(
+        &self,
+        endpoint: EndpointId,
+        am: AmSend<'_>,
+        source: Source,
+        ticket: Ticket,
+    ) -> Posted {
+        self.post(ticket, |state| state.am_send(endpoint, am, source, ticket))
+    }
+
+    /// Appends bytes to the stream toward the paired endpoint.
+    pub fn stream_send(&self, endpoint: EndpointId, source: Source, ticket: Ticket) -> Posted {
+        self.post(ticket, |state| state.stream_send(endpoint, source, ticket))
+    }
+
+    /// Receives a multiple of `unit` bytes from the stream, at least one unit and as many as are
+    /// here. A `unit` equal to the target's size waits for all. Once the stream has ended, it fails
+    /// with `len` telling how much it got.
+    pub fn stream_recv(
+        &self,
+        endpoint: EndpointId,
+        target: Target,
+        unit: usize,
+        ticket: Ticket,
+    ) -> Posted {
+        self.post(ticket, |state| state.stream_recv(endpoint, target, unit, ticket))
+    }
+
+    /// Takes the stream bytes that are here, which may be none. It fails once the stream has ended.
+    pub fn stream_take(&self, endpoint: EndpointId) -> Result<Vec<u8>> {
+        self.engine.enter()?.stream_take(endpoint)
+    }
+
+    /// The next endpoint that has unread stream bytes. It is reported again after more arrive, or
+    /// after a receive that leaves some.
+    pub fn stream_poll(&self) -> Option<EndpointId> {
+        self.engine.enter().ok()?.stream_poll()
+    }
+
+    /// Unpacks a key, and checks that it is from the endpoint's peer.
+    pub fn import(&self, endpoint: EndpointId, key: &[u8]) -> Result<RemoteKey> {
+        let key = RemoteKey::unpack(&self.context, key)?;
+        self.engine.enter()?.check_key(endpoint, &key)?;
+        Ok(key)
+    }
+
+    /// Like [`tag_send_quick`](Self::tag_send_quick), before [`put`](Self::put).
+    #[inline(always)]
+    pub fn put_quick(
+        &self,
+        endpoint: EndpointId,
+        key: &RemoteKey,
+        to: u64,
+        data: Span<'_>,
+    ) -> bool {
+        self.engine.enter().is_ok_and(|mut state| state.put_quick(endpoint, key, to, data))
+    }
+
+    /// Writes to the peer's address `to`. Completion frees the buffer; a flush proves arrival,
+    /// and reports a refusal that came too late for this operation.
+    pub fn put(
+        &self,
+        endpoint: EndpointId,
+        key: &RemoteKey,
+        to: u64,
+        source: Source,
+        ticket: Ticket,
+    ) -> Posted {
+        self.post(ticket, |state| state.put(endpoint, key, to, source, ticket))
+    }
+
+    /// Fills `target` from the peer's address `from`.
+    #[inline]
+    pub fn get(
+        &self,
+        endpoint: EndpointId,
+        key: &RemoteKey,
+        from: u64,
+        target: Target,
+        ticket: Ticket,
+    ) -> Posted {
+        self.post(ticket, |state| state.get(endpoint, key, from, target, ticket))
+    }
+
+    /// Runs an atomic at the peer's address `at`. With `fetch` it completes with the word's earlier
+    /// value in [`Done::value`], and otherwise like a put.
+    #[inline]
+    pub fn atomic(
+        &self,
+        endpoint: EndpointId,
+        key: &RemoteKey,
+        at: u64,
+        atomic: Atomic,
+        fetch: bool,
+        ticket: Ticket,
+    ) -> Posted {
+        self.post(ticket, |state| state.atomic(endpoint, key, at, atomic, fetch, ticket))
+    }
+
+    /// Makes later puts, gets and atomics toward each peer take effect after earlier ones.
+    #[inline]
+    pub fn fence(&self) {
+        if let Ok(mut state) = self.engine.enter() {
+            state.fence();
+        }
+    }
+
+    /// Completes when the endpoint, or with `None` every endpoint, is connected, earlier sends have
+    /// left or are offered, and earlier puts, gets and atomics have taken effect. Their
+    /// completions come first. It fails once `limit` passes.
+    #[inline]
+    pub fn flush(
+        &self,
+        endpoint: Option<EndpointId>,
+        limit: Option<Duration>,
+        ticket: Ticket,
+    ) -> Posted {
+        self.post(ticket, |state| state.flush(endpoint, limit, ticket))
+    }
+
+    /// Tries to end a pending operation early.
+    pub fn cancel(&self, what: Cancel, ticket: Ticket) -> Canceled {
+        self.engine.enter().map_or(Canceled::TooLate, |mut state| state.cancel(what, ticket))
+    }
+
+    #[inline(always)]
+    fn post(&self, ticket: Ticket, post: impl FnOnce(&mut State) -> Result<Posted>) -> Posted {
+        (self.engine.enter().and_then(|mut state| post(&mut state)))
+            .unwrap_or_else(|error| Posted::Done(Done::new(ticket, Some(error))))
+    }
+}
