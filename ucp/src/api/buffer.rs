@@ -1,0 +1,119 @@
+//! Contiguous buffers, whose bytes stay in place while their owner moves.
+#![allow(unsafe_code)]
+
+use std::{ops::Range, ptr, rc::Rc, sync::Arc};
+
+/// Contiguous bytes that can be sent: a `Vec<u8>`, a `String`, a [`Region`](crate::Region), or a
+/// `&`, `Box`, `Rc` or `Arc` of anything that is `AsRef<[u8]>`.
+///
+/// # Safety
+/// The bytes that `span` returns must be initialised. They must stay readable from any thread,
+/// even if `self` is moved or leaked, until `self` is used again or dropped or its lifetime ends.
+pub unsafe trait Buf {
+    /// The bytes.
+    fn span(&self) -> *const [u8];
+}
+
+/// Contiguous room to receive into: a `Vec<u8>`, a [`Region`](crate::Region), or a `&mut` or `Box`
+/// of anything that is `AsMut<[u8]>`. A vector offers its length, which a receive never changes.
+///
+/// # Safety
+/// As for [`Buf`], but the bytes must be writable too, and no reference to them may be alive.
+pub unsafe trait BufMut: Buf {
+    /// The room.
+    fn span_mut(&mut self) -> *mut [u8];
+}
+
+macro_rules! readable {
+    ($(<$($param:ident)?> $owner:ty),*) => {$(
+        // SAFETY: the bytes are borrowed from the target of a pointer, which stays where it is and
+        // cannot be borrowed mutably while the pointer is left alone.
+        unsafe impl<$($param: AsRef<[u8]> + ?Sized)?> Buf for $owner {
+            #[inline]
+            fn span(&self) -> *const [u8] {
+                AsRef::<[u8]>::as_ref(&**self)
+            }
+        }
+    )*};
+}
+
+readable!(<> Vec<u8>, <> String, <T> &T, <T> &mut T, <T> Box<T>, <T> Rc<T>, <T> Arc<T>);
+
+macro_rules! writable {
+    ($(<$($param:ident)?> $owner:ty),*) => {$(
+        // SAFETY: as for `Buf`, and the pointer is the only way to its target.
+        unsafe impl<$($param: AsRef<[u8]> + AsMut<[u8]> + ?Sized)?> BufMut for $owner {
+            #[inline]
+            fn span_mut(&mut self) -> *mut [u8] {
+                AsMut::<[u8]>::as_mut(&mut **self)
+            }
+        }
+    )*};
+}
+
+writable!(<> Vec<u8>, <T> &mut T, <T> Box<T>);
+
+/// A range of another buffer. As much of the range as lies outside the buffer is left out.
+///
+/// ```
+/// # use ucp::{Context, Part, Tag, Worker};
+/// # let mut worker = Worker::new(&Context::from_env()?)?;
+/// # let peer = worker.connect(&worker.address()?)?;
+/// worker.wait(peer.tag_send(Tag(1), Part::new("one two", 4..7))).result?;
+/// let done = worker.wait(worker.tag_recv(Tag(1), Part::new(b"_____".to_vec(), 1..4)));
+/// assert_eq!(done.buf.buf, b"_two_");
+/// # Ok::<(), ucp::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Part<B> {
+    /// The whole buffer.
+    pub buf: B,
+    /// The bytes of it that an operation uses.
+    pub range: Range<usize>,
+}
+
+impl<B> Part<B> {
+    /// The bytes of `buf` in `range`.
+    pub fn new(buf: B, range: Range<usize>) -> Self {
+        Self { buf, range }
+    }
+
+    #[inline]
+    fn cut(&self, whole: *mut [u8]) -> *mut [u8] {
+        let end = self.range.end.min(whole.len());
+        let start = self.range.start.min(end);
+        ptr::slice_from_raw_parts_mut(whole.cast::<u8>().wrapping_add(start), end - start)
+    }
+}
+
+// SAFETY: the bytes lie within those of `B`.
+unsafe impl<B: Buf> Buf for Part<B> {
+    #[inline]
+    fn span(&self) -> *const [u8] {
+        self.cut(self.buf.span().cast_mut())
+    }
+}
+
+// SAFETY: as above.
+unsafe impl<B: BufMut> BufMut for Part<B> {
+    #[inline]
+    fn span_mut(&mut self) -> *mut [u8] {
+        let whole = self.buf.span_mut();
+        self.cut(whole)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_part_never_leaves_its_buffer() {
+        let whole = &b"abcd"[..];
+        for (start, end, offset, len) in [(1, 3, 1, 2), (2, 9, 2, 2), (7, 9, 4, 0), (3, 1, 1, 0)] {
+            let span = Part::new(whole, start..end).span();
+            assert_eq!((span.addr() - whole.as_ptr().addr(), span.len()), (offset, len));
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! Datatypes: what operations take, and how it becomes the engine's sources and targets.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use ucs::{Result, Span, SpanMut};
+
+use super::{Buf, BufMut, Lent, scope::Loan};
+use crate::raw::{Source, Target};
+
+/// What can be sent: a [`Buf`], an [`Iov`] of them or a [`Generic`] value, which either borrows
+/// nothing or is [`Lent`] to a scope.
+pub trait SendBuf: Held<Data: Gather> {}
+
+impl<B: Held<Data: Gather>> SendBuf for B {}
+
+/// What can be received into: a [`BufMut`], an [`Iov`] of them or a [`Generic`] value, which
+/// either borrows nothing or is [`Lent`] to a scope.
+pub trait RecvBuf: Held<Data: Scatter> {}
+
+impl<B: Held<Data: Scatter>> RecvBuf for B {}
+
+/// Several buffers that act as one, laid end to end. The two sides need not split alike.
+#[derive(Clone, Debug, Default)]
+pub struct Iov<B>(pub Vec<B>);
+
+/// A value that travels in a packed form, through [`Pack`] and [`Unpack`].
+///
+/// `Generic(Vec::new())` receives a message of any length.
+///
+/// ```
+/// # use ucp::{Context, Generic, Pack, Tag, Worker};
+/// # let mut worker = Worker::new(&Context::from_env()?)?;
+/// # let peer = worker.connect(&worker.address()?)?;
+/// struct Point(u8, u8);
+/// impl Pack for Point {
+///     fn pack(&self) -> Vec<u8> {
+///         vec![self.0, self.1]
+///     }
+/// }
+/// worker.wait(peer.tag_send(Tag(1), Generic(Point(3, 4)))).result?;
+/// let done = worker.wait(worker.tag_recv(Tag(1), Generic(Vec::new())));
+/// assert_eq!(done.buf.0, [3, 4]);
+/// # Ok::<(), ucp::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct Generic<T>(pub T);
+
+/// How a [`Generic`] value is sent.
+pub trait Pack {
+    /// The bytes to send. It is called once, within the call that posts the operation.
+    fn pack(&self) -> Vec<u8>;
+}
+
+/// How a [`Generic`] value is received.
+pub trait Unpack {
+    /// The most bytes that it takes. A get and a stream receive of everything ask for this many.
+    fn capacity(&self) -> usize;
+
+    /// Takes in the bytes that came, when the request's result is taken. They are a peer's, so
+    /// check them. An error fails the request.
+    fn unpack(&mut self, bytes: Vec<u8>) -> Result<()>;
+}
+
+impl Unpack for Vec<u8> {
+    fn capacity(&self) -> usize {
+        usize::MAX
+    }
+
+    fn unpack(&mut self, bytes: Vec<u8>) -> Result<()> {
+        *self = bytes;
+        Ok(())
+    }
+}
+
+/// Data whose bytes outlive any operation on it, even if its request is leaked.
+pub trait Held {
+    type Data;
+
+    fn data(&mut self) -> &mut Self::Data;
+
+    /// The scope that must wait for the operation.
+    #[inline(always)]
+    fn loan(&self) -> Option<&Arc<Loan>> {
+        None
+    }
+}
+
+/// Any datatype. It keeps [`Lent`] apart from what is `'static`.
+pub trait Datatype {}
+
+impl<B: Buf> Datatype for B {}
+impl<B> Datatype for Iov<B> {}
+impl<T> Datatype for Generic<T> {}
+
+impl<D: Datatype + 'static> Held for D {
+    type Data = D;
+
+    #[inline(always)]
+    fn data(&mut self) -> &mut D {
+        self
+    }
+}
+
+impl<D> Held for Lent<'_, D> {
+    type Data = D;
+
+    #[inline(always)]
+    fn data(&mut self) -> &mut D {
+        self
+    }
+
+    #[inline(always)]
+    fn loan(&self) -> Option<&Arc<Loan>> {
+        Some(self.loan)
+    }
+}
+
+pub trait Gather {
+    /// The bytes, if they are in one piece.
+    #[inline(always)]
+    fn whole(&self) -> Option<Span<'_>> {
+        None
+    }
+
+    /// # Safety
+    /// `self` must be neither used nor dropped, nor its lifetime end, while the result is in use.
+    unsafe fn source(&self) -> Source;
+}
+
+pub trait Scatter {
+    /// # Safety
+    /// As for [`Gather::source`].
+    unsafe fn target(&mut self) -> Target;
+
+    /// Takes in what a staged target received.
+    fn unstage(&mut self, _bytes: Vec<u8>) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// # Safety
+/// As for [`Gather::source`].
+#[inline(always)]
+unsafe fn span<'a>(buf: &impl Buf) -> Span<'a> {
+    let bytes = buf.span();
+    // SAFETY: `Buf` keeps the bytes readable for as long as the caller promises.
+    unsafe { Span::from_raw(bytes.cast(), bytes.len()) }
+}
+
+/// # Safety
+/// As for [`Gather::source`].
+#[inline(always)]
+unsafe fn span_mut<'a>(buf: &mut impl BufMut) -> SpanMut<'a> {
+    let bytes = buf.span_mut();
+    // SAFETY: `BufMut` keeps the bytes writable for as long as the caller promises.
+    unsafe { SpanMut::from_raw(bytes.cast(), bytes.len()) }
+}
+
+impl<B: Buf> Gather for B {
+    #[inline(always)]
+    fn whole(&self) -> Option<Span<'_>> {
+        // SAFETY: the result borrows `self`.
+        Some(unsafe { span(self) })
+    }
+
+    #[inline(always)]
+    unsafe fn source(&self) -> Source {
+        // SAFETY: passed on from the caller.
+        Source::span(unsafe { span(self) })
+    }
+}
+
+impl<B: BufMut> Scatter for B {
+    #[inline(always)]
+    unsafe fn target(&mut self) -> Target {
+        // SAFETY: passed on from the caller.
+        Target::span(unsafe { span_mut(self) })
+    }
+}
+
+impl<B: Buf> Gather for Iov<B> {
+    unsafe fn source(&self) -> Source {
+        // SAFETY: passed on from the caller.
+        Source::list(self.0.iter().map(|buf| unsafe { span(buf) }).collect())
+    }
+}
+
+impl<B: BufMut> Scatter for Iov<B> {
+    unsafe fn target(&mut self) -> Target {
+        // SAFETY: passed on from the caller.
+        Target::list(self.0.iter_mut().map(|buf| unsafe { span_mut(buf) }).collect())
+    }
+}
+
+impl<T: Pack> Gather for Generic<T> {
+    unsafe fn source(&self) -> Source {
+        Source::owned(self.0.pack())
+    }
+}
+
+impl<T: Unpack> Scatter for Generic<T> {
+    unsafe fn target(&mut self) -> Target {
+        Target::staged(self.0.capacity())
+    }
+
+    fn unstage(&mut self, bytes: Vec<u8>) -> Result<()> {
+        self.0.unpack(bytes)
+    }
+}

@@ -1,0 +1,154 @@
+//! Endpoints: who holds them, and when they close.
+
+use std::{
+    fmt,
+    hash::{Hash, Hasher},
+    time::Duration,
+};
+
+use ucs::Result;
+
+use super::{Handle, Local, Mode, Request, handle::State, slots::Kind};
+use crate::{
+    EndpointInfo,
+    raw::{self, Close, EndpointId, Ticket},
+};
+
+/// An ordered channel to another worker. Clones refer to the same one, and compare equal.
+///
+/// Dropping the last clone starts a [`close`](Self::close) that nobody waits for. An endpoint that
+/// the worker made for replies stays open until its peer leaves.
+pub struct Endpoint<M: Mode = Local> {
+    pub(super) handle: Handle<M>,
+    pub(super) id: EndpointId,
+}
+
+/// The clones of an endpoint. An open one that has none is the worker's own, made for replies.
+#[derive(Default)]
+pub(super) struct Users {
+    count: usize,
+    last_closes: bool,
+}
+
+impl<M: Mode> Handle<M> {
+    pub(super) fn endpoint(
+        &self,
+        state: &mut State,
+        id: EndpointId,
+        last_closes: bool,
+    ) -> Endpoint<M> {
+        let users = state.endpoints.entry(id).or_default();
+        users.count += 1;
+        users.last_closes |= last_closes;
+        Endpoint { handle: self.clone(), id }
+    }
+
+    pub(super) fn own_endpoint(
+        &self,
+        make: impl FnOnce(&raw::Worker) -> Result<EndpointId>,
+    ) -> Result<Endpoint<M>> {
+        let mut state = self.state();
+        let id = make(state.raw()?)?;
+        Ok(self.endpoint(&mut state, id, true))
+    }
+
+    #[cold]
+    pub(super) fn failed_endpoint(&self, id: EndpointId) -> Endpoint<M> {
+        self.endpoint(&mut self.state(), id, true)
+    }
+}
+
+impl<M: Mode> Endpoint<M> {
+    /// The worker that it belongs to.
+    pub fn handle(&self) -> &Handle<M> {
+        &self.handle
+    }
+
+    /// Its state, lanes, protocols and counters.
+    pub fn info(&self) -> Result<EndpointInfo> {
+        self.handle.state().raw()?.endpoint_info(self.id)
+    }
+
+    /// Ends when the endpoint is connected, earlier sends have left or are on offer to the peer,
+    /// and earlier puts, gets and atomics have taken effect. It fails if one of those was refused.
+    #[inline]
+    pub fn flush(&self) -> Request<(), (), M> {
+        self.flush_within(None)
+    }
+
+    /// Like [`flush`](Self::flush), but it fails with [`TimedOut`](crate::Status::TimedOut) after
+    /// `limit`.
+    pub fn flush_timeout(&self, limit: Duration) -> Request<(), (), M> {
+        self.flush_within(Some(limit))
+    }
+
+    #[inline]
+    fn flush_within(&self, limit: Option<Duration>) -> Request<(), (), M> {
+        let post = |raw: &raw::Worker, ticket| raw.flush(Some(self.id), limit, ticket);
+        self.handle.start(Kind::On(self.id), |_, _| (), post)
+    }
+
+    /// Closes it, for every clone, once all that was posted on it has ended and reached the peer's
+    /// host. After `UCX_CLOSE_TIMEOUT` it gives up, and closes by force.
+    pub fn close(self) -> Request<(), (), M> {
+        self.close_by(Close::Flush, None)
+    }
+
+    /// Like [`close`](Self::close), but it gives up after `limit`.
+    pub fn close_timeout(self, limit: Duration) -> Request<(), (), M> {
+        self.close_by(Close::Flush, Some(limit))
+    }
+
+    /// Closes it by force, for every clone. Unfinished operations end as cancelled.
+    pub fn abort(self) -> Request<(), (), M> {
+        self.close_by(Close::Force, None)
+    }
+
+    fn close_by(self, how: Close, limit: Option<Duration>) -> Request<(), (), M> {
+        self.handle.start(
+            Kind::Other,
+            |_, _| (),
+            |raw, ticket| raw.close(self.id, how, limit, ticket),
+        )
+    }
+}
+
+impl<M: Mode> Clone for Endpoint<M> {
+    fn clone(&self) -> Self {
+        self.handle.endpoint(&mut self.handle.state(), self.id, false)
+    }
+}
+
+impl<M: Mode> Drop for Endpoint<M> {
+    fn drop(&mut self) {
+        let mut state = self.handle.state();
+        let users = state.endpoints.get_mut(&self.id).expect("every clone is counted");
+        users.count -= 1;
+        if users.count == 0
+            && state.endpoints.remove(&self.id).is_some_and(|users| users.last_closes)
+            && let Some(raw) = &state.raw
+        {
+            let _may_be_closed = raw.close(self.id, Close::Flush, None, Ticket::NONE);
+        }
+    }
+}
+
+impl<M: Mode> PartialEq for Endpoint<M> {
+    fn eq(&self, other: &Self) -> bool {
+        self.id == other.id && self.handle.key() == other.handle.key()
+    }
+}
+
+impl<M: Mode> Eq for Endpoint<M> {}
+
+impl<M: Mode> Hash for Endpoint<M> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.id.hash(state);
+    }
+}
+
+impl<M: Mode> fmt::Debug for Endpoint<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Endpoint").field(&self.id.0).finish()
+    }
+}

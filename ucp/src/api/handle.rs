@@ -1,0 +1,227 @@
+//! What a worker, its handles, its endpoints and its requests share.
+#![allow(unsafe_code)]
+
+use std::{
+    fmt, mem,
+    net::SocketAddr,
+    ops::DerefMut,
+    sync::{Arc, atomic::AtomicUsize},
+    task::Waker,
+    time::Duration,
+};
+
+use foldhash::HashMap;
+use smallvec::SmallVec;
+use ucs::{Error, Result, Status};
+
+use super::{
+    Canceled, Endpoint, Local, Mode, Request, Shared, Signal,
+    endpoint::Users,
+    listener::Backlog,
+    slots::{Kind, Slot, Slots},
+    worker::Dispatcher,
+};
+use crate::{
+    Context, WorkerInfo,
+    raw::{self, EndpointId, ListenerId, Ticket},
+};
+
+/// Posts operations on a [`Worker`](crate::Worker), but cannot drive it. Clones are cheap.
+///
+/// Once the worker is dropped, operations fail with [`Status::Canceled`].
+pub struct Handle<M: Mode = Local>(pub(super) M::Counted<Core<M>>);
+
+// SAFETY: it is an `Arc` of mutexes, and every buffer and handler in them was `Fits<Shared>`.
+unsafe impl Send for Handle<Shared> {}
+// SAFETY: as above.
+unsafe impl Sync for Handle<Shared> {}
+
+pub(super) struct Core<M: Mode> {
+    /// Never held while user code runs.
+    state: M::Lock<State>,
+    /// Held by the one thread that drains events, and taken before `state`.
+    pub dispatcher: M::Lock<Dispatcher<M>>,
+    /// In shared mode, the thread that is running handlers.
+    pub dispatching: AtomicUsize,
+    context: Context,
+    pub signal: Signal,
+}
+
+pub(super) struct State {
+    /// `None` once the worker has stopped. It is first, so that it goes before any buffer.
+    pub raw: Option<raw::Worker>,
+    pub slots: Slots,
+    /// Those who have armed the worker, each under a key of its own.
+    pub sleepers: SmallVec<[(usize, Waker); 1]>,
+    /// Counts the times that something has changed which a thread may have been waiting for.
+    pub epoch: u64,
+    pub endpoints: HashMap<EndpointId, Users>,
+    pub listeners: HashMap<ListenerId, Backlog>,
+    /// The clones of the `Worker`.
+    pub owners: usize,
+}
+
+impl State {
+    pub fn raw(&self) -> Result<&raw::Worker> {
+        self.raw.as_ref().ok_or_else(worker_gone)
+    }
+}
+
+#[cold]
+pub(super) fn worker_gone() -> Error {
+    Error::new(Status::Canceled, "the worker has been dropped")
+}
+
+impl<M: Mode> Handle<M> {
+    pub(super) fn open(context: &Context) -> Result<Self> {
+        let raw = raw::Worker::new(context)?;
+        let signal = Signal(Arc::clone(raw.signal()));
+        let state = State {
+            raw: Some(raw),
+            slots: Slots::new(),
+            sleepers: SmallVec::new(),
+            epoch: 0,
+            endpoints: HashMap::default(),
+            listeners: HashMap::default(),
+            owners: 1,
+        };
+        let core = Core {
+            state: state.into(),
+            dispatcher: Dispatcher::default().into(),
+            dispatching: AtomicUsize::new(0),
+            context: context.clone(),
+            signal,
+        };
+        Ok(Self(core.into()))
+    }
+
+    /// The context that the worker was made from.
+    pub fn context(&self) -> &Context {
+        &self.0.context
+    }
+
+    /// The worker's descriptor, and a way to wake it from any thread.
+    pub fn signal(&self) -> Signal {
+        self.0.signal.clone()
+    }
+
+    /// The bytes that a peer needs to [`connect`](Self::connect) to this worker. They hold its
+    /// secret: whoever has them may connect.
+    pub fn address(&self) -> Result<Vec<u8>> {
+        self.state().raw()?.address(false)
+    }
+
+    /// The worker's interfaces and counters.
+    pub fn info(&self) -> Result<WorkerInfo> {
+        self.state().raw()?.info()
+    }
+
+    /// Makes an endpoint to the worker at `address`, without waiting for it: operations queue in
+    /// order until it is ready, and [`Endpoint::flush`] waits for that.
+    ///
+    /// The n-th endpoint to a peer is paired with that peer's n-th to this worker.
+    pub fn connect(&self, address: &[u8]) -> Result<Endpoint<M>> {
+        self.own_endpoint(|raw| raw.connect(address, None))
+    }
+
+    /// Like [`connect`](Self::connect), but the endpoint fails unless it is ready within `limit`.
+    pub fn connect_timeout(&self, address: &[u8], limit: Duration) -> Result<Endpoint<M>> {
+        self.own_endpoint(|raw| raw.connect(address, Some(limit)))
+    }
+
+    /// Like [`connect`](Self::connect), to the worker that accepts at a [`Listener`](crate::Listener).
+    /// The socket only introduces the two: data takes the best lanes that they have.
+    pub fn dial(&self, server: SocketAddr) -> Result<Endpoint<M>> {
+        self.dial_with(server, 0, None)
+    }
+
+    /// Like [`dial`](Self::dial), with a number for the server to see and a time limit.
+    pub fn dial_with(
+        &self,
+        server: SocketAddr,
+        client_id: u64,
+        limit: Option<Duration>,
+    ) -> Result<Endpoint<M>> {
+        self.own_endpoint(|raw| raw.dial(server, client_id, limit))
+    }
+
+    /// Makes later puts, gets and atomics toward each peer take effect after earlier ones.
+    #[inline]
+    pub fn fence(&self) {
+        if let Some(raw) = &self.state().raw {
+            raw.fence();
+        }
+    }
+
+    /// [`Endpoint::flush`] for every endpoint.
+    #[inline]
+    pub fn flush(&self) -> Request<(), (), M> {
+        self.start(Kind::Other, |_, _| (), |raw, ticket| raw.flush(None, None, ticket))
+    }
+
+    /// Like [`flush`](Self::flush), but it fails with [`Status::TimedOut`] after `limit`.
+    pub fn flush_timeout(&self, limit: Duration) -> Request<(), (), M> {
+        self.start(Kind::Other, |_, _| (), |raw, ticket| raw.flush(None, Some(limit), ticket))
+    }
+
+    #[inline(always)]
+    pub(super) fn state(&self) -> impl DerefMut<Target = State> {
+        M::lock(&self.0.state)
+    }
+
+    /// Tells this worker from all others that are alive.
+    #[inline(always)]
+    pub(super) fn key(&self) -> usize {
+        std::ptr::from_ref::<Core<M>>(&self.0).addr()
+    }
+
+    /// Wakes whoever has armed the worker, and stops whoever is about to.
+    #[cold]
+    pub(super) fn rouse(&self) {
+        let mut state = self.state();
+        state.epoch += 1;
+        let sleepers = mem::take(&mut state.sleepers);
+        drop(state);
+        sleepers.into_iter().for_each(|(_, waker)| waker.wake());
+    }
+
+    /// Cancels the operation in a slot, if it is pending and `chosen`.
+    pub(super) fn cancel(&self, ticket: Ticket, chosen: impl FnOnce(&Slot) -> bool) -> Canceled {
+        let mut state = self.state();
+        let slot = state.slots.get(ticket);
+        let what = slot.kind.cancel().filter(|_| slot.is_pending() && chosen(slot));
+        let (Some(what), Some(raw)) = (what, &state.raw) else { return Canceled::TooLate };
+        let (canceled, watchers) = match raw.cancel(what, ticket) {
+            raw::Canceled::TooLate => return Canceled::TooLate,
+            raw::Canceled::Asked => (Canceled::Asked, Default::default()),
+            raw::Canceled::Now => {
+                let error = Error::new(Status::Canceled, "the operation was cancelled");
+                (Canceled::Now, state.slots.end(raw::Done::new(ticket, Some(error))))
+            }
+        };
+        drop(state);
+        watchers.notify();
+        self.rouse();
+        canceled
+    }
+
+    /// Drops a message that has left matching.
+    pub(super) fn discard(&self, message: raw::MessageId) {
+        if let Some(raw) = &self.state().raw {
+            raw.discard(message);
+        }
+    }
+}
+
+impl<M: Mode> Clone for Handle<M> {
+    #[inline(always)]
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<M: Mode> fmt::Debug for Handle<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Handle").field("context", self.context()).finish_non_exhaustive()
+    }
+}

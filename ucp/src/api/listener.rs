@@ -1,0 +1,128 @@
+//! Listening on a socket address.
+
+use std::{
+    collections::VecDeque,
+    fmt,
+    future::poll_fn,
+    net::SocketAddr,
+    task::{Poll, Waker},
+};
+
+use ucs::Result;
+
+use super::{Endpoint, Handle, Local, Mode, handle::worker_gone};
+use crate::raw::{self, Caller, ListenerId};
+
+/// Collects the clients that [dial](Handle::dial) a socket address, as its worker makes progress.
+/// Dropping it rejects those that have not been taken.
+///
+/// ```
+/// # use ucp::{Context, Worker};
+/// # let mut worker = Worker::new(&Context::from_env()?)?;
+/// let mut listener = worker.listen("127.0.0.1:0".parse().unwrap())?;
+/// let client = worker.dial(listener.address())?;
+/// let request = worker.block_on(listener.incoming())?;
+/// let server = worker.accept(request)?;
+///
+/// worker.wait(client.stream_send("hello")).result?;
+/// assert_eq!(worker.wait(server.stream_recv_all(vec![0; 5])).buf, b"hello");
+/// # Ok::<(), ucp::Error>(())
+/// ```
+pub struct Listener<M: Mode = Local> {
+    handle: Handle<M>,
+    id: ListenerId,
+    address: SocketAddr,
+}
+
+#[derive(Default)]
+pub(super) struct Backlog {
+    callers: VecDeque<Caller>,
+    pub waker: Option<Waker>,
+}
+
+/// A client that waits for [`Handle::accept`], on any worker. Dropping it rejects it.
+#[derive(Debug)]
+pub struct ConnectRequest(Caller);
+
+impl ConnectRequest {
+    /// The socket address that it calls from.
+    pub fn address(&self) -> SocketAddr {
+        self.0.client_address()
+    }
+
+    /// The number that it gave to [`Handle::dial_with`].
+    pub fn client_id(&self) -> u64 {
+        self.0.client_id()
+    }
+
+    /// Turns it down: its endpoint fails with [`Rejected`](crate::Status::Rejected).
+    pub fn reject(self) {}
+}
+
+impl<M: Mode> Handle<M> {
+    /// Listens at `address`, whichever transports are in use. Port 0 picks a free one.
+    pub fn listen(&self, address: SocketAddr) -> Result<Listener<M>> {
+        let mut state = self.state();
+        let (id, address) = state.raw()?.listen(address)?;
+        state.listeners.insert(id, Backlog::default());
+        Ok(Listener { handle: self.clone(), id, address })
+    }
+
+    /// Accepts a client, and returns the endpoint that is paired with the client's.
+    pub fn accept(&self, request: ConnectRequest) -> Result<Endpoint<M>> {
+        self.own_endpoint(|raw| raw.accept(request.0))
+    }
+
+    #[cold]
+    pub(super) fn queue_caller(&self, request: raw::ConnectRequest) {
+        let waker = self.state().listeners.get_mut(&request.listener).and_then(|backlog| {
+            backlog.callers.push_back(request.caller);
+            backlog.waker.take()
+        });
+        waker.into_iter().for_each(Waker::wake);
+    }
+}
+
+impl<M: Mode> Listener<M> {
+    /// The address that it listens at, with the port that it got.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// The next client, if one is waiting. This makes no progress.
+    pub fn try_incoming(&self) -> Option<ConnectRequest> {
+        self.handle.state().listeners.get_mut(&self.id)?.callers.pop_front().map(ConnectRequest)
+    }
+
+    /// Waits for the next client, and fails if the worker is dropped. Dropping it loses no client.
+    pub async fn incoming(&mut self) -> Result<ConnectRequest> {
+        poll_fn(|cx| {
+            let mut waker = Some(cx.waker().clone());
+            let mut state = self.handle.state();
+            let backlog = state.listeners.get_mut(&self.id).ok_or_else(worker_gone)?;
+            if let Some(caller) = backlog.callers.pop_front() {
+                return Poll::Ready(Ok(ConnectRequest(caller)));
+            }
+            std::mem::swap(&mut backlog.waker, &mut waker);
+            Poll::Pending
+        })
+        .await
+    }
+}
+
+impl<M: Mode> Drop for Listener<M> {
+    fn drop(&mut self) {
+        let mut state = self.handle.state();
+        if let Some(raw) = &state.raw {
+            raw.close_listener(self.id);
+        }
+        let _dropped_outside = state.listeners.remove(&self.id);
+        drop(state);
+    }
+}
+
+impl<M: Mode> fmt::Debug for Listener<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Listener").field(&self.address).finish()
+    }
+}

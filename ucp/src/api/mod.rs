@@ -1,0 +1,38 @@
+//! The safe API: a skin over [`raw::Worker`](crate::raw::Worker) that owns the buffers, and runs
+//! user code (handlers, wakers, destructors, datatypes) only while it holds no worker state.
+
+mod am;
+mod buffer;
+mod datatype;
+mod driver;
+mod endpoint;
+mod handle;
+mod listener;
+mod mode;
+mod region;
+mod request;
+mod rma;
+mod scope;
+mod sleep;
+mod slots;
+mod stream;
+mod tag;
+mod worker;
+
+#[cfg(doctest)]
+mod misuse;
+
+pub use am::{Am, AmId, AmMessage};
+pub use buffer::{Buf, BufMut, Part};
+pub use datatype::{Generic, Iov, Pack, RecvBuf, SendBuf, Unpack};
+pub use endpoint::Endpoint;
+pub use handle::Handle;
+pub use listener::{ConnectRequest, Listener};
+pub use mode::{Fits, Local, Mode, Shared};
+pub use region::{Region, Rights};
+pub use request::{Canceled, Done, Request};
+pub use rma::{Atomic, RemoteRegion, Word};
+pub use scope::{Lent, Scope};
+pub use sleep::Signal;
+pub use tag::{Tag, TagInfo, TagMatch, TagMessage, TrySendError};
+pub use worker::Worker;

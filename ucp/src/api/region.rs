@@ -1,0 +1,211 @@
+//! Memory of this process that peers can reach.
+#![allow(unsafe_code)]
+
+use std::{
+    fmt,
+    mem::MaybeUninit,
+    ptr,
+    rc::Rc,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, AtomicU64, Ordering, fence},
+    },
+};
+
+use ucs::{Error, Result, Span, SpanMut, Status};
+
+use super::{Buf, BufMut, Handle, Mode};
+use crate::{
+    Context,
+    raw::{Access, Mapping},
+};
+
+bitflags::bitflags! {
+    /// What peers may do to a [`Region`].
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+    pub struct Rights: u8 {
+        /// Get from it.
+        const READ = Access::REMOTE_READ.bits();
+        /// Put to it.
+        const WRITE = Access::REMOTE_WRITE.bits();
+        /// Run atomics on it.
+        const ATOMIC = Access::REMOTE_ATOMIC.bits();
+    }
+}
+
+impl Rights {
+    fn access(self) -> Access {
+        Access::from_bits_truncate(self.bits()) | Access::LOCAL_WRITE
+    }
+}
+
+/// Memory that peers with its [`key`](Self::key) can reach through any worker of its context,
+/// until it is dropped. `B` is the buffer that it [maps](Self::map), if it was not allocated.
+///
+/// A peer may be writing at any time, so it offers copies and atomics, and no slices. It is also a
+/// buffer that is registered already: `Region`, `&Region`, `Rc<Region>` and `Arc<Region>` are
+/// [`BufMut`], and a [`Part`](crate::Part) picks a range.
+pub struct Region<B = ()> {
+    /// First, so that peers lose their access before the buffer goes.
+    mapping: Mapping,
+    owner: Owner<B>,
+}
+
+/// A buffer that is not touched, not even by being moved, until it is unwrapped or dropped.
+struct Owner<B>(MaybeUninit<B>);
+
+// SAFETY: a shared reference gives no access to the buffer.
+unsafe impl<B> Sync for Owner<B> {}
+
+impl<B> Drop for Owner<B> {
+    fn drop(&mut self) {
+        // SAFETY: it is always initialised.
+        unsafe { self.0.assume_init_drop() }
+    }
+}
+
+impl<M: Mode> Handle<M> {
+    /// [Allocates](Region::allocate) a region with all rights.
+    pub fn expose(&self, len: usize) -> Result<Region> {
+        Region::allocate(self.context(), len, Rights::all())
+    }
+}
+
+impl Region {
+    /// Allocates `len` zeroed bytes. Peers on this host map them, and then reach them by plain
+    /// loads and stores.
+    pub fn allocate(context: &Context, len: usize, rights: Rights) -> Result<Self> {
+        let mapping = Mapping::allocate(context, len, None, rights.access())?;
+        Ok(Self { mapping, owner: Owner(MaybeUninit::new(())) })
+    }
+}
+
+impl<B: BufMut + 'static> Region<B> {
+    /// Opens an ordinary buffer to peers.
+    ///
+    /// ```
+    /// # use ucp::{Context, Region, Rights, Worker};
+    /// # let mut worker = Worker::new(&Context::from_env()?)?;
+    /// # let peer = worker.connect(&worker.address()?)?;
+    /// let region = Region::map(worker.context(), b"hello".to_vec(), Rights::WRITE)?;
+    /// let remote = peer.import(region.key())?;
+    /// worker.wait(remote.put(0, "j")).result?;
+    /// worker.wait(peer.flush()).result?;
+    /// assert_eq!(region.unmap(), b"jello");
+    /// # Ok::<(), ucp::Error>(())
+    /// ```
+    pub fn map(context: &Context, buf: B, rights: Rights) -> Result<Self> {
+        let mut owner = Owner(MaybeUninit::new(buf));
+        // SAFETY: it was just initialised.
+        let bytes = unsafe { owner.0.assume_init_mut() }.span_mut();
+        // SAFETY: `BufMut` keeps the bytes in place and unreferenced while the buffer is left
+        // alone, which it is until the mapping has gone.
+        let mapping = unsafe { Mapping::new(context, bytes.cast(), bytes.len(), rights.access()) }?;
+        Ok(Self { mapping, owner })
+    }
+
+    /// Ends the peers' access, and gives the buffer back.
+    pub fn unmap(self) -> B {
+        let Self { mapping, owner } = self;
+        drop(mapping);
+        // SAFETY: it is initialised, and is not dropped here.
+        unsafe { std::mem::ManuallyDrop::new(owner).0.assume_init_read() }
+    }
+}
+
+impl<B> Region<B> {
+    /// What a peer needs to [import](crate::Endpoint::import) it. Whoever has the key has the rights.
+    pub fn key(&self) -> &[u8] {
+        self.mapping.key()
+    }
+
+    /// The number of bytes.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.mapping.size()
+    }
+
+    /// The first byte. A reference made from it is sound only while nobody writes the region.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.mapping.address()
+    }
+
+    /// Copies bytes out. Those that a peer is writing meanwhile may be old or new.
+    #[inline]
+    pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        // SAFETY: the bytes are in the region.
+        let bytes = unsafe { Span::from_raw(self.locate(offset, out.len(), 1)?, out.len()) };
+        SpanMut::from(out).copy_from(bytes);
+        // A caller may be polling for a flag that a peer puts after its data.
+        fence(Ordering::Acquire);
+        Ok(())
+    }
+
+    /// Copies bytes in.
+    #[inline]
+    pub fn write(&self, offset: usize, data: &[u8]) -> Result<()> {
+        // SAFETY: the bytes are in the region, to which there is no reference.
+        let mut room =
+            unsafe { SpanMut::from_raw(self.locate(offset, data.len(), 1)?, data.len()) };
+        // Keeps writes in order for a peer that polls, as `read` does.
+        fence(Ordering::Release);
+        room.copy_from(data.into());
+        Ok(())
+    }
+
+    /// The aligned word at `offset`, which is atomic with respect to peers' atomics too.
+    #[inline]
+    pub fn atomic_u64(&self, offset: usize) -> Result<&AtomicU64> {
+        // SAFETY: the word is aligned, and in the region for as long as `self` is borrowed.
+        Ok(unsafe { AtomicU64::from_ptr(self.locate(offset, 8, 8)?.cast()) })
+    }
+
+    /// Like [`atomic_u64`](Self::atomic_u64).
+    #[inline]
+    pub fn atomic_u32(&self, offset: usize) -> Result<&AtomicU32> {
+        // SAFETY: as above.
+        Ok(unsafe { AtomicU32::from_ptr(self.locate(offset, 4, 4)?.cast()) })
+    }
+
+    #[inline]
+    fn locate(&self, offset: usize, len: usize, align: usize) -> Result<*mut u8> {
+        let (size, start) = (self.size(), self.as_ptr().wrapping_add(offset));
+        let cause = if size.checked_sub(offset).is_none_or(|room| room < len) {
+            format!("{len} bytes at offset {offset} lie outside a region of {size} bytes")
+        } else if !start.addr().is_multiple_of(align) {
+            format!("the word at offset {offset} is not aligned to {align} bytes")
+        } else {
+            return Ok(start);
+        };
+        Err(Error::new(Status::InvalidParam, cause))
+    }
+}
+
+macro_rules! region_buffers {
+    ($($holder:ty),*) => {$(
+        // SAFETY: the bytes stay in place while the region lives, and it lends out no slice.
+        unsafe impl<B> Buf for $holder {
+            #[inline]
+            fn span(&self) -> *const [u8] {
+                ptr::slice_from_raw_parts(self.mapping.address(), self.size())
+            }
+        }
+
+        // SAFETY: as above.
+        unsafe impl<B> BufMut for $holder {
+            #[inline]
+            fn span_mut(&mut self) -> *mut [u8] {
+                self.span().cast_mut()
+            }
+        }
+    )*};
+}
+
+region_buffers!(Region<B>, &Region<B>, Rc<Region<B>>, Arc<Region<B>>);
+
+impl<B> fmt::Debug for Region<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Region({} bytes at {:p})", self.size(), self.as_ptr())
+    }
+}

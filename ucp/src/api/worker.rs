@@ -1,0 +1,269 @@
+//! The worker: progress, the dispatch of events, and the end of it all.
+
+use std::{
+    fmt, mem,
+    ops::Deref,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
+
+use ucs::{Error, Result};
+
+use super::{
+    AmId, AmMessage, Endpoint, Fits, Handle, Local, Mode, Shared, handle::worker_gone, sleep::Alarm,
+};
+use crate::{
+    Context,
+    raw::{self, Event, Events},
+};
+
+/// Drives communication, and runs handlers. It derefs to a [`Handle`], which posts operations.
+///
+/// A [`Local`] worker stays on its thread. A [`Shared`] one can move, and can be cloned so that
+/// several threads may each wait on it. Different workers share no lock on the data path.
+///
+/// Dropping it (its last clone) leaves in good order: that blocks until what was sent has reached
+/// each peer's host, the peer is dead, or `UCX_CLOSE_TIMEOUT` passes. Unfinished operations end
+/// as cancelled.
+pub struct Worker<M: Mode = Local> {
+    pub(super) handle: Handle<M>,
+    pub(super) alarm: Arc<Alarm>,
+    /// Whether it may be among the state's sleepers.
+    pub(super) armed: bool,
+    /// In shared mode, the state's epoch at the last progress call.
+    pub(super) seen: u64,
+}
+
+type AmHandler<M> = Box<dyn FnMut(&Handle<M>, AmMessage<'_, M>)>;
+type ErrorHandler<M> = Box<dyn FnMut(&Endpoint<M>, &Error)>;
+
+pub(super) struct Dispatcher<M: Mode> {
+    events: Events,
+    handlers: Handlers<M>,
+}
+
+struct Handlers<M: Mode> {
+    am: Vec<Option<AmHandler<M>>>,
+    error: Option<ErrorHandler<M>>,
+    warned: bool,
+}
+
+impl<M: Mode> Default for Dispatcher<M> {
+    fn default() -> Self {
+        let handlers = Handlers { am: Vec::new(), error: None, warned: false };
+        Self { events: Events::default(), handlers }
+    }
+}
+
+impl Worker {
+    /// A worker for this thread, with an interface on each of the context's resources.
+    pub fn new(context: &Context) -> Result<Self> {
+        Self::open(context)
+    }
+}
+
+impl Worker<Shared> {
+    /// Like [`new`](Worker::new), for use from any thread.
+    pub fn shared(context: &Context) -> Result<Self> {
+        Self::open(context)
+    }
+}
+
+impl Clone for Worker<Shared> {
+    /// Another driver of the same worker. One at a time runs handlers. A handler must not hold
+    /// one, which would keep the worker alive for ever.
+    fn clone(&self) -> Self {
+        self.state().owners += 1;
+        Self::driving(self.handle())
+    }
+}
+
+impl<M: Mode> Worker<M> {
+    /// [`new`](Worker::new) or [`shared`](Worker::shared), for code that is generic over the mode.
+    pub fn open(context: &Context) -> Result<Self> {
+        Handle::open(context).map(Self::driving)
+    }
+
+    fn driving(handle: Handle<M>) -> Self {
+        Self { handle, alarm: Arc::default(), armed: false, seen: 0 }
+    }
+
+    /// A handle for other tasks or threads to post with.
+    pub fn handle(&self) -> Handle<M> {
+        self.handle.clone()
+    }
+
+    /// Sets the handler for active messages with this id, in place of any earlier one. A message
+    /// that has no handler is dropped, with one warning.
+    pub fn on_am<F>(&mut self, id: AmId, handler: F)
+    where
+        F: FnMut(&Handle<M>, AmMessage<'_, M>) + Fits<M> + 'static,
+    {
+        self.assert_outside_handlers();
+        let (index, mut handler) = (usize::from(id.0), Some(Box::new(handler) as AmHandler<M>));
+        let table = &mut M::lock(&self.0.dispatcher).handlers.am;
+        table.resize_with(table.len().max(index + 1), || None);
+        mem::swap(&mut table[index], &mut handler);
+    }
+
+    /// Sets the handler that hears, once, of each endpoint that fails or whose peer leaves. The
+    /// endpoint's own requests fail with or without it.
+    pub fn on_error<F>(&mut self, handler: F)
+    where
+        F: FnMut(&Endpoint<M>, &Error) + Fits<M> + 'static,
+    {
+        self.assert_outside_handlers();
+        let _earlier = M::lock(&self.0.dispatcher).handlers.error.replace(Box::new(handler));
+    }
+
+    /// Moves data, ends requests and runs handlers, without blocking. It returns 0 if nothing
+    /// happened, or another thread is at it.
+    #[inline]
+    pub fn progress(&mut self) -> usize {
+        if self.armed {
+            self.disarm();
+        }
+        let handle = &self.handle;
+        let Some(mut dispatcher) = M::try_lock(&handle.0.dispatcher) else {
+            self.seen = handle.state().epoch;
+            return 0;
+        };
+        let state = handle.state();
+        if M::SHARED {
+            self.seen = state.epoch;
+        }
+        let count = state.raw.as_ref().map_or(0, |raw| raw.progress(&mut dispatcher.events));
+        drop(state);
+        if count == 0 && dispatcher.events.is_empty() {
+            return 0;
+        }
+        let _turn = M::SHARED.then(|| Turn::take(handle));
+        dispatcher.run(handle);
+        count.max(1)
+    }
+
+    /// Only the clone of a shared worker can get into a handler, where it would wait for itself.
+    pub(super) fn assert_outside_handlers(&self) {
+        let inside = M::SHARED && self.0.dispatching.load(Relaxed) == this_thread();
+        assert!(!inside, "a handler may post through its `Handle`, but not use a `Worker`");
+    }
+
+    /// Stops the engine, and ends every operation.
+    pub(super) fn stop(&mut self, error: &Error) {
+        let raw = self.state().raw.take();
+        let mut last = raw.map(|raw| raw.shutdown()).unwrap_or_default();
+        let mut dispatcher = mem::take(&mut *M::lock(&self.0.dispatcher));
+        let mut state = self.state();
+        let mut watchers = Vec::new();
+        for events in [&mut dispatcher.events, &mut last] {
+            while let Some(event) = events.pop() {
+                if let Event::Done(done) = event {
+                    watchers.push(state.slots.end(done));
+                }
+            }
+        }
+        for ticket in state.slots.pending().map(|(ticket, _)| ticket).collect::<Vec<_>>() {
+            watchers.push(state.slots.end(raw::Done::new(ticket, Some(error.clone()))));
+        }
+        let listeners = mem::take(&mut state.listeners);
+        drop(state);
+        watchers.into_iter().for_each(|watchers| watchers.notify());
+        listeners.into_values().filter_map(|backlog| backlog.waker).for_each(|waker| waker.wake());
+    }
+}
+
+impl<M: Mode> Dispatcher<M> {
+    fn run(&mut self, handle: &Handle<M>) {
+        while let Some(event) = self.events.pop() {
+            match event {
+                Event::Done(done) => {
+                    if let raw::Done { ticket, value, len, error: None, staged: None } = done
+                        && handle.state().slots.end_plainly(ticket, value, len)
+                    {
+                        mem::forget(done);
+                    } else {
+                        end(handle, done);
+                    }
+                }
+                Event::Am(message) => self.handlers.am(handle, AmMessage::new(handle, message)),
+                Event::Failed(endpoint, error) => {
+                    let endpoint = handle.failed_endpoint(endpoint);
+                    if let Some(handler) = &mut self.handlers.error {
+                        handler(&endpoint, &error);
+                    }
+                }
+                Event::Connect(request) => handle.queue_caller(request),
+            }
+        }
+    }
+}
+
+#[inline(never)]
+fn end<M: Mode>(handle: &Handle<M>, done: raw::Done) {
+    let watchers = handle.state().slots.end(done);
+    watchers.notify();
+}
+
+impl<M: Mode> Handlers<M> {
+    #[inline(always)]
+    fn am(&mut self, handle: &Handle<M>, message: AmMessage<'_, M>) {
+        let AmId(id) = message.id();
+        if let Some(Some(handler)) = self.am.get_mut(usize::from(id)) {
+            handler(handle, message);
+        } else if !mem::replace(&mut self.warned, true) {
+            ucs::log!(
+                Warn,
+                "an active message with id {id} was dropped: set a handler with `on_am`"
+            );
+        }
+    }
+}
+
+/// One thread's turn at a shared worker's events. Its end wakes the others, even after a panic.
+struct Turn<'a, M: Mode>(&'a Handle<M>);
+
+impl<'a, M: Mode> Turn<'a, M> {
+    fn take(handle: &'a Handle<M>) -> Self {
+        handle.0.dispatching.store(this_thread(), Relaxed);
+        Self(handle)
+    }
+}
+
+impl<M: Mode> Drop for Turn<'_, M> {
+    fn drop(&mut self) {
+        self.0.0.dispatching.store(0, Relaxed);
+        self.0.rouse();
+    }
+}
+
+fn this_thread() -> usize {
+    thread_local!(static MARK: u8 = const { 0 });
+    MARK.with(|mark| std::ptr::from_ref(mark).addr())
+}
+
+impl<M: Mode> Deref for Worker<M> {
+    type Target = Handle<M>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Handle<M> {
+        &self.handle
+    }
+}
+
+impl<M: Mode> Drop for Worker<M> {
+    fn drop(&mut self) {
+        self.disarm();
+        let mut state = self.state();
+        state.owners -= 1;
+        let last = state.owners == 0;
+        drop(state);
+        if last {
+            self.stop(&worker_gone());
+        }
+    }
+}
+
+impl<M: Mode> fmt::Debug for Worker<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Worker").field("context", self.context()).finish_non_exhaustive()
+    }
+}
