@@ -48,10 +48,10 @@ pub fn components() -> Vec<Arc<dyn Component>> {
         // Sockets.
         Arc::new(tcp::Tcp),
         // Reliable connections.
-        Arc::new(rc::RC_VERBS),
+        rc::RC_VERBS.component(),
         // Datagrams.
-        Arc::new(datagram::SRD),
-        Arc::new(datagram::UD),
+        datagram::SRD.component(),
+        datagram::UD.component(),
     ];
     all.into()
 }

@@ -122,7 +122,7 @@ pub struct Node {
 impl Node {
     /// An interface on a memory domain of its own, with or without a worker around it.
     pub fn new(settings: &Settings, in_worker: bool) -> Self {
-        let md = config().component().open(&config().devices()[0], settings).unwrap();
+        let md = config().component().open(&config().device(), settings).unwrap();
         let seen = Rc::<RefCell<Seen>>::default();
         let (identity, driver) = if in_worker {
             let mut worker = Worker::new(settings).unwrap();

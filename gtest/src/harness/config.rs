@@ -2,7 +2,10 @@
 
 use std::{
     env,
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
 };
 
 use ucs::Settings;
@@ -60,7 +63,12 @@ pub fn config() -> &'static Config {
 }
 
 pub(super) fn real_verbs() -> bool {
-    env::var("GTEST_VERBS").is_ok_and(|value| value == "real")
+    env::var("GTEST_VERBS").is_ok_and(|value| value == "real") || lossy_link()
+}
+
+/// Whether the devices are real, and the link between the first two loses packets.
+fn lossy_link() -> bool {
+    env::var("GTEST_VERBS").is_ok_and(|value| value == "lossy")
 }
 
 pub(super) fn under_valgrind() -> bool {
@@ -85,6 +93,9 @@ pub fn scaled(count: usize) -> usize {
 impl Config {
     /// Real devices have neither the mock's faults nor a choice of model.
     pub(super) fn applies(&self) -> bool {
+        if lossy_link() {
+            return self.faults.starts_with("loss");
+        }
         !real_verbs()
             || (self.faults.is_empty()
                 && !matches!(self.profile, Some("efa-gen1" | "ib" | "rc-only")))
@@ -128,11 +139,19 @@ impl Config {
         names
     }
 
+    /// The device for the next worker. Traffic within one device never meets a lossy link, so
+    /// there the first two take turns, and a peer process starts with the other.
+    pub fn device(&self) -> String {
+        static CALLS: AtomicUsize = AtomicUsize::new(0);
+        let turn = CALLS.fetch_add(1, Relaxed) + usize::from(env::var_os("GTEST_ROLE").is_some());
+        self.devices().swap_remove(if lossy_link() { turn % 2 } else { 0 })
+    }
+
     /// The settings for one device of the transport, with `extra` on top.
     pub fn settings(&self, extra: &[(&str, &str)]) -> Settings {
         let mut devices = String::from("lo");
         if self.profile.is_some() {
-            devices = format!("lo,{}", self.devices()[0]);
+            devices = format!("lo,{}", self.device());
         }
         let mut settings = Settings::from_env().unwrap();
         let own = [("TLS", self.tls), ("NET_DEVICES", &devices)];

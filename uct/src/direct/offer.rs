@@ -76,7 +76,7 @@ pub struct Offer {
 /// carry messages to another worker, preferred media first. `UCX_TLS` and the device lists among
 /// `settings` do not narrow the answer.
 pub fn query(need: Need, settings: &Settings) -> Vec<Offer> {
-    let mut offers: Vec<_> = usable(&datagram::SRD, settings)
+    let mut offers: Vec<_> = usable(&*datagram::SRD.component(), settings)
         .filter_map(|device| direct(device, settings).ok())
         .collect();
     let mut components = crate::components();
@@ -103,7 +103,7 @@ pub fn query(need: Need, settings: &Settings) -> Vec<Offer> {
     offers
 }
 
-fn usable(component: &dyn Component, settings: &Settings) -> impl Iterator<Item = String> {
+fn usable(component: &dyn Component, settings: &Settings) -> impl Iterator<Item = String> + use<> {
     let devices = component.devices(settings).unwrap_or_default().into_iter();
     devices.filter(|device| device.fault.is_none()).map(|device| device.name)
 }

@@ -1,7 +1,10 @@
 //! The component and memory domain of a verbs transport, which differ only in their interfaces.
 #![allow(unsafe_code)]
 
-use std::{path::Path, sync::Arc};
+use std::{
+    path::Path,
+    sync::{Arc, Mutex},
+};
 
 use ucs::{Error, Result, Settings, Status};
 
@@ -22,7 +25,18 @@ pub(crate) struct Transport {
     pub open_iface: OpenIface,
 }
 
+/// A transport as a component. Opening a device can take tens of milliseconds, so those that it
+/// has listed stay open for as long as it lives.
+struct Listed {
+    transport: Transport,
+    open: Mutex<Vec<Arc<Hca>>>,
+}
+
 impl Transport {
+    pub fn component(self) -> Arc<dyn Component> {
+        Arc::new(Listed { transport: self, open: Mutex::default() })
+    }
+
     fn fault(&self, hca: &Arc<Hca>, number: u8, settings: &Settings) -> Result<()> {
         let checked = (self.check)(&Port::new(Arc::clone(hca), number, settings)?);
         if checked.as_ref().err().is_none_or(|error| error.status() == Status::NoMemory) {
@@ -33,9 +47,9 @@ impl Transport {
     }
 }
 
-impl Component for Transport {
+impl Component for Listed {
     fn name(&self) -> &'static str {
-        self.name
+        self.transport.name
     }
 
     fn medium(&self) -> Medium {
@@ -44,17 +58,21 @@ impl Component for Transport {
 
     fn devices(&self, settings: &Settings) -> Result<Vec<Device>> {
         let names = Hca::names();
-        let mut devices = vec![];
+        let (mut devices, mut open) = (vec![], vec![]);
         for name in names.iter().flatten() {
             match Hca::open(name) {
-                Ok(hca) => devices.extend((1..=hca.attr.phys_port_cnt).map(|number| {
-                    Device::new(
-                        format!("{name}:{number}"),
-                        self.fault(&hca, number, settings).err(),
-                    )
-                })),
+                Ok(hca) => {
+                    for number in 1..=hca.attr.phys_port_cnt {
+                        let fault = self.transport.fault(&hca, number, settings).err();
+                        devices.push(Device::new(format!("{name}:{number}"), fault));
+                    }
+                    open.push(hca);
+                }
                 Err(fault) => devices.push(Device::new(format!("{name}:1"), Some(fault))),
             }
+        }
+        if let Ok(mut kept) = self.open.try_lock() {
+            *kept = open;
         }
         devices.extend(hidden(Path::new("/"), &names));
         if devices.is_empty() {
@@ -69,8 +87,9 @@ impl Component for Transport {
 
     fn open(&self, device: &str, settings: &Settings) -> Result<Arc<dyn Md>> {
         let port = Port::open(device, settings)?;
-        (self.check)(&port)?;
-        Ok(Arc::new(Domain { port, settings: settings.clone(), open_iface: self.open_iface }))
+        let Transport { check, open_iface, .. } = self.transport;
+        check(&port)?;
+        Ok(Arc::new(Domain { port, settings: settings.clone(), open_iface }))
     }
 }
 
