@@ -1,0 +1,10 @@
+//! What the safe API adds to the engine: ownership of buffers, scopes, threads and wakeups.
+
+mod allocations;
+mod common;
+mod endpoints;
+mod ownership;
+mod pair;
+mod scopes;
+mod threads;
+mod tracked;
