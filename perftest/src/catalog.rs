@@ -26,7 +26,7 @@ impl Layer {
         match self {
             Self::Uct => crate::uct::run(job),
             Self::Direct => crate::direct::run(job),
-            Self::Ucp => Err(ucs::Error::new(ucs::Status::Unsupported, "no UCP test is built in")),
+            Self::Ucp => crate::ucp::run(job),
         }
     }
 }

@@ -35,19 +35,24 @@ fn allowed() -> Vec<usize> {
     (0..CpuSet::count()).filter(|&cpu| set.is_set(cpu) == Ok(true)).collect()
 }
 
-/// CPUs for a client and a server on this host: the halves of `given`, or else a core for each
-/// of their threads, or else none.
-pub fn split(given: Option<&[usize]>, threads: usize) -> [Vec<usize>; 2] {
-    if let Some(cpus) = given {
-        return [cpus[..cpus.len().div_ceil(2)].into(), cpus[cpus.len() / 2..].into()];
-    }
+/// The CPUs that this thread may use, with one on each core before any core's second.
+pub fn cores() -> Vec<usize> {
     let mut cpus = allowed();
     cpus.sort_by_cached_key(|cpu| {
         let path = format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list");
         let siblings = fs::read_to_string(path).ok().and_then(|it| crate::numbers::cpus(&it).ok());
         siblings.and_then(|all| all.iter().position(|sibling| sibling == cpu))
     });
-    match cpus.get(..2 * threads) {
+    cpus
+}
+
+/// CPUs for a client and a server on this host: the halves of `given`, or else a core for each
+/// of their threads, or else none.
+pub fn split(given: Option<&[usize]>, threads: usize) -> [Vec<usize>; 2] {
+    if let Some(cpus) = given {
+        return [cpus[..cpus.len().div_ceil(2)].into(), cpus[cpus.len() / 2..].into()];
+    }
+    match cores().get(..2 * threads) {
         Some(cpus) => split(Some(cpus), threads),
         None => Default::default(),
     }

@@ -21,9 +21,12 @@ mod plan;
 pub mod plot;
 mod report;
 mod session;
+mod ucp;
 mod uct;
 
 pub use args::Args;
+#[doc(hidden)]
+pub use cpu::cores;
 use ucs::{Result, Settings};
 
 /// Runs what `args` asks for, as the whole job of this process: it sets the affinity and takes

@@ -12,7 +12,6 @@ use crate::{
 
 const MAX_SIZE: usize = 1 << 40;
 const MAX_WINDOW: u64 = 1 << 20;
-const MAX_UCP_HEADER: usize = 8192;
 pub const MAX_UCT_HEADER: usize = 64;
 const MAX_THREADS: usize = 256;
 /// With `--verify` each operation in flight has its own bytes, up to about this many in all.
@@ -92,7 +91,7 @@ impl Params {
         require(window <= MAX_WINDOW, || format!("-O {window} is more than {MAX_WINDOW}"))?;
         require(flags.credits != Some(0), || "-W must be at least 1".into())?;
         let header = flags.header.unwrap_or(0);
-        let most = if test.layer == Layer::Ucp { MAX_UCP_HEADER } else { MAX_UCT_HEADER };
+        let most = if test.layer == Layer::Ucp { ucp::Am::MAX_HEADER } else { MAX_UCT_HEADER };
         require(header <= most, || format!("-H {header} is more than {most}"))?;
         let rank = flags.rank.unwrap_or(50.0);
         require((0.0..=100.0).contains(&rank), || format!("-R {rank} is not from 0 to 100"))?;

@@ -5,7 +5,7 @@ use std::path::Path;
 use plotters::{coord::Shift, prelude::*};
 use ucs::{Error, Result, Status};
 
-use crate::numbers::brief;
+pub use crate::numbers::brief;
 
 /// Colours that stay apart for readers who confuse red and green.
 const COLOURS: [RGBColor; 6] = [

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ucs::{Error, Result, Status};
-use uct::{Caps, Component, Identity, IfaceAttr, Md, Medium};
+use uct::{Caps, Component, Found, Identity, IfaceAttr, Md, Medium, Usage};
 
 use crate::{
     catalog::Op,
@@ -51,55 +51,43 @@ fn choose(job: &Job<'_>, transport: Option<&str>) -> Result<Choice> {
         Some(name) => it.name().eq_ignore_ascii_case(name),
         None => it.medium() >= nearest,
     });
-    components.sort_by_key(|it| it.medium());
 
-    let allowed = allowed(job);
+    let (flags, mut settings) = (&job.params.flags, job.settings.clone());
+    let overridden = [
+        ("TLS", flags.transport.is_some()),
+        ("NET_DEVICES", flags.device.is_some()),
+        ("SHM_DEVICES", flags.device.is_some()),
+    ];
+    overridden.iter().filter(|it| it.1).try_for_each(|(name, _)| settings.set(name, "all"))?;
+    let mut found = uct::survey(&components, &settings)?;
+    // Loopback comes first for a peer on this host, and otherwise last.
+    found.sort_by_key(|it| (it.component.medium(), (it.device == "lo") != job.near));
     let mut reasons = Vec::new();
-    for component in &components {
-        let name = component.name();
-        let devices = devices(job, &**component).map_err(|it| reasons.push(it.context(name)));
-        for device in devices.unwrap_or_default() {
-            let flags = &job.params.flags;
-            if (flags.transport.is_some() || allowed(name, None))
-                && (flags.device.is_some() || allowed("", Some(&device)))
-            {
-                match open(job, &**component, &device) {
-                    Ok(choice) => return Ok(choice),
-                    Err(error) => reasons.push(error.context(format!("{name}/{device}"))),
-                }
+    for Found { component, device, usage, .. } in found {
+        let named = |name: &String| *name == device || device == format!("{name}:1");
+        let opened = usage.and_then(|usage| match &flags.device {
+            Some(name) if !named(name) => Err(unfit(format!("it is not -d {name}"))),
+            _ if !usage.contains(Usage::DATA) => Err(unfit("UCX_TLS allows it only for wireup")),
+            _ => open(job, &*component, &device),
+        });
+        match opened {
+            Ok(choice) => return Ok(choice),
+            Err(error) => {
+                let resource = format!("{}/{device}", component.name());
+                reasons.push(error.context(resource.trim_end_matches('/')));
             }
         }
     }
     let Params { test, size, .. } = job.params;
     let reasons: String = reasons.iter().map(|reason| format!("\n  {reason}")).collect();
-    let cause = format!(
-        "no transport that -x, -d, UCX_TLS and UCX_NET_DEVICES allow can run {} with {size} \
-         bytes to this peer{reasons}",
+    Err(unfit(format!(
+        "no transport can run {} with {size} bytes to this peer{reasons}",
         test.name
-    );
-    Err(Error::new(Status::Unsupported, cause))
+    )))
 }
 
-fn allowed(_job: &Job<'_>) -> impl Fn(&str, Option<&str>) -> bool {
-    |_, _| true
-}
-
-/// The devices to try, in order: loopback first for a peer on this host, and otherwise last.
-fn devices(job: &Job<'_>, component: &dyn Component) -> Result<Vec<String>> {
-    let mut all = component.devices(job.settings)?;
-    if let Some(name) = &job.params.flags.device {
-        let names: Vec<_> = all.iter().map(|device| device.name.clone()).collect();
-        all.retain(|device| device.name == *name || device.name == format!("{name}:1"));
-        if all.is_empty() {
-            let cause = format!("it has no device {name}, only {}", names.join(", "));
-            return Err(Error::new(Status::NoDevice, cause));
-        }
-    }
-    all.sort_by_key(|device| (device.fault.is_some(), (device.name == "lo") != job.near));
-    match all.first().and_then(|device| device.fault.clone()) {
-        Some(fault) => Err(fault),
-        None => Ok(all.into_iter().filter(|it| it.fault.is_none()).map(|it| it.name).collect()),
-    }
+fn unfit(cause: impl Into<String>) -> Error {
+    Error::new(Status::Unsupported, cause)
 }
 
 fn open(job: &Job<'_>, component: &dyn Component, device: &str) -> Result<Choice> {
@@ -122,7 +110,7 @@ fn open(job: &Job<'_>, component: &dyn Component, device: &str) -> Result<Choice
         }
     }
     reasons.dedup();
-    Err(Error::new(Status::Unsupported, reasons.join(", ")))
+    Err(unfit(reasons.join(", ")))
 }
 
 fn fits(params: &Params, attr: &IfaceAttr, layout: Layout) -> Result<(), String> {

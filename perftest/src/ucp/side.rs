@@ -1,0 +1,267 @@
+//! Posting a test's operation on a UCP endpoint.
+
+use ucp::{
+    Atomic, Endpoint, Fits, Iov, Mode, RecvBuf, RemoteRegion, Request, SendBuf, Tag, TagInfo,
+    TagMatch, Word, Worker,
+};
+use ucs::Result;
+
+use super::{
+    Piece,
+    inbox::{AM, Inbox},
+    window::Window,
+};
+use crate::{
+    args::StreamMode,
+    buffer::Buffers,
+    catalog::Op,
+    cpu::Pace,
+    drive::{Job, Side},
+    meter::{Lane, Route},
+};
+
+const DATA: Tag = Tag(1);
+const ACK: Tag = Tag(2);
+
+pub struct Ucp<'a, M: Mode> {
+    op: Op,
+    window: usize,
+    /// Whether both buffers are contiguous, and receives need nothing before them.
+    plain: bool,
+    sleeps: bool,
+    want: TagMatch,
+    sends: Window<'a, (), M>,
+    recvs: Window<'a, TagInfo, M>,
+    /// Active messages that have been asked for.
+    expected: u64,
+    /// With `-r recv_data`, stream bytes that have been taken and how many of them are used up.
+    taken: (Vec<u8>, usize),
+    endpoint: Endpoint<M>,
+    remote: RemoteRegion<M>,
+    worker: Worker<M>,
+    inbox: &'a Inbox<M>,
+    pace: Pace<'a>,
+    buffers: &'a Buffers,
+    job: &'a Job<'a>,
+}
+
+impl<'a, M: Mode> Ucp<'a, M>
+where
+    Piece: Fits<M>,
+    Iov<Piece>: Fits<M>,
+{
+    pub fn new(
+        job: &'a Job<'a>,
+        buffers: &'a Buffers,
+        worker: Worker<M>,
+        remote: RemoteRegion<M>,
+        inbox: &'a Inbox<M>,
+    ) -> Self {
+        let params = job.params;
+        Self {
+            op: params.test.op,
+            window: params.window,
+            plain: params.iov == [false; 2] && !params.flags.unexpected,
+            sleeps: params.sleep,
+            want: if params.flags.wildcard { TagMatch::ANY } else { DATA.into() },
+            sends: Window::new(),
+            recvs: Window::new(),
+            expected: 0,
+            taken: Default::default(),
+            endpoint: remote.endpoint().clone(),
+            remote,
+            worker,
+            inbox,
+            pace: Pace::new(job.link),
+            buffers,
+            job,
+        }
+    }
+
+    #[inline(always)]
+    fn until(&mut self, mut done: impl FnMut(&mut Self) -> Result<bool>) -> Result<()> {
+        while !done(self)? {
+            self.turn()?;
+        }
+        Ok(())
+    }
+
+    fn finish<T, B>(&mut self, mut request: Request<T, B, M>) -> Result<()> {
+        self.until(|_| request.try_take().map_or(Ok(false), |done| done.result.map(|_| true)))
+    }
+
+    #[inline(always)]
+    fn transfer<B: SendBuf + RecvBuf + Fits<M>>(&self, slot: usize, buf: B) -> Request<(), B, M> {
+        let offset = || self.buffers.exposed.offset(slot) as u64;
+        match self.op {
+            Op::Tag => self.endpoint.tag_send(DATA, buf),
+            Op::TagSync => self.endpoint.tag_send_sync(DATA, buf),
+            Op::Am => self.endpoint.am_send(AM, &self.inbox.header, buf),
+            Op::Stream => self.endpoint.stream_send(buf),
+            Op::Put => self.remote.put(offset(), buf),
+            _ => self.remote.get(offset(), buf),
+        }
+    }
+
+    /// Every send but the commonest, which is thus left with a short loop.
+    #[inline(never)]
+    fn send_other(&mut self, slot: usize, n: u64) -> Result<()> {
+        let (params, local) = (self.job.params, &self.buffers.local);
+        match self.op.is_atomic() {
+            true if params.size == 4 => self.atomic(slot, n, |word| word as u32),
+            true => self.atomic(slot, n, |word| word),
+            false if params.iov[0] => {
+                self.sends.add_other(self.transfer(slot, Piece::list(local, slot)), drop)
+            }
+            false => self.sends.add(self.transfer(slot, Piece::whole(local, slot))),
+        }
+    }
+
+    #[inline(always)]
+    fn atomic<W: Word + 'a>(&mut self, slot: usize, n: u64, word: fn(u64) -> W) -> Result<()> {
+        let atomic = match self.op {
+            Op::Add => {
+                return self.sends.add_other(self.remote.update(0, Atomic::Add(word(1))), drop);
+            }
+            Op::Swap => Atomic::Swap(word(n + 1)),
+            Op::CompareSwap => Atomic::CompareSwap { current: word(n), new: word(n + 1) },
+            _ => Atomic::Add(word(1)),
+        };
+        let local = &self.buffers.local;
+        let keep = move |fetched: W| local.set_word(slot, fetched.into());
+        self.sends.add_other(self.remote.fetch(0, atomic), keep)
+    }
+
+    #[inline(never)]
+    fn recv_other(&mut self, slot: usize) -> Result<()> {
+        let (params, exposed) = (self.job.params, &self.buffers.exposed);
+        if params.flags.stream_mode == Some(StreamMode::RecvData) {
+            return self.take_from_stream(slot);
+        }
+        self.until(|side| side.recvs.shrink_below(side.window))?;
+        if params.flags.unexpected {
+            self.until(|side| Ok(side.worker.tag_probe(side.want).is_some()))?;
+        }
+        let (whole, list) = (|| Piece::whole(exposed, slot), || Piece::list(exposed, slot));
+        match (self.op, params.iov[1]) {
+            // A stream is read one message at a time, whatever the window.
+            (Op::Stream, false) => self.finish(self.endpoint.stream_recv_all(whole())),
+            (Op::Stream, true) => self.finish(self.endpoint.stream_recv_all(list())),
+            (_, false) => self.recvs.add(self.worker.tag_recv(self.want, whole())),
+            (_, true) => self.recvs.add_other(self.worker.tag_recv(self.want, list()), drop),
+        }
+    }
+
+    /// Takes one message's worth of bytes, and copies them only to verify them.
+    fn take_from_stream(&mut self, slot: usize) -> Result<()> {
+        for (_, mut room) in self.buffers.exposed.pieces(slot) {
+            while !room.is_empty() {
+                self.until(|side| {
+                    if side.taken.1 == side.taken.0.len() {
+                        side.taken = (side.endpoint.stream_take()?, 0);
+                    }
+                    Ok(!side.taken.0.is_empty())
+                })?;
+                let bytes = &self.taken.0[self.taken.1..];
+                let count = bytes.len().min(room.len());
+                if self.job.params.flags.verify {
+                    room.copy_from(bytes.into());
+                }
+                (self.taken.1, room) = (self.taken.1 + count, room.skip(count));
+            }
+        }
+        Ok(())
+    }
+
+    fn nothing(&self) -> Piece {
+        Piece::new(self.buffers.local.span_mut(0).take(0))
+    }
+}
+
+impl<M: Mode> Side for Ucp<'_, M>
+where
+    Piece: Fits<M>,
+    Iov<Piece>: Fits<M>,
+{
+    #[inline(always)]
+    fn send(&mut self, slot: usize, n: u64) -> Result<()> {
+        self.until(|side| side.sends.shrink_below(side.window))?;
+        if self.plain && self.op == Op::Tag {
+            self.sends.add(self.endpoint.tag_send(DATA, Piece::whole(&self.buffers.local, slot)))
+        } else {
+            self.send_other(slot, n)
+        }
+    }
+
+    #[inline(always)]
+    fn recv(&mut self, slot: usize) -> Result<()> {
+        match self.op {
+            Op::Tag | Op::TagSync if self.plain => {
+                self.until(|side| side.recvs.shrink_below(side.window))?;
+                let room = Piece::whole(&self.buffers.exposed, slot);
+                self.recvs.add(self.worker.tag_recv(self.want, room))
+            }
+            Op::Am => {
+                self.expected += 1;
+                self.inbox.settle()?;
+                self.until(|side| Ok(side.expected <= side.inbox.arrived() + side.window as u64))
+            }
+            _ => self.recv_other(slot),
+        }
+    }
+
+    fn await_sends(&mut self) -> Result<()> {
+        self.until(|side| side.sends.shrink_below(1))
+    }
+
+    #[inline(always)]
+    fn await_recvs(&mut self) -> Result<()> {
+        match self.op {
+            Op::Am => {
+                self.until(|side| Ok(side.inbox.arrived() >= side.expected && side.inbox.settle()?))
+            }
+            _ => self.until(|side| side.recvs.shrink_below(1)),
+        }
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        self.await_sends()?;
+        self.finish(self.endpoint.flush())
+    }
+
+    fn ack(&mut self) -> Result<()> {
+        self.finish(self.endpoint.tag_send(ACK, self.nothing()))
+    }
+
+    fn await_ack(&mut self) -> Result<()> {
+        self.finish(self.worker.tag_recv(ACK, self.nothing()))
+    }
+
+    #[inline(always)]
+    fn progress(&mut self) -> Result<bool> {
+        let found = self.worker.progress() > 0;
+        self.inbox.failure.get().map_or(Ok(found), |error| Err(error.clone()))
+    }
+
+    fn turn(&mut self) -> Result<()> {
+        let found = self.progress()?;
+        if !found && self.sleeps {
+            self.job.link.check()?;
+            return self.worker.sleep(None).map(drop);
+        }
+        self.pace.polled(found)
+    }
+
+    fn route(&mut self) -> Result<Route> {
+        let (info, size) = (self.endpoint.info()?, self.job.params.size);
+        let lanes = info.lanes.into_iter().map(|lane| Lane {
+            role: lane.role.to_string(),
+            transport: lane.transport,
+            device: lane.device,
+        });
+        let range = info.protocols.iter().rfind(|range| range.from <= size);
+        let protocol = range.filter(|_| self.op == Op::Tag && !self.job.params.iov[0]);
+        let protocol = protocol.map(|range| range.protocol.to_string()).unwrap_or_default();
+        Ok(Route { lanes: lanes.collect(), protocol })
+    }
+}
