@@ -1,6 +1,6 @@
 //! What `ud_verbs` and `srd` promise beyond the contract, under the mock's faults.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ucs::{SpanMut, Status};
 use uct::{Access, Caps, Refused};
@@ -88,18 +88,17 @@ fn late_copies_of_a_connect_make_no_endpoint() {
 fn many_senders_overrun_one_receiver() {
     let (mut net, a, b) = pair(&[]);
     let pairs: Vec<_> = (0..48).map(|_| net.connect(a, b)).collect();
-    let mut sent = vec![0; pairs.len()];
-    let until = Instant::now() + Duration::from_millis(100);
-    while Instant::now() < until {
-        for (&(near, _), next) in pairs.iter().zip(&mut sent) {
-            *next += usize::from(*next < 16 && net.try_send(near, *next).is_ok());
+    for &(near, _) in &pairs {
+        for number in 0..16 {
+            net.drive("room to send", |net| net[a].step(), |net| net.try_send(near, number).ok());
         }
-        net[a].step();
     }
-    for (&(near, far), next) in pairs.iter().zip(sent) {
-        net.send(near, next..20);
-        net.expect(far, 0..20);
+    // The receiver stays away for long enough that a device gives up on it.
+    for _ in 0..50 {
+        while net[a].step() {}
+        std::thread::sleep(Duration::from_millis(2));
     }
+    pairs.iter().for_each(|&(_, far)| net.expect(far, 0..16));
     assert_resent(&mut net, a);
 }
 
