@@ -2,11 +2,12 @@
 //! standard error or `UCX_LOG_FILE` under `UCX_LOG_LEVEL`. rucx installs no subscriber.
 
 use std::{
+    collections::BTreeSet,
     fmt::{self, Write as _},
     fs::OpenOptions,
     io::Write as _,
     sync::{
-        RwLock,
+        Mutex, RwLock,
         atomic::{AtomicU8, Ordering::Relaxed},
     },
     time::SystemTime,
@@ -35,11 +36,27 @@ pub enum Level {
 static LEVEL: AtomicU8 = AtomicU8::new(Level::Warn as u8);
 static FILE: RwLock<String> = RwLock::new(String::new());
 
-/// Applies the log settings to the whole process.
+/// Applies the log settings to the whole process, and reports the settings that have no effect.
 pub fn configure(settings: &Settings) {
     LEVEL.store(settings.log_level as u8, Relaxed);
     if let Ok(mut file) = FILE.write() {
         file.clone_from(&settings.log_file);
+    }
+    if settings.warn_unused_env_vars {
+        settings.warnings().iter().for_each(|warning| once(Level::Warn, warning));
+    }
+    if !settings.ignored().is_empty() {
+        once(Level::Info, format!("no effect in rucx: {}", settings.ignored().join(", ")));
+    }
+}
+
+/// Logs a line unless this process has done so before. It is for set-up, which MPI repeats.
+#[cold]
+pub fn once(level: Level, text: impl fmt::Display) {
+    static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    // In a forked child the lock may be held by a thread that is gone.
+    if SAID.try_lock().map_or(true, |mut said| said.insert(text.to_string())) {
+        emit(level, format_args!("{text}"));
     }
 }
 
@@ -87,7 +104,11 @@ fn write_line(level: Level, text: fmt::Arguments<'_>) {
         "" | "stderr" => false,
         "stdout" => std::io::stdout().write_all(line.as_bytes()).is_ok(),
         _ => {
-            let path = path.replace("%p", &pid.to_string()).replace("%h", &host);
+            let user = std::env::var("USER").unwrap_or_else(|_| nix::unistd::getuid().to_string());
+            let program = std::env::current_exe().unwrap_or_default();
+            let path = (path.replace("%p", &pid.to_string()).replace("%h", &host))
+                .replace("%u", &user)
+                .replace("%e", &program.file_name().unwrap_or_default().to_string_lossy());
             let file = OpenOptions::new().create(true).append(true).open(path);
             file.and_then(|mut file| file.write_all(line.as_bytes())).is_ok()
         }

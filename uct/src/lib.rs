@@ -34,7 +34,7 @@ pub use iface::{EpId, Event, Flow, Identity, Iface, Peer, Sink, Token};
 pub use md::{Component, Device, Md, MdAttr};
 pub use memory::{Access, LocalKey, Memory, Rkey, Window};
 pub use op::{Atomic, AtomicOp, Posted, Refused, Remote, Width};
-pub use survey::{Found, Usage, auxiliary_advice, survey};
+pub use survey::{Found, Usage, auxiliary_advice, misgivings, survey};
 pub use ucs::engine::Armed;
 pub use worker::{IfaceId, Message, Worker};
 

@@ -2,7 +2,11 @@
 
 use std::sync::Arc;
 
-use ucs::{Error, Result, Settings, Status, settings::NameList};
+use ucs::{
+    Error, Result, Settings, Status,
+    log::{self, Level},
+    settings::{NameList, nearest},
+};
 
 use crate::{Component, Medium};
 
@@ -27,6 +31,15 @@ const ALIASES: &[(&[&str], &[&str])] = &[
     (&["efa"], &["srd"]),
 ];
 
+/// The aliases above that in UCX name only transports that we lack.
+const STOOD_IN_FOR: &[&str] =
+    &["sysv", "rc_x", "rc_mlx5", "dc", "dc_x", "dc_mlx5", "ud_x", "ud_mlx5"];
+
+/// UCX's transports and aliases that have no counterpart here, and are passed over in silence.
+const FOREIGN: &str = "cuda cuda_copy cuda_ipc gdr_copy rocm rocm_copy rocm_ipc rocm_gdr ze ze_copy \
+    ze_ipc ze_gdr gaudi gaudi_gdr knem xpmem ugni ugni_smsg ugni_udt ugni_rdma gga gga_mlx5 rc_gda \
+    rdmacm sockcm cm";
+
 /// A device of a transport, or a transport without one.
 #[non_exhaustive]
 pub struct Found {
@@ -40,6 +53,9 @@ pub struct Found {
 
 /// Lists every device of `transports` with its verdict. A transport that `UCX_TLS` leaves out is
 /// not asked for its devices.
+///
+/// Each of the [`misgivings`] is a warning. Where a misspelt name leaves nothing to use, it is the
+/// error.
 pub fn survey(transports: &[Arc<dyn Component>], settings: &Settings) -> Result<Vec<Found>> {
     let mut all = Vec::new();
     for component in transports {
@@ -66,7 +82,87 @@ pub fn survey(transports: &[Arc<dyn Component>], settings: &Settings) -> Result<
             }
         }
     }
+    let mut misgivings = misgivings(&all, settings).into_iter();
+    if all.iter().any(|found| found.usage.as_ref().is_ok_and(|it| it.contains(Usage::DATA))) {
+        misgivings.for_each(|misgiving| log::once(Level::Warn, misgiving));
+    } else if let Some(slip) = misgivings.find(|it| it.status() == Status::InvalidSetting) {
+        return Err(slip);
+    }
     Ok(all)
+}
+
+/// What the lists name and the [`survey`] does not give: misspelt names, as
+/// [`Status::InvalidSetting`], and transports and devices that cannot be used.
+pub fn misgivings(all: &[Found], settings: &Settings) -> Vec<Error> {
+    let mut misgivings: Vec<_> =
+        settings.tls.names.iter().filter_map(|entry| of_transport(all, settings, entry)).collect();
+    for medium in [Medium::Socket, Medium::Memory] {
+        let Some((variable, list)) = device_list(settings, medium) else { continue };
+        let governed = |found: &&Found| {
+            device_list(settings, found.component.medium()).is_some_and(|it| it.0 == variable)
+        };
+        let devices: Vec<_> =
+            all.iter().filter(governed).filter(|it| !it.device.is_empty()).collect();
+        misgivings
+            .extend(list.names.iter().filter_map(|it| of_device(&devices, variable, list, it)));
+    }
+    misgivings
+}
+
+fn of_transport(all: &[Found], settings: &Settings, entry: &str) -> Option<Error> {
+    let name = entry.trim_start_matches('\\').trim_end_matches(":aux");
+    let ours = || all.iter().map(|found| found.component.name()).chain(["all"]);
+    let aliases = ALIASES.iter().flat_map(|(aliases, _)| aliases.iter().copied());
+    let known = || ours().chain(aliases.clone()).chain(FOREIGN.split(' '));
+    if !known().any(|it| it == name) {
+        let mut transports: Vec<_> = ours().collect();
+        transports.dedup();
+        let remedy = match nearest(name.split(':').next().unwrap_or(name), known()) {
+            Some(near) if name.contains(':') => format!("did you mean {near}:aux?"),
+            Some(near) => format!("did you mean {near}?"),
+            None => format!("use {}", transports.join(", ")),
+        };
+        let cause = format!("UCX_TLS={}: {name} is not a transport", settings.tls);
+        return Some(Error::new(Status::InvalidSetting, cause).with_remedy(remedy));
+    }
+    let wanted = expand(entry);
+    let asked_for = |found: &&Found| {
+        wanted.contains(&(found.component.name(), entry.ends_with(":aux")))
+            && excluded(settings, found.component.medium(), &found.device)
+                .is_none_or(|_| found.device.is_empty())
+    };
+    let fault = common_fault(all.iter().filter(asked_for)).filter(|_| !settings.tls.negated)?;
+    Some(fault.context(format_args!("UCX_TLS asks for {name}, which cannot be used")))
+}
+
+fn of_device(devices: &[&Found], variable: &str, list: &NameList, name: &str) -> Option<Error> {
+    if devices.iter().any(|found| names(name, &found.device)) {
+        let asked_for = devices.iter().copied().filter(|found| names(name, &found.device));
+        let fault = common_fault(asked_for).filter(|_| !list.negated)?;
+        return Some(
+            fault.context(format_args!("{variable} asks for {name}, which cannot be used")),
+        );
+    }
+    // One list serves a whole cluster, so a name that this host lacks need not be a slip.
+    let listed = |device: &&str| list.names.iter().any(|name| names(name, device));
+    let mut here: Vec<_> = devices.iter().map(|found| found.device.as_str()).collect();
+    here.sort_unstable();
+    here.dedup();
+    let unlisted = here.iter().copied().filter(|it| !listed(it));
+    let near = nearest(name, unlisted.flat_map(|device| [device, portless(device)]));
+    let remedy = match near {
+        Some(near) => format!("did you mean {near}?"),
+        None if list.negated || here.is_empty() || here.iter().any(listed) => return None,
+        None => format!("the transports in UCX_TLS have {}", here.join(", ")),
+    };
+    let cause = format!("{variable}={list}: there is no device {name}");
+    Some(Error::new(Status::InvalidSetting, cause).with_remedy(remedy))
+}
+
+/// If none of `found` can be used, the most telling reason: not that it is the wrong kind of device.
+fn common_fault<'a>(found: impl Iterator<Item = &'a Found>) -> Option<Error> {
+    let faults: Option<Vec<_>> = found.map(|found| found.usage.as_ref().err()).collect();
+    faults?.into_iter().min_by_key(|fault| fault.status() == Status::Unsupported).cloned()
 }
 
 /// What to do when a transport needs an auxiliary one and has none.
@@ -97,7 +193,11 @@ fn expand(entry: &str) -> Vec<(&str, bool)> {
         entry.strip_suffix(":aux").map_or((entry, false), |name| (name, true))
     }
     let (name, aux) = split(entry);
-    match (name.strip_prefix('\\'), ALIASES.iter().find(|(aliases, _)| aliases.contains(&name))) {
+    let members = |name| ALIASES.iter().find(|(aliases, _)| aliases.contains(&name));
+    match (name.strip_prefix('\\'), members(name)) {
+        (Some(exact), _) if STOOD_IN_FOR.contains(&exact) => {
+            vec![(members(exact).map_or(exact, |(_, members)| members[0]), aux)]
+        }
         (Some(exact), _) => vec![(exact, aux)],
         (None, None) => vec![(name, aux)],
         (None, Some((_, members))) => members
@@ -114,7 +214,9 @@ fn usage(list: &NameList, transport: &str) -> Usage {
         for (name, aux) in expand(&entry) {
             // Avoiding `rc` must not take away the `ud_verbs` that it would only have borrowed.
             let borrowed = list.negated && aux && !entry.ends_with(":aux");
-            if (name == transport || name == "all") && !borrowed {
+            // Nor must avoiding a transport that only UCX has take away the one that stands in.
+            let absent = list.negated && STOOD_IN_FOR.contains(&entry.trim_start_matches('\\'));
+            if (name == transport || name == "all") && !borrowed && !absent {
                 named |= if aux { Usage::AUX } else { Usage::all() };
             }
         }
@@ -122,18 +224,31 @@ fn usage(list: &NameList, transport: &str) -> Usage {
     if list.negated { named.complement() } else { named }
 }
 
+fn device_list(settings: &Settings, medium: Medium) -> Option<(&'static str, &NameList)> {
+    match medium {
+        Medium::Loopback => None,
+        Medium::Memory => Some(("UCX_SHM_DEVICES", &settings.shm_devices)),
+        Medium::Rdma | Medium::Socket => Some(("UCX_NET_DEVICES", &settings.net_devices)),
+    }
+}
+
+fn portless(device: &str) -> &str {
+    device.rsplit_once(':').map_or(device, |(name, _)| name)
+}
+
+/// Whether an entry of a device list stands for `device`.
+fn names(entry: &str, device: &str) -> bool {
+    [device, portless(device), "all"].iter().any(|it| it.eq_ignore_ascii_case(entry))
+}
+
 fn excluded(settings: &Settings, medium: Medium, device: &str) -> Option<Error> {
-    let (variable, list) = match medium {
-        Medium::Loopback => return None,
-        Medium::Memory => ("UCX_SHM_DEVICES", &settings.shm_devices),
-        Medium::Rdma | Medium::Socket => ("UCX_NET_DEVICES", &settings.net_devices),
-    };
-    let portless = device.rsplit_once(':').map_or(device, |(name, _)| name);
-    let names =
-        |name: &String| [device, portless, "all"].iter().any(|it| it.eq_ignore_ascii_case(name));
-    (list.names.iter().any(names) == list.negated).then(|| {
-        Error::new(Status::NoDevice, format!("not in {variable}"))
-            .with_remedy(format!("use {variable}={}", with(list, device)))
+    let (variable, list) = device_list(settings, medium)?;
+    (list.names.iter().any(|entry| names(entry, device)) == list.negated).then(|| {
+        let mut allowing = list.clone();
+        allowing.names.retain(|entry| !names(entry, device));
+        allowing.names.extend((!list.negated).then(|| device.into()));
+        Error::new(Status::Unsupported, format!("not in {variable}"))
+            .with_remedy(format!("use {variable}={allowing}"))
     })
 }
 
@@ -161,6 +276,9 @@ mod tests {
             ("^rc,shm", "self tcp ud_verbs srd"),
             ("^ib,tcp:aux", "self posix cma tcp:data"),
             ("efa,cuda_copy", "srd"),
+            ("rc_x,sysv,knem", "posix rc_verbs ud_verbs:aux"),
+            ("\\rc_mlx5,\\sysv", "posix rc_verbs"),
+            ("^dc,rc_mlx5,sysv,cma", "self posix tcp rc_verbs ud_verbs srd"),
         ] {
             let list = settings("TLS", tls).tls;
             let allowed =
@@ -187,5 +305,73 @@ mod tests {
         assert!(excluded(&only, Medium::Rdma, "mlx5_0:1").is_none());
         let error = excluded(&only, Medium::Socket, "eth0").unwrap();
         assert_eq!(error.remedy(), Some("use UCX_NET_DEVICES=mlx5_0,eth0"));
+    }
+
+    struct Invented(&'static str, Medium, &'static [&'static str]);
+
+    impl Component for Invented {
+        fn name(&self) -> &'static str {
+            self.0
+        }
+
+        fn medium(&self) -> Medium {
+            self.1
+        }
+
+        fn devices(&self, _: &Settings) -> Result<Vec<crate::Device>> {
+            let down = || Error::new(Status::NoDevice, "it is down");
+            Ok(self
+                .2
+                .iter()
+                .map(|&it| crate::Device::new(it, it.ends_with('1').then(down)))
+                .collect())
+        }
+
+        fn open(&self, _: &str, _: &Settings) -> Result<Arc<dyn crate::Md>> {
+            unreachable!("a survey opens nothing")
+        }
+    }
+
+    #[test]
+    fn slips_get_their_nearest_match_and_foreign_names_pass() {
+        let transports: [Arc<dyn Component>; _] = [
+            Arc::new(Invented("posix", Medium::Memory, &["memory"])),
+            Arc::new(Invented("tcp", Medium::Socket, &["eth0", "lo"])),
+            Arc::new(Invented("rc_verbs", Medium::Rdma, &["mlx5_0:1"])),
+        ];
+        for (tls, devices, expected) in [
+            ("all", "all", ""),
+            ("tcp,cuda_copy,knem,xpmem,sysv", "all", ""),
+            ("^cuda,rc", "^docker0", ""),
+            ("tcp", "eth0,mlx5_7:1", ""),
+            ("tpc,sm", "all", "UCX_TLS=tpc,sm: tpc is not a transport; did you mean tcp?"),
+            ("^rc_verb", "all", "did you mean rc_verbs?"),
+            ("sm,tcp:axu", "all", "did you mean tcp:aux?"),
+            ("sm,pigeon", "all", "use posix, tcp, rc_verbs, all"),
+            ("tpc", "all", "refused: UCX_TLS=tpc: tpc is not a transport; did you mean tcp?"),
+            ("rc,tcp", "all", "UCX_TLS asks for rc, which cannot be used: it is down"),
+            (
+                "all",
+                "lo,mlx5_0",
+                "UCX_NET_DEVICES asks for mlx5_0, which cannot be used: it is down",
+            ),
+            ("all", "eht0", "there is no device eht0; did you mean eth0?"),
+            (
+                "tcp",
+                "ib0",
+                "refused: UCX_NET_DEVICES=ib0: there is no device ib0; the transports in UCX_TLS have eth0, lo",
+            ),
+        ] {
+            let mut settings = settings("TLS", tls);
+            settings.set("NET_DEVICES", devices).unwrap();
+            let said = match survey(&transports, &settings) {
+                Ok(all) => misgivings(&all, &settings).iter().map(Error::to_string).collect(),
+                Err(error) => format!("refused: {error}"),
+            };
+            assert!(
+                said.ends_with(expected) && said.is_empty() == expected.is_empty(),
+                "{tls}: {said}"
+            );
+        }
     }
 }

@@ -198,7 +198,8 @@ fn running_out_of_locked_memory_fails_only_the_new_endpoint() {
 }
 
 fn a_retry_count_out_of_range_is_named() {
-    let settings = config().settings(&[("RC_RETRY_COUNT", "8")]);
+    let mut settings = config().settings(&[]);
+    settings.rc_retry_count = 8;
     let md = config().component().open(&config().devices()[0], &settings).unwrap();
     let error = md.open_iface(&Identity::random().unwrap()).err().unwrap();
     assert_eq!(error.status(), Status::InvalidSetting);

@@ -48,7 +48,7 @@ fn an_unusable_device_says_why_and_spares_the_other() {
 }
 
 fn a_setting_that_fits_no_table_entry_is_named() {
-    let mut wrong = vec![("IB_GID_INDEX", "250"), ("IB_SL", "16")];
+    let mut wrong = vec![("IB_GID_INDEX", "250")];
     if config().is_mock() && config().profile == Some("ib") {
         wrong.push(("IB_PKEY", "0x1234"));
     }

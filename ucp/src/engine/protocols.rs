@@ -1,7 +1,7 @@
 //! Which protocol carries which size on a set of lanes, worked out once from their nominal costs.
 
 use ucs::{Settings, settings::RndvScheme};
-use uct::{Caps, IfaceAttr, MdAttr};
+use uct::{Caps, IfaceAttr, MdAttr, Medium};
 
 use super::conn::Rail;
 use crate::{Protocol, ProtocolRange};
@@ -87,13 +87,15 @@ impl Protocols {
         let forced = matches!(settings.rndv_scheme, RndvScheme::Get | RndvScheme::Put);
         let eager_zcopy =
             !md.pins && main.caps.contains(Caps::AM_ZCOPY) && main.limits.am_zcopy > zcopy;
+        let threshold = match main.medium {
+            Medium::Loopback | Medium::Memory => settings.rndv_thresh.intra,
+            _ => settings.rndv_thresh.inter,
+        };
         Self {
             short_below: main.limits.am_short + 1,
             frame_below,
             eager_zcopy: if eager_zcopy { zcopy.max(main.limits.am_short + 1) } else { usize::MAX },
-            rendezvous: settings
-                .rndv_thresh
-                .map_or(by_cost.clamp(MIN_EAGER + 1, MAX_EAGER), |it| it.0.max(1)),
+            rendezvous: threshold.map_or(by_cost.clamp(MIN_EAGER + 1, MAX_EAGER), |it| it.0.max(1)),
             direct: match scheme {
                 Scheme::Copy => usize::MAX,
                 _ if forced && settings.zcopy_thresh.is_none() => 1,

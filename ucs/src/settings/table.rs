@@ -1,17 +1,19 @@
-//! Every setting, declared once.
+//! Every setting, declared once: its name, field, default and kind.
 
 use std::{ops::RangeInclusive, time::Duration};
 
-use super::{AsyncProgress, Bytes, NameList, RndvScheme, Setting, value::Value};
+use super::{AsyncProgress, ByPlace, Bytes, NameList, Origin, RndvScheme, Setting, kind::*};
 use crate::log::Level;
 
 macro_rules! settings {
-    ($($(#[doc = $help:literal])+ $name:literal $field:ident: $type:ty = $default:literal;)*) => {
+    ($($(#[doc = $help:literal])+
+       $name:literal $field:ident: $type:ty = $default:literal, $kind:expr;)*) => {
         /// The value of every setting.
         #[derive(Clone, Debug, PartialEq)]
         #[non_exhaustive]
         pub struct Settings {
             $($(#[doc = $help])+ pub $field: $type,)*
+            pub(super) origin: Origin,
         }
 
         impl Settings {
@@ -19,14 +21,22 @@ macro_rules! settings {
             pub const TABLE: &[Setting] = &[$(Setting {
                 name: $name,
                 default: $default,
-                help: concat!($($help),+),
-                set: |settings, text| Value::parse(text).map(|value| settings.$field = value),
+                help: concat!($($help),+).trim_ascii(),
+                set: |settings, text| {
+                    let text = if $kind.is_default(text) { $default } else { text };
+                    $kind.read(text).map(|value| settings.$field = value)
+                },
+                show: |settings| $kind.show(&settings.$field),
+                syntax: || $kind.syntax(),
             }),*];
         }
 
         impl Default for Settings {
             fn default() -> Self {
-                Self { $($field: Value::parse($default).expect("defaults are valid"),)* }
+                Self {
+                    $($field: $kind.parse($default).expect("defaults are valid"),)*
+                    origin: Origin::default(),
+                }
             }
         }
     };
@@ -35,66 +45,70 @@ macro_rules! settings {
 settings! {
     /// Transports to use, or after `^` to avoid. `name:aux` allows one for wireup only, and
     /// `\name` turns alias expansion off.
-    "TLS" tls: NameList = "all";
+    "TLS" tls: NameList = "all", Names::Transports;
     /// Network devices to use, or after `^` to avoid, such as `eth0` or `mlx5_0:1`.
-    "NET_DEVICES" net_devices: NameList = "all";
+    "NET_DEVICES" net_devices: NameList = "all", Names::Devices;
     /// Shared-memory devices to use, or after `^` to avoid. The only one is `memory`.
-    "SHM_DEVICES" shm_devices: NameList = "all";
+    "SHM_DEVICES" shm_devices: NameList = "all", Names::Devices;
 
-    /// Messages of this size and more use rendezvous.
-    "RNDV_THRESH" rndv_thresh: Option<Bytes> = "auto";
+    /// Messages of this size and more use rendezvous. `intra` is for peers on shared memory, and
+    /// `inter` for all others.
+    "RNDV_THRESH" rndv_thresh: ByPlace<Option<Bytes>> = "auto", PerPlace(Auto(Size));
     /// How a rendezvous moves data: `get_zcopy`, `put_zcopy` or `am` (pipelined copies).
-    "RNDV_SCHEME" rndv_scheme: RndvScheme = "auto";
+    "RNDV_SCHEME" rndv_scheme: RndvScheme = "auto", SCHEME;
     /// Transfers of this size and more go straight from and to the user's buffer, where a lane can.
-    "ZCOPY_THRESH" zcopy_thresh: Option<Bytes> = "auto";
+    "ZCOPY_THRESH" zcopy_thresh: Option<Bytes> = "auto", Auto(Size);
     /// The most devices over which one large transfer is striped.
-    "MAX_RNDV_RAILS" max_rndv_rails: u8 = "2";
+    "MAX_RNDV_RAILS" max_rndv_rails: u8 = "2", UpTo(64);
     /// Memory that one worker keeps for messages that nobody has asked for yet. Past it, senders
     /// hold their data until it is asked for.
-    "MAX_UNEXPECTED" max_unexpected: Bytes = "256M";
+    "MAX_UNEXPECTED" max_unexpected: Bytes = "256M", Size;
     /// The most memory that the registration cache keeps pinned.
-    "RCACHE_MAX_SIZE" rcache_max_size: Bytes = "1G";
+    "RCACHE_MAX_SIZE" rcache_max_size: Bytes = "1G", Size;
     /// What the async thread does while the application computes: `all`, or only `wireup`.
-    "ASYNC_PROGRESS" async_progress: AsyncProgress = "all";
+    "ASYNC_PROGRESS" async_progress: AsyncProgress = "all", PROGRESS;
     /// How long a flushing close, or destroying a worker, waits for a peer.
-    "CLOSE_TIMEOUT" close_timeout: Duration = "10s";
+    "CLOSE_TIMEOUT" close_timeout: Duration = "10s", ANY_TIME;
     /// Idle time after which a peer's host is asked for a sign of life.
-    "KEEPALIVE_INTERVAL" keepalive_interval: Duration = "20s";
+    "KEEPALIVE_INTERVAL" keepalive_interval: Duration = "20s", Time(Duration::from_millis(1));
 
     /// A directory for the sockets that introduce local peers, for containers that share no
     /// network namespace. Empty means the abstract namespace.
-    "POSIX_DIR" posix_dir: String = "";
+    "POSIX_DIR" posix_dir: String = "", Text;
 
     /// The ports on which TCP listens, as `first-last`. 0 lets the kernel choose.
-    "TCP_PORT_RANGE" tcp_port_range: RangeInclusive<u16> = "0";
+    "TCP_PORT_RANGE" tcp_port_range: RangeInclusive<u16> = "0", Ports;
 
     /// The index in the port's GID table. By default it is chosen by content.
-    "IB_GID_INDEX" ib_gid_index: Option<u16> = "auto";
+    "IB_GID_INDEX" ib_gid_index: Option<u16> = "auto", Auto(UpTo(255));
     /// The InfiniBand service level.
-    "IB_SL" ib_sl: Option<u8> = "auto";
+    "IB_SL" ib_sl: Option<u8> = "auto", Auto(UpTo(15));
     /// The traffic class in the global route header.
-    "IB_TRAFFIC_CLASS" ib_traffic_class: Option<u8> = "auto";
+    "IB_TRAFFIC_CLASS" ib_traffic_class: Option<u8> = "auto", Auto(UpTo(255));
     /// The partition key. By default the first one with full membership.
-    "IB_PKEY" ib_pkey: Option<u16> = "auto";
+    "IB_PKEY" ib_pkey: Option<u16> = "auto", Auto(PartitionKey);
 
     /// How long RC waits for an acknowledgement before it resends.
-    "RC_TIMEOUT" rc_timeout: Duration = "1s";
+    "RC_TIMEOUT" rc_timeout: Duration = "1s", ANY_TIME;
     /// How often RC resends before the peer counts as dead.
-    "RC_RETRY_COUNT" rc_retry_count: u8 = "6";
+    "RC_RETRY_COUNT" rc_retry_count: u8 = "6", UpTo(7);
     /// How long a sender waits when the receiver has no buffer posted.
-    "RC_RNR_TIMEOUT" rc_rnr_timeout: Duration = "1ms";
+    "RC_RNR_TIMEOUT" rc_rnr_timeout: Duration = "1ms", ANY_TIME;
     /// How often it tries again then. 7 means without limit.
-    "RC_RNR_RETRY_COUNT" rc_rnr_retry_count: u8 = "7";
+    "RC_RNR_RETRY_COUNT" rc_rnr_retry_count: u8 = "7", UpTo(7);
     /// Whether RC endpoints share one receive queue, where the device has them.
-    "RC_SRQ" rc_srq: bool = "y";
+    "RC_SRQ" rc_srq: bool = "y", SWITCH;
 
     /// Silence after which a peer on `ud_verbs` or `srd` counts as dead.
-    "UD_TIMEOUT" ud_timeout: Duration = "30s";
+    "UD_TIMEOUT" ud_timeout: Duration = "30s", Time(Duration::from_millis(10));
 
     /// How much is logged: `fatal`, `error`, `warn`, `info` or `debug`.
-    "LOG_LEVEL" log_level: Level = "warn";
-    /// Where the log goes: `stderr`, `stdout` or a file. `%p` is the process id and `%h` the host.
-    "LOG_FILE" log_file: String = "stderr";
+    "LOG_LEVEL" log_level: Level = "warn", LEVEL;
+    /// Where the log goes: `stderr`, `stdout` or a file. `%p` is the process id, `%h` the host, `%u`
+    /// the user and `%e` the program.
+    "LOG_FILE" log_file: String = "stderr", Text;
     /// Whether to print the lanes and the protocol for each size when a connection is made.
-    "PROTO_INFO" proto_info: bool = "n";
+    "PROTO_INFO" proto_info: bool = "n", SWITCH_OR_PATTERN;
+    /// Whether to warn of variables whose names look like settings and are none.
+    "WARN_UNUSED_ENV_VARS" warn_unused_env_vars: bool = "y", SWITCH;
 }
