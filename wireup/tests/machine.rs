@@ -1,0 +1,236 @@
+//! Two state machines on a model network in virtual time, with crossed connects, and with lanes
+//! that break, links that are lost and peers that die at any step.
+
+mod common;
+
+use std::{collections::VecDeque, sync::Arc};
+
+use proptest::prelude::*;
+use ucs::{Error, Result, Status};
+use uct::EpId;
+use wireup::{Address, Fabric, Failure, Lane, Link, PeerKey, Plan, Wireup};
+
+enum Item {
+    Connected,
+    Message(Vec<u8>),
+    Failed,
+}
+
+/// One end of a link. Its place in `Net::ends` is its id.
+struct End {
+    side: usize,
+    iface: u8,
+    other: Option<usize>,
+    open: bool,
+    inbox: VecDeque<Item>,
+}
+
+#[derive(Default)]
+struct Net {
+    addresses: Vec<Arc<Address>>,
+    ends: Vec<End>,
+    /// Interfaces over which nothing arrives, by bit.
+    broken: u8,
+    dead: [bool; 2],
+    ready: [Option<(Plan, Vec<Option<Link>>)>; 2],
+    /// Whether each side waits for `ready` or `unreachable`.
+    waiting: [bool; 2],
+    gave_up: bool,
+    /// The side that is acting.
+    side: usize,
+}
+
+impl Net {
+    fn end(&mut self, side: usize, iface: u8, other: Option<usize>) -> Link {
+        self.ends.push(End { side, iface, other, open: true, inbox: VecDeque::new() });
+        Link { iface, ep: EpId(self.ends.len() as u32 - 1) }
+    }
+
+    fn fail(&mut self, end: usize) {
+        self.ends[end].other = None;
+        self.ends[end].inbox.push_back(Item::Failed);
+    }
+
+    /// Closing an endpoint-to-endpoint link tells the peer nothing.
+    fn hang_up(&mut self, end: usize) {
+        let End { side, iface, other, .. } = self.ends[end];
+        self.ends[end].open = false;
+        if let Some(other) =
+            other.filter(|_| self.addresses[side].iface(iface).unwrap().transport != "rc")
+        {
+            self.fail(other);
+        }
+    }
+}
+
+impl Fabric for Net {
+    fn plan(&mut self, peer: &Address, failures: &[Failure]) -> Result<Plan> {
+        common::select(&self.addresses[self.side], peer, failures).plan
+    }
+
+    fn connect(&mut self, lane: Lane, _: &Address) -> Result<Link> {
+        let (link, ours) = (self.end(self.side, lane.local, None), self.ends.len() - 1);
+        if self.dead[1 - self.side] || self.broken & 1 << lane.local != 0 {
+            self.fail(ours);
+        } else {
+            self.end(1 - self.side, lane.remote, Some(ours));
+            self.ends[ours].other = Some(ours + 1);
+            self.ends[ours].inbox.push_back(Item::Connected);
+        }
+        Ok(link)
+    }
+
+    fn create(&mut self, lane: Lane) -> Result<(Link, Vec<u8>)> {
+        let link = self.end(self.side, lane.local, None);
+        Ok((link, link.ep.0.to_le_bytes().into()))
+    }
+
+    fn join(&mut self, link: Link, _: Lane, _: &Address, endpoint: &[u8]) -> Result<()> {
+        self.ends[link.ep.0 as usize].other =
+            Some(u32::from_le_bytes(endpoint.try_into().unwrap()) as usize);
+        Ok(())
+    }
+
+    fn send(&mut self, link: Link, message: Vec<u8>) {
+        let ours = link.ep.0 as usize;
+        assert!(self.ends[ours].open, "a send on a closed link");
+        match self.ends[ours]
+            .other
+            .filter(|&other| self.ends[other].open && self.broken & 1 << link.iface == 0)
+        {
+            Some(other) => self.ends[other].inbox.push_back(Item::Message(message)),
+            None => self.fail(ours),
+        }
+    }
+
+    fn close(&mut self, link: Link) {
+        assert!(self.ends[link.ep.0 as usize].open, "a link was closed twice");
+        self.hang_up(link.ep.0 as usize);
+    }
+
+    fn ready(&mut self, _: PeerKey, _: &Arc<Address>, plan: &Plan, links: &[Option<Link>]) {
+        assert!(
+            self.ready[self.side].replace((plan.clone(), links.into())).is_none(),
+            "two connections"
+        );
+        assert!(
+            links.iter().flatten().all(|link| self.broken & 1 << link.iface == 0),
+            "an unprobed lane"
+        );
+        self.waiting[self.side] = false;
+    }
+
+    fn unreachable(&mut self, _: PeerKey, _: Error) {
+        assert!(std::mem::take(&mut self.waiting[self.side]));
+        self.gave_up = true;
+    }
+}
+
+/// Delivers the next item of one of the ends that have any. False if none has.
+fn deliver(net: &mut Net, machines: &mut [Wireup; 2], choice: usize) -> bool {
+    let due: Vec<_> = (0..net.ends.len())
+        .filter(|&it| net.ends[it].open && !net.ends[it].inbox.is_empty())
+        .collect();
+    let Some(&end) = due.get(choice % due.len().max(1)) else { return false };
+    let (side, link) =
+        (net.ends[end].side, Link { iface: net.ends[end].iface, ep: EpId(end as u32) });
+    let in_use = net.ready[side].as_ref().is_some_and(|(_, links)| links.contains(&Some(link)));
+    net.side = side;
+    match net.ends[end].inbox.pop_front().unwrap() {
+        Item::Failed if in_use => {
+            net.ready[side] = None;
+            machines[side].end(net, PeerKey::of(&net.addresses[1 - side]));
+        }
+        _ if in_use => {}
+        Item::Failed => machines[side].failed(net, link, Error::new(Status::Io, "lost")),
+        Item::Connected => machines[side].connected(net, link),
+        Item::Message(message) => machines[side].message(net, link, &message),
+    }
+    true
+}
+
+#[derive(Clone, Debug)]
+enum Move {
+    Want(usize),
+    Deliver(usize),
+    Lose(usize),
+    Die(usize),
+}
+
+fn moves(faults: u32) -> impl Strategy<Value = Vec<Move>> {
+    let one = prop_oneof![
+        8 => (0..2_usize).prop_map(Move::Want),
+        40 => (0..64_usize).prop_map(Move::Deliver),
+        2 * faults => (0..64_usize).prop_map(Move::Lose),
+        faults => (0..2_usize).prop_map(Move::Die),
+    ];
+    prop::collection::vec(one, 1..60)
+}
+
+/// Plays `moves`, lets the network settle, and checks what must hold whatever happened.
+fn play(ifaces: &str, broken: u8, moves: Vec<Move>) -> Net {
+    let mut quiet = ucs::Settings::default();
+    quiet.log_level = ucs::log::Level::Error;
+    ucs::log::configure(&quiet);
+    let addresses = [1, 2].map(|id| Arc::new(common::address(id, ifaces)));
+    let mut machines = [0, 1].map(|side| Wireup::new(Arc::clone(&addresses[side])));
+    let mut net = Net { addresses: addresses.to_vec(), broken, ..Net::default() };
+    for step in [Move::Want(0)].into_iter().chain(moves) {
+        match step {
+            Move::Want(side) if !net.dead[side] && net.ready[side].is_none() => {
+                (net.side, net.waiting[side]) = (side, true);
+                machines[side].want(&mut net, &addresses[1 - side]);
+            }
+            Move::Want(_) => {}
+            Move::Deliver(choice) => drop(deliver(&mut net, &mut machines, choice)),
+            Move::Lose(choice) => {
+                let end = choice % net.ends.len();
+                net.ends[end].other.into_iter().chain([end]).for_each(|end| net.fail(end));
+            }
+            Move::Die(side) => {
+                (net.dead[side], net.waiting[side], net.ready[side]) = (true, false, None);
+                for end in 0..net.ends.len() {
+                    if net.ends[end].side == side && net.ends[end].open {
+                        net.hang_up(end);
+                    }
+                }
+            }
+        }
+    }
+    assert!((0..5000).any(|turn| !deliver(&mut net, &mut machines, turn * 7)), "it never settles");
+    assert_eq!(net.waiting, [false; 2], "a side hangs");
+    for side in (0..2).filter(|side| !net.dead[*side]) {
+        let open = net.ends.iter().filter(|end| end.side == side && end.open).count();
+        let used = net.ready[side].as_ref().map_or(0, |(_, links)| links.iter().flatten().count());
+        assert_eq!(open, used, "links are left over");
+        assert!(!machines[side].is_busy());
+    }
+    match &net.ready {
+        [Some((_, ours)), Some((_, theirs))] => {
+            let other =
+                |link: &Option<Link>| link.and_then(|link| net.ends[link.ep.0 as usize].other);
+            let end = |link: &Option<Link>| link.map(|link| link.ep.0 as usize);
+            assert!(ours.iter().map(other).eq(theirs.iter().map(end)), "the lanes disagree");
+        }
+        ready => assert!(ready.iter().all(Option::is_none), "half a connection"),
+    }
+    net
+}
+
+const SITES: [&str; 4] =
+    ["tcp/a", "tcp/a tcp/b", "tcp/a shm/m copy/m", "tcp/a rc/x rc/y ud/x tcp/b"];
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(4000))]
+
+    #[test]
+    fn crossed_connects_end_as_one_connection_on_lanes_that_work(site in 0..4_usize, broken: u8, moves in moves(0)) {
+        let net = play(SITES[site], broken & !1, moves);
+        prop_assert!(net.ready[0].is_some() && !net.gave_up);
+    }
+
+    #[test]
+    fn loss_and_death_at_any_step_leave_nothing_behind(site in 0..4_usize, broken: u8, moves in moves(1)) {
+        play(SITES[site], broken & broken >> 3, moves);
+    }
+}
