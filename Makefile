@@ -14,6 +14,7 @@ debug:
 test: debug
 	$(CARGO) test --workspace
 	$(TARGET)/debug/gtest --quiet
+	timeout 300 $(TARGET)/debug/sim
 
 gtest: debug
 	$(TARGET)/debug/gtest $(FILTER)

@@ -19,12 +19,15 @@ pub struct Config {
     /// With a simulated clock, workers have no async thread and `progress` does its work too.
     #[doc(hidden)]
     pub clock: Clock,
+    /// The id of the context's one worker, which a simulation must fix to be repeatable.
+    #[doc(hidden)]
+    pub worker_id: Option<u64>,
 }
 
 impl Config {
     /// The built-in transports under `settings`.
     pub fn new(settings: Settings) -> Self {
-        Self { settings, transports: uct::components(), clock: Clock::default() }
+        Self { settings, transports: uct::components(), clock: Clock::default(), worker_id: None }
     }
 
     /// The built-in transports under the `UCX_*` settings of this process.
@@ -62,6 +65,7 @@ pub(crate) struct Shared {
     pub id: u64,
     pub settings: Settings,
     pub clock: Clock,
+    pub worker_id: Option<u64>,
     pub domains: Vec<Domain>,
     /// What is on this host but not in use, and why.
     pub unused: Vec<Rejection>,
@@ -80,7 +84,7 @@ impl Context {
 
     /// Opens what `config` allows. If that is nothing, the error says why for each device.
     pub fn new(config: Config) -> Result<Self> {
-        let Config { settings, transports, clock } = config;
+        let Config { settings, transports, clock, worker_id } = config;
         ucs::log::configure(&settings);
         let survey = uct::survey(&transports, &settings)?;
         let (mut domains, mut unused) = (Vec::new(), Vec::new());
@@ -111,7 +115,7 @@ impl Context {
             return Err(Error::new(Status::NoDevice, cause));
         }
         let (id, regions) = (ucs::random()?, Regions::default());
-        Ok(Self(Arc::new(Shared { id, settings, clock, domains, unused, regions })))
+        Ok(Self(Arc::new(Shared { id, settings, clock, worker_id, domains, unused, regions })))
     }
 
     /// The settings that it was made with.

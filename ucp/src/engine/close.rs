@@ -151,7 +151,9 @@ impl State {
         match endpoint.holder {
             // An endpoint made from an address leads to the whole worker, which is still there.
             Holder::User if channel & INTRODUCED == 0 => self.end_stream(key, &error),
-            Holder::Nobody if self.has_unread(key) => self.end_stream(key, &error),
+            Holder::Nobody | Holder::Replier if self.has_unread(key) => {
+                self.end_stream(key, &error)
+            }
             _ if endpoint.closing.is_some() => {}
             _ => {
                 self.fail_endpoint(key, &error, true);

@@ -1,6 +1,10 @@
 //! A connection: the lanes to one peer, what waits to leave on them, and how it comes and goes.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
 
 use foldhash::HashMap;
 use smallvec::SmallVec;
@@ -83,7 +87,7 @@ pub struct Conn {
     /// `None` for a connection that only holds one endpoint's operations until it has a real one.
     pub peer: Option<(PeerKey, Arc<Address>)>,
     /// Endpoints by their channel.
-    pub channels: HashMap<u64, Key>,
+    pub channels: BTreeMap<u64, Key>,
     pub next_channel: u64,
     pub parting: Parting,
     /// An endpoint has closed, so the connection may be unused.
@@ -119,7 +123,7 @@ impl Conn {
             throttling: false,
             offers: HashMap::default(),
             peer,
-            channels: HashMap::default(),
+            channels: BTreeMap::new(),
             next_channel: 0,
             parting: Parting::default(),
             may_part: false,

@@ -250,7 +250,7 @@ impl State {
         let (ports, mut full) = (&mut self.ports, Vec::new());
         self.links.outbox.retain_mut(|(link, rest)| {
             while !rest.is_empty() && !full.contains(link) {
-                let fill = |room: ucs::SpanMut<'_>| drop(room.put(rest[..].into()));
+                let fill = |room: ucs::SpanMut<'_>| _ = room.put(rest[..].into());
                 match ports.send(*link, wire::WIREUP, &(), piece_of(rest.len()), fill) {
                     Ok(count) => drop(rest.drain(..count)),
                     Err(Refused::Full) => full.push(*link),

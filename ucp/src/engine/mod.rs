@@ -91,7 +91,8 @@ pub(crate) struct State {
 
 impl State {
     pub fn new(context: &Context, watched: Watched, signal: Arc<Signal>) -> Result<Self> {
-        let (identity, mut unused) = (Identity::random()?, context.0.unused.clone());
+        let (mut identity, mut unused) = (Identity::random()?, context.0.unused.clone());
+        identity.id = context.0.worker_id.unwrap_or(identity.id);
         let (ports, ifaces) = port::Ports::open(context, &identity, &watched, &mut unused)?;
         let (process, host) = (std::process::id(), ucs::log::host_name());
         let own = Arc::new(Address { identity, context: context.0.id, process, host, ifaces });

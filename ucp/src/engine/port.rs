@@ -142,8 +142,7 @@ impl Ports {
         header: &H,
         bytes: Span<'_>,
     ) -> Result<(), Refused> {
-        self.send(link, id, header, bytes.len()..=bytes.len(), |room| drop(room.put(bytes)))
-            .map(drop)
+        self.send(link, id, header, bytes.len()..=bytes.len(), |room| _ = room.put(bytes)).map(drop)
     }
 
     /// Like [`send_whole`](Self::send_whole), as a short message if it can be one.

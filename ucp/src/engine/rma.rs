@@ -133,7 +133,7 @@ impl Conn {
             (fits || !whole).then_some(()).ok_or(Refused::Full)?;
             let (place, len) = (Place { region: key.0.region, address }, data.len());
             let room = if whole { len..=len } else { piece_of(len) };
-            let count = ports.send(link, wire::PUT, &place, room, |room| drop(room.put(data)))?;
+            let count = ports.send(link, wire::PUT, &place, room, |room| _ = room.put(data))?;
             self.rma.wrote(Path::Emulated);
             return Ok(count);
         };

@@ -74,7 +74,7 @@ fn send_am(
     }
     let len = header.len() + data.len();
     ports
-        .send(conn.main, wire::AM, &word, len..=len, |room| drop(room.put(header).put(data)))
+        .send(conn.main, wire::AM, &word, len..=len, |room| _ = room.put(header).put(data))
         .map(drop)
 }
 

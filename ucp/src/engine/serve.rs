@@ -83,7 +83,7 @@ impl State {
                 let served = self.context.0.regions.with(get.place.region, |window| {
                     let data = window.source(get.place.address.wrapping_add(*sent), left)?;
                     Some(send_data(&mut self.ports, conn.main, header, left, |room| {
-                        drop(room.put(data))
+                        _ = room.put(data)
                     }))
                 });
                 if let Some(count) = served {

@@ -1,0 +1,352 @@
+//! The things that users and the network do, chosen by chance.
+
+use ucp::raw::{
+    AmSend, Atomic, AtomicOp, Cancel, Canceled, Close, Done, Posted, Ticket, Want, Width,
+};
+
+use crate::{
+    model::{Endpoint, Kind, Op, tag_of},
+    random::content,
+    world::{PART, PARTS, World},
+};
+
+impl World {
+    pub fn act(&mut self) {
+        let staying = (0..self.nodes.len())
+            .filter(|&it| self.nodes[it].worker.is_some() && !self.nodes[it].leaving);
+        let Some(node) = self.random.among(staying) else { return self.add_node() };
+        let own =
+            self.model.endpoints.iter().enumerate().filter(|(_, it)| it.from == node && it.open);
+        let Some(endpoint) = self.random.among(own.map(|(number, _)| number)) else {
+            return self.connect(node);
+        };
+        match self.random.below(100) {
+            0..25 => {
+                for _ in 0..self.random.pick(&[1, 1, 1, 3, 12]) {
+                    self.tag_send(endpoint);
+                }
+            }
+            25..48 => {
+                for _ in 0..self.random.pick(&[1, 1, 1, 3, 12]) {
+                    self.tag_recv(node);
+                }
+            }
+            48..56 => self.am_send(endpoint),
+            56..66 => self.stream(endpoint),
+            66..80 => self.access(endpoint),
+            80..85 => self.flush(endpoint),
+            85..90 => self.cancel(node),
+            90..94 => self.connect(node),
+            94..98 => self.close(endpoint, Close::Flush),
+            _ if self.faulty => self.fault(endpoint),
+            _ => {}
+        }
+    }
+
+    fn size(&mut self) -> usize {
+        let most = if self.random.one_in(150) {
+            90_000
+        } else {
+            self.random.pick(&[1, 30, 30, 600, 3000])
+        };
+        self.random.below(most)
+    }
+
+    fn split(&mut self, len: usize) -> Option<usize> {
+        self.random.one_in(5).then(|| self.random.below(len + 1))
+    }
+
+    fn connect(&mut self, from: usize) {
+        let to = self.random.below(self.nodes.len());
+        let id = self.worker(from).connect(&self.nodes[to].address, None).unwrap();
+        self.say(|| {
+            format!("endpoint {} goes from worker {from} to {to}", self.model.endpoints.len())
+        });
+        let part = self.nodes[to].parts;
+        let key = (part < PARTS)
+            .then(|| self.worker(from).import(id, self.nodes[to].mapping.key()).ok())
+            .flatten();
+        self.nodes[to].parts += 1;
+        self.model.endpoints.push(Endpoint {
+            from,
+            to,
+            id,
+            open: true,
+            streams: !self.model.endpoints.iter().any(|it| (it.from, it.to) == (from, to)),
+            stream_sent: 0,
+            stream_received: 0,
+            part: part % PARTS * PART,
+            shadow: vec![0; if key.is_some() { PART } else { 0 }],
+            key,
+            last_access: 0,
+            last_am: None,
+        });
+    }
+
+    fn tag_send(&mut self, endpoint: usize) {
+        let (Endpoint { from, id, .. }, op) =
+            (&self.model.endpoints[endpoint], self.model.ops.len());
+        let (from, id, len, sync) = (*from, *id, self.size(), self.random.one_in(8));
+        let (tag, split, try_first) = (
+            tag_of(op, from, 1 + self.random.below(3) as u64),
+            self.split(len),
+            self.random.one_in(6),
+        );
+        self.post(
+            from,
+            Some(endpoint),
+            Kind::Tag { tag, len, sync },
+            content(op, 0, len),
+            |it, data, ticket| {
+                if try_first
+                    && !sync
+                    && it.try_tag_send(id, tag, data.bytes()[..].into()).unwrap_or(false)
+                {
+                    return Posted::Done(Done {
+                        ticket,
+                        error: None,
+                        value: 0,
+                        len: 0,
+                        staged: None,
+                    });
+                }
+                it.tag_send(id, tag, data.source(split), sync, ticket)
+            },
+        );
+    }
+
+    fn tag_recv(&mut self, node: usize) {
+        let tag = tag_of(0, self.random.below(self.nodes.len()), 1 + self.random.below(3) as u64);
+        let want = Want { tag, mask: self.random.pick(&[0, 3, 0xff00, 0xffff]) };
+        let room = if self.random.one_in(4) { self.size() } else { 3000 };
+        match self.random.one_in(5).then(|| self.worker(node).tag_probe(want, true)).flatten() {
+            Some(found) => {
+                self.post(node, None, Kind::Recv(want), vec![0; found.len], |it, room, ticket| {
+                    it.receive(found.claimed.unwrap(), room.target(None), ticket)
+                })
+            }
+            None => self.recv(node, want, room),
+        }
+    }
+
+    pub fn recv(&mut self, node: usize, want: Want, room: usize) {
+        let split = self.split(room);
+        self.post(node, None, Kind::Recv(want), vec![0; room], |it, room, ticket| {
+            it.tag_recv(want, room.target(split), ticket)
+        });
+    }
+
+    fn am_send(&mut self, endpoint: usize) {
+        let (Endpoint { from, id, .. }, op) =
+            (&self.model.endpoints[endpoint], self.model.ops.len());
+        let (from, id, len, header) =
+            (*from, *id, self.size(), self.random.pick(&[0, 0, 9, 16, 1200]));
+        let (bytes, rendezvous) =
+            (content(op + 1, 0, header), self.random.pick(&[None, None, Some(true), Some(false)]));
+        let am = AmSend {
+            id: op as u16,
+            header: bytes[..].into(),
+            reply: self.random.one_in(5),
+            rendezvous,
+        };
+        let split = self.split(len);
+        self.post(
+            from,
+            Some(endpoint),
+            Kind::Am { header, len },
+            content(op, 0, len),
+            |it, data, ticket| it.am_send(id, am, data.source(split), ticket),
+        );
+    }
+
+    fn stream(&mut self, endpoint: usize) {
+        let Endpoint { from, id, streams: true, stream_sent, .. } = self.model.endpoints[endpoint]
+        else {
+            return;
+        };
+        let len = self.size();
+        let split = self.split(len);
+        if self.random.one_in(2) {
+            self.model.endpoints[endpoint].stream_sent += len;
+            self.post(
+                from,
+                Some(endpoint),
+                Kind::StreamSend,
+                content(from, stream_sent, len),
+                |it, data, ticket| it.stream_send(id, data.source(split), ticket),
+            );
+        } else if !self.is_reading(endpoint) {
+            let unit = self.random.pick(&[1, 4, len + 4]);
+            self.stream_recv(endpoint, len + 4, unit);
+        }
+    }
+
+    fn is_reading(&self, endpoint: usize) -> bool {
+        let reads =
+            |op: &Op| op.endpoint == Some(endpoint) && matches!(op.kind, Kind::StreamRecv { .. });
+        self.model.ops.iter().any(|op| reads(op) && op.outcome.is_none())
+    }
+
+    fn stream_recv(&mut self, endpoint: usize, room: usize, unit: usize) {
+        let Endpoint { from, id, .. } = self.model.endpoints[endpoint];
+        self.post(
+            from,
+            Some(endpoint),
+            Kind::StreamRecv { unit },
+            vec![0; room],
+            |it, room, ticket| it.stream_recv(id, room.target(None), unit, ticket),
+        );
+    }
+
+    /// The open endpoint that is certain to get this one's stream.
+    pub fn stream_reader(&self, endpoint: usize) -> Option<usize> {
+        let Endpoint { from, to, streams, .. } = self.model.endpoints[endpoint];
+        let reader = self.model.endpoints.iter().position(|it| (it.from, it.to) == (to, from))?;
+        (streams && self.model.endpoints[reader].open && !self.model.may_fail(endpoint))
+            .then_some(reader)
+    }
+
+    pub fn read_rest_of_stream(&mut self, endpoint: usize) {
+        let Some(reader) = self.stream_reader(endpoint).filter(|it| !self.is_reading(*it)) else {
+            return;
+        };
+        let left = self.model.endpoints[endpoint].stream_sent
+            - self.model.endpoints[reader].stream_received;
+        let has_ended = |op: &Op| {
+            op.endpoint == Some(reader)
+                && matches!(op.kind, Kind::StreamRecv { unit: 1 })
+                && op.outcome.is_some_and(|(ok, _)| !ok)
+        };
+        if left > 0 {
+            assert!(
+                !self.model.ops.iter().any(has_ended),
+                "the stream of endpoint {endpoint} lost {left} bytes"
+            );
+            self.stream_recv(reader, left, 1);
+        }
+    }
+
+    /// A put, get or atomic behind a fence, so that its result is known.
+    fn access(&mut self, endpoint: usize) {
+        let (op, it) = (self.model.ops.len(), &mut self.model.endpoints[endpoint]);
+        let (Some(key), from, id) = (it.key.clone(), it.from, it.id) else { return };
+        let start = self.random.below(4) * 8;
+        let len = self.random.pick(&[0, 8, 100, 300, PART - start]);
+        let (address, range, split) = (
+            key.address() + (it.part + start) as u64,
+            start..start + len,
+            self.random.one_in(5).then_some(3),
+        );
+        it.last_access = op;
+        let (kind, bytes) = match self.random.below(6) {
+            0..2 => (Kind::Put, content(op, 0, len)),
+            2..4 => (Kind::Get(it.shadow[range.clone()].into()), vec![0; len]),
+            4 => (
+                Kind::Swap(u64::from_le_bytes(it.shadow[start..start + 8].try_into().unwrap())),
+                (op as u64).to_le_bytes().into(),
+            ),
+            _ => (Kind::Add, Vec::new()),
+        };
+        if matches!(kind, Kind::Put | Kind::Swap(_)) {
+            it.shadow[start..start + bytes.len()].copy_from_slice(&bytes);
+        }
+        let atomic = |code, value| Atomic::new(code, Width::U64, value);
+        self.post(from, Some(endpoint), kind.clone(), bytes, |it, buffer, ticket| {
+            it.fence();
+            match kind {
+                Kind::Put => it.put(id, &key, address, buffer.source(split), ticket),
+                Kind::Get(_) => it.get(id, &key, address, buffer.target(split), ticket),
+                Kind::Swap(_) => {
+                    it.atomic(id, &key, address, atomic(AtomicOp::Swap, op as u64), true, ticket)
+                }
+                _ => it.atomic(
+                    id,
+                    &key,
+                    key.address(),
+                    atomic(AtomicOp::Add, 1),
+                    op % 2 == 0,
+                    ticket,
+                ),
+            }
+        });
+    }
+
+    fn flush(&mut self, endpoint: usize) {
+        let Endpoint { from, id, .. } = self.model.endpoints[endpoint];
+        let only = self.random.one_in(2).then_some(endpoint);
+        self.post(from, only, Kind::Flush, Vec::new(), |it, _, ticket| {
+            it.flush(only.map(|_| id), None, ticket)
+        });
+    }
+
+    fn cancel(&mut self, node: usize) {
+        let cancellable = |op: &Op| {
+            matches!(op.kind, Kind::Recv(_) | Kind::Tag { .. } | Kind::Am { .. } | Kind::Flush)
+        };
+        let pending = self
+            .model
+            .ops
+            .iter()
+            .enumerate()
+            .filter(|(_, op)| op.worker == node && op.outcome.is_none() && cancellable(op));
+        let Some(id) = self.random.among(pending.map(|(id, _)| id)) else { return };
+        let op = &mut self.model.ops[id];
+        let what = match (&op.kind, op.endpoint) {
+            (Kind::Recv(want), _) => Cancel::TagRecv(*want),
+            (_, Some(endpoint)) => Cancel::On(self.model.endpoints[endpoint].id),
+            _ => return,
+        };
+        op.may_cancel = true;
+        let ticket = Ticket(id + 1);
+        if self.worker(node).cancel(what, ticket) == Canceled::Now {
+            let error = Some(ucp::Error::new(ucp::Status::Canceled, "at once"));
+            self.done(node, Done { ticket, error, value: 0, len: 0, staged: None });
+        }
+    }
+
+    fn close(&mut self, endpoint: usize, how: Close) {
+        let it = &mut self.model.endpoints[endpoint];
+        it.open = false;
+        let (from, id, kind) = (it.from, it.id, Kind::Close { forced: how == Close::Force });
+        self.post(from, Some(endpoint), kind, Vec::new(), |it, _, ticket| {
+            it.close(id, how, None, ticket)
+        });
+    }
+
+    fn fault(&mut self, endpoint: usize) {
+        let Endpoint { from, to, .. } = self.model.endpoints[endpoint];
+        let mut pair = [self.nodes[from].id, self.nodes[to].id];
+        pair.sort_unstable();
+        let choice = self.random.below(6);
+        self.say(|| format!("fault {choice} between workers {from} and {to}"));
+        match choice {
+            0 => self.net.lock().stalled.push(pair),
+            1 => self.net.lock().stalled.clear(),
+            2 => {
+                self.model.trouble(from, to);
+                self.net.lock().cut(pair);
+            }
+            3 => {
+                self.model.trouble(from, to);
+                self.close(endpoint, Close::Force);
+            }
+            4 => {
+                (0..self.nodes.len()).for_each(|other| self.model.trouble(from, other));
+                self.model.gone.insert(from);
+                self.nodes[from].worker = None;
+                self.add_node();
+            }
+            _ => {
+                for number in 0..self.model.endpoints.len() {
+                    if self.model.endpoints[number].from == from
+                        && self.model.endpoints[number].open
+                    {
+                        self.close(number, Close::Flush);
+                    }
+                }
+                (self.nodes[from].leaving, self.nodes[from].asleep) = (true, false);
+                self.add_node();
+            }
+        }
+    }
+}

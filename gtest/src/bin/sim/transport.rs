@@ -1,0 +1,389 @@
+//! Three transports on the simulated network, shaped like shared memory, a socket and RC.
+#![allow(unsafe_code)]
+
+use std::{ops::RangeInclusive, sync::Arc};
+
+use ucs::{Error, Result, Settings, Span, SpanMut, Status};
+use uct::{
+    Access, Armed, Atomic, Caps, Component, Cost, Device, EpId, Flow, Identity, Iface, IfaceAttr,
+    LocalKey, Md, MdAttr, Medium, Memory, Peer, Posted, Refused, Remote, Rkey, Sink, Token, Window,
+};
+
+use crate::net::{Arrival, Packet, Port, Shared};
+
+/// A transport, and also each of its memory domains.
+#[derive(Clone)]
+pub struct Transport {
+    pub net: Shared,
+    pub medium: Medium,
+    /// Nothing crosses the first device.
+    pub first_is_broken: bool,
+    pub device: u8,
+}
+
+impl Component for Transport {
+    fn name(&self) -> &'static str {
+        match self.medium {
+            Medium::Memory => "ring",
+            Medium::Rdma => "nic",
+            _ => "socket",
+        }
+    }
+
+    fn medium(&self) -> Medium {
+        self.medium
+    }
+
+    fn devices(&self, _: &Settings) -> Result<Vec<Device>> {
+        Ok(["0", "1"].map(|name| Device::new(name, None)).into())
+    }
+
+    fn open(&self, device: &str, _: &Settings) -> Result<Arc<dyn Md>> {
+        Ok(Arc::new(Self { device: u8::from(device == "1"), ..self.clone() }))
+    }
+}
+
+struct Registration(Shared, u64);
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        self.0.lock().regions.remove(&self.1);
+    }
+}
+
+impl Md for Transport {
+    fn attr(&self) -> MdAttr {
+        let mut attr = MdAttr::default();
+        (attr.registers, attr.checks_keys) = (self.medium != Medium::Memory, true);
+        attr.pins = self.medium == Medium::Rdma;
+        attr
+    }
+
+    fn open_iface(&self, identity: &Identity) -> Result<Box<dyn Iface>> {
+        let mut attr = IfaceAttr::default();
+        let rma = Caps::PUT_SHORT
+            | Caps::PUT_BCOPY
+            | Caps::PUT_ZCOPY
+            | Caps::GET_BCOPY
+            | Caps::GET_ZCOPY
+            | Caps::PUT_THEN_AM;
+        let atomics = Caps::ATOMIC_ALL | Caps::ATOMIC_CPU | Caps::RMA_ORDERED;
+        attr.caps = Caps::AM_SHORT
+            | Caps::AM_BCOPY
+            | match self.medium {
+                Medium::Memory => Caps::CONNECT_TO_IFACE | Caps::CB_ASYNC,
+                Medium::Rdma => Caps::CONNECT_TO_EP | Caps::BATCH | rma,
+                _ => {
+                    Caps::CONNECT_TO_IFACE
+                        | Caps::CB_ASYNC
+                        | Caps::BATCH
+                        | Caps::AM_ZCOPY
+                        | rma
+                        | atomics
+                }
+            };
+        (attr.medium, attr.cost) =
+            (self.medium, Cost::new(100, 10, 1000 + 2000 * u32::from(self.device == 0)));
+        let limits = &mut attr.limits;
+        (limits.am_short, limits.am_bcopy, limits.am_zcopy) = (24, 512, 1500);
+        (limits.put_short, limits.put_bcopy, limits.get_bcopy) = (16, 200, 200);
+        (limits.put_zcopy, limits.get_zcopy) = (30_000, 30_000);
+        let mut net = self.net.lock();
+        let (broken, hangs_up) =
+            (self.first_is_broken && self.device == 0, self.medium != Medium::Rdma);
+        net.ports.push(Port {
+            worker: identity.id,
+            broken,
+            hangs_up,
+            alive: true,
+            inbox: Default::default(),
+        });
+        Ok(Box::new(Interface {
+            net: self.net.clone(),
+            attr,
+            port: net.ports.len() - 1,
+            device: self.device,
+        }))
+    }
+
+    unsafe fn register(&self, address: *mut u8, len: usize, access: Access) -> Result<Memory> {
+        let mut net = self.net.lock();
+        let key = net.random.next();
+        // SAFETY: the window leaves the table when the registration is dropped.
+        net.regions
+            .insert(key, unsafe { Window::new(address.addr() as u64, address, len, access, None) });
+        Ok(Memory::new(
+            address,
+            len,
+            LocalKey(key),
+            &key.to_le_bytes(),
+            Registration(self.net.clone(), key),
+        ))
+    }
+
+    fn unpack(&self, key: &[u8]) -> Result<Rkey> {
+        Ok(Rkey { words: [number(key) as u64, 0], window: None })
+    }
+}
+
+fn number(bytes: &[u8]) -> usize {
+    usize::from_le_bytes(bytes[..8].try_into().unwrap())
+}
+
+struct Interface {
+    net: Shared,
+    attr: IfaceAttr,
+    port: usize,
+    device: u8,
+}
+
+impl Interface {
+    /// Launches the packet that `make` gives, if the operation is within `limit` and there is room.
+    fn post(
+        &self,
+        ep: EpId,
+        [len, limit]: [usize; 2],
+        token: Option<Token>,
+        make: impl FnOnce() -> Packet,
+    ) -> Result<Posted, Refused> {
+        let (mut net, end) = (self.net.lock(), ep.0 as usize);
+        assert!(
+            len <= limit && !net.ends[end].closed && net.ends[end].port == self.port,
+            "a bad post"
+        );
+        net.ends[end].refused = !net.has_room(end);
+        match &net.ends[end] {
+            end if end.failed => return Err(Refused::Failed),
+            end if end.refused => return Err(Refused::Full),
+            _ => net.launch(end, make(), token),
+        }
+        Ok(token.map_or(Posted::Done(0), |_| Posted::Pending))
+    }
+
+    fn check_local(&self, key: LocalKey, address: *const u8, len: usize) {
+        let covers =
+            |window: &Window| window.locate(address.addr() as u64, len, Access::empty()).is_some();
+        let registered = self.net.lock().regions.get(&key.0).is_some_and(covers);
+        assert!(registered || self.attr.medium != Medium::Rdma, "a buffer is not registered");
+    }
+}
+
+fn place(remote: Remote<'_>) -> [u64; 2] {
+    [remote.key.words[0], remote.address]
+}
+
+impl Iface for Interface {
+    fn attr(&self) -> &IfaceAttr {
+        &self.attr
+    }
+
+    fn address(&self) -> Vec<u8> {
+        [&self.port.to_le_bytes()[..], &[self.device]].concat()
+    }
+
+    fn reach(&self, peer: Peer<'_>) -> Result<u8> {
+        (peer.address[8] == self.device)
+            .then_some(0)
+            .ok_or_else(|| Error::new(Status::Unreachable, "another network"))
+    }
+
+    fn connect(&mut self, peer: Peer<'_>) -> Result<EpId> {
+        let mut net = self.net.lock();
+        let (ours, theirs) = (net.add_end(self.port), net.add_end(number(peer.address)));
+        (net.ends[ours].other, net.ends[theirs].other) = (Some(theirs), Some(ours));
+        net.launch(ours, Packet::Connect, None);
+        Ok(EpId(ours as u32))
+    }
+
+    fn create_ep(&mut self) -> Result<(EpId, Vec<u8>)> {
+        let end = self.net.lock().add_end(self.port);
+        Ok((EpId(end as u32), end.to_le_bytes().into()))
+    }
+
+    fn connect_ep(&mut self, ep: EpId, _: Peer<'_>, address: &[u8]) -> Result<()> {
+        let end = &mut self.net.lock().ends[ep.0 as usize];
+        (end.other, end.connected) = (Some(number(address)), true);
+        Ok(())
+    }
+
+    fn close(&mut self, ep: EpId) {
+        let mut net = self.net.lock();
+        assert!(!net.ends[ep.0 as usize].closed, "an endpoint was closed twice");
+        net.close(ep.0 as usize);
+    }
+
+    fn am_short(
+        &mut self,
+        ep: EpId,
+        id: u8,
+        header: u64,
+        payload: Span<'_>,
+    ) -> Result<(), Refused> {
+        let make = || {
+            Packet::Message(
+                id,
+                [header.to_le_bytes().into(), payload.to_vec()].concat(),
+                Span::EMPTY,
+            )
+        };
+        self.post(ep, [payload.len(), self.attr.limits.am_short], None, make).map(drop)
+    }
+
+    fn am_bcopy(
+        &mut self,
+        ep: EpId,
+        id: u8,
+        len: RangeInclusive<usize>,
+        pack: &mut dyn FnMut(SpanMut<'_>),
+    ) -> Result<usize, Refused> {
+        let (least, most) = len.into_inner();
+        let len = self.net.lock().random.pick(&[least, least.midpoint(most), most, most]);
+        let make = || {
+            let mut bytes = vec![0xEE; len];
+            pack(SpanMut::from(&mut bytes[..]));
+            Packet::Message(id, bytes, Span::EMPTY)
+        };
+        self.post(ep, [least.max(most), most.min(self.attr.limits.am_bcopy)], None, make)
+            .map(|_| len)
+    }
+
+    fn am_zcopy(
+        &mut self,
+        ep: EpId,
+        id: u8,
+        header: &[u8],
+        payload: Span<'static>,
+        _: LocalKey,
+        token: Token,
+    ) -> Result<Posted, Refused> {
+        let size = [header.len() + payload.len(), self.attr.limits.am_zcopy];
+        self.post(ep, size, Some(token), || Packet::Message(id, header.into(), payload))
+    }
+
+    fn put_short(&mut self, ep: EpId, data: Span<'_>, to: Remote<'_>) -> Result<(), Refused> {
+        self.put_bcopy(ep, data, to)
+    }
+
+    fn put_bcopy(&mut self, ep: EpId, data: Span<'_>, to: Remote<'_>) -> Result<(), Refused> {
+        let make = || Packet::Put(data.to_vec(), Span::EMPTY, place(to));
+        self.post(ep, [data.len(), self.attr.limits.put_bcopy], None, make).map(drop)
+    }
+
+    fn put_zcopy(
+        &mut self,
+        ep: EpId,
+        data: Span<'static>,
+        key: LocalKey,
+        to: Remote<'_>,
+        token: Token,
+    ) -> Result<Posted, Refused> {
+        self.check_local(key, data.as_ptr(), data.len());
+        self.post(ep, [data.len(), self.attr.limits.put_zcopy], Some(token), || {
+            Packet::Put(Vec::new(), data, place(to))
+        })
+    }
+
+    fn get_bcopy(
+        &mut self,
+        ep: EpId,
+        into: SpanMut<'static>,
+        from: Remote<'_>,
+        token: Token,
+    ) -> Result<Posted, Refused> {
+        self.post(ep, [into.len(), self.attr.limits.get_bcopy], Some(token), || {
+            Packet::Get(into, place(from))
+        })
+    }
+
+    fn get_zcopy(
+        &mut self,
+        ep: EpId,
+        into: SpanMut<'static>,
+        key: LocalKey,
+        from: Remote<'_>,
+        token: Token,
+    ) -> Result<Posted, Refused> {
+        self.check_local(key, into.as_ptr(), into.len());
+        self.post(ep, [into.len(), self.attr.limits.get_zcopy], Some(token), || {
+            Packet::Get(into, place(from))
+        })
+    }
+
+    fn atomic(
+        &mut self,
+        ep: EpId,
+        atomic: Atomic,
+        at: Remote<'_>,
+        token: Option<Token>,
+    ) -> Result<Posted, Refused> {
+        self.post(ep, [0, 0], token, || Packet::Atomic(atomic, place(at)))
+    }
+
+    fn flush(&mut self, ep: EpId, token: Token) -> Result<Posted, Refused> {
+        self.post(ep, [0, 0], Some(token), || Packet::Flush)
+    }
+
+    fn cork(&mut self, ep: EpId) {
+        assert!(!std::mem::replace(&mut self.net.lock().ends[ep.0 as usize].corked, true));
+    }
+
+    fn uncork(&mut self, ep: EpId) {
+        assert!(std::mem::take(&mut self.net.lock().ends[ep.0 as usize].corked));
+    }
+
+    fn progress(&mut self, sink: &mut dyn Sink) -> usize {
+        for count in 0..6 {
+            let mut net = self.net.lock();
+            match net.ports[self.port].inbox.pop_front() {
+                None => return count,
+                Some(Arrival::Event(event)) => {
+                    drop(net);
+                    sink.event(event);
+                }
+                Some(Arrival::Message(ep, id, bytes)) => {
+                    if let Some(sender) = net.ends[ep.0 as usize].other {
+                        net.ends[sender].untaken = net.ends[sender].untaken.saturating_sub(1);
+                    }
+                    drop(net);
+                    if sink.am(ep, id, bytes[..].into()) == Flow::Enough {
+                        return count + 1;
+                    }
+                }
+            }
+        }
+        6
+    }
+
+    fn control(&mut self, sink: &mut dyn Sink) {
+        if self.net.lock().ports[self.port]
+            .inbox
+            .front()
+            .is_some_and(|it| matches!(it, Arrival::Event(_)))
+        {
+            self.progress(sink);
+        }
+    }
+
+    fn arm(&mut self, _: bool) -> Armed {
+        let mut net = self.net.lock();
+        let mut busy = !net.ports[self.port].inbox.is_empty();
+        for end in 0..net.ends.len() {
+            if net.ends[end].port == self.port && net.has_room(end) {
+                busy |= std::mem::take(&mut net.ends[end].refused);
+            }
+        }
+        if busy { Armed::Busy } else { Armed::Yes }
+    }
+}
+
+impl Drop for Interface {
+    fn drop(&mut self) {
+        let mut net = self.net.lock();
+        for end in 0..net.ends.len() {
+            if net.ends[end].port == self.port && !net.ends[end].closed {
+                net.close(end);
+            }
+        }
+        net.ports[self.port].alive = false;
+    }
+}

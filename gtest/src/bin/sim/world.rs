@@ -1,0 +1,370 @@
+//! One run: workers on the simulated network, their events, and the ending that must come.
+#![allow(unsafe_code)]
+
+use std::{sync::Arc, time::Duration};
+
+use ucp::{
+    Config, Context, Settings,
+    raw::{
+        Access, AmData, AmMessage, Close, Done, Event, Events, Mapping, Posted, Ticket, Want,
+        Worker,
+    },
+};
+use ucs::Clock;
+use uct::{Component, Medium};
+
+use crate::{
+    model::{Buffer, Kind, Model, Op},
+    net::Shared,
+    random::{Random, content},
+    transport::Transport,
+};
+
+/// The bytes of a region that belong to one endpoint. The first part holds the shared counter.
+pub const PART: usize = 1024;
+pub const PARTS: usize = 16;
+/// Ticks within which a run must come to rest.
+const PATIENCE: usize = 200_000;
+
+pub struct Node {
+    pub worker: Option<Worker>,
+    pub id: u64,
+    pub address: Vec<u8>,
+    pub mapping: Mapping,
+    pub region: Buffer,
+    pub parts: usize,
+    pub asleep: bool,
+    /// It has closed its endpoints, and is destroyed once that is done.
+    pub leaving: bool,
+}
+
+pub struct World {
+    pub nodes: Vec<Node>,
+    pub model: Model,
+    pub random: Random,
+    pub net: Shared,
+    pub faulty: bool,
+    config: Config,
+    verbose: bool,
+}
+
+impl World {
+    /// Plays a seed, and returns the number of operations. A violation panics.
+    pub fn play(seed: u64, verbose: bool) -> usize {
+        let mut world = Self::new(seed, verbose);
+        for _ in 0..2 + world.random.below(4) {
+            world.add_node();
+        }
+        let pace = 1 + world.random.below(6);
+        for _ in 0..30 + world.random.below(250) {
+            world.act();
+            for _ in 0..world.random.below(pace + 1) {
+                world.tick(false);
+            }
+        }
+        world.finish();
+        world.model.ops.len()
+    }
+
+    fn new(seed: u64, verbose: bool) -> Self {
+        let (mut random, net, mut settings) =
+            (Random(seed), Shared::default(), Settings::default());
+        for (name, values) in [
+            ("TLS", &["ring", "socket", "nic,socket", "nic,ring:aux", "all"][..]),
+            ("RNDV_THRESH", &["1", "700", "2000", "auto"]),
+            ("RNDV_SCHEME", &["auto", "auto", "get_zcopy", "put_zcopy", "am"]),
+            ("ZCOPY_THRESH", &["100", "600", "auto"]),
+            ("MAX_UNEXPECTED", &["0", "3000", "256M", "256M"]),
+            ("CLOSE_TIMEOUT", &["inf"]),
+            ("LOG_LEVEL", &[if verbose { "debug" } else { "fatal" }]),
+        ] {
+            let value = random.pick(values);
+            settings.set(name, value).unwrap();
+            verbose.then(|| println!("UCX_{name}={value}"));
+        }
+        let mut config = Config::new(settings);
+        let transport = |medium| -> Arc<dyn Component> {
+            Arc::new(Transport {
+                net: net.clone(),
+                medium,
+                first_is_broken: random.one_in(5),
+                device: 0,
+            })
+        };
+        config.transports = [Medium::Memory, Medium::Rdma, Medium::Socket].map(transport).into();
+        config.clock = Clock::simulated();
+        let mut shared = net.lock();
+        (shared.window, shared.delay) = (random.pick(&[1, 3, 8, 64]), random.pick(&[1, 3, 12]));
+        shared.random = Random(random.next());
+        drop(shared);
+        let faulty = random.one_in(2);
+        Self { nodes: Vec::new(), model: Model::default(), random, net, faulty, config, verbose }
+    }
+
+    pub fn say(&self, what: impl FnOnce() -> String) {
+        self.verbose.then(|| println!("{:>6} {}", self.net.lock().now, what()));
+    }
+
+    pub fn add_node(&mut self) {
+        let id = self.random.next();
+        self.config.worker_id = Some(id);
+        let context = Context::new(self.config.clone()).unwrap();
+        let (worker, region) = (Worker::new(&context).unwrap(), Buffer::new(vec![0; PART * PARTS]));
+        // SAFETY: the node drops the mapping before the region, which is made of cells.
+        let mapping =
+            unsafe { Mapping::new(&context, region.as_ptr(), PART * PARTS, Access::all()) }
+                .unwrap();
+        let address = worker.address(false).unwrap();
+        self.nodes.push(Node {
+            worker: Some(worker),
+            id,
+            address,
+            mapping,
+            region,
+            parts: 1,
+            asleep: false,
+            leaving: false,
+        });
+    }
+
+    pub fn worker(&self, node: usize) -> &Worker {
+        self.nodes[node].worker.as_ref().unwrap()
+    }
+
+    /// Records an operation, and has `post` start it.
+    pub fn post(
+        &mut self,
+        worker: usize,
+        endpoint: Option<usize>,
+        kind: Kind,
+        bytes: Vec<u8>,
+        post: impl FnOnce(&Worker, &Buffer, Ticket) -> Posted,
+    ) {
+        let id = self.model.ops.len();
+        self.say(|| {
+            format!(
+                "worker {worker} posts {id} on {endpoint:?}: {:.70} with {} bytes",
+                format!("{kind:?}"),
+                bytes.len()
+            )
+        });
+        let buffer = Buffer::new(bytes);
+        self.model.ops.push(Op {
+            worker,
+            endpoint,
+            kind,
+            buffer,
+            outcome: None,
+            may_cancel: false,
+            received_by: None,
+        });
+        if let Posted::Done(done) =
+            post(self.worker(worker), &self.model.ops[id].buffer, Ticket(id + 1))
+        {
+            self.done(worker, done);
+        }
+    }
+
+    pub fn done(&mut self, worker: usize, done: Done) {
+        let id = done.ticket.0 - 1;
+        self.say(|| {
+            format!(
+                "worker {worker} completes {id}: {:#x}, {} bytes, {:?}",
+                done.value, done.len, done.error
+            )
+        });
+        self.model.complete(worker, id, &done);
+        let op = &self.model.ops[id];
+        if !matches!(op.kind, Kind::Flush | Kind::Close { forced: false }) || done.error.is_some() {
+            return;
+        }
+        for (number, it) in self.model.endpoints.iter().enumerate() {
+            let covered = op.endpoint.map_or(it.from == worker && it.open, |only| only == number);
+            if covered && it.last_access < id && !self.model.may_fail(number) {
+                let found = &self.nodes[it.to].region.bytes()[it.part..][..it.shadow.len()];
+                assert!(
+                    found == it.shadow,
+                    "flush {id} completed before the writes of endpoint {number}"
+                );
+            }
+        }
+    }
+
+    fn active_message(&mut self, worker: usize, message: AmMessage<'_>) {
+        let id = usize::from(message.id);
+        let Op { kind: Kind::Am { header, len }, endpoint: Some(endpoint), .. } =
+            self.model.ops[id]
+        else {
+            panic!("{id} is no message")
+        };
+        assert!(message.header == content(id + 1, 0, header), "the header of message {id}");
+        assert!(
+            self.model.endpoints[endpoint].last_am.replace(id) < Some(id),
+            "message {id} is out of order"
+        );
+        self.model.deliver(id, worker, id);
+        match message.data {
+            AmData::Eager(bytes) => {
+                assert!(bytes == content(id, 0, len), "the bytes of message {id}")
+            }
+            AmData::Rendezvous { message, .. } if self.random.one_in(4) => {
+                self.worker(worker).discard(message)
+            }
+            AmData::Rendezvous { message, len } => {
+                self.post(worker, None, Kind::Fetch(id), vec![0; len], |it, room, ticket| {
+                    it.receive(message, room.target(None), ticket)
+                });
+            }
+        }
+    }
+
+    /// One progress call, unless the worker sleeps. It may go to sleep afterwards.
+    fn progress(&mut self, node: usize, may_spin: bool) {
+        let Node { worker: Some(worker), asleep, id, .. } = &mut self.nodes[node] else { return };
+        if *asleep && !self.net.lock().wakes(*id) && !worker.signal().wait(Some(Duration::ZERO)) {
+            return;
+        }
+        let mut events = Events::default();
+        *asleep = worker.progress(&mut events) == 0 && !may_spin && worker.arm().unwrap();
+        while let Some(event) = events.pop() {
+            match event {
+                Event::Done(done) => self.done(node, done),
+                Event::Am(message) => self.active_message(node, message),
+                Event::Failed(id, error) => match self
+                    .model
+                    .endpoints
+                    .iter()
+                    .position(|it| it.from == node && it.id == id && it.open)
+                {
+                    Some(endpoint) => {
+                        self.say(|| format!("endpoint {endpoint} fails: {error}"));
+                        let was_lent = error.cause().contains("has closed its endpoint");
+                        assert!(
+                            self.model.may_fail(endpoint) || was_lent,
+                            "endpoint {endpoint} failed: {error}"
+                        );
+                        self.model.trouble(node, self.model.endpoints[endpoint].to);
+                    }
+                    None => drop(self.worker(node).close(id, Close::Flush, None, Ticket::NONE)),
+                },
+                Event::Connect(_) => unreachable!("nobody listens"),
+            }
+        }
+        let is_closing = |op: &Op| {
+            op.worker == node && matches!(op.kind, Kind::Close { .. }) && op.outcome.is_none()
+        };
+        if self.nodes[node].leaving && !self.model.ops.iter().any(is_closing) {
+            self.destroy(node);
+        }
+    }
+
+    fn destroy(&mut self, node: usize) {
+        self.say(|| format!("worker {node} is destroyed"));
+        self.model.gone.insert(node);
+        let mut events = self.nodes[node].worker.take().unwrap().shutdown();
+        while let Some(Event::Done(done)) = events.pop() {
+            self.done(node, done);
+        }
+        let unfinished =
+            self.model.ops.iter().position(|op| op.worker == node && op.outcome.is_none());
+        assert_eq!(unfinished, None, "an operation never completed");
+    }
+
+    /// Moves time on and lets some workers run, or all. Tells whether everything is at rest.
+    fn tick(&mut self, all: bool) -> bool {
+        self.config.clock.advance(Duration::from_micros(3));
+        self.net.lock().advance(1);
+        for node in 0..self.nodes.len() {
+            if all || self.random.one_in(2) {
+                let may_spin = !all && !self.random.one_in(8);
+                self.progress(node, may_spin);
+            }
+        }
+        let mut net = self.net.lock();
+        let flying = net.advance(0);
+        let rests = |node: &Node| {
+            node.worker.as_ref().is_none_or(|it| {
+                node.asleep && !net.wakes(node.id) && !it.signal().wait(Some(Duration::ZERO))
+            })
+        };
+        all && self.nodes.iter().all(rests) && !flying
+    }
+
+    fn settle(&mut self) {
+        assert!((0..PATIENCE).any(|_| self.tick(true)), "the workers never come to rest");
+    }
+
+    /// Heals the network, receives all that was sent, and expects everything to end.
+    fn finish(&mut self) {
+        self.net.lock().stalled.clear();
+        loop {
+            self.settle();
+            let count = self.model.ops.len();
+            for node in 0..self.nodes.len() {
+                let any = Want { tag: 0, mask: 0 };
+                while let Some(found) =
+                    self.nodes[node].worker.as_ref().and_then(|it| it.tag_probe(any, false))
+                {
+                    self.recv(node, any, found.len);
+                }
+            }
+            for endpoint in 0..self.model.endpoints.len() {
+                self.read_rest_of_stream(endpoint);
+            }
+            if count == self.model.ops.len() {
+                break;
+            }
+        }
+        // A stream whose reader is closed, or was never made, can wait for ever under a full budget.
+        let unread = |endpoint: usize| self.stream_reader(endpoint).is_none();
+        for (id, op) in self.model.ops.iter().enumerate().filter(|(_, op)| op.outcome.is_none()) {
+            let waits_for_stream = |it: &Op| {
+                matches!(it.kind, Kind::StreamSend)
+                    && it.endpoint == op.endpoint
+                    && it.outcome.is_none()
+            };
+            let may_wait = match op.kind {
+                Kind::Recv(_) | Kind::StreamRecv { .. } => true,
+                Kind::StreamSend | Kind::Close { forced: false } => {
+                    op.endpoint.is_some_and(unread) && self.model.ops.iter().any(waits_for_stream)
+                }
+                _ => false,
+            };
+            assert!(
+                may_wait || self.nodes[op.worker].worker.is_none(),
+                "operation {id} hangs: {:?}",
+                op.kind
+            );
+        }
+        self.model.check_whole();
+        self.check_counters();
+        for node in 0..self.nodes.len() {
+            if self.nodes[node].worker.is_some() {
+                self.destroy(node);
+            }
+        }
+    }
+
+    fn check_counters(&self) {
+        for (number, node) in self.nodes.iter().enumerate() {
+            let adds = self.model.ops.iter().filter(|op| matches!(op.kind, Kind::Add));
+            let adds: Vec<_> = adds
+                .flat_map(|op| op.endpoint)
+                .filter(|it| self.model.endpoints[*it].to == number)
+                .collect();
+            let certain = adds.iter().filter(|it| !self.model.may_fail(**it)).count();
+            let sum = usize::from_le_bytes(node.region.bytes()[..8].try_into().unwrap());
+            assert!(
+                (certain..=adds.len()).contains(&sum),
+                "the counter of worker {number} is {sum}"
+            );
+        }
+    }
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        // Workers go first, since they may hold any buffer.
+        self.nodes.iter_mut().for_each(|node| node.worker = None);
+    }
+}
