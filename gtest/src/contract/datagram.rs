@@ -34,6 +34,11 @@ fn is_ud() -> bool {
     config().transport == "ud_verbs"
 }
 
+/// Whether the device may be one that waits without limit for a receive buffer.
+fn device_retries() -> bool {
+    !is_ud() && (!config().is_mock() || config().profile == Some("efa-gen1"))
+}
+
 fn pair(settings: &[(&str, &str)]) -> (Net, End, End) {
     Net::new(Caps::AM_BCOPY, settings, false).with_peer(false)
 }
@@ -52,8 +57,7 @@ fn exchange(net: &mut Net, a: End, b: End, count: usize) {
 /// Proves that the case has lost or bounced a message, unless the device retries by itself.
 #[track_caller]
 fn assert_resent(net: &mut Net, end: End) {
-    let device_retries = !is_ud() && (!config().is_mock() || config().profile == Some("efa-gen1"));
-    assert!(net[end].with(|iface| iface.retransmits()) > 0 || device_retries);
+    assert!(net[end].with(|iface| iface.retransmits()) > 0 || device_retries());
 }
 
 #[track_caller]
@@ -86,17 +90,16 @@ fn late_copies_of_a_connect_make_no_endpoint() {
 
 /// Together the windows exceed the receive queue, which drops or bounces the rest.
 fn many_senders_overrun_one_receiver() {
-    let (mut net, a, b) = pair(&[]);
+    let (mut net, a, b) = pair(&[("UD_TIMEOUT", "inf")]);
     let pairs: Vec<_> = (0..48).map(|_| net.connect(a, b)).collect();
     for &(near, _) in &pairs {
         for number in 0..16 {
             net.drive("room to send", |net| net[a].step(), |net| net.try_send(near, number).ok());
         }
     }
-    // The receiver stays away for long enough that a device gives up on it.
-    for _ in 0..50 {
-        while net[a].step() {}
-        std::thread::sleep(Duration::from_millis(2));
+    if !is_ud() && !device_retries() {
+        let bounced = |net: &mut Net| (net[a].with(|it| it.retransmits()) > 0).then_some(());
+        net.drive("a bounce", |net| net[a].step(), bounced);
     }
     pairs.iter().for_each(|&(_, far)| net.expect(far, 0..16));
     assert_resent(&mut net, a);
