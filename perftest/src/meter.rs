@@ -1,4 +1,4 @@
-//! Timing a round. Between laps, an iteration costs one decrement.
+//! Timing a test. Between laps, an iteration costs one decrement.
 
 use std::time::{Duration, Instant};
 
@@ -9,6 +9,7 @@ use ucs::Result;
 use crate::{
     catalog::Shape,
     drive::{End, Job},
+    params::Length,
 };
 
 /// Laps take in more iterations until they last this long, which hides the reading of the clock.
@@ -73,8 +74,12 @@ pub struct Meter<'a> {
     done: u64,
     start: Instant,
     lap: Instant,
-    /// The iterations of the round, if its progress is to be shown.
-    shown: Option<u64>,
+    /// Whether the lap began within this round, and so makes a sample.
+    whole: bool,
+    /// Whether this is the test itself, whose progress is shown.
+    shown: bool,
+    /// When the last round ended.
+    paused: Instant,
     refresh: Instant,
     row: (Instant, u64),
     /// Picoseconds per iteration, one sample for each lap.
@@ -92,7 +97,9 @@ impl<'a> Meter<'a> {
             done: 0,
             start: now,
             lap: now,
-            shown: None,
+            whole: false,
+            shown: false,
+            paused: now,
             refresh: now,
             row: (now, 0),
             samples: Histogram::new_with_max(1 << 52, 3).expect("the bounds are valid"),
@@ -100,11 +107,24 @@ impl<'a> Meter<'a> {
         }
     }
 
-    pub fn start(&mut self, shown: Option<u64>) {
+    /// Forgets the warm-up.
+    pub fn restart(&mut self) {
         self.samples.reset();
-        let now = Instant::now();
-        (self.left, self.stride, self.done, self.shown) = (1, 1, 0, shown);
-        (self.start, self.lap, self.refresh, self.row) = (now, now, now + REFRESH, (now, 0));
+        (self.left, self.stride, self.done, self.shown) = (1, 1, 0, true);
+        (self.start, self.row) = (self.paused, (self.paused, 0));
+    }
+
+    /// Starts a round. The time since the last one does not count.
+    pub fn resume(&mut self) {
+        (self.lap, self.whole) = (Instant::now(), false);
+        let gap = self.lap - self.paused;
+        (self.start, self.row.0) = (self.start + gap, self.row.0 + gap);
+    }
+
+    /// Ends a round, and returns the time of all rounds so far.
+    pub fn pause(&mut self) -> Duration {
+        self.paused = Instant::now();
+        self.paused - self.start
     }
 
     /// Counts an iteration. It fails once the test has been interrupted.
@@ -118,8 +138,7 @@ impl<'a> Meter<'a> {
     fn end_lap(&mut self) -> Result<()> {
         let now = Instant::now();
         let time = now - std::mem::replace(&mut self.lap, now);
-        // The first lap of a ping-pong is only the first send.
-        if self.done > 0 {
+        if std::mem::replace(&mut self.whole, true) {
             self.samples.saturating_record(time.as_nanos() as u64 * 1000 / self.stride);
         }
         self.done += self.stride;
@@ -138,18 +157,22 @@ impl<'a> Meter<'a> {
     #[cold]
     fn show(&mut self, now: Instant) -> Result<()> {
         self.refresh = now + REFRESH;
-        let (Some(report), Some(total)) = (self.job.report, self.shown) else { return Ok(()) };
-        report.advance(self.job.thread, self.done, total);
-        if now - self.row.0 >= ROW && self.done < total {
+        let Some(report) = self.job.report.filter(|_| self.shown) else { return Ok(()) };
+        let part = match self.job.params.length {
+            Length::Iterations(count) => self.done as f64 / count as f64,
+            Length::Time(time) => (now - self.start).div_duration_f64(time),
+        };
+        report.advance(self.job.thread, part);
+        if now - self.row.0 >= ROW && part < 1.0 {
             report.interim(self.job.thread, self.job.params, &self.read_at(now))?;
             self.row = (now, self.done);
         }
         Ok(())
     }
 
-    /// The figures from the start until now.
+    /// The figures of the rounds so far.
     pub fn read(&self) -> Measured {
-        self.read_at(Instant::now())
+        self.read_at(self.paused)
     }
 
     fn read_at(&self, now: Instant) -> Measured {

@@ -89,17 +89,16 @@ impl Report {
             shown.labels.push(brief(*size));
         }
         let style = ProgressStyle::with_template("{msg} [{bar:40}] {percent:>3}%");
-        let bar = ProgressBar::new(1)
+        let bar = ProgressBar::new(100)
             .with_style(style.expect("the template is valid").progress_chars("=> "))
             .with_message(format!("{}/{count} {} -s {}", index + 1, test.name, brief(*size)));
         bar.tick();
         shown.bar = Some(bar);
     }
 
-    pub fn advance(&self, thread: usize, done: u64, total: u64) {
+    pub fn advance(&self, thread: usize, part: f64) {
         if let (0, Some(bar)) = (thread, &self.shown().bar) {
-            bar.set_length(total);
-            bar.set_position(done);
+            bar.set_position((part * 100.0) as u64);
         }
     }
 

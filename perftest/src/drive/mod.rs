@@ -1,6 +1,6 @@
 //! Takes one thread of one end through a test, on whichever layer.
 //!
-//! A test is a series of rounds: some to warm up, then the one that counts. The client announces
+//! A test is a series of rounds: some to warm up, then those that count. The client announces
 //! each over the link, and the clock runs only once the server is ready. Iterations are numbered
 //! from 0 across all rounds.
 
@@ -11,7 +11,7 @@ use std::{
     ops::Range,
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use ucs::{Result, Settings};
@@ -104,52 +104,57 @@ impl Job<'_> {
 impl<S: Side> Driver<'_, S> {
     fn lead(&mut self) -> Result<Measured> {
         let Job { params, link, thread, warming, report, .. } = *self.job;
-        self.ask(&Message::Round(0))?;
         self.side.flush()?;
-        self.ask(&Message::Done)?;
         let route = self.side.route()?;
         if let Some(report) = report {
             report.connected(params, &route)?;
         }
 
-        let (start, mut count, mut rate) = (Instant::now(), 1, 0.0);
         let warmup = match params.length {
-            Length::Iterations(_) => params.warmup,
-            // The warm-up also tells how many iterations will fill the time.
-            Length::Time(_) => u64::MAX,
+            Length::Iterations(_) => WARMUP,
+            Length::Time(time) => WARMUP.min(time / 4),
         };
-        let limit = if let Length::Time(time) = params.length { time / 4 } else { WARMUP };
-        while self.next < warmup && (self.next == 0 || start.elapsed() < limit.min(WARMUP)) {
-            rate = self.measure(count.min(warmup - self.next), false)?.rate;
-            count *= if matches!(params.length, Length::Time(_)) { 4 } else { 2 };
-        }
+        self.run_for(warmup, params.warmup)?;
         warming.fetch_sub(1, Relaxed);
         while warming.load(Relaxed) > 0 {
             link.check()?;
             thread::yield_now();
         }
 
-        let legs = if params.test.shape == Shape::PingPong { 2.0 } else { 1.0 };
-        let count = match params.length {
-            Length::Iterations(count) => count,
-            Length::Time(time) => ((time.as_secs_f64() * rate / legs) as u64).clamp(4, 1 << 62),
-        };
-        let measured = self.measure(count, true)?;
+        self.meter.restart();
+        match params.length {
+            Length::Iterations(count) => self.measure(count).map(drop)?,
+            Length::Time(time) => self.run_for(time, u64::MAX)?,
+        }
         let route = self.side.route()?;
         if self.job.end == End::Client {
             link.send(thread, &Message::End)?;
             link.recv(thread)?;
         }
-        Ok(Measured { route, ..measured })
+        Ok(Measured { route, ..self.meter.read() })
     }
 
-    fn measure(&mut self, count: u64, shown: bool) -> Result<Measured> {
+    /// Runs growing rounds until `time` is nearly spent, or `most` iterations are.
+    fn run_for(&mut self, time: Duration, most: u64) -> Result<()> {
+        let (first, mut count) = (self.next, self.next / 2 + 1);
+        while self.next - first < most {
+            let spent = self.measure(count.min(most - (self.next - first)))?;
+            if spent >= time.mul_f64(0.9) {
+                break;
+            }
+            let fit = (self.next - first) as f64 * (time - spent).div_duration_f64(spent);
+            count = (fit as u64).clamp(1, count.saturating_mul(8));
+        }
+        Ok(())
+    }
+
+    /// Runs one round, and returns the time on the meter.
+    fn measure(&mut self, count: u64) -> Result<Duration> {
         self.ask(&Message::Round(count))?;
-        self.meter.start(shown.then_some(count));
+        self.meter.resume();
         self.round(count)?;
-        let measured = self.meter.read();
-        self.ask(&Message::Done)?;
-        Ok(measured)
+        let spent = self.meter.pause();
+        self.ask(&Message::Done).map(|()| spent)
     }
 
     /// Sends `message` to the server, and makes progress until it is ready.
@@ -184,7 +189,7 @@ impl<S: Side> Driver<'_, S> {
             }
             link.send(thread, &Message::Ready)?;
             match message {
-                Message::Round(count) if !passive && count > 0 => self.round(count)?,
+                Message::Round(count) if !passive => self.round(count)?,
                 Message::Round(_) | Message::Audit(_) | Message::Done => {}
                 Message::End => return Ok(Measured::default()),
                 _ => return Err(link.confused()),

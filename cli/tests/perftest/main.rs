@@ -1,0 +1,6 @@
+//! `rucx perftest`, as a user runs it. All traffic stays on loopback.
+
+mod command;
+mod failures;
+mod output;
+mod transfers;
