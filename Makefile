@@ -24,3 +24,5 @@ test-valgrind: debug
 
 test-real:
 	contrib/run-real.sh $(sort $(wildcard contrib/real/*.sh))
+
+include bench.mk
