@@ -135,9 +135,7 @@ impl State {
 
     #[inline(never)]
     fn survey(&mut self) -> usize {
-        // Progress by one thread may take the events that another sleeps for.
-        let woke = self.pace.armed;
-        self.pace.armed = false;
+        let woke = std::mem::take(&mut self.pace.armed);
         self.pace.surveys = self.pace.surveys.wrapping_add(1);
         let (busy, simulated) = (self.links.is_busy(), self.context.clock().is_simulated());
         // With every core spinning, the async thread may have to wait for one.

@@ -160,8 +160,9 @@ impl State {
     }
 
     pub(super) fn on_pull(&mut self, conn: Key, channel: u64, allowed: u64) {
-        if let Some(&key) = self.conns[self.home(conn)].channels.get(&channel) {
-            self.endpoints[key].stream.get_or_insert_default().allowed = allowed;
+        if let Some(key) = self.channel(conn, channel, false) {
+            let stream = self.endpoints[key].stream.get_or_insert_default();
+            stream.allowed = stream.allowed.max(allowed);
             self.resume_stream(key);
         }
     }
@@ -345,6 +346,7 @@ impl State {
     /// Moves the bytes that came for `from` before `to` was given its channel.
     pub(super) fn take_over_stream(&mut self, to: Key, from: Key) {
         let Some(old) = self.endpoints[from].stream.take() else { return };
+        self.endpoints[to].stream.get_or_insert_default().allowed = old.allowed;
         self.refund(old.bytes.len() - old.head);
         let mut frame = self.endpoints[to].channel.to_le_bytes().to_vec();
         frame.extend(&old.bytes[old.head..]);
