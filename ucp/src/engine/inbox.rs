@@ -81,7 +81,7 @@ impl State {
             Note::TAKEN => return self.on_taken(conn, about, false),
             Note::WITHDRAWN => return self.on_taken(conn, about, true),
             Note::WROTE => return self.on_wrote(conn, about, value),
-            Note::WITHDRAW => self.on_withdraw(conn, about),
+            Note::WITHDRAW => self.on_withdraw(conn, about, value != 0),
             Note::THROTTLE => self.on_throttle(conn, value != 0),
             Note::PULL => self.on_pull(conn, about, value),
             Note::OPEN => self.on_open(conn, about),

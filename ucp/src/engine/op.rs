@@ -255,7 +255,8 @@ impl State {
         outcome
     }
 
-    /// Ends an operation if nothing of it has left, or else asks for its offer back.
+    /// Ends an operation if nothing of it has left, or else asks for its offer back. Without
+    /// `silently` its endpoint is going, and it stops waiting for the peer's user too.
     pub(super) fn recall(&mut self, key: Key, silently: bool) -> Canceled {
         let Some(op) = self.ops.get_mut(key).filter(|op| !op.aborted) else {
             return Canceled::TooLate;
@@ -267,10 +268,15 @@ impl State {
             self.give_up(key, canceled());
             return Canceled::Now;
         }
-        match &op.kind {
+        match &mut op.kind {
             Kind::Send(send) if send.is_offered() => {
                 let conn = op.conn;
-                self.note(conn, Note::WITHDRAW, key.bits(), 0);
+                self.note(conn, Note::WITHDRAW, key.bits(), (!silently).into());
+                Canceled::Asked
+            }
+            Kind::Send(send) if !silently && send.awaits_match() => {
+                (send.unanswered, op.error) = (false, Some(canceled()));
+                self.release(key);
                 Canceled::Asked
             }
             _ => Canceled::TooLate,

@@ -445,14 +445,19 @@ impl State {
         }
     }
 
-    pub(super) fn on_withdraw(&mut self, conn: Key, id: u64) {
-        // Otherwise it is matched or claimed, and the sender hears of that in the usual way.
-        if let Some(&key) =
-            self.conns[conn].offers.get(&id).filter(|key| self.arrivals[**key].listed)
-        {
+    pub(super) fn on_withdraw(&mut self, conn: Key, id: u64, even_if_claimed: bool) {
+        // If it is matched, or stays claimed, the sender hears of that in the usual way.
+        let Some(&key) = self.conns[conn].offers.get(&id) else { return };
+        if self.arrivals[key].listed {
             self.forget_arrival(key);
-            self.note(conn, Note::WITHDRAWN, id, 0);
+        } else if even_if_claimed {
+            self.conns[conn].offers.remove(&id);
+            let cause = "the sender closed its endpoint before the payload was asked for";
+            self.arrivals[key].error = Some(Error::new(Status::ConnectionReset, cause));
+        } else {
+            return;
         }
+        self.note(conn, Note::WITHDRAWN, id, 0);
     }
 
     /// Removes an arrival that is in the unexpected queue.

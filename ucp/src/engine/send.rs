@@ -51,6 +51,11 @@ impl Send {
         self.unanswered && self.envelope.is(Envelope::OFFER) && self.sent == self.header.len()
     }
 
+    /// Whether it is eager and synchronous, and has not been matched.
+    pub fn awaits_match(&self) -> bool {
+        self.unanswered && !self.envelope.is(Envelope::OFFER)
+    }
+
     /// Fills `room` with the body from where it has got to.
     #[inline]
     fn fill(&mut self, room: SpanMut<'_>) {
@@ -282,7 +287,8 @@ impl State {
         let Some((key, Op { kind: Kind::Send(send @ Send { unanswered: true, .. }), error, .. })) =
             self.op_named(conn, id)
         else {
-            return Err("an answer to no send");
+            // A synchronous send may have been closed by force before its match.
+            return if withdrawn { Err("an answer to no send") } else { Ok(()) };
         };
         send.unanswered = false;
         *error = withdrawn.then(canceled);

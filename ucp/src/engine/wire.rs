@@ -139,7 +139,7 @@ impl Note {
     pub const TAKEN: u64 = 0;
     /// `value` bytes of the receive were written by puts on this lane.
     pub const WROTE: u64 = 1;
-    /// The sender of this offer wants it back.
+    /// The sender of this offer wants it back: with `value` 1, even if it has been claimed.
     pub const WITHDRAW: u64 = 2;
     /// Nobody had matched the offer, and nobody will.
     pub const WITHDRAWN: u64 = 3;
