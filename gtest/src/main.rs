@@ -6,7 +6,8 @@
 #[macro_use]
 mod harness;
 mod contract;
+mod protocol;
 
 fn main() -> std::process::ExitCode {
-    harness::main(&[contract::SUITE])
+    harness::main(&[contract::SUITE, protocol::SUITE])
 }

@@ -43,13 +43,32 @@ pub fn model(atomic: Atomic, word: u64) -> u64 {
     }
 }
 
-/// Each operation in each width, with a first value for its word that makes an add carry out.
-pub fn trials() -> Vec<(Atomic, u64)> {
+/// An atomic, and the first value of its word.
+#[derive(Clone, Copy)]
+pub struct Trial {
+    pub atomic: Atomic,
+    pub word: u64,
+}
+
+impl Trial {
+    /// 24 bytes that hold `word` at offset 8.
+    pub fn image(self, word: u64) -> Vec<u8> {
+        match self.atomic.width {
+            Width::U32 => [&[7; 8][..], &(word as u32).to_ne_bytes(), &[7; 12]].concat(),
+            Width::U64 => [[7; 8], word.to_ne_bytes(), [7; 8]].concat(),
+        }
+    }
+}
+
+/// Each operation in each width, on a word that makes an add carry out, fetching and not.
+pub fn trials() -> Vec<(Trial, bool)> {
     let mut trials = Vec::new();
     for (width, word) in [(Width::U32, 0xf0e1_d2c3), (Width::U64, 0xf0e1_d2c3_b4a5_9687)] {
         let value = 0x5566_7788_99aa_bbcc;
-        trials.extend(AtomicOp::ALL.map(|op| (Atomic::new(op, width, value), word)));
-        trials.push((Atomic::compare_swap(width, word, value), word));
+        let plain = AtomicOp::ALL.map(|op| Atomic::new(op, width, value));
+        for atomic in plain.into_iter().chain([Atomic::compare_swap(width, word, value)]) {
+            trials.extend([true, false].map(|fetching| (Trial { atomic, word }, fetching)));
+        }
     }
     trials
 }
@@ -57,14 +76,8 @@ pub fn trials() -> Vec<(Atomic, u64)> {
 fn atomics_compute_and_fetch() {
     let (mut net, a, b) = Net::pair(Caps::ATOMIC_BASIC);
     for target in net.targets(a, b, 24, Access::all()) {
-        for ((atomic, word), fetching) in
-            trials().into_iter().flat_map(|it| [(it, true), (it, false)])
-        {
-            let image = |word: u64| match atomic.width {
-                Width::U32 => [&[7; 8][..], &(word as u32).to_ne_bytes(), &[7; 12]].concat(),
-                Width::U64 => [[7; 8], word.to_ne_bytes(), [7; 8]].concat(),
-            };
-            target.buffer.write(0, &image(word));
+        for (trial @ Trial { atomic, word }, fetching) in trials() {
+            target.buffer.write(0, &trial.image(word));
             let posted = if fetching { fetch } else { post }(&mut net, a, atomic, target.at(8));
             let basic = matches!(atomic.op, AtomicOp::Add | AtomicOp::CompareSwap);
             let promised = net.has(Caps::ATOMIC_ALL) || (basic && atomic.width == Width::U64);
@@ -74,7 +87,7 @@ fn atomics_compute_and_fetch() {
             let earlier = net.finish(a, posted.unwrap()).unwrap();
             assert_eq!(earlier, if fetching { word } else { 0 }, "{atomic:?}");
             net.flush(a);
-            assert_eq!(target.buffer.read(0..24), image(model(atomic, word)), "{atomic:?}");
+            assert_eq!(target.buffer.read(0..24), trial.image(model(atomic, word)), "{atomic:?}");
         }
     }
 }

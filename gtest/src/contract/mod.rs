@@ -19,6 +19,7 @@ mod verbs;
 mod worker;
 
 use crate::harness::Suite;
+pub use atomic::{model, trials};
 
 pub const SUITE: Suite = Suite {
     name: "uct",

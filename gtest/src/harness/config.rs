@@ -37,7 +37,8 @@ const SRD: Config = Config { profile: Some("efa"), ..host("srd", "srd", "srd") }
 pub(super) const ALL: &[Config] = &[
     host("self", "self", "self"),
     host("posix", "posix", "posix"),
-    host("cma", "cma", "posix,cma"),
+    // By default, copies through `posix` carry even the largest messages.
+    Config { settings: &[("RNDV_SCHEME", "get_zcopy")], ..host("cma", "cma", "posix,cma") },
     host("tcp", "tcp", "tcp"),
     host("tcp_ipv6", "tcp", "tcp"),
     RC,

@@ -1,0 +1,87 @@
+//! The limit on memory for data that nobody has asked for.
+
+use ucp::{Endpoint, Request, Tag};
+
+use super::{
+    am::{ID, Inbox},
+    site::{Site, needs_peers, pair, payload, send},
+};
+use crate::harness::{assert_same, scaled};
+
+cases![
+    a_flood_of_tags_stays_at_the_sender,
+    a_flood_of_stream_bytes_stays_at_the_sender,
+    a_flood_of_active_messages_waits_for_an_absent_owner,
+];
+
+const LEN: usize = 8000;
+const BUDGET: &[(&str, &str)] = &[("MAX_UNEXPECTED", "64K"), ("RNDV_THRESH", "1M")];
+
+fn count() -> usize {
+    scaled(1000).max(400)
+}
+
+fn held(at: &Endpoint) -> usize {
+    at.handle().info().unwrap().unexpected_bytes
+}
+
+/// Posts 8 MB, slowly enough at first for the receiver's word to get back.
+fn flood(
+    site: &mut Site,
+    to: &Endpoint,
+    post: impl Fn() -> Request<(), Vec<u8>>,
+) -> Vec<Request<(), Vec<u8>>> {
+    let mut sends: Vec<_> = (0..20).map(|_| post()).collect();
+    site.until("the budget to be spent", || (held(to) >= 56_000).then_some(()));
+    while sends.len() < count() {
+        sends.extend((0..10).map(|_| post()));
+        if sends.len() < 80 {
+            site.linger();
+        }
+        site.step();
+    }
+    site.linger();
+    assert!(held(to) < count() * LEN / 4, "the receiver holds {} bytes", held(to));
+    assert!(!sends[sends.len() - 1].is_done(), "the last send went past the budget");
+    sends
+}
+
+/// Checks that eager sends are back, now that the receiver has caught up.
+fn recovers(site: &mut Site, ab: &Endpoint, ba: &Endpoint) {
+    assert_eq!(held(ba), 0);
+    site.passes(ba, ab);
+    site.ok(send(ab, LEN));
+    site.expect(ba.handle(), LEN);
+}
+
+fn a_flood_of_tags_stays_at_the_sender() {
+    let (mut site, ab, ba) = pair(BUDGET);
+    let sends = flood(&mut site, &ba, || send(&ab, LEN));
+    // The lane is still read: a later message that is asked for gets past the flood.
+    site.ok(send(&ab, 8));
+    site.expect_as(ba.handle(), Tag(8).into(), 8);
+    (0..sends.len()).for_each(|_| site.expect(ba.handle(), LEN));
+    site.all_ok(sends);
+    recovers(&mut site, &ab, &ba);
+}
+
+fn a_flood_of_stream_bytes_stays_at_the_sender() {
+    let (mut site, ab, ba) = pair(BUDGET);
+    let sends = flood(&mut site, &ba, || ab.stream_send(payload(LEN)));
+    let all = site.ok(ba.stream_recv_all(vec![0; sends.len() * LEN])).1;
+    assert_same(&all, &payload(LEN).repeat(sends.len()), "the stream");
+    site.all_ok(sends);
+    recovers(&mut site, &ab, &ba);
+}
+
+fn a_flood_of_active_messages_waits_for_an_absent_owner() {
+    needs_peers();
+    let (mut site, ab, ba) = pair(BUDGET);
+    let inbox = Inbox::open(&mut site, ba.handle());
+    let absent = site.take(ba.handle());
+    let sends = flood(&mut site, &ba, || ab.am_send(ID, &[], payload(LEN)));
+    site.put(absent);
+    (0..sends.len()).for_each(|_| _ = inbox.expect(&mut site, &[], LEN));
+    site.all_ok(sends);
+    recovers(&mut site, &ab, &ba);
+}

@@ -1,0 +1,188 @@
+//! Closing endpoints and dropping workers.
+
+use std::time::{Duration, Instant};
+
+use ucp::{Rights, Status, Tag, TagMatch};
+
+use super::{
+    rma::Exposed,
+    site::{LARGE, Site, each_protocol, mixed, needs_peers, pair, payload, send, status},
+};
+use crate::harness::{Process, assert_same, config, descriptors, pattern, scaled};
+
+cases![
+    a_flushing_close_finishes_what_was_posted,
+    a_forced_close_cancels_and_gives_buffers_back,
+    a_forced_close_does_not_wait_for_the_peers_user,
+    a_close_leaves_other_endpoints_alone,
+    both_sides_close_at_once,
+    an_endpoint_closes_before_it_is_ready,
+    the_last_messages_reach_a_late_receiver,
+    workers_leave_in_any_order,
+    nothing_is_left_behind,
+];
+
+fn a_flushing_close_finishes_what_was_posted() {
+    let (mut site, ab, ba) = pair(&[]);
+    let (lengths, to) = (mixed(&ab, scaled(100)), ba.handle());
+    let regions = Exposed::both(to, 300_000, Rights::all());
+    let mut posted: Vec<_> = lengths.iter().map(|&len| send(&ab, len)).collect();
+    let remotes = regions.each_ref().map(|region| region.import(&ab));
+    posted.extend(remotes.iter().map(|remote| remote.put(0, payload(300_000))));
+    let closed = ab.close();
+    lengths.into_iter().for_each(|len| site.expect(to, len));
+    site.ok(closed);
+    assert!(posted.iter().all(|request| request.is_done()));
+    site.all_ok(posted);
+    regions.iter().for_each(|it| assert_same(&it.read(0, 300_000), &payload(300_000), "a put"));
+}
+
+fn a_forced_close_cancels_and_gives_buffers_back() {
+    each_protocol(|site, ab, ba| {
+        for steps in [0, 1, 2, 5] {
+            let (near, _far) = site.join(ab.handle(), ba.handle());
+            let tag = Tag(1 << 40 | steps);
+            let mut received = ba.handle().tag_recv(tag, vec![0; LARGE]);
+            let (sent, read) = (near.tag_send(tag, payload(LARGE)), near.stream_recv(vec![0]));
+            let unheard = near.tag_send_sync(Tag(2 << 40), "unheard");
+            (0..steps).for_each(|_| _ = site.step());
+            site.ok(near.abort());
+            assert_eq!(
+                [status(site.wait(unheard)), status(site.wait(read))],
+                [Status::Canceled; 2]
+            );
+            let mut sent = site.wait(sent);
+            sent.buf.fill(0);
+            site.passes(ab, ba);
+            received.cancel();
+            // Whatever is reported as received was read before the buffer went back.
+            let received = site.wait(received);
+            assert!(received.result.is_ok() || sent.result.is_err(), "{:?}", received.result);
+            if received.result.is_ok() {
+                assert_same(&received.buf, &payload(LARGE), "a message that beat the close");
+            }
+        }
+    });
+}
+
+fn a_forced_close_does_not_wait_for_the_peers_user() {
+    let (mut site, ab, ba) = pair(&[]);
+    let (near, _far) = site.join(ab.handle(), ba.handle());
+    let sends = [send(&near, LARGE), near.tag_send_sync(Tag(5), payload(5))];
+    site.until("a probe", || ba.handle().tag_probe(Tag(5)));
+    let claimed = ba.handle().tag_claim(TagMatch::ANY).unwrap();
+    site.ok(near.abort());
+    assert_eq!(sends.map(|sent| status(site.wait(sent))), [Status::Canceled; 2]);
+    assert_eq!(status(site.wait(claimed.receive(vec![0; LARGE]))), Status::ConnectionReset);
+    site.expect(ba.handle(), 5);
+    site.passes(&ab, &ba);
+}
+
+fn a_close_leaves_other_endpoints_alone() {
+    needs_peers();
+    let (mut site, ab, ba) = pair(&[]);
+    let unmatched = ba.handle().tag_recv(Tag(1), vec![0]);
+    for round in 0..scaled(40) {
+        let (near, far) = site.join(ab.handle(), ba.handle());
+        site.ok(if round % 2 == 0 { near.close() } else { near.abort() });
+        assert_eq!(status(site.wait(far.stream_recv(vec![0]))), Status::ConnectionReset);
+        // Made from an address, it leads to the whole worker, which is still there.
+        site.ok(send(&far, 8));
+        site.expect(ab.handle(), 8);
+        site.ok(far.close());
+    }
+    site.passes(&ab, &ba);
+    site.ok(send(&ab, 1));
+    site.ok(unmatched);
+}
+
+fn both_sides_close_at_once() {
+    needs_peers();
+    let mut site = Site::new(&[]);
+    let (a, b) = (site.add(), site.add());
+    for steps in 0..scaled(20) {
+        let (ab, ba) = site.join(&a, &b);
+        site.all_ok([send(&ab, 100), send(&ba, 100)]);
+        let first = ab.close();
+        (0..steps % 5).for_each(|_| _ = site.step());
+        site.all_ok([first, ba.close()]);
+        site.expect(&a, 100);
+        site.expect(&b, 100);
+    }
+}
+
+fn an_endpoint_closes_before_it_is_ready() {
+    let mut site = Site::new(&[]);
+    let server = site.add();
+    for round in 0..scaled(12).max(3) {
+        let endpoint = site.add().connect(&server.address().unwrap()).unwrap();
+        (0..round / 3).for_each(|_| _ = site.step());
+        if round % 3 == 0 {
+            site.ok(endpoint.abort());
+        } else if round % 3 == 1 {
+            site.ok(endpoint.close());
+        } else {
+            let sent = send(&endpoint, round);
+            site.ok(endpoint.close());
+            site.ok(sent);
+            site.expect(&server, round);
+        }
+    }
+}
+
+fn the_last_messages_reach_a_late_receiver() {
+    let (mut site, endpoint, peer) = Site::with_process(&[], |link| {
+        let (mut site, endpoint) = Site::over(link, &[]);
+        site.all_ok((0..scaled(1000)).map(|len| send(&endpoint, len)));
+    });
+    // Bytes that the other side never reads must not make its kernel discard its own.
+    drop((0..50).map(|_| send(&endpoint, 100)).collect::<Vec<_>>());
+    peer.join(|| false);
+    (0..scaled(1000)).for_each(|len| site.expect(endpoint.handle(), len));
+    assert_eq!(endpoint.handle().tag_probe(TagMatch::ANY), None);
+}
+
+fn workers_leave_in_any_order() {
+    needs_peers();
+    config().devices();
+    for round in 0..scaled(3) as u64 {
+        let mut peers = [(); 4].map(|()| {
+            Process::spawn(|link| {
+                let mut site = Site::new(&[]);
+                let own = site.add();
+                link.send(&own.address().unwrap());
+                let endpoints = [(); 4].map(|()| own.connect(&link.recv()));
+                let dice = link.recv();
+                for (endpoint, die) in endpoints.iter().flatten().zip(&dice) {
+                    (0..die % 3).for_each(|_| drop(send(endpoint, 1000)));
+                }
+                (0..dice[4]).for_each(|_| _ = site.step());
+                std::thread::sleep(Duration::from_micros(u64::from(dice[5]) * 20));
+                let (start, limit) = (Instant::now(), own.context().settings().close_timeout);
+                drop((endpoints, site));
+                assert!(start.elapsed() < limit, "leaving took until UCX_CLOSE_TIMEOUT");
+            })
+        });
+        let addresses = peers.each_mut().map(|peer| peer.link.recv());
+        for (seed, peer) in (4 * round..).zip(&mut peers) {
+            addresses.iter().for_each(|address| peer.link.send(address));
+            peer.link.send(&pattern(seed, 6));
+        }
+        peers.into_iter().for_each(|peer| peer.join(|| false));
+    }
+}
+
+fn nothing_is_left_behind() {
+    let footprint = || {
+        let (mut site, ab, ba) = pair(&[]);
+        site.passes(&ab, &ba);
+        let region = ba.handle().expose(4096).unwrap();
+        site.ok(ab.import(region.key()).unwrap().get(0, vec![0; 8]));
+        drop((site, ab, ba, region));
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        (descriptors().len(), maps.matches("memfd:").count())
+    };
+    let first = footprint();
+    assert_eq!([(); 3].map(|()| footprint())[2], first, "descriptors and shared mappings");
+    assert_eq!(first.1, 0);
+}

@@ -1,0 +1,172 @@
+//! Lists of buffers, and values that are packed.
+
+use ucp::{Error, Generic, Iov, Pack, Result, Rights, Status, Tag, Unpack};
+
+use super::{
+    am::{ID, Inbox},
+    rma::Exposed,
+    site::{each_protocol, pair, payload, send, sizes, status},
+};
+use crate::harness::assert_same;
+
+cases![
+    lists_that_split_differently_carry_tags,
+    lists_carry_active_messages_streams_and_rma,
+    packed_values_carry_tags,
+    packed_values_carry_active_messages_streams_and_rma,
+    a_short_list_or_value_is_truncated,
+    a_failure_to_unpack_fails_only_the_receive,
+];
+
+/// `bytes` in pieces of very different lengths, some of them empty.
+fn split(mut bytes: &[u8], seed: usize) -> Iov<Vec<u8>> {
+    let mut pieces = vec![vec![]];
+    for len in [1, 0, 7, 4099, 30, 66_000, 0, 900].into_iter().cycle().skip(seed) {
+        pieces.push(bytes.split_off(..len.min(bytes.len())).unwrap().to_vec());
+        if bytes.is_empty() {
+            break;
+        }
+    }
+    Iov(pieces)
+}
+
+fn room(len: usize) -> Iov<Vec<u8>> {
+    split(&vec![0; len], 3)
+}
+
+/// Bytes that are stored backwards, and travel forwards.
+struct Mirror {
+    bytes: Vec<u8>,
+    capacity: usize,
+}
+
+impl Mirror {
+    fn of(len: usize) -> Generic<Self> {
+        Generic(Self { bytes: payload(len).into_iter().rev().collect(), capacity: 0 })
+    }
+
+    fn room(capacity: usize) -> Generic<Self> {
+        Generic(Self { bytes: vec![], capacity })
+    }
+}
+
+impl Pack for Mirror {
+    fn pack(&self) -> Vec<u8> {
+        self.bytes.iter().rev().copied().collect()
+    }
+}
+
+impl Unpack for Mirror {
+    fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    fn unpack(&mut self, bytes: Vec<u8>) -> Result<()> {
+        self.bytes = bytes.into_iter().rev().collect();
+        Ok(())
+    }
+}
+
+/// Sends and receives each size with the datatype on one side, on the other and on both.
+macro_rules! carries_tags {
+    ($data:expr, $room:expr, $bytes:expr) => {
+        each_protocol(|site, ab, ba| {
+            for len in sizes(ab) {
+                let (tag, to) = (Tag(len as u64), ba.handle());
+                let expected = to.tag_recv(tag, $room(len));
+                let sends = [ab.tag_send(tag, $data(len)), ab.tag_send(tag, $data(len))];
+                let plain = send(ab, len);
+                assert_same(&$bytes(site.ok(expected).1), &payload(len), "the first");
+                site.expect(to, len);
+                site.until("a probe", || to.tag_probe(tag));
+                let (info, got) = site.ok(to.tag_recv(tag, $room(len)));
+                assert_same(&$bytes(got)[..info.len], &payload(len), "the third");
+                site.all_ok(sends);
+                site.ok(plain);
+            }
+        })
+    };
+}
+
+macro_rules! carries_the_rest {
+    ($data:expr, $room:expr, $bytes:expr) => {{
+        let (mut site, ab, ba) = pair(&[]);
+        let inbox = Inbox::open(&mut site, ba.handle());
+        for len in sizes(&ab).into_iter().skip(1) {
+            let sends = [ab.am_send(ID, b"header", $data(len)), ab.stream_send($data(len))];
+            let fetched = inbox.next(&mut site).receive($room(len));
+            assert_same(&$bytes(site.ok(fetched).1), &payload(len), "an active message");
+            let read = ba.stream_recv_all($room(len));
+            assert_same(&$bytes(site.ok(read).1), &payload(len), "a stream");
+            site.all_ok(sends);
+            for region in Exposed::both(ba.handle(), len, Rights::all()) {
+                let remote = region.import(&ab);
+                site.ok(remote.put(0, $data(len)));
+                site.ok(ab.flush());
+                assert_same(&region.read(0, len), &payload(len), "a put");
+                assert_same(&$bytes(site.ok(remote.get(0, $room(len))).1), &payload(len), "a get");
+            }
+        }
+    }};
+}
+
+fn list(len: usize) -> Iov<Vec<u8>> {
+    split(&payload(len), 0)
+}
+
+fn joined(list: Iov<Vec<u8>>) -> Vec<u8> {
+    list.0.concat()
+}
+
+fn packed(value: Generic<Mirror>) -> Vec<u8> {
+    value.0.pack()
+}
+
+fn lists_that_split_differently_carry_tags() {
+    carries_tags!(list, room, joined);
+}
+
+fn lists_carry_active_messages_streams_and_rma() {
+    carries_the_rest!(list, room, joined);
+}
+
+fn packed_values_carry_tags() {
+    carries_tags!(Mirror::of, Mirror::room, packed);
+}
+
+fn packed_values_carry_active_messages_streams_and_rma() {
+    carries_the_rest!(Mirror::of, Mirror::room, packed);
+}
+
+fn a_short_list_or_value_is_truncated() {
+    each_protocol(|site, ab, ba| {
+        for len in [10, 9000, 200_000] {
+            let sends = [send(ab, len), send(ab, len)];
+            let done = site.wait(ba.handle().tag_recv(Tag(len as u64), room(len / 2)));
+            assert_same(&done.buf.0.concat(), &payload(len)[..len / 2], "the start");
+            assert_eq!(status(done), Status::Truncated);
+            let received = ba.handle().tag_recv(Tag(len as u64), Mirror::room(len / 2));
+            assert_eq!(status(site.wait(received)), Status::Truncated);
+            site.all_ok(sends);
+        }
+    });
+}
+
+fn a_failure_to_unpack_fails_only_the_receive() {
+    struct Picky;
+    impl Unpack for Picky {
+        fn capacity(&self) -> usize {
+            usize::MAX
+        }
+
+        fn unpack(&mut self, _: Vec<u8>) -> Result<()> {
+            Err(Error::new(Status::Protocol, "not to my taste"))
+        }
+    }
+    let (mut site, ab, ba) = pair(&[]);
+    let sent = send(&ab, 300_000);
+    let received = ba.handle().tag_recv(Tag(300_000), Generic(Picky));
+    assert_eq!(status(site.wait(received)), Status::Protocol);
+    site.ok(sent);
+    site.passes(&ab, &ba);
+}

@@ -1,0 +1,156 @@
+//! Living in a process that forks, takes signals and runs short of things.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+
+use nix::{
+    sys::{
+        resource::{Resource, getrlimit, setrlimit},
+        signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction},
+        wait::{WaitStatus, waitpid},
+    },
+    unistd::{ForkResult, Pid, fork},
+};
+use ucp::Status;
+
+use super::site::{LARGE, Site, mixed, needs_peers, pair, send};
+use crate::harness::{config, descriptors, scaled, skip};
+
+cases![
+    a_fork_leaves_the_parent_unharmed,
+    a_living_child_does_not_hide_a_death,
+    signals_lose_no_operation,
+    running_out_of_descriptors_fails_one_connection,
+    forbidding_cross_process_copies_loses_nothing,
+];
+
+/// Runs `child` in a forked copy of this process.
+fn forked(child: impl FnOnce()) -> Pid {
+    // SAFETY: the C library keeps its allocator usable across a fork, and the child never returns.
+    match unsafe { fork() }.unwrap() {
+        ForkResult::Parent { child } => child,
+        ForkResult::Child => {
+            child();
+            // SAFETY: it takes no pointer.
+            unsafe { libc::_exit(0) }
+        }
+    }
+}
+
+fn a_fork_leaves_the_parent_unharmed() {
+    let (mut site, ab, ba) = pair(&[]);
+    let lengths = mixed(&ab, scaled(100));
+    let sends: Vec<_> = lengths.iter().map(|&len| send(&ab, len)).collect();
+    site.step();
+    let child = forked(|| {
+        assert!(site.wait(send(&ab, 8)).result.is_err(), "an inherited endpoint worked");
+        drop(std::mem::replace(&mut site, Site::new(&[])));
+        let (mut site, ab, ba) = pair(&[]);
+        site.passes(&ab, &ba);
+    });
+    lengths.into_iter().for_each(|len| site.expect(ba.handle(), len));
+    site.all_ok(sends);
+    assert_eq!(waitpid(child, None), Ok(WaitStatus::Exited(child, 0)));
+    site.passes(&ba, &ab);
+}
+
+fn a_living_child_does_not_hide_a_death() {
+    let (mut site, endpoint, mut peer) = Site::with_process(&config().impatient(), |link| {
+        let _connected = Site::over(link, &config().impatient());
+        // The runner ends it with the rest of the case's process group.
+        forked(|| std::thread::sleep(2 * crate::harness::patience()));
+        link.send(b"forked");
+        link.recv();
+    });
+    site.note(&mut peer.link);
+    peer.kill();
+    site.failure(&endpoint);
+}
+
+fn signals_lose_no_operation() {
+    extern "C" fn ignore(_: libc::c_int) {}
+    let handled = || {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        let mask = status.lines().find_map(|line| line.strip_prefix("SigCgt:")).unwrap();
+        // The C library takes two real-time signals for itself with the first thread.
+        u64::from_str_radix(mask.trim(), 16).unwrap() & !(3 << 31)
+    };
+    let action = SigAction::new(SigHandler::Handler(ignore), SaFlags::empty(), SigSet::empty());
+    let often = libc::timeval { tv_sec: 0, tv_usec: 1000 };
+    let timer = libc::itimerval { it_interval: often, it_value: often };
+    // SAFETY: the handler does nothing, and `timer` outlives the call that reads it.
+    unsafe {
+        sigaction(Signal::SIGALRM, &action).unwrap();
+        libc::setitimer(libc::ITIMER_REAL, &timer, std::ptr::null_mut());
+    }
+    let before = handled();
+    for _ in 0..scaled(5) {
+        let (mut site, ab, ba) = pair(&[]);
+        for len in mixed(&ab, 50) {
+            let (sent, room) = (send(&ab, len), vec![0; len]);
+            let received = ba.handle().tag_recv(ucp::TagMatch::ANY, room);
+            if len % 10 == 0 {
+                site.worker(ba.handle()).wait(received).result.unwrap();
+            } else {
+                site.ok(received);
+            }
+            site.ok(sent);
+        }
+    }
+    assert_eq!(handled(), before, "a signal handler was installed");
+}
+
+fn running_out_of_descriptors_fails_one_connection() {
+    needs_peers();
+    if config().profile.is_some() {
+        skip("its connections take no descriptor of their own");
+    }
+    let (mut site, ab, ba) = pair(&[]);
+    let (third, address) = (site.add(), ba.handle().address().unwrap());
+    let ceiling = getrlimit(Resource::RLIMIT_NOFILE).unwrap().1;
+    setrlimit(Resource::RLIMIT_NOFILE, descriptors().len() as u64 + 20, ceiling).unwrap();
+    let hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
+    let error = third.connect(&address).and_then(|it| site.wait(it.flush()).result).unwrap_err();
+    assert!(
+        error.status() != Status::Canceled && error.to_string().contains("ulimit -n"),
+        "{error}"
+    );
+    site.passes(&ab, &ba);
+    drop(hoard);
+    site.passes(&third.connect(&address).unwrap(), &ba);
+}
+
+/// Makes `process_vm_readv` fail with `EPERM` on every thread, as a container's filter may.
+fn forbid_reading_other_processes() {
+    let op = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut filter = [
+        op(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        op(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, libc::SYS_process_vm_readv as u32),
+        op(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
+        op(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+    ];
+    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    nix::sys::prctl::set_no_new_privs().unwrap();
+    let (mode, flags) = (libc::SECCOMP_SET_MODE_FILTER, libc::SECCOMP_FILTER_FLAG_TSYNC);
+    // SAFETY: the program outlives the call, which copies it.
+    if unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &program) } != 0 {
+        skip(format!("cannot install a seccomp filter: {}", nix::Error::last()));
+    }
+}
+
+fn forbidding_cross_process_copies_loses_nothing() {
+    if config().transport != "cma" {
+        skip("it copies nothing across processes");
+    }
+    // The first peer meets the filter in the middle of its run, and the second from the start.
+    for _ in 0..2 {
+        let (mut site, endpoint, peer) = Site::with_process(&[], |link| {
+            let (mut site, endpoint) = Site::over(link, &[]);
+            site.all_ok([(); 3].map(|()| send(&endpoint, LARGE)));
+        });
+        site.expect(endpoint.handle(), LARGE);
+        forbid_reading_other_processes();
+        (0..2).for_each(|_| site.expect(endpoint.handle(), LARGE));
+        peer.join(|| site.step());
+    }
+}

@@ -1,0 +1,51 @@
+//! The protocol layer, through its safe API: one group of cases for each feature.
+
+mod am;
+mod atomic;
+mod budget;
+mod cancel;
+mod close;
+mod datatype;
+mod death;
+mod heap;
+mod host;
+mod listener;
+mod query;
+mod rails;
+mod rcache;
+mod rma;
+mod site;
+mod sleep;
+mod spy;
+mod stream;
+mod tag;
+mod threads;
+mod wireup;
+
+use crate::harness::Suite;
+
+pub const SUITE: Suite = Suite {
+    name: "ucp",
+    groups: &[
+        ("wireup::", wireup::CASES),
+        ("tag::", tag::CASES),
+        ("heap::", heap::CASES),
+        ("am::", am::CASES),
+        ("rma::", rma::CASES),
+        ("atomic::", atomic::CASES),
+        ("stream::", stream::CASES),
+        ("listener::", listener::CASES),
+        ("datatype::", datatype::CASES),
+        ("cancel::", cancel::CASES),
+        ("sleep::", sleep::CASES),
+        ("threads::", threads::CASES),
+        ("rails::", rails::CASES),
+        ("rcache::", rcache::CASES),
+        ("query::", query::CASES),
+        ("budget::", budget::CASES),
+        ("close::", close::CASES),
+        ("death::", death::CASES),
+        ("host::", host::CASES),
+    ],
+    runs_on: |group, config| group != "rcache::" || config.profile.is_some(),
+};

@@ -1,0 +1,87 @@
+//! A transport that passes everything on to a real one, and keeps account of registrations.
+#![allow(unsafe_code)]
+
+use std::sync::{Arc, Mutex};
+
+use ucp::{Config, Context, Result, Settings};
+use uct::{Access, Component, Device, Identity, Iface, Md, MdAttr, Medium, Memory, Rkey};
+
+use super::site::Extra;
+use crate::harness::config;
+
+#[derive(Clone, Default)]
+pub struct Account {
+    /// The device of each registration so far.
+    pub made: Vec<String>,
+    /// The bytes that are registered now.
+    pub bytes: usize,
+}
+
+#[derive(Clone, Default)]
+pub struct Spy(Arc<Mutex<Account>>);
+
+impl Spy {
+    /// A context whose transport under test reports here.
+    pub fn context(&self, extra: Extra<'_>) -> Context {
+        let mut made = Config::new(config().settings(extra));
+        made.transports.retain(|transport| transport.name() != config().transport);
+        made.transports.push(Arc::new(Spied(config().component(), self.clone())));
+        Context::new(made).unwrap()
+    }
+
+    pub fn account(&self) -> Account {
+        self.0.lock().unwrap().clone()
+    }
+}
+
+struct Spied<T>(T, Spy);
+
+impl Component for Spied<Arc<dyn Component>> {
+    fn name(&self) -> &'static str {
+        self.0.name()
+    }
+
+    fn medium(&self) -> Medium {
+        self.0.medium()
+    }
+
+    fn devices(&self, settings: &Settings) -> Result<Vec<Device>> {
+        self.0.devices(settings)
+    }
+
+    fn open(&self, device: &str, settings: &Settings) -> Result<Arc<dyn Md>> {
+        Ok(Arc::new(Spied((self.0.open(device, settings)?, device.to_owned()), self.1.clone())))
+    }
+}
+
+impl Md for Spied<(Arc<dyn Md>, String)> {
+    fn attr(&self) -> MdAttr {
+        self.0.0.attr()
+    }
+
+    fn open_iface(&self, identity: &Identity) -> Result<Box<dyn Iface>> {
+        self.0.0.open_iface(identity)
+    }
+
+    unsafe fn register(&self, address: *mut u8, len: usize, access: Access) -> Result<Memory> {
+        // SAFETY: the caller's duties are the same.
+        let memory = unsafe { self.0.0.register(address, len, access) }?;
+        let mut account = self.1.0.lock().unwrap();
+        account.made.push(self.0.1.clone());
+        account.bytes += len;
+        let (local, key) = (memory.local_key(), memory.key().to_vec());
+        Ok(Memory::new(address, len, local, &key, Entry(memory, self.1.clone())))
+    }
+
+    fn unpack(&self, key: &[u8]) -> Result<Rkey> {
+        self.0.0.unpack(key)
+    }
+}
+
+struct Entry(Memory, Spy);
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        self.1.0.lock().unwrap().bytes -= self.0.size();
+    }
+}
