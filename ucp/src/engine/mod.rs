@@ -10,9 +10,10 @@
 //! | `progress`, `port`, `deadline` | Polling, arming, standing in, timers |
 //! | `links`, `conn`, `endpoint`, `close`, `listener` | Connections and their life |
 //! | `wire`, `inbox`, `pump`, `op` | Frames in, frames out, operations in flight |
-//! | `protocols`, `send`, `receive`, `matching`, `rendezvous`, `budget` | Tags and active messages |
+//! | `protocols`, `send`, `receive`, `active`, `matching`, `rendezvous`, `budget` | Tags and active messages |
 //! | `stream`, `rma`, `serve`, `flush` | Streams and one-sided operations |
 
+mod active;
 mod budget;
 mod close;
 mod conn;
