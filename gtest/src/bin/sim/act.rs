@@ -58,7 +58,10 @@ impl World {
 
     fn connect(&mut self, from: usize) {
         let to = self.random.below(self.nodes.len());
-        let id = self.worker(from).connect(&self.nodes[to].address, None).unwrap();
+        let id = match self.worker(from).connect(&self.nodes[to].address, None) {
+            Err(_) if self.model.garbled => return,
+            id => id.unwrap(),
+        };
         self.say(|| {
             format!("endpoint {} goes from worker {from} to {to}", self.model.endpoints.len())
         });
@@ -120,11 +123,13 @@ impl World {
         let want = Want { tag, mask: self.random.pick(&[0, 3, 0xff00, 0xffff]) };
         let room = if self.random.one_in(4) { self.size() } else { 3000 };
         match self.random.one_in(5).then(|| self.worker(node).tag_probe(want, true)).flatten() {
-            Some(found) => {
-                self.post(node, None, Kind::Recv(want), vec![0; found.len], |it, room, ticket| {
-                    it.receive(found.claimed.unwrap(), room.target(None), ticket)
-                })
-            }
+            Some(found) => self.post(
+                node,
+                None,
+                Kind::Recv(want),
+                vec![0; found.len.min(100_000)],
+                |it, room, ticket| it.receive(found.claimed.unwrap(), room.target(None), ticket),
+            ),
             None => self.recv(node, want, room),
         }
     }

@@ -1,5 +1,5 @@
 //! Deterministic simulation: the real protocol and wireup code over simulated transports in virtual
-//! time, with delay, loss, partitions, crashes and restarts, held to a model.
+//! time, with delay, loss, partitions, crashes, restarts and damaged frames, held to a model.
 //!
 //! `sim [RUNS [FIRST_SEED]]` plays that many seeds. With one run it prints what happens.
 

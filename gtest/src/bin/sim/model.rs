@@ -112,6 +112,8 @@ pub struct Model {
     troubled: BTreeSet<[usize; 2]>,
     /// Workers that have crashed or left.
     pub gone: BTreeSet<usize>,
+    /// Frames are damaged, so all that holds is that each operation completes once and for good.
+    pub garbled: bool,
 }
 
 const POISON: u8 = 0xDD;
@@ -121,12 +123,16 @@ pub fn tag_of(op: usize, sender: usize, class: u64) -> u64 {
 }
 
 impl Model {
+    pub fn new(garbled: bool) -> Self {
+        Self { garbled, ..Self::default() }
+    }
+
     pub fn trouble(&mut self, a: usize, b: usize) {
         self.troubled.insert([a.min(b), a.max(b)]);
     }
 
     fn is_troubled(&self, a: usize, b: usize) -> bool {
-        self.troubled.contains(&[a.min(b), a.max(b)])
+        self.garbled || self.troubled.contains(&[a.min(b), a.max(b)])
     }
 
     /// Whether operations on an endpoint have an excuse to fail.
@@ -169,7 +175,10 @@ impl Model {
         let truncated =
             done.error.as_ref().is_some_and(|error| error.status() == Status::Truncated);
         let (ok, count) = (done.error.is_none() || truncated, self.ops.len());
-        assert!(ok || self.has_excuse(id, done), "operation {id} failed for no reason: {done:?}");
+        assert!(
+            ok || self.garbled || self.has_excuse(id, done),
+            "operation {id} failed for no reason: {done:?}"
+        );
         let op = &mut self.ops[id];
         assert!(
             op.worker == worker && op.outcome.replace((ok, count)).is_none(),
@@ -179,6 +188,7 @@ impl Model {
         op.buffer.0.iter().for_each(|cell| cell.set(POISON));
         let intact = endpoint.is_some_and(|it| !self.may_fail(it));
         match self.ops[id].kind.clone() {
+            _ if self.garbled => {}
             Kind::StreamRecv { unit } => {
                 let endpoint = &mut self.endpoints[endpoint.unwrap()];
                 assert!(

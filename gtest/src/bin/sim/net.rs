@@ -65,6 +65,8 @@ pub struct Net {
     pub regions: BTreeMap<u64, Window>,
     pub window: usize,
     pub delay: usize,
+    /// One message in this many arrives damaged, as from a peer that breaks the protocol.
+    pub garbles: Option<usize>,
     /// Pairs of workers between which nothing moves for now.
     pub stalled: Vec<[u64; 2]>,
 }
@@ -193,7 +195,8 @@ impl Net {
         };
         let Some((_, packet, token)) = self.ends[end].flying.pop_front() else { return };
         let id = EpId(other as u32);
-        let region = |key| self.regions.get(key);
+        let regions = &self.regions;
+        let region = |key| regions.get(key);
         let value = match packet {
             Packet::Connect => {
                 self.ends[other].connected = true;
@@ -208,8 +211,11 @@ impl Net {
                 return self.fail(other);
             }
             Packet::HangUp | Packet::Flush => Some(0),
-            Packet::Message(kind, mut bytes, rest) => {
+            Packet::Message(mut kind, mut bytes, rest) => {
                 rest.append_to(&mut bytes);
+                if self.garbles.is_some_and(|count| self.random.one_in(count)) {
+                    self.random.garble(&mut kind, &mut bytes);
+                }
                 self.ends[end].untaken += 1;
                 self.ports[self.ends[other].port]
                     .inbox

@@ -24,6 +24,20 @@ impl Random {
         choices[self.below(choices.len())]
     }
 
+    /// Damages a frame where its fields are, with the values that are likeliest to do harm.
+    pub fn garble(&mut self, kind: &mut u8, bytes: &mut Vec<u8>) {
+        let place = self.below(bytes.len().min(56) + 1);
+        let any = self.next() as u8;
+        match (self.below(6), bytes.get_mut(place)) {
+            (0, _) => *kind = self.below(14) as u8,
+            (1, _) => bytes.truncate(place),
+            (2, Some(byte)) => *byte = byte.wrapping_add(self.pick(&[1, 255])),
+            (3, _) => bytes.iter_mut().skip(place & !7).take(8).for_each(|byte| *byte = 0xff),
+            (_, Some(byte)) => *byte = self.pick(&[0, 1, 0x80, any]),
+            (_, None) => bytes.push(any),
+        }
+    }
+
     /// One of `items`, if there are any.
     pub fn among<T: Copy>(&mut self, items: impl Iterator<Item = T>) -> Option<T> {
         let items: Vec<_> = items.collect();

@@ -127,7 +127,11 @@ impl Md for Transport {
 }
 
 fn number(bytes: &[u8]) -> usize {
-    usize::from_le_bytes(bytes[..8].try_into().unwrap())
+    bytes.first_chunk().map_or(usize::MAX, |bytes| usize::from_le_bytes(*bytes))
+}
+
+fn nowhere() -> Error {
+    Error::new(Status::InvalidParam, "no such address")
 }
 
 struct Interface {
@@ -182,13 +186,14 @@ impl Iface for Interface {
     }
 
     fn reach(&self, peer: Peer<'_>) -> Result<u8> {
-        (peer.address[8] == self.device)
+        (peer.address.get(8) == Some(&self.device))
             .then_some(0)
             .ok_or_else(|| Error::new(Status::Unreachable, "another network"))
     }
 
     fn connect(&mut self, peer: Peer<'_>) -> Result<EpId> {
         let mut net = self.net.lock();
+        net.ports.get(number(peer.address)).ok_or_else(nowhere)?;
         let (ours, theirs) = (net.add_end(self.port), net.add_end(number(peer.address)));
         (net.ends[ours].other, net.ends[theirs].other) = (Some(theirs), Some(ours));
         net.launch(ours, Packet::Connect, None);
@@ -201,7 +206,9 @@ impl Iface for Interface {
     }
 
     fn connect_ep(&mut self, ep: EpId, _: Peer<'_>, address: &[u8]) -> Result<()> {
-        let end = &mut self.net.lock().ends[ep.0 as usize];
+        let mut net = self.net.lock();
+        net.ends.get(number(address)).ok_or_else(nowhere)?;
+        let end = &mut net.ends[ep.0 as usize];
         (end.other, end.connected) = (Some(number(address)), true);
         Ok(())
     }

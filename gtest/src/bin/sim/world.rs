@@ -96,9 +96,11 @@ impl World {
         let mut shared = net.lock();
         (shared.window, shared.delay) = (random.pick(&[1, 3, 8, 64]), random.pick(&[1, 3, 12]));
         shared.random = Random(random.next());
+        shared.garbles = random.one_in(5).then(|| random.pick(&[10, 60]));
+        let model = Model::new(shared.garbles.is_some());
         drop(shared);
         let faulty = random.one_in(2);
-        Self { nodes: Vec::new(), model: Model::default(), random, net, faulty, config, verbose }
+        Self { nodes: Vec::new(), model, random, net, faulty, config, verbose }
     }
 
     pub fn say(&self, what: impl FnOnce() -> String) {
@@ -191,6 +193,12 @@ impl World {
     }
 
     fn active_message(&mut self, worker: usize, message: AmMessage<'_>) {
+        if self.model.garbled {
+            if let AmData::Rendezvous { message, .. } = message.data {
+                self.worker(worker).discard(message);
+            }
+            return;
+        }
         let id = usize::from(message.id);
         let Op { kind: Kind::Am { header, len }, endpoint: Some(endpoint), .. } =
             self.model.ops[id]
@@ -305,7 +313,7 @@ impl World {
                 while let Some(found) =
                     self.nodes[node].worker.as_ref().and_then(|it| it.tag_probe(any, false))
                 {
-                    self.recv(node, any, found.len);
+                    self.recv(node, any, found.len.min(100_000));
                 }
             }
             for endpoint in 0..self.model.endpoints.len() {
@@ -329,7 +337,7 @@ impl World {
                     op.endpoint.is_some_and(unread) && self.model.ops.iter().any(waits_for_stream)
                 }
                 _ => false,
-            };
+            } || self.model.garbled;
             assert!(
                 may_wait || self.nodes[op.worker].worker.is_none(),
                 "operation {id} hangs: {:?}",
@@ -337,7 +345,9 @@ impl World {
             );
         }
         self.model.check_whole();
-        self.check_counters();
+        if !self.model.garbled {
+            self.check_counters();
+        }
         for node in 0..self.nodes.len() {
             if self.nodes[node].worker.is_some() {
                 self.destroy(node);
