@@ -13,7 +13,11 @@ use super::{
 pub(super) const CHUNK: usize = (32 << 10) + 128;
 const CHUNKS: usize = 256;
 pub(super) const POOL: usize = CHUNKS * CHUNK;
-const POOL_AT: usize = 4096;
+/// Far enough from the bell that a fault there maps none of the pool with it.
+const POOL_AT: usize = 128 << 10;
+/// A chunk rests until this many others have been returned. Writing to lines that are still in
+/// the reader's own cache costs a third of the bandwidth.
+const REST: usize = 32;
 
 /// The mapped segment, our own or a peer's. Only pages that were used take memory.
 pub(super) struct Home {
@@ -47,17 +51,19 @@ impl Chunks {
         if self.returned.len() + (CHUNKS - self.touched) > CHUNKS / 2 { 16 } else { 2 }
     }
 
-    /// A chunk that takes memory already.
+    /// A chunk that has rested.
     pub fn reuse(&mut self) -> Option<u32> {
-        self.returned.pop()
+        let index = self.returned.len().checked_sub(REST + 1)?;
+        Some(self.returned.remove(index))
     }
 
+    /// Any chunk.
     pub fn take(&mut self) -> Option<u32> {
-        self.reuse().or_else(|| {
-            let fresh = (self.touched < CHUNKS).then_some((self.touched * CHUNK) as u32)?;
-            self.touched += 1;
-            Some(fresh)
-        })
+        if self.returned.len() > REST || self.touched == CHUNKS {
+            return self.reuse().or_else(|| self.returned.pop());
+        }
+        self.touched += 1;
+        Some(((self.touched - 1) * CHUNK) as u32)
     }
 
     pub fn give_back(&mut self, chunk: u32) {

@@ -13,10 +13,10 @@ use ucs::{Error, Fd, Ready, Result, Span, SpanMut, Status, fork::Process};
 
 use super::{
     home::{CHUNK, Chunks, Home},
-    link::{Link, Scribbled, Segments},
+    link::{BEST_INLINE, Link, Scribbled, Segments},
     links::Links,
     place::Place,
-    ring::{HALF, LINE, MAX_INLINE},
+    ring::{HALF, MAX_INLINE, SLOT},
 };
 use crate::{
     Armed, Atomic, Caps, Cost, EpId, Event, Identity, Iface, IfaceAttr, Limits, LocalKey, Medium,
@@ -24,8 +24,6 @@ use crate::{
     socket::{Call, Opened, Step, Switchboard, gone},
 };
 
-/// Longer messages go through the pool, since few of them would fit in the ring.
-const BEST_INLINE: usize = 6 * LINE - 8;
 /// Messages taken from one ring in one progress call.
 const BATCH: usize = 64;
 
@@ -99,7 +97,7 @@ impl PosixIface {
             self.board.release(ep);
         } else if let Some(mut link) = self.links.remove(ep) {
             // No more than a full ring, even if the peer goes on writing.
-            (0..HALF / LINE).all(|_| link.receive(ep, 1, sink).is_ok_and(|count| count > 0));
+            (0..HALF / SLOT).all(|_| link.receive(ep, 1, sink).is_ok_and(|count| count > 0));
             self.place.remove_if_dead(link.peer_id);
             sink.event(Event::Failed(ep, gone(&link.name)));
             link.end(&mut self.chunks);
@@ -123,14 +121,7 @@ impl PosixIface {
     /// The link, if its ring has room for `len` bytes.
     #[inline(always)]
     fn with_room(&mut self, ep: EpId, len: usize) -> Result<&mut Link, Refused> {
-        let rings = &mut self.link(ep)?.rings;
-        if !rings.has_room(len) {
-            rings.refresh();
-            if !rings.has_room(len) {
-                return Err(self.full(ep));
-            }
-        }
-        self.link(ep)
+        if self.link(ep)?.rings.find_room(len) { self.link(ep) } else { Err(self.full(ep)) }
     }
 
     #[cold]
@@ -234,7 +225,7 @@ impl Iface for PosixIface {
         pack: &mut dyn FnMut(SpanMut<'_>),
     ) -> Result<usize, Refused> {
         let (least, mut len) = (*len.start(), Limits::longest(len, CHUNK)?);
-        if len > BEST_INLINE {
+        if !self.link(ep)?.prefers_ring(len) {
             if (self.with_room(ep, 0)?.chunk_has_room(len) || self.lend(ep)?)
                 && let (Some(link), Some((home, _))) = (self.links.get(ep), &self.home)
             {

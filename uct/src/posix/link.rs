@@ -6,11 +6,13 @@ use ucs::{Fd, Interest, Result, SpanMut};
 
 use super::{
     home::{CHUNK, Chunks, Home, POOL},
-    ring::{self, FENCE, HALF, LINE, Payload, RECORD, ROOM, Rings, START},
+    ring::{self, FENCE, HALF, LINE, MAX_INLINE, Payload, RECORD, ROOM, Rings, START},
     segment::{self, Mapping, Region, Shared},
 };
 use crate::{EpId, Flow, Sink, socket::Wire};
 
+/// Messages up to this length always go through the ring.
+pub(super) const BEST_INLINE: usize = 6 * LINE - 8;
 /// Reports of the tail, with no exact `arm` among them, after which the peer may stop fencing.
 const FENCED_REPORTS: u8 = 8;
 
@@ -102,6 +104,14 @@ impl Link {
         self.tell(RECORD);
     }
 
+    /// Whether a message goes inline. Long ones would soon fill the ring, but until they do it is
+    /// the quicker way, and takes no chunk.
+    #[inline]
+    pub fn prefers_ring(&mut self, len: usize) -> bool {
+        len <= BEST_INLINE
+            || (len <= MAX_INLINE && self.loans.is_empty() && self.rings.find_room(len))
+    }
+
     /// Whether the last chunk has room for `len` more bytes.
     pub fn chunk_has_room(&self, len: usize) -> bool {
         !self.loans.is_empty() && len <= CHUNK - self.filled
@@ -177,6 +187,9 @@ impl Link {
                 Payload::Pooled { at, len } if at <= POOL - len => self.peer.pool.read(at, len),
                 _ => return Err(Scribbled),
             };
+            if count > 2 {
+                self.rings.look_ahead(record);
+            }
             let flow = sink.am(ep, record.id(), data);
             count += 1;
             if self.rings.pop(record) {

@@ -10,9 +10,13 @@ mod iface;
 mod link;
 mod links;
 mod memory;
+#[cfg(all(test, loom))]
+mod model;
 mod place;
 mod ring;
 mod segment;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 

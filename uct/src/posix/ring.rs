@@ -1,15 +1,16 @@
 //! The two rings between a pair of workers. Each lies in one half of the pair's segment:
 //!
 //! ```text
-//! 0      128      256                                END          HALF
-//! | tail | notice | records, each starting on a line | overrun... |
+//! 0      128      256       END       HALF
+//! | tail | notice | records | overrun |
 //!
 //! record:  | len: u16 | id: u8 | pooled: u8 | position: u32 | payload, or where it is pooled |
 //! ```
 //!
 //! A position is a lap number above a 16-bit offset. A record is there when its first word holds
-//! the position at which the reader stands, so a short message moves as one cache line. A record
-//! that starts before `END` may run past it, and the next one starts a new lap.
+//! the position at which the reader stands, so a short message moves as one cache line. The
+//! shortest records take a slot, half a line, and longer ones end on a line. A record that starts
+//! before `END` may run past it, and the next one starts a new lap.
 //!
 //! The reader writes `tail`, how far it has read, and `notice`, what it wants to be told. Nothing
 //! that is loaded from the segment is trusted: each side keeps its own position.
@@ -23,15 +24,16 @@ use ucs::{Span, SpanMut};
 
 use super::segment::Shared;
 
-pub(super) const HALF: usize = 14 << 10;
+pub(super) const HALF: usize = 12 << 10;
 pub(super) const LINE: usize = 64;
+pub(super) const SLOT: usize = 32;
 /// The longest payload that a record holds.
 pub(super) const MAX_INLINE: usize = 1024 - HEADER;
 const HEADER: usize = 8;
 const TAIL: usize = 0;
 const NOTICE: usize = 128;
 const FIRST: usize = 256;
-const END: usize = HALF - (MAX_INLINE + HEADER - LINE);
+const END: usize = HALF - (MAX_INLINE + HEADER);
 const LAP: u32 = 1 << 16;
 /// The first lap is 1, so that zeroes are no record.
 pub(super) const START: u32 = LAP + FIRST as u32;
@@ -40,6 +42,9 @@ const POOLED: u64 = 1 << 24;
 /// The reader reports its tail after this many bytes of records, since each report takes a line
 /// from a writer that waits. A pooled payload counts for an eighth of its length.
 const REPORT_AFTER: u32 = 2048;
+
+/// Fetching this many bytes ahead raises the rate of short messages by more than half.
+const LOOK_AHEAD: usize = 512;
 
 /// A notice: ring my bell after the next record.
 pub(super) const RECORD: u64 = 1;
@@ -93,8 +98,11 @@ fn offset(position: u32) -> usize {
     usize::from(position as u16)
 }
 
-fn record_size(len: usize) -> u32 {
-    ((HEADER + len + LINE - 1) & !(LINE - 1)) as u32
+#[inline(always)]
+fn record_size(position: u32, len: usize) -> u32 {
+    let skew = offset(position) % LINE;
+    (if HEADER + len <= SLOT { SLOT } else { (skew + HEADER + len).next_multiple_of(LINE) - skew })
+        as u32
 }
 
 #[inline(always)]
@@ -118,7 +126,16 @@ impl<S: Shared> Rings<S> {
     /// Whether a record of `len` bytes is known to fit.
     #[inline(always)]
     pub fn has_room(&self, len: usize) -> bool {
-        self.limit.wrapping_sub(self.head) >= record_size(len)
+        self.limit.wrapping_sub(self.head) >= record_size(self.head, len)
+    }
+
+    /// Whether it fits, if need be after a look at the peer's tail.
+    #[inline(always)]
+    pub fn find_room(&mut self, len: usize) -> bool {
+        self.has_room(len) || {
+            self.refresh();
+            self.has_room(len)
+        }
     }
 
     /// Looks at the peer's tail, and returns it.
@@ -145,14 +162,14 @@ impl<S: Shared> Rings<S> {
     #[inline(always)]
     pub fn push(&mut self, id: u8, len: usize, pack: impl FnOnce(SpanMut<'_>)) {
         pack(self.outgoing.write(offset(self.head) + HEADER, len));
-        self.publish(len as u64 | u64::from(id) << 16, record_size(len));
+        self.publish(len as u64 | u64::from(id) << 16, record_size(self.head, len));
     }
 
     /// Sends a record that points into the pool, and returns the position after it.
     #[inline]
     pub fn push_pooled(&mut self, id: u8, at: usize, len: usize) -> u32 {
         self.outgoing.write(offset(self.head) + HEADER, 4).write(&(at as u32));
-        self.publish(len as u64 | u64::from(id) << 16 | POOLED, LINE as u32);
+        self.publish(len as u64 | u64::from(id) << 16 | POOLED, SLOT as u32);
         self.head
     }
 
@@ -186,12 +203,12 @@ impl<S: Shared> Rings<S> {
     /// Steps past a well-formed record. True if it is time to `report`.
     #[inline(always)]
     pub fn pop(&mut self, record: Record) -> bool {
-        let mut size = LINE as u32;
+        let mut size = SLOT as u32;
         if record.0 & POOLED != 0 {
             self.unreported += record.len() as u32 / 8;
             self.borrowed = true;
-        } else if record.len() > LINE - HEADER {
-            size = record_size(record.len());
+        } else if record.len() > SLOT - HEADER {
+            size = record_size(self.tail, record.len());
             self.scrub(size);
         }
         self.tail = after(self.tail, size);
@@ -200,14 +217,25 @@ impl<S: Shared> Rings<S> {
     }
 
     /// Erases payload that would pass for a record on the next lap. The lines were just read, and
-    /// there is almost never any, so this costs less than either side clearing every line.
+    /// there is almost never any, so this costs less than either side clearing every slot.
     fn scrub(&self, size: u32) {
         let mut position = self.tail.wrapping_add(LAP);
-        for _ in 1..size / LINE as u32 {
-            position += LINE as u32;
+        for _ in 1..size / SLOT as u32 {
+            position += SLOT as u32;
             if (self.incoming.load(offset(position), Relaxed) >> 32) as u32 == position {
                 self.incoming.store(offset(position), 0, Relaxed);
             }
+        }
+    }
+
+    /// Starts to fetch what follows `record` at a distance. Only for a reader that is behind: it
+    /// would otherwise take lines from the writer just before they are written.
+    #[inline(always)]
+    pub fn look_ahead(&self, record: Record) {
+        let at = offset(self.tail) + LOOK_AHEAD;
+        self.incoming.prefetch(at);
+        if record.len() > LINE - HEADER {
+            self.incoming.prefetch(at + LINE);
         }
     }
 

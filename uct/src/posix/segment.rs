@@ -92,6 +92,8 @@ pub(super) trait Shared {
     fn update(&self, at: usize, change: impl Fn(u64) -> Option<u64>) -> u64;
     /// A sequentially consistent fence.
     fn fence(&self);
+    /// A hint, which may point anywhere.
+    fn prefetch(&self, _at: usize) {}
     fn read(&self, at: usize, len: usize) -> Span<'_>;
     fn write(&self, at: usize, len: usize) -> SpanMut<'_>;
 }
@@ -139,6 +141,14 @@ impl<const SIZE: usize> Shared for Region<SIZE> {
 
     fn fence(&self) {
         atomic::fence(Ordering::SeqCst);
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn prefetch(&self, at: usize) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: a prefetch cannot fault.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(self.start + at)) }
     }
 
     #[inline(always)]

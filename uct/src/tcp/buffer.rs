@@ -4,6 +4,7 @@ use super::frame::MAX_MESSAGE;
 
 /// Holds the longest message and a read beyond it. Only the pages that are used take memory.
 const SIZE: usize = MAX_MESSAGE + (128 << 10);
+const PAGE: usize = 4096;
 const MAX_SPARE: usize = 8;
 
 /// A queue of bytes that lie in one piece.
@@ -53,10 +54,14 @@ impl Buffer {
 
     /// Moves the bytes to the front, so that a long run of reads stays on the same pages.
     pub fn compact(&mut self) {
-        if self.start != 0 {
-            self.bytes.copy_within(self.start..self.end, 0);
-            (self.start, self.end) = (0, self.len());
+        // The start of a page, for the reason given at `Outbox::align`.
+        let front = self.bytes.as_ptr().addr().wrapping_neg() % PAGE;
+        if self.start > front {
+            self.bytes.copy_within(self.start..self.end, front);
+        } else if self.len() > 0 || self.bytes.is_empty() {
+            return;
         }
+        (self.start, self.end) = (front, front + self.len());
     }
 
     #[inline]

@@ -11,6 +11,7 @@
 //! Ping      head
 //! Data      head                                              len bytes
 //! Reply     head (detail: 1 if refused), value
+//! Padding   head                                              len bytes, at most 255
 //! ```
 //!
 //! A get, a fetching atomic and a flush each get one `Reply`, in order, so requests need no ids.
@@ -59,6 +60,7 @@ pub(super) enum Frame {
     Ping,
     Data(usize),
     Reply(Option<u64>),
+    Padding(u8),
 }
 
 /// Bytes that no version of the peer would send.
@@ -82,10 +84,11 @@ impl Frame {
             Self::Ping => smallvec![head(6, 0, 0)],
             Self::Data(len) => smallvec![head(7, 0, len)],
             Self::Reply(value) => smallvec![head(8, value.is_none().into(), 0), value.unwrap_or(0)],
+            Self::Padding(len) => smallvec![head(9, 0, len.into())],
         }
     }
 
-    /// The frame at the front and the size of its words, once they are all there.
+    /// The frame at the front and the size of its words and padding, once they are all there.
     #[inline(always)]
     pub fn parse(bytes: &[u8]) -> Result<Option<(Self, usize)>, Malformed> {
         let words = bytes.as_chunks::<8>().0;
@@ -95,6 +98,11 @@ impl Frame {
         let count = match kind {
             1 if len <= MAX_MESSAGE => return Ok(Some((Self::Message { id: detail, len }, 8))),
             1 => return Err(Malformed("a message that is too long")),
+            9 => {
+                let len = len as u8;
+                let size = 8 + usize::from(len);
+                return Ok((bytes.len() >= size).then_some((Self::Padding(len), size)));
+            }
             2 | 3 => 3,
             4 => 5,
             5..=7 => 1,

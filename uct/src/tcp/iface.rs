@@ -106,11 +106,11 @@ impl TcpIface {
         payload: Span<'static>,
         token: Token,
     ) -> Result<Posted, Refused> {
-        let earlier = self.common.events.len();
         self.post(ep, is_valid, |conn, common| {
             if let Frame::Put(_) = frame {
                 conn.admit_write()?;
             }
+            conn.outbox.align(frame.words().len() * 8 + header.len(), payload, &mut common.spares);
             let copied = if payload.len() <= MAX_COPIED { payload.len() } else { 0 };
             let room = conn.outbox.push(frame, header.len() + copied, &mut common.spares);
             room.put(header.into()).put(payload);
@@ -125,7 +125,6 @@ impl TcpIface {
             if self.conns[ep.0 as usize].as_deref().is_some_and(lent) {
                 return Ok(Posted::Pending);
             }
-            debug_assert!(self.common.events.len() > earlier);
             self.common.events.pop_back();
         }
         Ok(Posted::Done(0))

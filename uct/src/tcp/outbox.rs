@@ -90,6 +90,18 @@ impl Outbox {
         })
     }
 
+    /// Pads the stream for a long payload that follows `before` more bytes.
+    ///
+    /// The kernel copies a write to the start of a page, with an instruction that on AMD processors
+    /// runs four times slower if that moves the bytes up by a few places within their page. A bare
+    /// header would do just that to every page-aligned buffer.
+    pub fn align(&mut self, before: usize, payload: Span<'_>, spares: &mut Spares) {
+        if payload.len() >= 32 << 10 {
+            let len = 128 + payload.as_ptr().addr().wrapping_sub(8 + before) % 64;
+            self.push(Frame::Padding(len as u8), len, spares).put(ZEROES[..].into());
+        }
+    }
+
     /// Adds a payload, not empty, that is read from where it lies.
     pub fn lend(&mut self, source: Source) {
         self.loans

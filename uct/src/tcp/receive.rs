@@ -21,7 +21,7 @@ use crate::{
 /// What one read asks for when nothing is known of what comes.
 const READ: usize = 64 << 10;
 /// What it asks for beyond a long payload, after which another one is likely.
-const PEEK: usize = 256;
+const PEEK: usize = 512;
 /// The most of one payload in one read.
 const MAX_PIECE: usize = 4 << 20;
 /// Reads in one call, while each finds all that it asks for.
@@ -156,7 +156,7 @@ impl Conn {
         let spares = &mut common.spares;
         let mut reply = None;
         match frame {
-            Frame::Message { .. } => {}
+            Frame::Message { .. } | Frame::Padding(_) => {}
             Frame::Put(to) => self.expect = Expect::Put(to),
             Frame::Get(from) => {
                 let table = common.registry.read();
@@ -166,7 +166,8 @@ impl Conn {
                     Some(data) if from.len <= MAX_COPIED_GET => {
                         self.outbox.push(Frame::Data(from.len), from.len, spares).put(data);
                     }
-                    Some(_) => {
+                    Some(data) => {
+                        self.outbox.align(8, data, spares);
                         self.outbox.push(Frame::Data(from.len), 0, spares);
                         self.outbox.lend(Source::Registered(from));
                     }
