@@ -6,6 +6,7 @@ mod atomic;
 mod attr;
 mod buffer;
 mod close;
+mod cma;
 mod connect;
 mod datagram;
 mod direct;
@@ -13,8 +14,11 @@ mod event;
 mod net;
 mod node;
 mod op;
+mod posix;
 mod rc;
 mod rma;
+mod socket;
+mod tcp;
 mod verbs;
 mod worker;
 
@@ -32,12 +36,18 @@ pub const SUITE: Suite = Suite {
         ("", event::CASES),
         ("", close::CASES),
         ("", worker::CASES),
+        ("socket::", socket::CASES),
+        ("posix::", posix::CASES),
+        ("cma::", cma::CASES),
+        ("tcp::", tcp::CASES),
         ("verbs::", verbs::CASES),
         ("rc::", rc::CASES),
         ("datagram::", datagram::CASES),
         ("direct::", direct::CASES),
     ],
     runs_on: |group, config| match group {
+        "socket::" => ["posix", "tcp"].contains(&config.name),
+        "posix::" | "cma::" | "tcp::" => group.strip_suffix("::") == Some(config.name),
         // These choose their own faults.
         "verbs::" => config.profile.is_some() && config.faults.is_empty(),
         "rc::" => config.transport == "rc_verbs",

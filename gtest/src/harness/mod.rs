@@ -6,6 +6,7 @@ mod mock;
 pub mod netns;
 mod process;
 mod runner;
+mod seccomp;
 mod wait;
 
 use std::{env, process::ExitCode};
@@ -14,6 +15,7 @@ pub use bytes::{assert_same, edges, pattern};
 pub use config::{Config, config, full_scale, is_slow, scaled};
 pub use mock::set_faults;
 pub use process::{Link, Process};
+pub use seccomp::forbid_cma;
 pub use wait::{Patience, cpu_time, descriptors, patience, readable};
 
 /// The exit status of a case that did not run. Its reason is the last line of its output.

@@ -1,0 +1,193 @@
+//! What only `posix` must get right: the shared pool, cold rings, and who may attach.
+
+use std::{fs, io::Read, os::unix::fs::FileExt};
+
+use nix::{
+    sched::{CloneFlags, unshare},
+    unistd::{Uid, seteuid, sethostname},
+};
+use ucs::{Span, Status};
+use uct::{Access, Armed, Caps, Refused};
+
+use super::{
+    net::{End, Net},
+    socket::{assert_names, knock},
+};
+use crate::harness::{Link, Process, assert_same, netns, pattern, skip};
+
+cases![
+    peers_that_hold_every_chunk_only_slow_the_others,
+    a_closed_endpoints_chunks_wait_for_their_reader,
+    rings_that_went_cold_are_heard,
+    scribbling_fails_at_most_that_endpoint,
+    a_directory_joins_two_network_namespaces_and_is_left_empty,
+    another_host_name_is_another_host,
+    another_user_cannot_attach,
+    the_key_of_a_released_allocation_maps_nothing,
+];
+
+/// Sends at least `least` bytes of `fill`, without progress.
+fn bulk(net: &mut Net, end: End, least: usize, fill: u8) -> Result<usize, Refused> {
+    let bytes = vec![fill; net.attr.limits.am_bcopy];
+    net[end].with(|iface| {
+        iface.am_bcopy(end.ep, 1, least..=usize::MAX, &mut |room| _ = room.put(bytes[..].into()))
+    })
+}
+
+fn peers_that_hold_every_chunk_only_slow_the_others() {
+    let (mut net, a, b) = Net::pair(Caps::empty());
+    let (stopped, chunk) = (net.add(false), net.attr.limits.am_bcopy);
+    let ends: Vec<_> = (0..100).map(|_| net.connect(a, stopped).0).collect();
+    assert_eq!((0..).take_while(|_| bulk(&mut net, ends[0], 1, 0) == Ok(chunk)).count(), 16);
+    assert_eq!(bulk(&mut net, ends[0], 1, 0), Err(Refused::Full), "a full pipeline just waits");
+    for &end in &ends {
+        while bulk(&mut net, end, chunk, 0).is_ok() {}
+    }
+    assert_eq!(bulk(&mut net, a, chunk, 0), Err(Refused::Full));
+    assert_eq!(net[a].arm(), Armed::Poll);
+    let len = bulk(&mut net, a, 512, 7).unwrap();
+    assert!(len < chunk);
+    net.remove(stopped);
+    assert_eq!(net.recv(b).data, vec![7; len]);
+    ends.iter().for_each(|&end| _ = net.failure(end));
+    assert_eq!(bulk(&mut net, a, 512, 0), Ok(chunk));
+}
+
+fn a_closed_endpoints_chunks_wait_for_their_reader() {
+    let (mut net, a, late) = Net::pair(Caps::empty());
+    let other = net.add(false);
+    let (c, d) = net.connect(a, other);
+    let len = bulk(&mut net, a, 1, 1).unwrap();
+    net[a].close(a.ep);
+    for _ in 0..600 {
+        bulk(&mut net, c, len, 2).unwrap();
+        net[c].step();
+        net[d].step();
+        net.seen(d).messages.clear();
+    }
+    assert_same(&net.recv(late).data, &vec![1; len], "the last message");
+    assert_eq!(net.failure(late).status(), Status::ConnectionReset);
+}
+
+fn rings_that_went_cold_are_heard() {
+    let (mut net, a, b) = Net::pair(Caps::empty());
+    let ends: Vec<_> = (0..70).map(|_| net.connect(a, b)).collect();
+    // Each pause ends in another phase of cooling.
+    for pause in [0, 300, 600, 900, 1500, 100_000] {
+        for &(from, to) in &ends {
+            net[from].with(|iface| iface.am_short(from.ep, 1, pause, Span::EMPTY)).unwrap();
+            assert_eq!(net[to].progress(), 1);
+            assert_eq!(net.recv(to).data, pause.to_le_bytes());
+        }
+        assert!((0..pause).all(|_| net[b].progress() == 0));
+    }
+}
+
+fn scribbling_fails_at_most_that_endpoint() {
+    /// A sink that reads whatever it is given.
+    struct Anything(usize);
+    impl uct::Sink for Anything {
+        fn am(&mut self, _: uct::EpId, _: u8, data: Span<'_>) -> uct::Flow {
+            std::hint::black_box(data.to_vec());
+            uct::Flow::More
+        }
+        fn event(&mut self, event: uct::Event) {
+            self.0 += usize::from(
+                matches!(event, uct::Event::Failed(_, error) if error.status() == Status::Protocol),
+            );
+        }
+    }
+    let pair_segments = || -> Vec<u64> {
+        let maps = fs::read_to_string("/proc/self/maps").unwrap();
+        let ranges = maps.lines().filter(|line| line.contains("memfd:rucx")).map(|line| {
+            let mut ends = line.split(['-', ' ']).map(|end| u64::from_str_radix(end, 16).unwrap());
+            (ends.next().unwrap(), ends.next().unwrap())
+        });
+        ranges.filter(|(start, end)| end - start < 1 << 20).map(|(start, _)| start).collect()
+    };
+    let memory = fs::File::options().write(true).open("/proc/self/mem").unwrap();
+    let (mut net, a, b) = Net::pair(Caps::empty());
+    let mut sink = Anything(0);
+    for seed in 0..100 {
+        net.until("closed endpoints to go", |_| (pair_segments().len() == 2).then_some(()));
+        let known = pair_segments();
+        let (c, d) = net.connect(a, b);
+        let segment = pair_segments().into_iter().find(|start| !known.contains(start)).unwrap();
+        // Noise, but each slot passes for a record of the first lap, and some are plausible.
+        let mut noise = pattern(seed, 12 << 10);
+        for (index, slot) in noise.chunks_mut(32).enumerate() {
+            slot[4..8].copy_from_slice(&((1 << 16) + 32 * index as u32).to_ne_bytes());
+            (slot[1], slot[11]) = (slot[1] >> (seed % 8), slot[11] & (seed % 2) as u8);
+        }
+        memory.write_all_at(&noise.repeat(2), segment).unwrap();
+        for end in [c, d].repeat(20) {
+            net[end].with(|iface| iface.progress(&mut sink));
+            let _any_answer = (net[end].arm(), bulk(&mut net, end, 1, 0));
+        }
+        [c, d].iter().for_each(|&end| net[end].close(end.ep));
+    }
+    assert!(sink.0 > 50, "only {} endpoints failed", sink.0);
+    net.send(a, 0..100);
+    net.expect(b, 0..100);
+}
+
+fn in_directory(directory: &[u8]) -> Net {
+    Net::new(Caps::empty(), &[("POSIX_DIR", str::from_utf8(directory).unwrap())], false)
+}
+
+fn a_directory_joins_two_network_namespaces_and_is_left_empty() {
+    let mut net = Net::new(Caps::empty(), &[], false);
+    let elsewhere = net[Net::FIRST].contact.clone();
+    netns::enter().unwrap_or_else(|why| skip(why));
+    let here = net.add(false);
+    assert_names(&net.start_connect(here, &elsewhere).unwrap_err(), &["UCX_POSIX_DIR"]);
+
+    let directory = std::env::temp_dir().join(format!("rucx-test-{}", std::process::id()));
+    fs::create_dir(&directory).unwrap();
+    let mut peer = Process::spawn(|link: &mut Link| {
+        netns::enter().unwrap();
+        let mut net = in_directory(&link.recv());
+        let end = net.connect_over(link, true);
+        net.send(end, 0..50);
+        net.note(link);
+    });
+    peer.link.send(directory.as_os_str().as_encoded_bytes());
+    let mut net = in_directory(directory.as_os_str().as_encoded_bytes());
+    let end = net.connect_over(&mut peer.link, false);
+    net.expect(end, 0..50);
+    peer.kill();
+    net.failure(end);
+    drop(net);
+    fs::remove_dir(&directory).expect("no socket is left");
+}
+
+fn another_host_name_is_another_host() {
+    let mut net = Net::new(Caps::empty(), &[], false);
+    let elsewhere = net[Net::FIRST].contact.clone();
+    unshare(CloneFlags::CLONE_NEWUTS).unwrap_or_else(|errno| skip(errno));
+    sethostname("another-host").unwrap();
+    let here = net.add(false);
+    assert_names(&net.start_connect(here, &elsewhere).unwrap_err(), &["another host"]);
+}
+
+fn another_user_cannot_attach() {
+    let (mut net, a, b) = Net::pair(Caps::empty());
+    let contact = net[b].contact.clone();
+    seteuid(Uid::from_raw(54321)).unwrap_or_else(|_| skip("only root can be another user"));
+    let (call, mut stranger) = (net.start_connect(a, &contact).unwrap(), knock(&contact));
+    seteuid(Uid::from_raw(0)).unwrap();
+    assert_names(&net.connected(call).unwrap_err(), &["another user"]);
+    net.linger();
+    let mut refusal = Vec::new();
+    stranger.read_to_end(&mut refusal).unwrap();
+    assert_eq!(refusal[16], libc::EACCES as u8);
+}
+
+fn the_key_of_a_released_allocation_maps_nothing() {
+    let net = Net::new(Caps::empty(), &[], false);
+    let md = &*net[Net::FIRST].md;
+    let key = md.allocate(4096, None, Access::all()).unwrap().key().to_vec();
+    assert_eq!(md.unpack(&key).unwrap_err().status(), Status::RemoteAccess);
+    let _with_the_same_descriptor = md.allocate(4096, None, Access::all()).unwrap();
+    assert_eq!(md.unpack(&key).unwrap_err().status(), Status::RemoteAccess);
+}
