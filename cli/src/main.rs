@@ -1,5 +1,8 @@
 //! The `rucx` command. Invoked as `ucx_perftest` or `ucx_info`, it is that one subcommand.
 
+mod info;
+mod opened;
+
 use std::{env, ffi::OsString, io::Write, path::Path, process::ExitCode};
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
@@ -17,6 +20,8 @@ struct Cli {
 enum Command {
     /// Measure latency, bandwidth and message rate
     Perftest(Box<perftest::Args>),
+    /// Show the devices, the settings, and the lanes and protocols of an endpoint
+    Info(info::Args),
 }
 
 impl Command {
@@ -24,6 +29,7 @@ impl Command {
     fn run(self) -> Result<ExitCode> {
         match self {
             Self::Perftest(args) => perftest::run(&args).map(|()| ExitCode::SUCCESS),
+            Self::Info(args) => info::run(&args).map(|()| ExitCode::SUCCESS),
         }
     }
 }
@@ -42,6 +48,16 @@ fn parse(mut words: Vec<OsString>) -> (&'static str, Command) {
     }
     let parsed = Cli::from_arg_matches(&cli.get_matches_from(words));
     (alias.map_or("rucx", |(name, _)| name), parsed.unwrap_or_else(|error| error.exit()).command)
+}
+
+/// Writes to standard output. A reader that has seen enough, as `head` has, is no failure.
+fn print(text: &str) -> Result<()> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+            Err(ucs::Error::os("write the output", error))
+        }
+        _ => Ok(()),
+    }
 }
 
 fn main() -> ExitCode {

@@ -133,6 +133,23 @@ impl Cost {
     }
 }
 
+/// An interface's place on its network.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Attachment {
+    /// Its addresses, as the network's own tools write them.
+    pub address: String,
+    /// The largest packet of its link in bytes, or 0 if that is not known.
+    pub mtu: usize,
+}
+
+impl Attachment {
+    /// A place from its two parts.
+    pub fn new(address: impl std::fmt::Display, mtu: usize) -> Self {
+        Self { address: address.to_string(), mtu }
+    }
+}
+
 /// Everything that the layers above know about an interface.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]

@@ -4,7 +4,7 @@ use std::{ops::RangeInclusive, os::fd::BorrowedFd};
 
 use ucs::{Error, Result, Span, SpanMut, Status};
 
-use crate::{Armed, Atomic, IfaceAttr, LocalKey, Posted, Refused, Remote};
+use crate::{Armed, Atomic, Attachment, IfaceAttr, LocalKey, Posted, Refused, Remote};
 
 /// Who a worker is. It is part of the worker's address, and new for every worker.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -101,6 +101,11 @@ pub trait Iface: Send {
 
     /// What peers need to reach it: at most 128 bytes, and as few as possible.
     fn address(&self) -> Vec<u8>;
+
+    /// Where it sits on its network, for people. `None` if it is on none.
+    fn attachment(&self) -> Option<Attachment> {
+        None
+    }
 
     /// How far away `peer` seems, without any traffic: 0 for the same host or subnet, more for a
     /// worse path. The error says why there is none.

@@ -29,7 +29,7 @@ mod worker;
 
 use std::sync::Arc;
 
-pub use attr::{Caps, Cost, IfaceAttr, Limits, Medium};
+pub use attr::{Attachment, Caps, Cost, IfaceAttr, Limits, Medium};
 pub use iface::{EpId, Event, Flow, Identity, Iface, Peer, Sink, Token};
 pub use md::{Component, Device, Md, MdAttr};
 pub use memory::{Access, LocalKey, Memory, Rkey, Window};

@@ -168,7 +168,9 @@ impl Adapter {
     }
 
     pub fn gids(&self, device: u8) -> Vec<GidEntry> {
-        self.port(device).gids(self.profile().link, self.settings.faults(device).sparse_gids)
+        let faults = self.settings.faults(device);
+        let gids = self.port(device).gids(self.profile().link, faults.sparse_gids);
+        if faults.no_gids { Vec::new() } else { gids }
     }
 
     pub fn route(&self, device: u8, attr: &AhAttr) -> Result<Route, Errno> {

@@ -274,6 +274,10 @@ impl<const RELIABLE: bool> Iface for Datagram<RELIABLE> {
         self.out.queue.address.as_bytes().into()
     }
 
+    fn attachment(&self) -> Option<crate::Attachment> {
+        Some(self.out.queue.port.attachment())
+    }
+
     fn reach(&self, peer: Peer<'_>) -> Result<u8> {
         self.out.queue.reach(&Address::parse(peer.address)?)
     }

@@ -63,6 +63,10 @@ impl Iface for RcIface {
         self.events.port.address.as_bytes().into()
     }
 
+    fn attachment(&self) -> Option<crate::Attachment> {
+        Some(self.events.port.attachment())
+    }
+
     fn reach(&self, peer: Peer<'_>) -> Result<u8> {
         self.events.port.reach(&wire::port_address(peer.address)?)
     }

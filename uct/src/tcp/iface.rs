@@ -249,6 +249,10 @@ impl Iface for TcpIface {
         self.station.address()
     }
 
+    fn attachment(&self) -> Option<crate::Attachment> {
+        Some(self.station.attachment())
+    }
+
     fn reach(&self, peer: Peer<'_>) -> Result<u8> {
         self.station.routes(peer).map(|(distance, _)| distance)
     }

@@ -156,6 +156,12 @@ impl Station {
         address
     }
 
+    pub fn attachment(&self) -> crate::Attachment {
+        let addresses: Vec<_> = self.listening.iter().map(SocketAddr::to_string).collect();
+        let mtu = super::sys::mtu(&self.site.device).unwrap_or(0);
+        crate::Attachment::new(addresses.join(" and "), mtu)
+    }
+
     /// The ways to `peer`, nearest first, and the distance of that one.
     pub fn routes(&self, peer: Peer<'_>) -> Result<(u8, VecDeque<Route>)> {
         let (network, listeners) = parse(peer.address)

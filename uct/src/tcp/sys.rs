@@ -93,3 +93,16 @@ pub(super) fn silence(socket: &Socket) -> Option<Duration> {
     let resent = info.tcpi_unacked > 0 && info.tcpi_last_data_sent <= info.tcpi_last_ack_recv;
     (resent || info.tcpi_probes > 0).then(|| Duration::from_millis(info.tcpi_last_ack_recv.into()))
 }
+
+/// The MTU of an interface. Unlike `/sys`, this follows the caller's network namespace.
+pub(super) fn mtu(device: &str) -> Option<usize> {
+    let socket = ucs::Fd::new(std::os::unix::net::UnixDatagram::unbound().ok()?);
+    // SAFETY: zeros are a valid `ifreq`, and the call fills in its MTU.
+    unsafe {
+        let mut request: libc::ifreq = std::mem::zeroed();
+        let name = request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut();
+        name.zip(device.bytes()).for_each(|(slot, byte)| *slot = byte as _);
+        let found = libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFMTU as _, &mut request) == 0;
+        usize::try_from(request.ifr_ifru.ifru_mtu).ok().filter(|_| found)
+    }
+}

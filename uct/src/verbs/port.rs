@@ -182,6 +182,12 @@ impl Port {
         self.address.distance(self.prefix, peer)
     }
 
+    pub fn attachment(&self) -> crate::Attachment {
+        let (link, index) = (Link::describe(self.link as u8), self.gid_index);
+        let address = format!("{}, index {index}, on {link}", self.address);
+        crate::Attachment::new(address, self.address.mtu())
+    }
+
     /// The path to `peer`, for an address handle or a connected queue pair.
     pub fn path_to(&self, peer: &PortAddress) -> sys::AhAttr {
         let global =

@@ -1,0 +1,106 @@
+//! `-p`, `-w` and `-e`: a real context, worker and endpoint under the present settings.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use ucp::{Config, Context, EndpointInfo, Resource, Role, Worker};
+use ucs::{Result, Settings, settings::Bytes};
+use uct::Medium;
+
+use super::{Args, DeviceKind, Page, Place};
+
+pub fn describe(page: &mut Page, settings: Settings, args: &Args) -> Result<()> {
+    let mut config = Config::new(settings);
+    config.transports.retain(|it| match args.kind {
+        DeviceKind::All => true,
+        DeviceKind::Itself => it.medium() == Medium::Loopback,
+        DeviceKind::Shm => it.medium() == Medium::Memory,
+        DeviceKind::Net => it.medium() > Medium::Memory,
+    });
+    let context = Context::new(config.clone())?;
+    if args.context {
+        page.heading("UCP context");
+        for (n, resource) in context.resources().enumerate() {
+            page.line(format_args!(
+                "#      resource {n:<2} :  md {n:<2} dev {n:<2} flags -- {resource}"
+            ));
+        }
+        page.member("context", json!({ "resources": list(context.resources()) }));
+    }
+    if !(args.worker || args.endpoint) {
+        return Ok(());
+    }
+    let mut worker = Worker::new(&context)?;
+    if args.worker {
+        let (size, resources) = (worker.address()?.len(), worker.info()?.resources);
+        page.heading(format_args!("UCP worker '{}:{}'", ucs::log::host_name(), std::process::id()));
+        page.field("address", format_args!("{size} bytes"));
+        resources.iter().for_each(|resource| page.field("interface", resource));
+        page.member("worker", json!({ "address_bytes": size, "interfaces": list(&resources) }));
+    }
+    if args.endpoint {
+        // The peer makes no call: its stand-in serves the wireup.
+        let peer = (args.peer != Place::Itself).then(|| Worker::new(&context)).transpose()?;
+        let mut address = peer.as_ref().unwrap_or(&worker).address()?;
+        if args.peer == Place::Inter {
+            address = as_if_remote(&address, &config)?;
+        }
+        let endpoint = worker.connect_timeout(&address, Duration::from_secs(30))?;
+        worker.wait(endpoint.flush()).result?;
+        describe_endpoint(page, &endpoint.info()?, &args.features);
+        worker.wait(endpoint.close()).result?;
+    }
+    Ok(())
+}
+
+/// An address with only the interfaces that another host could use, or loopback for want of any.
+fn as_if_remote(address: &[u8], config: &Config) -> Result<Vec<u8>> {
+    let mut address = wireup::Address::unpack(address)?;
+    let networks = || config.transports.iter().filter(|it| it.medium() > Medium::Memory);
+    address.ifaces.retain(|iface| networks().any(|it| it.name() == iface.transport));
+    if address.ifaces.iter().any(|iface| iface.transport == "tcp" && iface.device != "lo") {
+        address.ifaces.retain(|iface| iface.device != "lo");
+    }
+    Ok(address.pack())
+}
+
+fn list<'a>(resources: impl IntoIterator<Item = &'a Resource>) -> Vec<Value> {
+    let one = |it: &Resource| json!({ "transport": it.transport, "device": it.device });
+    resources.into_iter().map(one).collect()
+}
+
+fn describe_endpoint(page: &mut Page, info: &EndpointInfo, features: &str) {
+    let wanted = |role| match role {
+        Role::Rndv => features.contains(['t', 'm']),
+        Role::Rma => features.contains('r'),
+        Role::Amo => features.contains('a'),
+        _ => true,
+    };
+    let lanes: Vec<_> = info.lanes.iter().filter(|lane| wanted(lane.role)).collect();
+    page.heading("UCP endpoint");
+    page.field("peer", &info.peer);
+    let same_lane = lanes.chunk_by(|a, b| (&a.transport, &a.device) == (&b.transport, &b.device));
+    for (n, roles) in same_lane.enumerate() {
+        let names: Vec<_> = roles.iter().map(|lane| lane.role.to_string()).collect();
+        let (transport, device) = (&roles[0].transport, &roles[0].device);
+        page.field(format!("lane[{n}]"), format!(" {n}:{transport}/{device} {}", names.join(" ")));
+    }
+    page.line("#");
+    let mut protocols = Vec::new();
+    for (n, range) in info.protocols.iter().enumerate().filter(|_| wanted(Role::Rndv)) {
+        let to = info.protocols.get(n + 1).map(|next| next.from - 1);
+        let sizes = format!("{}..{}", Bytes(range.from), Bytes(to.unwrap_or(usize::MAX)));
+        page.field(sizes, range.protocol);
+        protocols
+            .push(json!({ "from": range.from, "to": to, "protocol": range.protocol.to_string() }));
+    }
+    page.line("#");
+    info.rejected.iter().for_each(|reason| page.field("not used", reason));
+    let lanes: Vec<_> = (lanes.iter())
+        .map(|it| json!({ "role": it.role.to_string(), "transport": it.transport, "device": it.device }))
+        .collect();
+    page.member(
+        "endpoint",
+        json!({ "lanes": lanes, "protocols": protocols, "rejected": info.rejected }),
+    );
+}
