@@ -42,6 +42,19 @@ need() {
     return 1
 }
 
+# in_guest TITLE ARGUMENTS...: runs contrib/softroce-vm, with its output in $scratch/guest. Skips
+# where no guest can run, and fails if the guest's command does.
+in_guest() {
+    local title=$1 status=0
+    shift
+    contrib/softroce-vm --timeout 900 "$@" >"$scratch/guest" 2>&1 || status=$?
+    if [ $status = 125 ] && grep -q 'setup failed' "$scratch/guest"; then
+        skip "$title: cannot set up a Soft-RoCE guest: $(tail -n 2 "$scratch/guest" | head -n 1)"
+        return 1
+    fi
+    check "$title" sh -c "cat '$scratch/guest'; exit $status"
+}
+
 finish() {
     echo "$passed passed, $failed failed, $skipped skipped"
     [ $failed = 0 ]
