@@ -150,5 +150,6 @@ fn an_idle_sleeper_uses_no_processor() {
     share(Duration::from_millis(300));
     let share = share(window);
     println!("an idle worker used {:.3}% of a core", share * 100.0);
-    assert!(share < 0.001);
+    // A device that raises no events is polled on a timer.
+    assert!(share < if config().profile == Some("efa-gen1") { 0.02 } else { 0.001 });
 }
