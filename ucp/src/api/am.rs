@@ -80,6 +80,7 @@ impl<M: Mode> Endpoint<M> {
         self.handle.send(
             Kind::On(self.id),
             buf,
+            #[inline(always)]
             |raw, bytes| raw.am_send_quick(self.id, am, bytes),
             move |raw, source, ticket| raw.am_send(self.id, am, source, ticket),
         )

@@ -6,7 +6,7 @@
 
 use std::{
     fmt,
-    mem::{self, MaybeUninit},
+    mem::{self, ManuallyDrop, MaybeUninit},
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
@@ -33,7 +33,8 @@ use crate::raw::{self, Posted, Source, Target, Ticket};
 /// frees the buffer when that is safe. Leaking a request leaks the buffer.
 #[must_use = "a dropped request hides its error, and cancels a receive"]
 pub struct Request<T = (), B = (), M: Mode = Local> {
-    place: Place<M>,
+    /// `drop` empties it, which leaves the compiler nothing to add there.
+    place: ManuallyDrop<Place<M>>,
     convert: fn(u64, usize) -> T,
     unstage: fn(&mut B, Vec<u8>) -> Result<()>,
     /// Initialised unless `place` is `Taken`.
@@ -85,7 +86,7 @@ impl<T, B, M: Mode> Request<T, B, M> {
     /// Whether it has ended. This makes no progress.
     #[inline]
     pub fn is_done(&self) -> bool {
-        match &self.place {
+        match &*self.place {
             Place::Slot(handle, ticket) => !handle.state().slots.get(*ticket).is_pending(),
             _ => true,
         }
@@ -94,7 +95,7 @@ impl<T, B, M: Mode> Request<T, B, M> {
     /// Takes the result if it has ended, which works once. This makes no progress.
     #[inline(always)]
     pub fn try_take(&mut self) -> Option<Done<T, B>> {
-        let (value, len) = match &self.place {
+        let (value, len) = match &*self.place {
             Place::Here(value, len) => (*value, *len),
             Place::Slot(handle, ticket) => {
                 let mut state = handle.state();
@@ -125,7 +126,7 @@ impl<T, B, M: Mode> Request<T, B, M> {
     /// The buffer must not have been taken, and the engine must have let go of it.
     #[inline(always)]
     unsafe fn take_buf(&mut self) -> B {
-        let _last_use_of_the_worker = mem::replace(&mut self.place, Place::Taken);
+        let _last_use_of_the_worker = mem::replace(&mut *self.place, Place::Taken);
         // SAFETY: it was initialised, and is now marked as taken.
         unsafe { self.buf.assume_init_read() }
     }
@@ -143,7 +144,7 @@ impl<T, B, M: Mode> Request<T, B, M> {
     /// # Ok::<(), ucp::Error>(())
     /// ```
     pub fn cancel(&mut self) -> Canceled {
-        match &self.place {
+        match &*self.place {
             Place::Slot(handle, ticket) => handle.cancel(*ticket, |_| true),
             _ => Canceled::TooLate,
         }
@@ -151,14 +152,14 @@ impl<T, B, M: Mode> Request<T, B, M> {
 
     pub(super) fn assert_not_taken(&self) {
         assert!(
-            !matches!(self.place, Place::Taken),
+            !matches!(*self.place, Place::Taken),
             "the result of this request was taken already"
         );
     }
 
     /// Whether the worker behind `handle` is the one that will end it.
     pub(super) fn is_on(&self, handle: &Handle<M>) -> bool {
-        !matches!(&self.place, Place::Slot(own, _) if own.key() != handle.key())
+        !matches!(&*self.place, Place::Slot(own, _) if own.key() != handle.key())
     }
 }
 
@@ -191,7 +192,7 @@ impl<T, B, M: Mode> Future for Request<T, B, M> {
                 return Poll::Ready(done);
             }
             self.assert_not_taken();
-            if let Place::Slot(handle, ticket) = &self.place {
+            if let Place::Slot(handle, ticket) = &*self.place {
                 let mut waker = Some(cx.waker().clone());
                 let mut state = handle.state();
                 let slot = state.slots.get(*ticket);
@@ -208,21 +209,14 @@ impl<T, B, M: Mode> Future for Request<T, B, M> {
 impl<T, B, M: Mode> Unpin for Request<T, B, M> {}
 
 impl<T, B, M: Mode> Drop for Request<T, B, M> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        match mem::replace(&mut self.place, Place::Taken) {
+        match mem::replace(&mut *self.place, Place::Taken) {
             Place::Taken => {}
             // SAFETY: it was initialised, and the engine has let go of it.
             Place::Here(..) => unsafe { self.buf.assume_init_drop() },
             Place::Slot(handle, ticket) => {
-                let buf = Parked(mem::replace(&mut self.buf, MaybeUninit::uninit()));
-                let orphan: Option<Box<dyn Orphan + '_>> =
-                    if mem::needs_drop::<B>() { Some(Box::new(buf)) } else { None };
-                // SAFETY: `B` is `'static`, or lent to a scope that lasts until the slot drops it.
-                let orphan = unsafe {
-                    mem::transmute::<Option<Box<dyn Orphan + '_>>, Option<Box<dyn Orphan>>>(orphan)
-                };
-                abandon(handle, ticket, orphan);
+                Parked(mem::replace(&mut self.buf, MaybeUninit::uninit())).leave(handle, ticket)
             }
         }
     }
@@ -230,6 +224,19 @@ impl<T, B, M: Mode> Drop for Request<T, B, M> {
 
 /// An initialised buffer that the engine may still be using.
 struct Parked<B>(MaybeUninit<B>);
+
+impl<B> Parked<B> {
+    #[inline(never)]
+    fn leave<M: Mode>(self, handle: Handle<M>, ticket: Ticket) {
+        let orphan: Option<Box<dyn Orphan + '_>> =
+            if mem::needs_drop::<B>() { Some(Box::new(self)) } else { None };
+        // SAFETY: `B` is `'static`, or lent to a scope that lasts until the slot drops it.
+        let orphan = unsafe {
+            mem::transmute::<Option<Box<dyn Orphan + '_>>, Option<Box<dyn Orphan>>>(orphan)
+        };
+        abandon(handle, ticket, orphan);
+    }
+}
 
 impl<B> Drop for Parked<B> {
     fn drop(&mut self) {
@@ -242,7 +249,7 @@ impl<B> Drop for Parked<B> {
 
 /// Leaves a slot and its buffer to the worker.
 fn abandon<M: Mode>(handle: Handle<M>, ticket: Ticket, orphan: Option<Box<dyn Orphan>>) {
-    let mut orphan = mem::ManuallyDrop::new(orphan);
+    let mut orphan = ManuallyDrop::new(orphan);
     let receives = |kind| matches!(kind, Kind::TagRecv(_) | Kind::StreamRecv(_));
     handle.cancel(ticket, |slot| receives(slot.kind));
     let mut state = handle.state();
@@ -273,7 +280,12 @@ impl<M: Mode> Handle<M> {
         post: impl FnOnce(&raw::Worker, Ticket) -> Posted,
     ) -> Request<T, (), M> {
         let place = self.post(kind, None, post);
-        Request { place, convert, unstage: |_, _| Ok(()), buf: MaybeUninit::new(()) }
+        Request {
+            place: ManuallyDrop::new(place),
+            convert,
+            unstage: |_, _| Ok(()),
+            buf: MaybeUninit::new(()),
+        }
     }
 
     /// Sends `buf` through `quick` if that takes it, and otherwise through `post`.
@@ -285,14 +297,19 @@ impl<M: Mode> Handle<M> {
         quick: impl FnOnce(&raw::Worker, Span<'_>) -> bool,
         post: impl FnOnce(&raw::Worker, Source, Ticket) -> Posted,
     ) -> Request<(), B, M> {
-        let sent = (buf.data().whole())
-            .is_some_and(|bytes| self.state().raw.as_ref().is_some_and(|raw| quick(raw, bytes)));
+        let sent = match buf.data().whole() {
+            Some(bytes) => match &self.state().raw {
+                Some(raw) => quick(raw, bytes),
+                None => false,
+            },
+            None => false,
+        };
         let (place, buf) = if sent {
             (Place::Here(0, 0), MaybeUninit::new(buf))
         } else {
             self.post_send(kind, buf, post)
         };
-        Request { place, convert: |_, _| (), unstage: |_, _| Ok(()), buf }
+        Request { place: ManuallyDrop::new(place), convert: |_, _| (), unstage: |_, _| Ok(()), buf }
     }
 
     #[inline(never)]
@@ -321,7 +338,7 @@ impl<M: Mode> Handle<M> {
         // SAFETY: as in `post_send`.
         let target = unsafe { buf.assume_init_mut().data().target() };
         let place = self.post(kind, loan, |raw, ticket| post(raw, target, ticket));
-        Request { place, convert, unstage: unstage::<B>, buf }
+        Request { place: ManuallyDrop::new(place), convert, unstage: unstage::<B>, buf }
     }
 
     /// Fills `buf` with bytes that are here already, which needs no worker.
@@ -336,7 +353,12 @@ impl<M: Mode> Handle<M> {
         let done =
             raw::Done { ticket: Ticket::NONE, error, value: 0, len, staged: target.into_staged() };
         let place = self.ended(&mut self.state(), done);
-        Request { place, convert: |_, len| len, unstage: unstage::<B>, buf: MaybeUninit::new(buf) }
+        Request {
+            place: ManuallyDrop::new(place),
+            convert: |_, len| len,
+            unstage: unstage::<B>,
+            buf: MaybeUninit::new(buf),
+        }
     }
 
     #[inline(always)]

@@ -123,6 +123,7 @@ impl<M: Mode> RemoteRegion<M> {
         self.endpoint.handle.send(
             Kind::On(id),
             buf,
+            #[inline(always)]
             |raw, bytes| raw.put_quick(id, &self.key, to, bytes),
             move |raw, source, ticket| raw.put(id, &self.key, to, source, ticket),
         )

@@ -77,6 +77,7 @@ impl<M: Mode> Endpoint<M> {
         self.handle.send(
             Kind::On(self.id),
             buf,
+            #[inline(always)]
             |raw, bytes| raw.tag_send_quick(self.id, tag.0, bytes),
             move |raw, source, ticket| raw.tag_send(self.id, tag.0, source, false, ticket),
         )

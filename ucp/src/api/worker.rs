@@ -127,17 +127,21 @@ impl<M: Mode> Worker<M> {
             self.seen = handle.state().epoch;
             return 0;
         };
-        let state = handle.state();
+        let mut state = handle.state();
         if M::SHARED {
             self.seen = state.epoch;
         }
         let count = state.raw.as_ref().map_or(0, |raw| raw.progress(&mut dispatcher.events));
-        drop(state);
         if count == 0 && dispatcher.events.is_empty() {
             return 0;
         }
+        let slots = &mut state.slots;
+        dispatcher.events.pop_successes(|ticket, value, len| slots.end_plainly(ticket, value, len));
+        drop(state);
         let _turn = M::SHARED.then(|| Turn::take(handle));
-        dispatcher.run(handle);
+        if !dispatcher.events.is_empty() {
+            dispatcher.run(handle);
+        }
         count.max(1)
     }
 
@@ -172,17 +176,13 @@ impl<M: Mode> Worker<M> {
 }
 
 impl<M: Mode> Dispatcher<M> {
+    #[inline(never)]
     fn run(&mut self, handle: &Handle<M>) {
         while let Some(event) = self.events.pop() {
             match event {
                 Event::Done(done) => {
-                    if let raw::Done { ticket, value, len, error: None, staged: None } = done
-                        && handle.state().slots.end_plainly(ticket, value, len)
-                    {
-                        mem::forget(done);
-                    } else {
-                        end(handle, done);
-                    }
+                    let watchers = handle.state().slots.end(done);
+                    watchers.notify();
                 }
                 Event::Am(message) => self.handlers.am(handle, AmMessage::new(handle, message)),
                 Event::Failed(endpoint, error) => {
@@ -195,12 +195,6 @@ impl<M: Mode> Dispatcher<M> {
             }
         }
     }
-}
-
-#[inline(never)]
-fn end<M: Mode>(handle: &Handle<M>, done: raw::Done) {
-    let watchers = handle.state().slots.end(done);
-    watchers.notify();
 }
 
 impl<M: Mode> Handlers<M> {

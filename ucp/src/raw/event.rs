@@ -117,6 +117,19 @@ impl Events {
         self.queue.is_empty()
     }
 
+    /// Takes events for as long as they are successes with nothing staged, and `accept` takes their
+    /// ticket, value and length. That is most of them, and costs far less than [`pop`](Self::pop).
+    #[inline(always)]
+    pub fn pop_successes(&mut self, mut accept: impl FnMut(Ticket, u64, usize) -> bool) {
+        while let Some(&Queued::Done(Done { ticket, value, len, error: None, staged: None })) =
+            self.queue.front()
+            && accept(ticket, value, len)
+        {
+            // It owns nothing.
+            std::mem::forget(self.queue.pop_front());
+        }
+    }
+
     /// Takes the next event.
     #[inline(always)]
     pub fn pop(&mut self) -> Option<Event<'_>> {

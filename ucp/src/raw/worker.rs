@@ -190,7 +190,8 @@ impl Worker {
     /// otherwise nothing has happened, and the caller goes on to [`tag_send`](Self::tag_send).
     #[inline(always)]
     pub fn tag_send_quick(&self, endpoint: EndpointId, tag: u64, data: Span<'_>) -> bool {
-        self.engine.enter().is_ok_and(|mut state| state.tag_send_quick(endpoint, tag, data))
+        let Ok(mut state) = self.engine.enter() else { return false };
+        state.tag_send_quick(endpoint, tag, data)
     }
 
     /// Copies and sends a message now, never holding it for a batch. False if there is no room or
@@ -236,7 +237,8 @@ impl Worker {
     /// Like [`tag_send_quick`](Self::tag_send_quick), before [`am_send`](Self::am_send).
     #[inline]
     pub fn am_send_quick(&self, endpoint: EndpointId, am: AmSend<'_>, data: Span<'_>) -> bool {
-        self.engine.enter().is_ok_and(|mut state| state.am_send_quick(endpoint, am, data))
+        let Ok(mut state) = self.engine.enter() else { return false };
+        state.am_send_quick(endpoint, am, data)
     }
 
     /// Sends an active message.
@@ -295,7 +297,8 @@ impl Worker {
         to: u64,
         data: Span<'_>,
     ) -> bool {
-        self.engine.enter().is_ok_and(|mut state| state.put_quick(endpoint, key, to, data))
+        let Ok(mut state) = self.engine.enter() else { return false };
+        state.put_quick(endpoint, key, to, data)
     }
 
     /// Writes to the peer's address `to`. Completion frees the buffer; a flush proves arrival,
