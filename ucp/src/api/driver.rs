@@ -32,9 +32,9 @@ impl<M: Mode> Worker<M> {
     ///     let peer = handle.connect(&handle.address()?)?;
     ///     peer.tag_send(Tag(1), "hello").await.result?;
     ///     assert_eq!(handle.tag_recv(Tag(1), vec![0; 5]).await.buf, b"hello");
-    ///     Ok(())
-    /// })
-    /// # .map_err(|error: ucp::Error| error)
+    ///     Ok::<(), ucp::Error>(())
+    /// })?;
+    /// # Ok::<(), ucp::Error>(())
     /// ```
     pub async fn run(&mut self) -> Result<Infallible> {
         let watcher = Watcher::start(self.signal())?;

@@ -5,7 +5,7 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
 };
 
-use ucp::{AmId, Status, Tag};
+use ucp::{AmId, Status, Tag, Worker};
 
 use crate::{
     common::on_each_transport,
@@ -62,8 +62,10 @@ fn a_panic_ends_what_would_never_end() {
         drop((data, room));
 
         let mut late = pair.b.tag_recv(Tag(1), vec![0; LONG]);
-        let fresh = pair.b.connect(&pair.a.address().unwrap()).unwrap();
-        pair.wait(fresh.tag_send(Tag(2), "too late")).result.unwrap();
+        // The forced close may have cut the connection to `b`.
+        let mut third = Worker::new(context).unwrap();
+        let to_a = third.connect(&pair.a.address().unwrap()).unwrap();
+        third.wait(to_a.tag_send(Tag(2), "too late")).result.unwrap();
         assert_eq!(pair.wait(pair.a.tag_recv(Tag(2), vec![0; 8])).buf, b"too late");
         late.cancel();
         let late = pair.wait(late);
