@@ -4,6 +4,7 @@ mod config;
 mod devices;
 mod host;
 mod objects;
+mod offers;
 
 use std::{fmt::Display, path::Path};
 
@@ -46,6 +47,10 @@ pub struct Args {
     /// Show an endpoint: its lanes, the protocol for each size, and why other candidates lost
     #[arg(short, group = "what")]
     endpoint: bool,
+    /// Show the offers that meet these needs, direct ones first: msg, read, write, rma, tag, order,
+    /// atomic, large
+    #[arg(long, value_name = "LIST", group = "what")]
+    need: Option<uct::direct::Need>,
 
     /// With -d, show only this transport
     #[arg(short, value_name = "NAME", requires = "devices")]
@@ -149,13 +154,16 @@ fn fill(page: &mut Page, args: &Args) -> Result<()> {
         host::build(page);
     }
     let objects = args.context || args.worker || args.endpoint;
-    if !(args.devices || args.config || args.full || objects) {
+    if !(args.devices || args.config || args.full || objects || args.need.is_some()) {
         return Ok(());
     }
     let settings = Settings::from_env()?;
     ucs::log::configure(&settings);
     if args.devices {
         devices::describe(page, &settings, args.transport.as_deref())?;
+    }
+    if let Some(need) = args.need {
+        offers::describe(page, &settings, need);
     }
     if args.config || args.full {
         let program = std::env::args_os().next().unwrap_or_default();

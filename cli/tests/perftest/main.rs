@@ -4,3 +4,4 @@ mod command;
 mod failures;
 mod output;
 mod transfers;
+mod verbs;
