@@ -207,12 +207,24 @@ impl State {
             Bound::To(conn) if self.links.own.contains(&(conn, link)) => {
                 self.give_up_rail(conn, link, &error)
             }
+            Bound::To(conn) if self.main_lane_will_explain(conn, link) => {}
             Bound::To(conn) => self.end_conn(conn, &self.loss(conn, link, error)),
             Bound::Deaf => {}
             Bound::Not | Bound::Stranger => {
                 self.with_wireup(|wireup, state| wireup.failed(state, link, error))
             }
         }
+    }
+
+    /// A device that refuses an access stops both ends of its lane, and the peer then hangs up.
+    /// That can be seen before the lane has said why. A lane that has failed refuses any frame,
+    /// and one that has not is about to be closed.
+    fn main_lane_will_explain(&mut self, conn: Key, lost: Link) -> bool {
+        let conn = &self.conns[conn];
+        let is_affected = (conn.ops > 0 || conn.rma.has_writes()) && !conn.peer_left;
+        is_affected
+            && conn.main != lost
+            && self.ports.send(conn.main, wire::WIREUP, &(), 0..=0, |_| ()) == Err(Refused::Failed)
     }
 
     /// Stops using a lane without messages. The main lane copies instead.
