@@ -64,7 +64,8 @@ fn a_short_send_and_its_receive_allocate_nothing() {
         assert_eq!(room, b"8 bytes.");
     };
     // Queues grow to their working size first, and one may grow late after a loss.
-    let mut batch = || allocations(|| (0..scaled(500)).for_each(|it| exchange(it % 2 == 0)));
+    let count = scaled(500);
+    let mut batch = || allocations(|| (0..count).for_each(|it| exchange(it % 2 == 0)));
     let counts = [batch(), batch(), batch(), batch()];
     assert!(counts.contains(&0), "allocations in each batch: {counts:?}");
 }
