@@ -4,47 +4,11 @@
 set -u
 cd "$(dirname "$0")/../.." || exit 1
 
-cache=${XDG_CACHE_HOME:-$HOME/.cache}/rucx
+# shellcheck source=contrib/suite.sh
+. contrib/suite.sh
+
 checks=contrib/ibmock/checks
-# The guest sees nothing of /tmp.
-mkdir -p target && scratch=$(mktemp -d "$PWD/target/ibmock.XXXXXX") || exit 1
-trap 'rm -rf "$scratch"' EXIT
-trap 'exit 130' INT TERM
-passed=0 failed=0 skipped=0
-unset "${!IBMOCK_@}" "${!UCX_@}"
 export IBMOCK_CARGO_PROFILE=dev
-
-# check TITLE COMMAND...: passes if the command does, and the mock had nothing to say.
-check() {
-    local title=$1
-    shift
-    if "$@" >"$scratch/log" 2>&1 && ! grep -q '^ibmock: ' "$scratch/log"; then
-        echo "ok      $title"
-        passed=$((passed + 1))
-    else
-        echo "FAILED  $title"
-        tail -n 30 "$scratch/log"
-        failed=$((failed + 1))
-        return 1
-    fi
-}
-
-skip() {
-    echo "skipped $1"
-    skipped=$((skipped + 1))
-}
-
-# need PART PACKAGE...: installs what is missing, or skips the part.
-need() {
-    local part=$1 sudo=()
-    shift
-    [ "$(dpkg-query -W -f '${db:Status-Status}\n' "$@" 2>/dev/null | grep -cx installed)" = $# ] && return
-    [ "$(id -u)" = 0 ] || sudo=(sudo -n)
-    "${sudo[@]}" apt-get update -qq >/dev/null 2>&1
-    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >/dev/null 2>&1 && return
-    skip "$part: cannot install $*"
-    return 1
-}
 
 # prints PATTERN COMMAND...
 prints() {
@@ -193,5 +157,4 @@ if need all libibverbs1 && check "link the mock" contrib/ibmock/link.sh "$scratc
         esac
     done
 fi
-echo "$passed passed, $failed failed, $skipped skipped"
-[ $failed = 0 ]
+finish
