@@ -3,7 +3,7 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 # Runs only the cases of gtest whose names contain this.
 FILTER ?=
 
-.PHONY: all debug test gtest test-loom test-valgrind test-real
+.PHONY: all debug docs test gtest test-loom test-valgrind test-real
 
 all:
 	$(CARGO) build --release
@@ -18,6 +18,9 @@ test: debug
 
 gtest: debug
 	$(TARGET)/debug/gtest $(FILTER)
+
+docs: debug
+	RUCX_WRITE_DOCS=y $(CARGO) test -p rucx --test explain settings_page
 
 test-loom:
 	RUSTFLAGS="--cfg loom" $(CARGO) test -p rucx-uct --lib --target-dir $(TARGET)/loom posix::

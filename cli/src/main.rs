@@ -1,6 +1,8 @@
 //! The `rucx` command. Invoked as `ucx_perftest` or `ucx_info`, it is that one subcommand.
 
+mod doctor;
 mod info;
+mod manual;
 mod opened;
 
 use std::{env, ffi::OsString, io::Write, path::Path, process::ExitCode};
@@ -22,6 +24,12 @@ enum Command {
     Perftest(Box<perftest::Args>),
     /// Show the devices, the settings, and the lanes and protocols of an endpoint
     Info(info::Args),
+    /// Check this host, or the paths to another, and say how to mend what is wrong
+    Doctor(doctor::Args),
+    /// Print a script that makes a shell complete this command
+    Completions(manual::Completions),
+    /// Write the man pages
+    Man(manual::Man),
 }
 
 impl Command {
@@ -30,6 +38,9 @@ impl Command {
         match self {
             Self::Perftest(args) => perftest::run(&args).map(|()| ExitCode::SUCCESS),
             Self::Info(args) => info::run(&args).map(|()| ExitCode::SUCCESS),
+            Self::Doctor(args) => doctor::run(&args),
+            Self::Completions(args) => args.run().map(|()| ExitCode::SUCCESS),
+            Self::Man(args) => args.run().map(|()| ExitCode::SUCCESS),
         }
     }
 }

@@ -7,16 +7,21 @@ use serde_json::{Map, Value, json};
 use super::Page;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-/// The release of UCX whose C API the library has, as `ucp_get_version` reports it.
+/// The release of UCX that `ucp_get_version` reports.
+const LIBRARY_VERSION: &str = "1.22.0";
+/// The release of UCX whose header we have.
 const API_VERSION: &str = "1.13.1";
 
 pub fn version(page: &mut Page) {
     let path = env::current_exe().unwrap_or_default().display().to_string();
-    page.line(format_args!("# Library version: {API_VERSION}\n# Library path: {path}"));
+    page.line(format_args!("# Library version: {LIBRARY_VERSION}\n# Library path: {path}"));
     page.line(format_args!("# API headers version: {API_VERSION}\n# rucx version: {VERSION}"));
     // Build scripts look for these words to learn what a UCX can do.
     page.line("# Configured with: --enable-mt --enable-cma --with-verbs --with-efa --without-cuda");
-    page.member("version", json!({ "rucx": VERSION, "api": API_VERSION, "path": path }));
+    page.member(
+        "version",
+        json!({ "rucx": VERSION, "library": LIBRARY_VERSION, "api": API_VERSION, "path": path }),
+    );
 }
 
 pub fn build(page: &mut Page) {

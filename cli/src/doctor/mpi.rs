@@ -1,0 +1,81 @@
+//! Which UCX an MPI program would load, as the loader sees it in this environment.
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use ucs::{Error, Result, Status};
+
+use super::{Finding, Level, Report};
+
+pub fn check(program: Option<&Path>, report: &mut Report) -> Result<()> {
+    // These tools link their MPI's library, which the launchers do not.
+    let tool = || ["ompi_info", "mpichversion"].iter().find_map(|name| find(name.as_ref()));
+    let (path, subject) = match program {
+        Some(program) => {
+            let path = find(program.as_os_str())
+                .or_else(|| find(Path::new(".").join(program).as_os_str()));
+            let cause = format!("--program {} is no program", program.display());
+            let missing = Error::new(Status::InvalidParam, cause)
+                .with_remedy("give the path of an executable");
+            (path.ok_or(missing)?, program.display().to_string())
+        }
+        None => match tool() {
+            Some(tool) => (tool.clone(), format!("the MPI of {}", tool.display())),
+            None => return Ok(()),
+        },
+    };
+    // Having an MPI installed is no fault of a host.
+    let level = |asked| if program.is_some() { asked } else { Level::Note };
+    report.add(match ucx_of(&path) {
+        Some(library) if is_ours(&library) => {
+            Finding::new(Level::Ok, "mpi", format!("{subject} loads rucx, {}", library.display()))
+        }
+        Some(library) => {
+            let cause = format!("{subject} would load UCX and not rucx: {}", library.display());
+            let program = program.map_or("./app".into(), |_| subject);
+            Finding::new(level(Level::Warning), "mpi", cause)
+                .fix(format!("start it as `mpirun -n 2 rucx run {program}`"))
+        }
+        None => Finding::new(Level::Note, "mpi", format!("{subject} is not linked with UCX")),
+    });
+    Ok(())
+}
+
+/// The `libucp` of a program, or of the component that its Open MPI would open.
+fn ucx_of(program: &Path) -> Option<PathBuf> {
+    let preloaded = env::var("LD_PRELOAD").unwrap_or_default();
+    let preloaded = preloaded.split([':', ' ']).find(|it| it.contains("libucp.so"));
+    let linked = dependency(program, "libucp.so")
+        .or_else(|| dependency(&component(&dependency(program, "libmpi.so")?)?, "libucp.so"))?;
+    Some(preloaded.map_or(linked, PathBuf::from))
+}
+
+/// Where the loader finds the library `name` for `file`.
+fn dependency(file: &Path, name: &str) -> Option<PathBuf> {
+    let listed = Command::new("ldd").arg(file).env_remove("LD_PRELOAD").output().ok()?;
+    let listing = String::from_utf8_lossy(&listed.stdout);
+    let line = listing.lines().find(|line| line.trim_start().starts_with(name))?;
+    Some(line.split_once("=> ")?.1.rsplit_once(" (")?.0.into())
+}
+
+fn is_ours(library: &Path) -> bool {
+    fs::read(library).is_ok_and(|bytes| bytes.windows(10).any(|it| it == b"`rucx info"))
+}
+
+fn find(word: &std::ffi::OsStr) -> Option<PathBuf> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let given = word.as_encoded_bytes().contains(&b'/').then(|| word.into());
+    given
+        .or_else(|| env::split_paths(&path).map(|it| it.join(word)).find(|it| it.is_file()))
+        .filter(|it: &PathBuf| it.is_file())
+}
+
+fn component(mpi: &Path) -> Option<PathBuf> {
+    let mpi = mpi.canonicalize().ok()?;
+    let beside =
+        ["openmpi", "openmpi/lib/openmpi3"].map(|it| mpi.with_file_name(it).join("mca_pml_ucx.so"));
+    beside.into_iter().find(|it| it.exists())
+}

@@ -1,0 +1,22 @@
+//! Settings, `rucx info` and `rucx doctor`, as a user meets them. Each fault is a real one, made
+//! with the mock fabric, a namespace or a limit.
+
+mod doctor;
+mod info;
+mod pair;
+mod shell;
+
+use libtest_mimic::{Arguments, Trial};
+
+fn main() -> std::process::ExitCode {
+    let mut arguments = Arguments::from_args();
+    arguments.test_threads.get_or_insert(2);
+    let groups = [("info", info::CASES), ("doctor", doctor::CASES), ("pair", pair::CASES)];
+    let trials = groups.into_iter().flat_map(|(group, cases)| {
+        cases.iter().map(move |case| {
+            Trial::ignorable_test(format!("{group}::{}", case.name), move || case.run(group))
+        })
+    });
+    let page = Trial::test("the_settings_page_is_current", info::the_settings_page_is_current);
+    libtest_mimic::run(&arguments, trials.chain([page]).collect()).exit_code()
+}

@@ -1,0 +1,137 @@
+#!/bin/bash
+# Usage: contrib/real/install.sh [make] [deb] [cargo] [package] [aarch64] [settings]
+#
+# Installs rucx in each way, and runs it where neither the checkout nor its build tree can be seen. PROFILE=release
+# does that with the optimised build. `settings` gives rucx the settings that real UCX prints.
+# shellcheck disable=SC2016,SC2317 # Scripts for other shells, and functions that `check` calls.
+set -u
+cd "$(dirname "$0")/../.." || exit 1
+# shellcheck source=contrib/suite.sh
+. contrib/suite.sh
+
+profile=${PROFILE:-dev}
+target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
+outside=$(mktemp -d) || exit 1
+trap 'rm -rf "$scratch" "$outside"' EXIT
+export outside
+job='rucx perftest --local --verify -t tag_bw -s 100000 -n 200'
+
+# away SCRIPT: runs it with a network of its own, and with the checkout and the build tree hidden.
+away() {
+    timeout 200 unshare -mn sh -ec 'ip link set lo up; cd "$outside"
+        mount -t tmpfs none "$1"; mount -t tmpfs none "$2"; '"$1" sh "$target" "$PWD"
+}
+
+part_make() {
+    check "make install" make install PREFIX="$outside/prefix" PROFILE="$profile" || return
+    local path='PATH=$outside/prefix/bin:$PATH;'
+    check "the main job runs from it" away "$path $job"
+    check "so do ucx_perftest, ucx_info and the doctor, on the installed mock" away "$path"'
+        export LD_LIBRARY_PATH=$outside/prefix/lib/rucx/ibmock UCX_TLS=srd
+        ucx_perftest -l -t tag_lat -n 100; ucx_info -d | grep "Transport: srd"; rucx doctor --timeout 30'
+    check "man and bash read their files" away '
+        man -M prefix/share/man rucx-doctor | grep -e --listen
+        bash -ec ". prefix/share/bash-completion/completions/rucx; COMP_WORDS=(rucx doc) COMP_CWORD=1
+            _rucx rucx doc rucx; [ \$COMPREPLY = doctor ]"'
+    check "a C program gets the versions that ucx_info -v gives" away "$path"'
+        echo "#include <ucp/api/ucp.h>
+            int main(void) { return !printf(\"%s\", ucp_get_version_string()); }" >version.c
+        export PKG_CONFIG_PATH=$outside/prefix/lib/pkgconfig
+        cc -o version version.c $(pkg-config --cflags --libs ucx) -Wl,-rpath,$outside/prefix/lib
+        ucx_info -v | grep -x "# Library version: $(./version)"
+        ucx_info -v | grep -x "# API headers version: $(pkg-config --modversion ucx)"
+        rucx doctor --timeout 30 --program ./version | grep "^ok .*loads rucx"'
+    check "make uninstall leaves no file" sh -c \
+        'make uninstall PREFIX="$outside/prefix" && ! find "$outside/prefix" ! -type d | grep .'
+}
+
+part_deb() {
+    need deb libucx0 ucx-utils || return
+    check "make deb" make deb DEB="$outside/rucx.deb" PROFILE="$profile" || return
+    # dpkg works on an overlay, so the host stays as it is.
+    local overlay='mkdir -p layers; mount -t tmpfs none layers
+        for dir in /usr /var; do
+            mkdir -p layers$dir/upper layers$dir/work
+            mount -t overlay none -o lowerdir=$dir,upperdir=layers$dir/upper,workdir=layers$dir/work $dir
+        done; PATH=/usr/bin:/usr/sbin;'
+    away "$overlay" 2>/dev/null || { skip "deb: cannot mount an overlay"; return; }
+    check "it installs beside the system's UCX, runs the main job, and is removed" away "$overlay
+        dpkg --no-triggers -i rucx.deb; $job"'
+        ucx_info -v | grep "Library path" | grep -v rucx
+        rucx doctor --timeout 30 --program ucx_perftest | grep "would load UCX and not rucx"
+        rucx run rucx doctor --timeout 30 --program ucx_perftest | grep "loads rucx, /usr/lib/rucx/"
+        man rucx-info >/dev/null
+        dpkg --no-triggers -r rucx; test ! -e /usr/lib/rucx; ucx_info -v'
+}
+
+# A repository of the files as they are now. The same files give the same commit, which Cargo has cached.
+snapshot() {
+    local git=(git --git-dir "$target/snapshot.git" -c user.name=test -c user.email=test@example.org)
+    rm -rf "$target/snapshot.git" && "${git[@]}" init -q --bare && "${git[@]}" --work-tree . add . &&
+        GIT_AUTHOR_DATE='@0 +0000' GIT_COMMITTER_DATE='@0 +0000' "${git[@]}" --work-tree . commit -qm snapshot
+}
+
+new_crate() (
+    cd "$outside" && cargo new -q --vcs none first && cd first &&
+        cargo add -q rucx-ucp --git "file://$target/snapshot.git" &&
+        awk '/^```/ && inside { exit } inside; /^```rust/ { inside = 1 }' "$1" | grep '' >src/main.rs &&
+        cargo build -q --target-dir "$target/user" && cp "$target/user/debug/first" .
+)
+
+part_cargo() {
+    check "a snapshot of the checkout" snapshot || return
+    check "cargo install --git" cargo install -q --locked --git "file://$target/snapshot.git" rucx \
+        --root "$outside/cargo" --profile "$profile" --target-dir "$target" &&
+        check "the main job runs from it" away "cargo/bin/$job"
+    check "a new crate builds the README's example" new_crate "$PWD/README.md" &&
+        check "the example runs" away first/first
+}
+
+part_package() {
+    local crates=(-p rucx-ucs -p rucx-uct -p rucx-wireup -p rucx-ucp -p rucx-perftest -p rucx)
+    check "cargo package" cargo package -q --allow-dirty --target-dir "$target/user" "${crates[@]}"
+}
+
+part_aarch64() {
+    local triple=aarch64-unknown-linux-gnu toolchain=$cache/rust-aarch64
+    if ! [ -d "$(rustc --print target-libdir --target $triple)" ]; then
+        # A library serves only the compiler of its own release, so take both.
+        [ -d "$toolchain/lib/rustlib/$triple" ] || micromamba create -qy -p "$toolchain" -c conda-forge --no-deps \
+            {rust,"rust-std-$(uname -m)-unknown-linux-gnu",rust-std-$triple}=1.94.0 >/dev/null 2>&1
+        "$toolchain/bin/rustc" -V >/dev/null 2>&1 ||
+            { skip "aarch64: neither rustup nor conda-forge has given its standard library"; return; }
+        local -x RUSTC=$toolchain/bin/rustc
+    fi
+    check "aarch64 type-checks" cargo check -q --workspace --ignore-rust-version --target $triple \
+        --target-dir "$target/aarch64"
+}
+
+# Whether rucx reads in silence all that this ucx_info prints.
+reads_settings_of() {
+    mkdir -p "$outside/conf" && "$1" -f >"$outside/conf/ucx.conf" &&
+        UCX_CONFIG_DIR=$outside/conf "$target/debug/rucx" info -c 2>&1 >"$outside/read" | { ! grep .; } &&
+        grep '^UCX_RC_RETRY_COUNT=7 .*conf/ucx.conf:' "$outside/read"
+}
+
+part_settings() {
+    check "cargo build" cargo build -q -p rucx || return
+    need settings ucx-utils && check "every setting of Debian's UCX" reads_settings_of /usr/bin/ucx_info
+    if [ -x "$cache/ucx/bin/ucx_info" ] || micromamba create -qy -p "$cache/ucx" -c conda-forge ucx=1.22 >/dev/null 2>&1; then
+        check "every setting of UCX 1.22" reads_settings_of "$cache/ucx/bin/ucx_info"
+    else
+        skip "settings: cannot install UCX 1.22"
+    fi
+}
+
+[ $# -gt 0 ] || set -- make deb cargo package aarch64 settings
+for part; do
+    case $part in
+    make | deb | cargo)
+        unshare -mn true 2>/dev/null || { skip "$part: hiding the build tree needs root"; continue; }
+        need "$part" iproute2 man-db pkgconf && "part_$part"
+        ;;
+    package | aarch64 | settings) "part_$part" ;;
+    *) echo "$0: there is no part $part" >&2 && exit 2 ;;
+    esac
+done
+finish
