@@ -84,7 +84,9 @@ impl Link {
             }
             match serde_json::from_slice(&line) {
                 Ok((_, Message::Failed(cause))) => {
-                    return Error::new(Status::Io, one_line(cause)).context(&self.peer);
+                    // Indenting keeps the peer's words from passing for lines of ours.
+                    let lines: Vec<_> = cause.lines().map(|it| one_line(it.trim_start())).collect();
+                    return Error::new(Status::Io, lines.join("\n  ")).context(&self.peer);
                 }
                 Ok(mail) if self.waiting.fetch_add(1, Relaxed) < MAX_MAIL => {
                     self.mailbox().mail.push_back(mail);

@@ -1,6 +1,9 @@
 //! Timing a test. Between laps, an iteration costs one decrement.
 
-use std::time::{Duration, Instant};
+use std::{
+    ops::Range,
+    time::{Duration, Instant},
+};
 
 use hdrhistogram::Histogram;
 use serde::Serialize;
@@ -132,6 +135,20 @@ impl<'a> Meter<'a> {
     pub fn tick(&mut self) -> Result<()> {
         self.left -= 1;
         if self.left == 0 { self.end_lap() } else { Ok(()) }
+    }
+
+    /// Runs and counts each iteration of `range`. Each caller's loop is a function of its own.
+    #[inline(never)]
+    pub fn repeat(
+        &mut self,
+        range: Range<u64>,
+        mut step: impl FnMut(u64) -> Result<()>,
+    ) -> Result<()> {
+        for n in range {
+            step(n)?;
+            self.tick()?;
+        }
+        Ok(())
     }
 
     #[inline(never)]

@@ -78,7 +78,9 @@ fn another_program_at_either_end_is_an_error() {
 #[test]
 fn the_servers_failure_reaches_the_client() {
     let (server, port) = serve("-d nowhere");
-    start(&format!("127.0.0.1 -p {port} -t am_lat -x tcp")).wait().fails(1, "is not -d nowhere");
+    start(&format!("127.0.0.1 -p {port} -t am_lat -x tcp"))
+        .wait()
+        .fails(1, "\n  tcp/lo: it is not -d nowhere");
     server.wait().fails(1, "is not -d nowhere");
 }
 

@@ -59,6 +59,11 @@ pub trait Side {
     /// the same slot of the other end's exposed buffer, or for a get the other way. An atomic
     /// takes the first exposed word from `n` to `n + 1`, and fetches into the local `slot`.
     fn send(&mut self, slot: usize, n: u64) -> Result<()>;
+    /// Sends each of `range` from slot 0. A layer overrides this to choose its operation once,
+    /// outside the loop.
+    fn flood(&mut self, range: Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
+        meter.repeat(range, |n| self.send(0, n))
+    }
     /// Asks for the next message in `slot` of the exposed buffer, once the window has room.
     fn recv(&mut self, slot: usize) -> Result<()>;
     /// Waits until everything posted has completed here.

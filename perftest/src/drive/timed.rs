@@ -67,17 +67,16 @@ impl<S: Side> Driver<'_, S> {
         let Self { side, meter, job, .. } = self;
         let is_message = job.params.test.op.is_message();
         if job.end == End::Server {
-            range.into_iter().try_for_each(|_| side.recv(0))?;
+            for _ in range {
+                side.recv(0)?;
+            }
             side.await_recvs()?;
             return side.ack();
         }
         let receives = is_message && job.end == End::Both;
-        for n in range {
-            side.send(0, n)?;
-            if receives {
-                side.recv(0)?;
-            }
-            meter.tick()?;
+        match receives {
+            true => meter.repeat(range, |n| side.send(0, n).and_then(|()| side.recv(0)))?,
+            false => side.flood(range, meter)?,
         }
         side.await_sends()?;
         match is_message {

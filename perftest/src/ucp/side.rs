@@ -1,5 +1,7 @@
 //! Posting a test's operation on a UCP endpoint.
 
+use std::ops::Range;
+
 use ucp::{
     Atomic, Endpoint, Fits, Iov, Mode, RecvBuf, RemoteRegion, Request, SendBuf, Tag, TagInfo,
     TagMatch, Word, Worker,
@@ -17,7 +19,7 @@ use crate::{
     catalog::Op,
     cpu::Pace,
     drive::{Job, Side},
-    meter::{Lane, Route},
+    meter::{Lane, Meter, Route},
 };
 
 const DATA: Tag = Tag(1);
@@ -90,10 +92,53 @@ where
         self.until(|_| request.try_take().map_or(Ok(false), |done| done.result.map(|_| true)))
     }
 
+    /// Waits until fewer than `limit` sends are in flight.
+    #[inline(never)]
+    fn shrink_sends(&mut self, limit: usize) -> Result<()> {
+        while !self.sends.shrink_below(limit)? {
+            self.turn()?;
+        }
+        Ok(())
+    }
+
     #[inline(always)]
-    fn transfer<B: SendBuf + RecvBuf + Fits<M>>(&self, slot: usize, buf: B) -> Request<(), B, M> {
-        let offset = || self.buffers.exposed.offset(slot) as u64;
-        match self.op {
+    fn shrink_recvs(&mut self, limit: usize) -> Result<()> {
+        while !self.recvs.shrink_below(limit)? {
+            self.turn()?;
+        }
+        Ok(())
+    }
+
+    /// Sends `piece`, which is all of `slot`. With a constant `op`, only its own code is left.
+    #[inline(always)]
+    fn post(&mut self, op: Op, piece: Piece, slot: usize, n: u64) -> Result<()> {
+        if self.sends.len() >= self.window {
+            self.shrink_sends(self.window)?;
+        }
+        match op.is_atomic() {
+            true if piece.0.len() == 4 => self.atomic(op, slot, n, |word| word as u32),
+            true => self.atomic(op, slot, n, |word| word),
+            false => self.sends.add(self.transfer(op, slot, piece)),
+        }
+    }
+
+    #[inline(never)]
+    fn send_other(&mut self, slot: usize, n: u64) -> Result<()> {
+        let local = &self.buffers.local;
+        if !self.job.params.iov[0] {
+            return self.post(self.op, Piece::whole(local, slot), slot, n);
+        }
+        self.shrink_sends(self.window)?;
+        self.sends.add_other(self.transfer(self.op, slot, Piece::list(local, slot)), drop)
+    }
+
+    #[inline(always)]
+    fn transfer<B>(&self, op: Op, slot: usize, buf: B) -> Request<(), B, M>
+    where
+        B: SendBuf + RecvBuf + Fits<M>,
+    {
+        let offset = || if slot == 0 { 0 } else { self.buffers.exposed.offset(slot) as u64 };
+        match op {
             Op::Tag => self.endpoint.tag_send(DATA, buf),
             Op::TagSync => self.endpoint.tag_send_sync(DATA, buf),
             Op::Am => self.endpoint.am_send(AM, &self.inbox.header, buf),
@@ -103,23 +148,15 @@ where
         }
     }
 
-    /// Every send but the commonest, which is thus left with a short loop.
-    #[inline(never)]
-    fn send_other(&mut self, slot: usize, n: u64) -> Result<()> {
-        let (params, local) = (self.job.params, &self.buffers.local);
-        match self.op.is_atomic() {
-            true if params.size == 4 => self.atomic(slot, n, |word| word as u32),
-            true => self.atomic(slot, n, |word| word),
-            false if params.iov[0] => {
-                self.sends.add_other(self.transfer(slot, Piece::list(local, slot)), drop)
-            }
-            false => self.sends.add(self.transfer(slot, Piece::whole(local, slot))),
-        }
-    }
-
     #[inline(always)]
-    fn atomic<W: Word + 'a>(&mut self, slot: usize, n: u64, word: fn(u64) -> W) -> Result<()> {
-        let atomic = match self.op {
+    fn atomic<W: Word + 'a>(
+        &mut self,
+        op: Op,
+        slot: usize,
+        n: u64,
+        word: fn(u64) -> W,
+    ) -> Result<()> {
+        let atomic = match op {
             Op::Add => {
                 return self.sends.add_other(self.remote.update(0, Atomic::Add(word(1))), drop);
             }
@@ -138,7 +175,7 @@ where
         if params.flags.stream_mode == Some(StreamMode::RecvData) {
             return self.take_from_stream(slot);
         }
-        self.until(|side| side.recvs.shrink_below(side.window))?;
+        self.shrink_recvs(self.window)?;
         if params.flags.unexpected {
             self.until(|side| Ok(side.worker.tag_probe(side.want).is_some()))?;
         }
@@ -185,19 +222,32 @@ where
 {
     #[inline(always)]
     fn send(&mut self, slot: usize, n: u64) -> Result<()> {
-        self.until(|side| side.sends.shrink_below(side.window))?;
-        if self.plain && self.op == Op::Tag {
-            self.sends.add(self.endpoint.tag_send(DATA, Piece::whole(&self.buffers.local, slot)))
-        } else {
-            self.send_other(slot, n)
+        match self.op {
+            Op::Tag if self.plain => {
+                self.post(Op::Tag, Piece::whole(&self.buffers.local, slot), slot, n)
+            }
+            _ => self.send_other(slot, n),
         }
+    }
+
+    fn flood(&mut self, range: Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
+        let piece = Piece::whole(&self.buffers.local, 0);
+        macro_rules! one_loop_each {
+            ($($op:ident)*) => {
+                match self.op {
+                    _ if self.job.params.iov[0] => meter.repeat(range, |n| self.send_other(0, n)),
+                    $(Op::$op => meter.repeat(range, move |n| self.post(Op::$op, piece, 0, n)),)*
+                }
+            };
+        }
+        one_loop_each!(Am Tag TagSync Stream Put Get Add FetchAdd Swap CompareSwap)
     }
 
     #[inline(always)]
     fn recv(&mut self, slot: usize) -> Result<()> {
         match self.op {
             Op::Tag | Op::TagSync if self.plain => {
-                self.until(|side| side.recvs.shrink_below(side.window))?;
+                self.shrink_recvs(self.window)?;
                 let room = Piece::whole(&self.buffers.exposed, slot);
                 self.recvs.add(self.worker.tag_recv(self.want, room))
             }
@@ -211,7 +261,7 @@ where
     }
 
     fn await_sends(&mut self) -> Result<()> {
-        self.until(|side| side.sends.shrink_below(1))
+        self.shrink_sends(1)
     }
 
     #[inline(always)]
@@ -220,7 +270,7 @@ where
             Op::Am => {
                 self.until(|side| Ok(side.inbox.arrived() >= side.expected && side.inbox.settle()?))
             }
-            _ => self.until(|side| side.recvs.shrink_below(1)),
+            _ => self.shrink_recvs(1),
         }
     }
 

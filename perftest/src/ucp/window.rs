@@ -22,12 +22,15 @@ impl<'a, T, M: Mode> Window<'a, T, M> {
         Self(VecDeque::new())
     }
 
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
     /// Keeps `request`, unless it has ended already.
     #[inline(always)]
     pub fn add(&mut self, mut request: Request<T, Piece, M>) -> Result<()> {
-        if request.is_done()
-            && let Some(done) = request.try_take()
-        {
+        if let Some(done) = request.try_take() {
             return done.result.map(drop);
         }
         self.0.push_back(Flight::Common(request));

@@ -2,6 +2,7 @@
 
 use std::{
     cell::{Cell, OnceCell},
+    ops::Range,
     os::fd::AsFd,
     rc::Rc,
     sync::Arc,
@@ -21,7 +22,7 @@ use crate::{
     catalog::{Op, Shape},
     cpu::Pace,
     drive::{Job, Side},
-    meter::{Lane, Route},
+    meter::{Lane, Meter, Route},
     params::{Layout, MAX_UCT_HEADER},
 };
 
@@ -53,6 +54,7 @@ pub struct Uct<'a> {
     ep: EpId,
     op: Op,
     layout: Layout,
+    window: usize,
     local_key: LocalKey,
     base: u64,
     key: Rkey,
@@ -92,6 +94,7 @@ impl<'a> Uct<'a> {
             ep: EpId(0),
             op: params.test.op,
             layout: choice.layout,
+            window: params.window,
             local_key,
             base: 0,
             key: Rkey::default(),
@@ -144,45 +147,73 @@ impl<'a> Uct<'a> {
     }
 
     #[inline(always)]
-    fn try_send(&mut self, slot: usize, n: u64) -> Result<Result<Posted, Refused>> {
-        let Self { ep, op, layout, local_key, buffers: Buffers { local, .. }, .. } = *self;
-        let offset = if op.is_atomic() { 0 } else { local.offset(slot) as u64 };
+    fn try_send(
+        &mut self,
+        (op, layout): (Op, Layout),
+        slot: usize,
+        n: u64,
+    ) -> Result<Result<Posted, Refused>> {
+        let Self { ep, local_key, buffers: Buffers { local, .. }, .. } = *self;
+        let offset = if op.is_atomic() || slot == 0 { 0 } else { local.offset(slot) as u64 };
         let remote = Remote { address: self.base.wrapping_add(offset), key: &self.key };
         let (data, done) = (local.span(slot), |()| Posted::Done(0));
-        self.worker.with(self.iface, |iface| match (op, layout) {
-            (Op::Am, Layout::Short) => {
-                let (header, payload) = data.read().ok_or(Refused::Invalid)?;
-                iface.am_short(ep, DATA, u64::from_le(header), payload).map(done)
-            }
-            (Op::Am, Layout::Bcopy) => copy(iface, ep, DATA, data).map(done),
-            (Op::Am, Layout::Zcopy) => {
-                let mut header = [0; MAX_UCT_HEADER];
-                let header = &mut header[..self.job.params.flags.header.unwrap_or(8)];
-                let payload = data.skip(SpanMut::from(&mut *header).copy_from(data));
-                iface.am_zcopy(ep, DATA, header, payload, local_key, PLAIN)
-            }
-            (Op::Put, Layout::Short) => iface.put_short(ep, data, remote).map(done),
-            (Op::Put, Layout::Bcopy) => iface.put_bcopy(ep, data, remote).map(done),
-            (Op::Put, Layout::Zcopy) => iface.put_zcopy(ep, data, local_key, remote, PLAIN),
-            (Op::Get, Layout::Zcopy) => {
-                iface.get_zcopy(ep, local.span_mut(slot), local_key, remote, PLAIN)
-            }
-            (Op::Get, _) => iface.get_bcopy(ep, local.span_mut(slot), remote, PLAIN),
-            _ => {
-                let width = if data.len() == 4 { Width::U32 } else { Width::U64 };
-                let atomic = match op {
-                    Op::Swap => Atomic::new(AtomicOp::Swap, width, n + 1),
-                    Op::CompareSwap => Atomic::compare_swap(width, n, n + 1),
-                    _ => Atomic::new(AtomicOp::Add, width, 1),
-                };
-                let token = (op != Op::Add).then_some(Token(slot as u64));
-                let posted = iface.atomic(ep, atomic, remote, token)?;
-                if let (Posted::Done(word), Some(_)) = (posted, token) {
-                    local.set_word(slot, word);
+        self.worker.with(
+            self.iface,
+            #[inline(always)]
+            |iface| match (op, layout) {
+                (Op::Am, Layout::Short) => {
+                    let (header, payload) = data.read().ok_or(Refused::Invalid)?;
+                    iface.am_short(ep, DATA, u64::from_le(header), payload).map(done)
                 }
-                Ok(posted)
-            }
-        })
+                (Op::Am, Layout::Bcopy) => copy(iface, ep, DATA, data).map(done),
+                (Op::Am, Layout::Zcopy) => {
+                    let mut header = [0; MAX_UCT_HEADER];
+                    let header = &mut header[..self.job.params.flags.header.unwrap_or(8)];
+                    let payload = data.skip(SpanMut::from(&mut *header).copy_from(data));
+                    iface.am_zcopy(ep, DATA, header, payload, local_key, PLAIN)
+                }
+                (Op::Put, Layout::Short) => iface.put_short(ep, data, remote).map(done),
+                (Op::Put, Layout::Bcopy) => iface.put_bcopy(ep, data, remote).map(done),
+                (Op::Put, Layout::Zcopy) => iface.put_zcopy(ep, data, local_key, remote, PLAIN),
+                (Op::Get, Layout::Zcopy) => {
+                    iface.get_zcopy(ep, local.span_mut(slot), local_key, remote, PLAIN)
+                }
+                (Op::Get, _) => iface.get_bcopy(ep, local.span_mut(slot), remote, PLAIN),
+                _ => {
+                    let width = if data.len() == 4 { Width::U32 } else { Width::U64 };
+                    let atomic = match op {
+                        Op::Swap => Atomic::new(AtomicOp::Swap, width, n + 1),
+                        Op::CompareSwap => Atomic::compare_swap(width, n, n + 1),
+                        _ => Atomic::new(AtomicOp::Add, width, 1),
+                    };
+                    let token = (op != Op::Add).then_some(Token(slot as u64));
+                    let posted = iface.atomic(ep, atomic, remote, token)?;
+                    if let (Posted::Done(word), Some(_)) = (posted, token) {
+                        local.set_word(slot, word);
+                    }
+                    Ok(posted)
+                }
+            },
+        )
+    }
+
+    /// With a constant `how`, only that operation's code is left.
+    #[inline(always)]
+    fn post(&mut self, how: (Op, Layout), slot: usize, n: u64) -> Result<()> {
+        while self.seen.in_flight.get() >= self.window
+            || how.0 == Op::Am && self.sent.wrapping_sub(self.seen.credited.get()) >= self.credits
+        {
+            self.turn()?;
+        }
+        let done = self.insist(
+            #[inline(always)]
+            |side| side.try_send(how, slot, n),
+        )?;
+        self.sent += 1;
+        if !done || self.sent.is_multiple_of(SENDS_PER_PROGRESS) {
+            self.progress()?;
+        }
+        Ok(())
     }
 
     /// Tries `post` until it is accepted. True if it has completed too.
@@ -282,16 +313,24 @@ fn install_handlers(
 impl Side for Uct<'_> {
     #[inline(always)]
     fn send(&mut self, slot: usize, n: u64) -> Result<()> {
-        self.until(|side| {
-            side.seen.in_flight.get() < side.job.params.window
-                && side.sent.wrapping_sub(side.seen.credited.get()) < side.credits
-        })?;
-        let done = self.insist(|side| side.try_send(slot, n))?;
-        self.sent += 1;
-        if !done || self.sent.is_multiple_of(SENDS_PER_PROGRESS) {
-            self.progress()?;
+        match (self.op, self.layout) {
+            (Op::Am, Layout::Short) => self.post((Op::Am, Layout::Short), slot, n),
+            how => self.post(how, slot, n),
         }
-        Ok(())
+    }
+
+    fn flood(&mut self, range: Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
+        macro_rules! one_loop_each {
+            ($($op:ident $layout:ident),*) => {
+                match (self.op, self.layout) {
+                    $((Op::$op, Layout::$layout) => {
+                        meter.repeat(range, move |n| self.post((Op::$op, Layout::$layout), 0, n))
+                    })*
+                    how => meter.repeat(range, move |n| self.post(how, 0, n)),
+                }
+            };
+        }
+        one_loop_each!(Am Short, Put Short, Get Bcopy, Add Short, FetchAdd Short, Swap Short, CompareSwap Short)
     }
 
     #[inline(always)]
@@ -336,7 +375,6 @@ impl Side for Uct<'_> {
         self.seen.failure.get().map_or(Ok(count > 0), |error| Err(error.clone()))
     }
 
-    #[inline(always)]
     fn turn(&mut self) -> Result<()> {
         let found = self.progress()?;
         if !found && self.job.params.sleep {
