@@ -40,7 +40,7 @@ pub enum Contestant {
     Before,
     /// With these settings.
     Ucx(&'static str),
-    /// With this provider.
+    /// With these flags.
     Libfabric(&'static str),
     Limit(Limit),
 }
@@ -67,8 +67,9 @@ impl Contestant {
             }
             // fi_pingpong is libfabric's only packaged benchmark.
             (Party::Libfabric, _) if case.test != "tag_lat" || case.sleep => vec![],
-            (Party::Libfabric, Medium::Shm) => vec![Self::Libfabric("shm")],
-            (Party::Libfabric, Medium::Tcp) => vec![Self::Libfabric("tcp")],
+            (Party::Libfabric, Medium::Shm) => vec![Self::Libfabric("-p shm -e rdm -m tagged")],
+            // A tagged TCP endpoint would connect while the clock runs.
+            (Party::Libfabric, Medium::Tcp) => vec![Self::Libfabric("-p tcp -e msg")],
             (Party::Limit, _) => Limit::all(case).into_iter().map(Self::Limit).collect(),
         }
     }
@@ -144,10 +145,11 @@ fn perftest(stage: &Stage, program: &Path, settings: &str, case: &Case, count: u
 }
 
 fn libfabric(stage: &Stage, provider: &str, case: &Case, count: u64) -> Result<f64> {
-    let (port, size) = (free_port()?, case.size);
+    // It has no warm-up, so it gets longer to make up for a cold start.
+    let (port, size, count) = (free_port()?, case.size, 3 * count);
     let end = |serves| {
         let flag = if serves { "-B" } else { "-P" };
-        let flags = format!("-p {provider} -e rdm -m tagged -S {size} -I {count} {flag} {port}");
+        let flags = format!("{provider} -S {size} -I {count} {flag} {port}");
         let mut command = command(Path::new("fi_pingpong"), "FI_TCP_IFACE=lo");
         command.args(flags.split(' '));
         command
