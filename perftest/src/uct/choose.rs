@@ -34,7 +34,7 @@ pub fn agree(job: &Job<'_>) -> Result<Choice> {
 }
 
 fn choose(job: &Job<'_>, transport: Option<&str>) -> Result<Choice> {
-    let mut components = uct::components();
+    let components = uct::components();
     if let Some(name) = transport
         && !components.iter().any(|it| it.name().eq_ignore_ascii_case(name))
     {
@@ -47,19 +47,19 @@ fn choose(job: &Job<'_>, transport: Option<&str>) -> Result<Choice> {
         _ if job.near => Medium::Memory,
         _ => Medium::Rdma,
     };
-    components.retain(|it| match transport {
-        Some(name) => it.name().eq_ignore_ascii_case(name),
-        None => it.medium() >= nearest,
-    });
-
     let (flags, mut settings) = (&job.params.flags, job.settings.clone());
-    let overridden = [
-        ("TLS", flags.transport.is_some()),
-        ("NET_DEVICES", flags.device.is_some()),
-        ("SHM_DEVICES", flags.device.is_some()),
-    ];
-    overridden.iter().filter(|it| it.1).try_for_each(|(name, _)| settings.set(name, "all"))?;
+    if let Some(name) = &flags.transport {
+        settings.set("TLS", &name.to_lowercase())?;
+    }
+    if flags.device.is_some() {
+        settings.set("NET_DEVICES", "all")?;
+        settings.set("SHM_DEVICES", "all")?;
+    }
     let mut found = uct::survey(&components, &settings)?;
+    found.retain(|it| match transport {
+        Some(name) => it.component.name().eq_ignore_ascii_case(name),
+        None => it.component.medium() >= nearest,
+    });
     // Loopback comes first for a peer on this host, and otherwise last.
     found.sort_by_key(|it| (it.component.medium(), (it.device == "lo") != job.near));
     let mut reasons = Vec::new();
