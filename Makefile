@@ -15,6 +15,7 @@ test: debug
 	$(CARGO) test --workspace
 	$(TARGET)/debug/gtest --quiet
 	timeout 300 $(TARGET)/debug/sim
+	$(MAKE) test-capi
 
 gtest: debug
 	$(TARGET)/debug/gtest $(FILTER)
@@ -32,3 +33,4 @@ test-real:
 	contrib/run-real.sh $(sort $(wildcard contrib/real/*.sh))
 
 include bench.mk
+include install.mk

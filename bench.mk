@@ -3,11 +3,15 @@
 BENCH ?=
 UCX_DIR ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rucx/ucx
 
-.PHONY: bench bench-ucx
+.PHONY: bench bench-ucx bench-mpi
 
 bench: bench-ucx
 	$(CARGO) build --release -p rucx -p rucx-bench
 	PATH="$(UCX_DIR)/bin:$$PATH" $(TARGET)/release/rucx-bench --plots $(TARGET)/bench $(BENCH)
+	$(if $(BENCH),,$(MAKE) bench-mpi)
+
+bench-mpi:
+	contrib/mpi/bench.sh
 
 bench-ucx:
 	@test -x "$(UCX_DIR)/bin/ucx_perftest" \

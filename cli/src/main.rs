@@ -4,6 +4,7 @@ mod doctor;
 mod info;
 mod manual;
 mod opened;
+mod run;
 
 use std::{env, ffi::OsString, io::Write, path::Path, process::ExitCode};
 
@@ -24,6 +25,8 @@ enum Command {
     Perftest(Box<perftest::Args>),
     /// Show the devices, the settings, and the lanes and protocols of an endpoint
     Info(info::Args),
+    /// Run an MPI or UCX program on rucx
+    Run(run::Args),
     /// Check this host, or the paths to another, and say how to mend what is wrong
     Doctor(doctor::Args),
     /// Print a script that makes a shell complete this command
@@ -38,6 +41,7 @@ impl Command {
         match self {
             Self::Perftest(args) => perftest::run(&args).map(|()| ExitCode::SUCCESS),
             Self::Info(args) => info::run(&args).map(|()| ExitCode::SUCCESS),
+            Self::Run(args) => run::run(&args),
             Self::Doctor(args) => doctor::run(&args),
             Self::Completions(args) => args.run().map(|()| ExitCode::SUCCESS),
             Self::Man(args) => args.run().map(|()| ExitCode::SUCCESS),

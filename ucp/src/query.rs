@@ -126,3 +126,10 @@ pub struct Counters {
     /// Their bytes.
     pub bytes_received: u64,
 }
+
+impl fmt::Display for Counters {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "sent {} messages ({} bytes), ", self.messages_sent, self.bytes_sent)?;
+        write!(f, "received {} ({} bytes)", self.messages_received, self.bytes_received)
+    }
+}

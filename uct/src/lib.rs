@@ -32,7 +32,7 @@ use std::sync::Arc;
 pub use attr::{Attachment, Caps, Cost, IfaceAttr, Limits, Medium};
 pub use iface::{EpId, Event, Flow, Identity, Iface, Peer, Sink, Token};
 pub use md::{Component, Device, Md, MdAttr};
-pub use memory::{Access, LocalKey, Memory, Rkey, Window};
+pub use memory::{Access, LocalKey, Memory, Placement, Rkey, Window};
 pub use op::{Atomic, AtomicOp, Posted, Refused, Remote, Width};
 pub use survey::{Found, Usage, auxiliary_advice, misgivings, survey};
 pub use ucs::engine::Armed;

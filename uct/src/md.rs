@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ucs::{Error, Result, Settings, Status};
 
-use crate::{Access, Identity, Iface, Medium, Memory, Rkey};
+use crate::{Access, Identity, Iface, Medium, Memory, Placement, Rkey};
 
 /// A transport.
 pub trait Component: Send + Sync {
@@ -82,8 +82,8 @@ pub trait Md: Send + Sync {
     }
 
     /// Allocates `len` zeroed bytes, with `len` above 0, that peers can map. With `at` they lie at
-    /// exactly that page, which must be free.
-    fn allocate(&self, len: usize, at: Option<usize>, access: Access) -> Result<Memory> {
+    /// exactly that place.
+    fn allocate(&self, len: usize, at: Option<Placement>, access: Access) -> Result<Memory> {
         let _ = (len, at, access);
         Err(Error::new(Status::Unsupported, "this transport allocates no memory"))
     }

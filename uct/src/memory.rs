@@ -3,6 +3,7 @@
 
 use std::{any::Any, fmt, sync::Arc};
 
+use nix::sys::mman::MapFlags;
 use smallvec::SmallVec;
 use ucs::{Span, SpanMut};
 
@@ -26,6 +27,40 @@ bitflags::bitflags! {
 /// Names a registration to the device that made it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct LocalKey(pub u64);
+
+/// The page at which an allocation must start.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Placement {
+    address: usize,
+    replaces: bool,
+}
+
+impl Placement {
+    /// The allocation fails if anything is mapped in its way.
+    pub fn free(address: usize) -> Self {
+        Self { address, replaces: false }
+    }
+
+    /// The allocation replaces what is mapped in its way, with no moment at which another thread
+    /// could take the place.
+    ///
+    /// # Safety
+    /// Nothing may use the pages that the allocation will cover.
+    pub unsafe fn over(address: usize) -> Self {
+        Self { address, replaces: true }
+    }
+
+    /// The first byte.
+    pub fn address(self) -> usize {
+        self.address
+    }
+
+    /// The flag that tells `mmap` this.
+    pub fn flag(self) -> std::ffi::c_int {
+        let flag = if self.replaces { MapFlags::MAP_FIXED } else { MapFlags::MAP_FIXED_NOREPLACE };
+        flag.bits()
+    }
+}
 
 /// A registration or an allocation. Dropping it releases it.
 pub struct Memory {

@@ -29,7 +29,7 @@ impl Buffer {
     }
 
     pub fn allocated(md: &dyn Md, len: usize, at: Option<usize>, access: Access) -> Self {
-        let memory = md.allocate(len, at, access).unwrap();
+        let memory = md.allocate(len, at.map(uct::Placement::free), access).unwrap();
         Self { address: memory.address(), len, memory: Some(memory), allocated: true }
     }
 

@@ -278,7 +278,8 @@ fn allocated_memory_is_zeroed_shared_and_placed() {
         let free = md.allocate(len, None, Access::all()).unwrap().address().addr();
         let buffer = Buffer::allocated(md, len, Some(free), Access::all());
         assert_eq!((buffer.address(), buffer.memory().size()), (free as u64, len));
-        assert!(md.allocate(len, Some(free), Access::all()).is_err(), "a mapping was replaced");
+        let taken = Some(uct::Placement::free(free));
+        assert!(md.allocate(len, taken, Access::all()).is_err(), "a mapping was replaced");
         assert_same(&buffer.read(0..len), &vec![0; len], "new memory");
         let window = net[a].md.unpack(buffer.memory().key()).unwrap().window.unwrap();
         window.target(buffer.address(), len).unwrap().copy_from(pattern(1, len)[..].into());

@@ -238,6 +238,7 @@ impl State {
         let Some(conn) = self.conns.remove(key) else { return };
         if let Some((peer, _)) = conn.peer {
             ucs::log!(Debug, "a connection has ended: {error}");
+            self.log_traffic(&conn);
             self.by_peer.remove(&peer);
             for rail in conn.rails.iter().filter(|rail| rail.link.is_some()) {
                 let port = &mut self.ports.0[usize::from(rail.lane.local)];

@@ -21,7 +21,7 @@ use super::{
     rma::refused,
     wire::{self, Note},
 };
-use crate::raw::{Done, EndpointId, Posted, Ticket};
+use crate::raw::{Done, EndpointId, Posted, Queued, Ticket};
 
 /// How an access that is not to mapped memory travels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -184,7 +184,19 @@ impl State {
             }
             Some(id) => self.conns[self.route(id)?].needs_flush(),
         };
-        if pending { self.start_flush(endpoint, limit, ticket) } else { done_now(ticket) }
+        match pending {
+            true => self.start_flush(endpoint, limit, ticket),
+            false if self.events.queue.is_empty() || ticket == Ticket::NONE => done_now(ticket),
+            false => Ok(self.flush_behind_events(ticket)),
+        }
+    }
+
+    /// Nothing is outstanding, but completions wait for the owner, and must be seen first.
+    #[cold]
+    fn flush_behind_events(&mut self, ticket: Ticket) -> Posted {
+        self.events.queue.push_back(Queued::Done(Done::new(ticket, None)));
+        self.pace.rouse();
+        Posted::Pending
     }
 
     #[inline(never)]

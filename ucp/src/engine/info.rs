@@ -1,8 +1,8 @@
 //! Answers to queries.
 
-use std::fmt::Write;
+use std::{fmt::Write, time::Duration};
 
-use ucs::Result;
+use ucs::{Error, Result, Status};
 use uct::Medium;
 use wireup::{Address, Role};
 
@@ -56,6 +56,16 @@ impl State {
         })
     }
 
+    pub fn estimate(&self, id: EndpointId, len: usize) -> Result<Duration> {
+        let peer = self.endpoints.get(id.0).ok_or_else(closed)?.peer.as_ref();
+        let unknown = || Error::new(Status::Unreachable, "the server has not answered yet");
+        let plan = self.select(peer.ok_or_else(unknown)?, &[]).plan?;
+        let cost = self.ports.attr(plan.lanes[plan.main()].local).cost;
+        let start = u64::from(cost.latency_ns) + u64::from(cost.overhead_ns);
+        let seconds = len as f64 / f64::from(cost.bandwidth_mib_s.max(1)) / f64::from(1 << 20);
+        Ok(Duration::from_nanos(start) + Duration::from_secs_f64(seconds))
+    }
+
     fn counters(&self, conn: &Conn) -> crate::Counters {
         let mirror = conn
             .peer
@@ -88,6 +98,15 @@ impl State {
             }));
         }
         lanes
+    }
+
+    /// Shows what a connection that ends has carried, and so that a program did run on rucx.
+    pub(super) fn log_traffic(&self, conn: &Conn) {
+        let Some((wireup::PeerKey { mirror: false, .. }, peer)) = &conn.peer else { return };
+        if let Some(main) = conn.rails.first() {
+            let resource = &self.context.0.domains[usize::from(main.lane.local)].resource;
+            ucs::log!(Info, "traffic with {peer} over {resource}: {}", self.counters(conn));
+        }
     }
 
     /// Reports a new connection's lanes and protocols, as `UCX_PROTO_INFO` and the log level ask.

@@ -11,7 +11,7 @@ use std::{
 use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use slab::Slab;
 use ucs::{Error, Result, Status, fork::Process};
-use uct::{Access, LocalKey, Memory, Usage, Window};
+use uct::{Access, LocalKey, Memory, Placement, Usage, Window};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::key;
@@ -96,11 +96,11 @@ impl Mapping {
     }
 
     /// Allocates `len` zeroed bytes, which local peers map and then reach by plain loads and
-    /// stores. With `at` they lie at exactly that page, which must be free. `len` may be 0.
+    /// stores. With `at` they lie at exactly that place. `len` may be 0.
     pub fn allocate(
         context: &Context,
         len: usize,
-        at: Option<usize>,
+        at: Option<Placement>,
         access: Access,
     ) -> Result<Self> {
         let access = access | Access::LOCAL_WRITE;
@@ -200,7 +200,7 @@ impl Drop for Mapping {
 }
 
 /// Pages for a context in which no transport shares memory.
-fn private_pages(len: NonZeroUsize, at: Option<usize>) -> Result<Memory> {
+fn private_pages(len: NonZeroUsize, at: Option<Placement>) -> Result<Memory> {
     struct Pages(usize, usize);
     impl Drop for Pages {
         fn drop(&mut self) {
@@ -210,10 +210,12 @@ fn private_pages(len: NonZeroUsize, at: Option<usize>) -> Result<Memory> {
             }
         }
     }
-    let fixed = at.map_or(MapFlags::empty(), |_| MapFlags::MAP_FIXED_NOREPLACE);
-    let (hint, rights) =
-        (at.and_then(NonZeroUsize::new), ProtFlags::PROT_READ | ProtFlags::PROT_WRITE);
-    // SAFETY: the mapping replaces nothing.
+    let fixed = MapFlags::from_bits_retain(at.map_or(0, Placement::flag));
+    let (hint, rights) = (
+        at.and_then(|at| NonZeroUsize::new(at.address())),
+        ProtFlags::PROT_READ | ProtFlags::PROT_WRITE,
+    );
+    // SAFETY: it replaces nothing, unless the maker of the `Placement` vouched for that.
     let start = unsafe { mmap_anonymous(hint, len, rights, MapFlags::MAP_PRIVATE | fixed) }
         .map_err(|errno| Error::os(format_args!("allocate {len} bytes"), errno))?;
     let pages = Pages(start.as_ptr().expose_provenance(), len.get());

@@ -1,7 +1,9 @@
 //! Where a message comes from and where it goes.
 #![allow(unsafe_code)]
 
-use ucs::{Span, SpanMut};
+use ucs::{Error, Span, SpanMut, Status};
+
+use super::{Done, Ticket};
 
 /// The bytes of a send or a put.
 #[derive(Debug)]
@@ -138,6 +140,15 @@ impl Target {
     /// in [`Done::staged`](super::Done::staged): for generic datatypes, and messages of any length.
     pub fn staged(capacity: usize) -> Self {
         Self(To::Staged(Box::new(Staged { capacity, bytes: Vec::new() })))
+    }
+
+    /// Receives bytes that the caller holds already.
+    pub fn fill(mut self, data: Span<'_>, ticket: Ticket) -> Done {
+        let (len, room) = (data.len(), self.capacity());
+        self.write(0, data);
+        let cause = || format!("a message of {len} bytes does not fit a buffer of {room}");
+        let error = (len > room).then(|| Error::new(Status::Truncated, cause()));
+        Done { len, staged: self.into_staged(), ..Done::new(ticket, error) }
     }
 
     #[inline]

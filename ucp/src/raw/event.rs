@@ -145,6 +145,11 @@ impl Events {
         })
     }
 
+    /// Moves the events that have not been taken into a new batch. What was lent stays here.
+    pub fn split_off(&mut self) -> Self {
+        Self { queue: std::mem::take(&mut self.queue), bytes: self.bytes.clone(), lent: Vec::new() }
+    }
+
     /// Readies an empty batch for reuse, and gives back what a burst made it allocate.
     #[inline]
     pub(crate) fn recycle(&mut self) {

@@ -14,7 +14,7 @@ mod worker;
 pub use buffer::{Source, Target};
 pub use event::{AmData, AmMessage, ConnectRequest, Done, Event, Events};
 pub use ucs::{Span, SpanMut};
-pub use uct::{Access, Atomic, AtomicOp, Width, Window};
+pub use uct::{Access, Atomic, AtomicOp, Placement, Width, Window};
 pub use worker::{Signal, Worker};
 
 pub use crate::memory::{Mapping, RemoteKey, trust_unmap_reports, unmapped};
@@ -29,6 +29,11 @@ pub const PACKED_PREFIX: usize = wireup::PREFIX;
 /// The whole length of a worker address or a key that starts with `prefix`.
 pub fn packed_len(prefix: [u8; PACKED_PREFIX]) -> crate::Result<usize> {
     wireup::packed_len(prefix)
+}
+
+/// The [`WorkerInfo::id`](crate::WorkerInfo::id) of the worker at `address`.
+pub fn worker_id(address: &[u8]) -> crate::Result<u64> {
+    Ok(wireup::Address::unpack(address)?.identity.id)
 }
 
 /// The caller's name for an operation.

@@ -174,6 +174,11 @@ impl Worker {
         self.engine.enter()?.endpoint_info(endpoint)
     }
 
+    /// The time of one message of `len` bytes, by the nominal figures of the endpoint's main lane.
+    pub fn estimate(&self, endpoint: EndpointId, len: usize) -> Result<Duration> {
+        self.engine.enter()?.estimate(endpoint, len)
+    }
+
     /// Closes an endpoint, by force once `limit` passes (by default `UCX_CLOSE_TIMEOUT`). The id
     /// is spent at once. A peer that has left already is no error.
     pub fn close(

@@ -18,7 +18,7 @@ use ucs::{Error, Fd, Result, Status};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::segment::{self, Mapping};
-use crate::{Access, LocalKey, Memory, Rkey, Window, host::Host};
+use crate::{Access, LocalKey, Memory, Placement, Rkey, Window, host::Host};
 
 /// Only the same host can use a key, so it has that host's byte order.
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -38,12 +38,13 @@ struct Key {
 pub(super) fn allocate(
     host: &Host,
     len: usize,
-    at: Option<usize>,
+    at: Option<Placement>,
     access: Access,
 ) -> Result<Memory> {
     let [page, pages] = [SysconfVar::PAGE_SIZE, SysconfVar::_PHYS_PAGES]
         .map(|name| sysconf(name).ok().flatten().map_or(usize::MAX, |value| value as usize));
-    if len == 0 || at.is_some_and(|at| at == 0 || !at.is_multiple_of(page)) {
+    if len == 0 || at.map(Placement::address).is_some_and(|at| at == 0 || !at.is_multiple_of(page))
+    {
         return Err(Error::new(
             Status::InvalidParam,
             "an allocation needs a size, and starts a page",

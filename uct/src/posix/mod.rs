@@ -64,7 +64,7 @@ impl Md for Domain {
         Ok(Box::new(iface::PosixIface::open(identity, self.place.clone())?))
     }
 
-    fn allocate(&self, len: usize, at: Option<usize>, access: Access) -> Result<Memory> {
+    fn allocate(&self, len: usize, at: Option<crate::Placement>, access: Access) -> Result<Memory> {
         memory::allocate(&self.host, len, at, access)
     }
 

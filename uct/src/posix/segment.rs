@@ -22,6 +22,8 @@ use nix::{
 };
 use ucs::{Error, Fd, Result, Span, SpanMut, Status};
 
+use crate::Placement;
+
 /// Makes a file of `len` zeroes whose size nobody can change.
 pub(super) fn create(len: usize) -> Result<Fd> {
     // Growing a file past this limit would raise a signal.
@@ -46,7 +48,7 @@ pub(super) struct Mapping {
 
 impl Mapping {
     /// Maps a file, which may be a peer's, if it has `len` bytes and always will.
-    pub fn new(file: &Fd, len: usize, at: Option<usize>) -> Result<Self> {
+    pub fn new(file: &Fd, len: usize, at: Option<Placement>) -> Result<Self> {
         let sealed = fcntl(file, FcntlArg::F_GET_SEALS)
             .is_ok_and(|seals| seals & SealFlag::F_SEAL_SHRINK.bits() != 0);
         let sound = sealed
@@ -55,10 +57,11 @@ impl Mapping {
         let size = NonZeroUsize::new(len).filter(|_| sound).ok_or_else(|| {
             Error::new(Status::Protocol, format!("shared memory is not sealed at {len} bytes"))
         })?;
-        let mut flags = MapFlags::MAP_SHARED;
-        flags.set(MapFlags::MAP_FIXED_NOREPLACE, at.is_some());
+        let flags =
+            MapFlags::MAP_SHARED | MapFlags::from_bits_retain(at.map_or(0, Placement::flag));
+        let at = at.map(Placement::address);
         let rights = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
-        // SAFETY: a new mapping that replaces none.
+        // SAFETY: it replaces nothing, unless the maker of the `Placement` vouched for that.
         let start = unsafe { mmap(at.and_then(NonZeroUsize::new), size, rights, flags, file, 0) };
         let in_use = || Error::new(Status::Busy, "the address for shared memory is in use");
         let start = start.map_err(|errno| match errno {

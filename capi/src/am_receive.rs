@@ -1,0 +1,271 @@
+//! Handlers of active messages, in both of UCX's forms.
+//!
+//! The older form knows no rendezvous. When one arrives for it, we fetch the payload first, and
+//! later messages wait behind it to keep their order.
+#![allow(unsafe_code)]
+
+use std::{cell::RefCell, collections::VecDeque, ptr};
+
+use ucp::raw::{AmData, AmMessage, EndpointId, MessageId};
+use ucs::Result;
+
+use crate::{
+    abi::*,
+    am::{self, check_id},
+    descriptor::Descriptor,
+    endpoint,
+    operation::Options,
+    request::Kind,
+    status::{self, call, invalid, required},
+    worker::Worker,
+};
+
+/// How the engine aligns the payloads that it lends.
+const LENT_ALIGNMENT: usize = 16;
+
+#[derive(Clone, Copy)]
+enum Function {
+    Older(ucp_am_callback_t),
+    Newer(ucp_am_recv_callback_t),
+}
+
+#[derive(Clone, Copy)]
+struct Handler {
+    function: Function,
+    arg: *mut c_void,
+    /// It may keep every payload.
+    keeps: bool,
+    worker: ucp_worker_h,
+}
+
+enum Payload {
+    Here(Vec<u8>),
+    Offered(MessageId, usize),
+    /// The engine is filling it.
+    Coming(Vec<u8>),
+}
+
+struct Held {
+    id: u16,
+    header: Vec<u8>,
+    payload: Payload,
+    reply: Option<EndpointId>,
+}
+
+pub struct Inbox {
+    handlers: RefCell<Vec<Option<Handler>>>,
+    alignment: usize,
+    /// Only the first can be `Coming`.
+    held: RefCell<VecDeque<Held>>,
+}
+
+impl Inbox {
+    pub fn new(alignment: usize) -> Result<Self> {
+        if !alignment.is_power_of_two() || alignment > 1 << 30 {
+            return Err(invalid(format!(
+                "an am_alignment of {alignment} is not a power of two up to 2^30"
+            )));
+        }
+        let alignment = alignment.max(LENT_ALIGNMENT);
+        Ok(Self { handlers: RefCell::default(), alignment, held: RefCell::default() })
+    }
+
+    #[inline(always)]
+    fn handler(&self, id: u16) -> Option<Handler> {
+        *self.handlers.borrow().get(usize::from(id))?
+    }
+}
+
+fn set(worker: ucp_worker_h, id: u16, function: Function, arg: *mut c_void, flags: u32) {
+    let _lock = worker.lock();
+    let mut handlers = worker.inbox.handlers.borrow_mut();
+    let len = handlers.len().max(usize::from(id) + 1);
+    handlers.resize(len, None);
+    let keeps = flags & UCP_AM_FLAG_PERSISTENT_DATA != 0;
+    let given = matches!(function, Function::Older(Some(_)) | Function::Newer(Some(_)));
+    handlers[usize::from(id)] = given.then_some(Handler { function, arg, keeps, worker });
+}
+
+/// Takes a message from the engine.
+#[inline]
+pub fn arrived(worker: &Worker, message: AmMessage<'_>) {
+    let AmMessage { id, header, data, reply } = message;
+    let handler = worker.inbox.handler(id);
+    if !worker.inbox.held.borrow().is_empty() || must_fetch(handler, &data) {
+        let payload = match data {
+            AmData::Eager(bytes) => Payload::Here(bytes.into()),
+            AmData::Rendezvous { message, len } => Payload::Offered(message, len),
+        };
+        worker.inbox.held.borrow_mut().push_back(Held {
+            id,
+            header: header.into(),
+            payload,
+            reply,
+        });
+        return advance(worker);
+    }
+    worker.queue.lend(|| deliver(worker, handler, AmMessage { id, header, data, reply }));
+}
+
+fn must_fetch(handler: Option<Handler>, data: &AmData<'_>) -> bool {
+    matches!(
+        (handler, data),
+        (Some(Handler { function: Function::Older(_), .. }), AmData::Rendezvous { .. })
+    )
+}
+
+#[inline]
+fn deliver(worker: &Worker, handler: Option<Handler>, message: AmMessage<'_>) {
+    let Some(handler) = handler else {
+        if let AmData::Rendezvous { message, .. } = message.data {
+            worker.raw.discard(message);
+        }
+        return ucs::log!(
+            Warn,
+            "an active message with id {} has no handler, and is dropped",
+            message.id
+        );
+    };
+    let reply_ep = message.reply.map_or(Handle::NULL, |id| endpoint::for_reply(handler.worker, id));
+    let (header, header_len) = (message.header.as_ptr().cast(), message.header.len());
+    let run = |data: *mut c_void, len: usize, flag: ucp_am_recv_attr_t| {
+        let field = if reply_ep.is_null() { 0 } else { UCP_AM_RECV_ATTR_FIELD_REPLY_EP };
+        let param = ucp_am_recv_param_t { recv_attr: flag | field, reply_ep };
+        let flags = if flag == 0 { 0 } else { UCP_CB_PARAM_FLAG_DATA };
+        // SAFETY: the program gave the function for this.
+        unsafe {
+            match handler.function {
+                Function::Older(call) => {
+                    call.map(|call| call(handler.arg, data, len, reply_ep, flags))
+                }
+                Function::Newer(call) => {
+                    call.map(|call| call(handler.arg, header, header_len, data, len, &param))
+                }
+            }
+        }
+        .unwrap_or(UCS_OK)
+    };
+    let (descriptor, flag) = match message.data {
+        AmData::Eager(bytes)
+            if !handler.keeps && bytes.as_ptr().addr() & (worker.inbox.alignment - 1) == 0 =>
+        {
+            run(bytes.as_ptr().cast_mut().cast(), bytes.len(), 0);
+            return;
+        }
+        AmData::Eager(bytes) => {
+            (Descriptor::holding(bytes, worker.inbox.alignment), UCP_AM_RECV_ATTR_FLAG_DATA)
+        }
+        AmData::Rendezvous { message, len } => {
+            (Descriptor::offering(message, len), UCP_AM_RECV_ATTR_FLAG_RNDV)
+        }
+    };
+    if descriptor.offer(|| run(descriptor.to_c(), descriptor.size(), flag)) {
+        // SAFETY: the handler has not kept it.
+        unsafe { am::release(worker, descriptor) };
+    }
+}
+
+/// Delivers held messages up to the first whose payload has yet to come.
+#[cold]
+fn advance(worker: &Worker) {
+    let held = &worker.inbox.held;
+    let next =
+        || held.borrow_mut().pop_front_if(|first| !matches!(first.payload, Payload::Coming(_)));
+    while let Some(first) = next() {
+        let handler = worker.inbox.handler(first.id);
+        let data = match first.payload {
+            Payload::Offered(message, len) => AmData::Rendezvous { message, len },
+            Payload::Here(ref bytes) | Payload::Coming(ref bytes) => AmData::Eager(bytes),
+        };
+        match (handler, &data) {
+            (Some(older), &AmData::Rendezvous { message, len }) if must_fetch(handler, &data) => {
+                fetch(older.worker, first, message, len);
+            }
+            _ => deliver(
+                worker,
+                handler,
+                AmMessage { id: first.id, header: &first.header, data, reply: first.reply },
+            ),
+        }
+    }
+}
+
+fn fetch(worker: ucp_worker_h, first: Held, message: MessageId, len: usize) {
+    let mut room = Vec::<u8>::new();
+    if room.try_reserve_exact(len).is_err() {
+        worker.raw.discard(message);
+        status::refuse(crate::convert::no_memory(len).context("an active message is dropped"));
+        return;
+    }
+    let buffer = room.as_mut_ptr().cast();
+    worker.inbox.held.borrow_mut().push_front(Held { payload: Payload::Coming(room), ..first });
+    let mut param = ucp_request_param_t::none();
+    param.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA;
+    param.cb.recv_am = Some(fetched);
+    param.user_data = ptr::from_ref::<Worker>(&worker).cast_mut().cast();
+    // SAFETY: the room is held until `fetched` runs, or until the engine has stopped.
+    unsafe {
+        let request = Options::new(&param).with_request().receive(
+            worker,
+            Kind::Bytes,
+            buffer,
+            len,
+            |target, _, ticket| worker.raw.receive(message, target, ticket),
+        );
+        crate::request::ucp_request_release(request);
+    }
+}
+
+unsafe extern "C" fn fetched(
+    _request: *mut c_void,
+    status: ucs_status_t,
+    len: usize,
+    worker: *mut c_void,
+) {
+    // SAFETY: `fetch` gave its worker, which is making progress.
+    let worker = unsafe { &*worker.cast::<Worker>() };
+    let first = worker.inbox.held.borrow_mut().pop_front();
+    if let (UCS_OK, Some(Held { id, header, payload: Payload::Coming(mut bytes), reply })) =
+        (status, first)
+    {
+        // SAFETY: a receive that succeeds has filled that much of its room.
+        unsafe { bytes.set_len(len) };
+        worker.inbox.held.borrow_mut().push_front(Held {
+            id,
+            header,
+            payload: Payload::Here(bytes),
+            reply,
+        });
+    }
+    advance(worker);
+}
+
+/// Sets the handler of an id from 0 to 65535, or with a NULL `cb` removes it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_set_am_recv_handler(
+    worker: ucp_worker_h,
+    param: *const ucp_am_handler_param_t,
+) -> ucs_status_t {
+    // SAFETY: by the contract.
+    call("ucp_worker_set_am_recv_handler", || unsafe {
+        let id = check_id(required(flagged!(param.id, UCP_AM_HANDLER_PARAM_FIELD_ID), "id")?)?;
+        let function = required(flagged!(param.cb, UCP_AM_HANDLER_PARAM_FIELD_CB), "cb")?;
+        let arg = flagged!(param.arg, UCP_AM_HANDLER_PARAM_FIELD_ARG).unwrap_or_default();
+        let flags = flagged!(param.flags, UCP_AM_HANDLER_PARAM_FIELD_FLAGS).unwrap_or(0);
+        set(worker, id, Function::Newer(function), arg, flags);
+        Ok(())
+    })
+}
+
+/// The older form of `ucp_worker_set_am_recv_handler`, whose handler always gets the payload.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_set_am_handler(
+    worker: ucp_worker_h,
+    id: u16,
+    cb: ucp_am_callback_t,
+    arg: *mut c_void,
+    flags: u32,
+) -> ucs_status_t {
+    set(worker, id, Function::Older(cb), arg, flags);
+    UCS_OK
+}

@@ -1,0 +1,108 @@
+//! The library's version, and contexts.
+#![allow(unsafe_code)]
+
+use ucs::Settings;
+
+use crate::{
+    abi::*,
+    config::ucp_config_t,
+    convert::{self, Name},
+    request::{self, Shape},
+    status::{call, required, unsupported},
+};
+
+/// Asks for operations from a GPU's own code.
+const FEATURE_DEVICE: u64 = 1 << 8;
+/// The size of a counter in GPU memory, which lies past the end of our `ucp_context_attr_t`.
+const ATTR_DEVICE_COUNTER_SIZE: u64 = 1 << 4;
+
+pub struct Context {
+    pub inner: ucp::Context,
+    pub requests: Shape,
+    name: Name,
+}
+
+/// Gives the newest release of UCX whose programs this library serves.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_get_version(
+    major_version: *mut c_uint,
+    minor_version: *mut c_uint,
+    release_number: *mut c_uint,
+) {
+    // SAFETY: by the contract.
+    unsafe { (*major_version, *minor_version, *release_number) = (1, 22, 0) }
+}
+
+/// The same as text.
+#[unsafe(no_mangle)]
+pub extern "C" fn ucp_get_version_string() -> *const c_char {
+    c"1.22.0".as_ptr()
+}
+
+/// Tells facts about the library.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_lib_query(attr: *mut ucp_lib_attr_t) -> ucs_status_t {
+    // SAFETY: by the contract.
+    unsafe {
+        answer!(attr.max_thread_level, UCP_LIB_ATTR_FIELD_MAX_THREAD_LEVEL, UCS_THREAD_MODE_MULTI)
+    };
+    UCS_OK
+}
+
+/// Makes a context, from the environment if `config` is NULL. Programs call it as `ucp_init`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_init_version(
+    api_major_version: c_uint,
+    api_minor_version: c_uint,
+    params: *const ucp_params_t,
+    config: *const ucp_config_t,
+    context_p: *mut ucp_context_h,
+) -> ucs_status_t {
+    // SAFETY: by the contract.
+    call("ucp_init", || unsafe {
+        if api_major_version != 1 {
+            return Err(unsupported(&format!("UCX {api_major_version}.{api_minor_version}")));
+        }
+        let features = required(flagged!(params.features, UCP_PARAM_FIELD_FEATURES), "features")?;
+        if features & FEATURE_DEVICE != 0 {
+            return Err(unsupported("UCP_FEATURE_DEVICE"));
+        }
+        let requests = Shape::new(
+            flagged!(params.request_size, UCP_PARAM_FIELD_REQUEST_SIZE).unwrap_or(0),
+            flagged!(params.request_init, UCP_PARAM_FIELD_REQUEST_INIT).flatten(),
+            flagged!(params.request_cleanup, UCP_PARAM_FIELD_REQUEST_CLEANUP).flatten(),
+        )?;
+        let settings =
+            config.as_ref().map_or_else(Settings::from_env, |it| Ok(it.settings.clone()))?;
+        let inner = ucp::Context::new(ucp::Config::new(settings))?;
+        let name = convert::name(flagged!(params.name, UCP_PARAM_FIELD_NAME), "rucx");
+        context_p.write(Handle::new(Context { inner, requests, name }));
+        Ok(())
+    })
+}
+
+/// Frees a context. Its devices close with the last of its workers and mappings.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_cleanup(context: ucp_context_h) {
+    // SAFETY: by the contract, this is the handle's last use.
+    drop(unsafe { context.take() });
+}
+
+/// Tells facts about a context.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_context_query(
+    context: ucp_context_h,
+    attr: *mut ucp_context_attr_t,
+) -> ucs_status_t {
+    // SAFETY: by the contract.
+    call("ucp_context_query", || unsafe {
+        if (*attr).field_mask & ATTR_DEVICE_COUNTER_SIZE != 0 {
+            return Err(unsupported("counters in GPU memory"));
+        }
+        answer!(attr.request_size, UCP_ATTR_FIELD_REQUEST_SIZE, request::HEADER);
+        answer!(attr.thread_mode, UCP_ATTR_FIELD_THREAD_MODE, UCS_THREAD_MODE_MULTI);
+        answer!(attr.memory_types, UCP_ATTR_FIELD_MEMORY_TYPES, 1 << UCS_MEMORY_TYPE_HOST);
+        answer!(attr.name, UCP_ATTR_FIELD_NAME, context.name);
+        Ok(())
+    })
+}

@@ -1,0 +1,110 @@
+//! Strings, socket addresses and packed bytes, between C and Rust.
+#![allow(unsafe_code)]
+
+use std::{ffi::CStr, net::SocketAddr, ptr, slice};
+
+use socket2::{SockAddr, SockAddrStorage};
+use ucp::raw;
+use ucs::{Error, Result, Status};
+
+use crate::{abi::*, status::invalid};
+
+pub type Name = [c_char; UCP_ENTITY_NAME_MAX];
+
+/// # Safety
+/// `text` is null or a C string.
+pub unsafe fn string(text: *const c_char) -> Option<String> {
+    // SAFETY: passed on from the caller.
+    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into())
+}
+
+/// Writes as much of `text` as fits in `size` bytes, with its terminator.
+///
+/// # Safety
+/// `size` bytes at `to` are writable.
+pub unsafe fn write_string(text: &str, to: *mut c_char, size: usize) {
+    if let Some(room) = size.checked_sub(1) {
+        let len = text.len().min(room);
+        // SAFETY: `len` is less than `size`.
+        unsafe {
+            to.copy_from(text.as_ptr().cast(), len);
+            to.add(len).write(0);
+        }
+    }
+}
+
+/// The name that the caller gave an object, or else `default`.
+///
+/// # Safety
+/// `given` is null or a C string.
+pub unsafe fn name(given: Option<*const c_char>, default: &str) -> Name {
+    let mut name = [0; _];
+    // SAFETY: the caller vouches for `given`, and the size is the array's.
+    unsafe {
+        let given = given.and_then(|given| string(given));
+        write_string(given.as_deref().unwrap_or(default), name.as_mut_ptr(), name.len());
+    }
+    name
+}
+
+/// # Safety
+/// `stream` is open for writing.
+pub unsafe fn print(stream: *mut FILE, text: &str) {
+    // SAFETY: passed on from the caller.
+    unsafe { libc::fwrite(text.as_ptr().cast(), 1, text.len(), stream) };
+}
+
+/// # Safety
+/// `address` is null, or as long as its family needs.
+pub unsafe fn socket_address(address: *const sockaddr) -> Result<SocketAddr> {
+    let wrong = || invalid("the socket address is neither IPv4 nor IPv6");
+    // SAFETY: the family decides how many bytes are copied, and so which ones count.
+    unsafe {
+        let len = match (!address.is_null()).then(|| c_int::from((*address).sa_family)) {
+            Some(libc::AF_INET) => size_of::<libc::sockaddr_in>(),
+            Some(libc::AF_INET6) => size_of::<libc::sockaddr_in6>(),
+            _ => return Err(wrong()),
+        };
+        let mut storage = SockAddrStorage::zeroed();
+        (&raw mut storage).cast::<u8>().copy_from(address.cast(), len);
+        SockAddr::new(storage, len as socklen_t).as_socket().ok_or_else(wrong)
+    }
+}
+
+pub fn storage(address: SocketAddr) -> sockaddr_storage {
+    // SAFETY: the storage wraps exactly this type.
+    unsafe { *SockAddr::from(address).as_storage().view_as() }
+}
+
+/// A worker address or a key, which C passes without a length.
+///
+/// # Safety
+/// `start` is null, or leads to all that was packed.
+pub unsafe fn packed<'a>(start: *const c_void) -> Result<&'a [u8]> {
+    if start.is_null() {
+        return Err(invalid("the packed address or key is NULL"));
+    }
+    // SAFETY: the prefix needs no alignment, and tells the length.
+    unsafe {
+        let len = raw::packed_len(start.cast::<[u8; _]>().read())?;
+        Ok(slice::from_raw_parts(start.cast(), len))
+    }
+}
+
+/// A copy of `bytes` for `free` to release, padded with zeros to `at_least`.
+pub fn allocated(bytes: &[u8], at_least: usize) -> Result<*mut c_void> {
+    // SAFETY: the copy fits the allocation.
+    unsafe {
+        let copy = libc::calloc(1, bytes.len().max(at_least));
+        if copy.is_null() {
+            return Err(no_memory(bytes.len()));
+        }
+        ptr::copy_nonoverlapping(bytes.as_ptr(), copy.cast(), bytes.len());
+        Ok(copy)
+    }
+}
+
+#[cold]
+pub fn no_memory(len: usize) -> Error {
+    Error::new(Status::NoMemory, format!("cannot allocate {len} bytes"))
+}

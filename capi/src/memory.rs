@@ -1,0 +1,220 @@
+//! Mapped memory, and the keys to it.
+#![allow(unsafe_code)]
+
+use ucp::raw::{Access, Mapping, Placement};
+use ucs::Result;
+
+use crate::{
+    abi::*,
+    convert,
+    status::{call, invalid, required, unsupported},
+};
+
+/// Imports another process's mapping. The field lies past the end of our `ucp_mem_map_params_t`.
+const FIELD_EXPORTED_BUFFER: u64 = 1 << 5;
+
+/// Refuses the memory of a GPU. The number that means "unknown" differs between UCX releases, so
+/// only those that mean a GPU in every release that has them are refused.
+#[inline(always)]
+pub fn check_type(memory_type: ucs_memory_type_t) -> Result<()> {
+    const LEVEL_ZERO_DEVICE: u32 = 7;
+    const LEVEL_ZERO_MANAGED: u32 = 8;
+    match memory_type {
+        UCS_MEMORY_TYPE_CUDA..=UCS_MEMORY_TYPE_ROCM_MANAGED
+        | LEVEL_ZERO_DEVICE
+        | LEVEL_ZERO_MANAGED => Err(unsupported("GPU memory")),
+        _ => Ok(()),
+    }
+}
+
+fn access(prot: ucp_mem_map_prot) -> Access {
+    let grant = |bit, access| if prot & bit != 0 { access } else { Access::empty() };
+    let access = grant(UCP_MEM_MAP_PROT_LOCAL_WRITE, Access::LOCAL_WRITE)
+        | grant(UCP_MEM_MAP_PROT_REMOTE_READ, Access::REMOTE_READ)
+        | grant(UCP_MEM_MAP_PROT_REMOTE_WRITE, Access::REMOTE_WRITE);
+    let both = access.contains(Access::REMOTE_READ | Access::REMOTE_WRITE);
+    if both { access | Access::REMOTE_ATOMIC } else { access }
+}
+
+/// Lets peers with the key reach memory, or with `UCP_MEM_MAP_ALLOCATE` allocates memory that
+/// local peers reach by plain loads and stores. With `UCP_MEM_MAP_FIXED` it replaces what was
+/// mapped at the address. The length may be 0.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_mem_map(
+    context: ucp_context_h,
+    params: *const ucp_mem_map_params_t,
+    memh_p: *mut ucp_mem_h,
+) -> ucs_status_t {
+    // SAFETY: by the contract, which also keeps the memory in place until it is unmapped.
+    call("ucp_mem_map", || unsafe {
+        if (*params).field_mask & FIELD_EXPORTED_BUFFER != 0 {
+            return Err(unsupported("exported memory handles"));
+        }
+        flagged!(params.memory_type, UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE)
+            .map_or(Ok(()), check_type)?;
+        let len = required(flagged!(params.length, UCP_MEM_MAP_PARAM_FIELD_LENGTH), "length")?;
+        let address = flagged!(params.address, UCP_MEM_MAP_PARAM_FIELD_ADDRESS).unwrap_or_default();
+        let flags = flagged!(params.flags, UCP_MEM_MAP_PARAM_FIELD_FLAGS).unwrap_or(0);
+        let access =
+            flagged!(params.prot, UCP_MEM_MAP_PARAM_FIELD_PROT).map_or(Access::all(), access);
+        let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
+        let mapping = match (flags & UCP_MEM_MAP_ALLOCATE != 0, flags & UCP_MEM_MAP_FIXED != 0) {
+            (false, false) => Mapping::new(&context.inner, address.cast(), len, access),
+            (true, false) => Mapping::allocate(&context.inner, len, None, access),
+            (true, true) if !address.is_null() && address.addr() % page == 0 => Mapping::allocate(
+                &context.inner,
+                len,
+                Some(Placement::over(address.addr())),
+                access,
+            ),
+            _ => Err(invalid(
+                "UCP_MEM_MAP_FIXED needs UCP_MEM_MAP_ALLOCATE and the address of a page",
+            )),
+        };
+        memh_p.write(Handle::new(mapping?));
+        Ok(())
+    })
+}
+
+/// Ends peers' access to memory, and frees it if it was allocated.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_mem_unmap(_context: ucp_context_h, memh: ucp_mem_h) -> ucs_status_t {
+    // SAFETY: by the contract, this is the handle's last use.
+    drop(unsafe { memh.take() });
+    UCS_OK
+}
+
+/// Tells where mapped memory lies.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_mem_query(memh: ucp_mem_h, attr: *mut ucp_mem_attr_t) -> ucs_status_t {
+    // SAFETY: by the contract.
+    unsafe {
+        answer!(attr.address, UCP_MEM_ATTR_FIELD_ADDRESS, memh.address().cast());
+        answer!(attr.length, UCP_MEM_ATTR_FIELD_LENGTH, memh.size());
+        answer!(attr.mem_type, UCP_MEM_ATTR_FIELD_MEM_TYPE, UCS_MEMORY_TYPE_HOST);
+    }
+    UCS_OK
+}
+
+/// Checks the range, and needs no advice: what a device reaches is pinned when it is mapped.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_mem_advise(
+    _context: ucp_context_h,
+    memh: ucp_mem_h,
+    params: *mut ucp_mem_advise_params_t,
+) -> ucs_status_t {
+    // SAFETY: by the contract.
+    call("ucp_mem_advise", || unsafe {
+        let address =
+            required(flagged!(params.address, UCP_MEM_ADVISE_PARAM_FIELD_ADDRESS), "address")?;
+        let len = required(flagged!(params.length, UCP_MEM_ADVISE_PARAM_FIELD_LENGTH), "length")?;
+        let room = memh.size().checked_sub(address.addr().wrapping_sub(memh.address().addr()));
+        if room < Some(len) {
+            return Err(invalid(format!("{len} bytes at {address:p} lie outside the mapping")));
+        }
+        Ok(())
+    })
+}
+
+/// Packs the key to mapped memory, until `ucp_rkey_buffer_release`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_rkey_pack(
+    _context: ucp_context_h,
+    memh: ucp_mem_h,
+    rkey_buffer_p: *mut *mut c_void,
+    size_p: *mut usize,
+) -> ucs_status_t {
+    let params = ucp_memh_pack_params_t { field_mask: 0, flags: 0 };
+    // SAFETY: by the contract.
+    unsafe { ucp_memh_pack(memh, &params, rkey_buffer_p, size_p) }
+}
+
+/// The newer form of `ucp_rkey_pack`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_memh_pack(
+    memh: ucp_mem_h,
+    params: *const ucp_memh_pack_params_t,
+    buffer_p: *mut *mut c_void,
+    buffer_size_p: *mut usize,
+) -> ucs_status_t {
+    // SAFETY: by the contract.
+    call("ucp_memh_pack", || unsafe {
+        if flagged!(params.flags, UCP_MEMH_PACK_PARAM_FIELD_FLAGS).unwrap_or(0)
+            & UCP_MEMH_PACK_FLAG_EXPORT
+            != 0
+        {
+            return Err(unsupported("exported memory handles"));
+        }
+        (*buffer_p, *buffer_size_p) = (convert::allocated(memh.key(), 0)?, memh.key().len());
+        Ok(())
+    })
+}
+
+/// Frees a packed key.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_rkey_buffer_release(rkey_buffer: *mut c_void) {
+    // SAFETY: it came from `convert::allocated`.
+    unsafe { libc::free(rkey_buffer) }
+}
+
+/// The newer form of `ucp_rkey_buffer_release`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_memh_buffer_release(
+    buffer: *mut c_void,
+    _params: *const ucp_memh_buffer_release_params_t,
+) {
+    // SAFETY: by the contract.
+    unsafe { ucp_rkey_buffer_release(buffer) }
+}
+
+/// Unpacks a key from the endpoint's peer.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_rkey_unpack(
+    ep: ucp_ep_h,
+    rkey_buffer: *const c_void,
+    rkey_p: *mut ucp_rkey_h,
+) -> ucs_status_t {
+    let _lock = ep.worker.lock();
+    // SAFETY: by the contract.
+    call("ucp_ep_rkey_unpack", || unsafe {
+        rkey_p.write(Handle::new(ep.worker.raw.import(ep.id, convert::packed(rkey_buffer)?)?));
+        Ok(())
+    })
+}
+
+/// Gives a pointer to a peer's address, if that memory is mapped into this process.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_rkey_ptr(
+    rkey: ucp_rkey_h,
+    raddr: u64,
+    addr_p: *mut *mut c_void,
+) -> ucs_status_t {
+    let Some(local) = rkey.window().and_then(|window| window.locate(raddr, 0, Access::empty()))
+    else {
+        return UCS_ERR_INVALID_ADDR;
+    };
+    // SAFETY: by the contract.
+    unsafe { addr_p.write(local.cast()) };
+    UCS_OK
+}
+
+/// Orders two keys. They are equal only if they are to the same mapping.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_rkey_compare(
+    _worker: ucp_worker_h,
+    rkey1: ucp_rkey_h,
+    rkey2: ucp_rkey_h,
+    _params: *const ucp_rkey_compare_params_t,
+    result: *mut c_int,
+) -> ucs_status_t {
+    // SAFETY: by the contract.
+    unsafe { result.write(rkey1.identity().cmp(&rkey2.identity()) as c_int) };
+    UCS_OK
+}
+
+/// Frees a key. Operations that use it go on.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_rkey_destroy(rkey: ucp_rkey_h) {
+    // SAFETY: by the contract, this is the handle's last use.
+    drop(unsafe { rkey.take() });
+}

@@ -1,0 +1,276 @@
+//! Tagged messages.
+#![allow(unsafe_code)]
+
+use std::ptr;
+
+use ucp::raw::Want;
+
+use crate::{abi::*, operation::Options, request::Kind, status};
+
+/// # Safety
+/// The arguments keep the contract, here and in the next two functions.
+#[inline(always)]
+unsafe fn send(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    options: Options,
+) -> ucs_status_ptr_t {
+    let _lock = ep.worker.lock();
+    // SAFETY: passed on from the caller.
+    unsafe {
+        match options.quick(buffer, count) {
+            Some(data) if ep.worker.raw.tag_send_quick(ep.id, tag, data) => ptr::null_mut(),
+            _ => post_send(ep, buffer, count, tag, options, false),
+        }
+    }
+}
+
+#[inline(never)]
+unsafe fn post_send(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    options: Options,
+    sync: bool,
+) -> ucs_status_ptr_t {
+    let raw = &ep.worker.raw;
+    // SAFETY: passed on from the caller.
+    unsafe {
+        if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && !sync {
+            match options.quick(buffer, count).map(|data| raw.try_tag_send(ep.id, tag, data)) {
+                Some(Ok(true)) => return ptr::null_mut(),
+                Some(Err(error)) if error.status() != ucs::Status::ExceedsLimit => {
+                    return options.refuse(ep.worker, Kind::Plain, error);
+                }
+                _ => {}
+            }
+        }
+        options.send(ep.worker, buffer, count, |source, ticket| {
+            raw.tag_send(ep.id, tag, source, sync, ticket)
+        })
+    }
+}
+
+#[inline(always)]
+unsafe fn receive(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    want: Want,
+    options: Options,
+) -> ucs_status_ptr_t {
+    let _lock = worker.lock();
+    if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && worker.raw.tag_probe(want, false).is_none() {
+        return status::pointer(UCS_ERR_NO_RESOURCE);
+    }
+    // SAFETY: passed on from the caller.
+    unsafe {
+        options.receive(worker, Kind::Tag(Some(want)), buffer, count, |target, _, ticket| {
+            worker.raw.tag_recv(want, target, ticket)
+        })
+    }
+}
+
+/// The options of the older receives, which always return a request.
+#[inline(always)]
+fn older_receive(
+    datatype: ucp_datatype_t,
+    callback: ucp_tag_recv_callback_t,
+) -> ucp_request_param_t {
+    let mut param = ucp_request_param_t::older(datatype, callback.map(|callback| callback as _), 0);
+    param.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+    param
+}
+
+/// Sends a tagged message. Completion frees the buffer, and the message then needs no further call.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_send_nbx(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: by the contract.
+    unsafe { send(ep, buffer, count, tag, Options::new(param)) }
+}
+
+/// The older form of `ucp_tag_send_nbx`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_send_nb(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+    tag: ucp_tag_t,
+    cb: ucp_send_callback_t,
+) -> ucs_status_ptr_t {
+    let param = ucp_request_param_t::older_send(datatype, cb, 0);
+    // SAFETY: by the contract.
+    unsafe { send(ep, buffer, count, tag, Options::new(&param)) }
+}
+
+/// The older form of `ucp_tag_send_nbx` with the caller's own request.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_send_nbr(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+    tag: ucp_tag_t,
+    req: *mut c_void,
+) -> ucs_status_t {
+    let param = ucp_request_param_t::older(datatype, None, 0).stored_at(req);
+    // SAFETY: by the contract.
+    status::of_pointer(unsafe { ucp_tag_send_nbx(ep, buffer, count, tag, &param) })
+}
+
+/// Sends a tagged message that completes only once a receive has matched it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_send_sync_nbx(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let _lock = ep.worker.lock();
+    // SAFETY: by the contract.
+    unsafe { post_send(ep, buffer, count, tag, Options::new(param), true) }
+}
+
+/// The older form of `ucp_tag_send_sync_nbx`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_send_sync_nb(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+    tag: ucp_tag_t,
+    cb: ucp_send_callback_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: by the contract.
+    unsafe {
+        ucp_tag_send_sync_nbx(
+            ep,
+            buffer,
+            count,
+            tag,
+            &ucp_request_param_t::older_send(datatype, cb, 0),
+        )
+    }
+}
+
+/// Receives the earliest message whose tag equals `tag` in the bits of `tag_mask`. With
+/// `UCP_OP_ATTR_FLAG_NO_IMM_CMPL`, the callback may run within the call.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_recv_nbx(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    tag_mask: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: by the contract.
+    unsafe { receive(worker, buffer, count, Want { tag, mask: tag_mask }, Options::new(param)) }
+}
+
+/// The older form of `ucp_tag_recv_nbx`. It always gives a request, and may call back at once.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_recv_nb(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+    tag: ucp_tag_t,
+    tag_mask: ucp_tag_t,
+    cb: ucp_tag_recv_callback_t,
+) -> ucs_status_ptr_t {
+    let param = older_receive(datatype, cb);
+    // SAFETY: by the contract.
+    unsafe { receive(worker, buffer, count, Want { tag, mask: tag_mask }, Options::new(&param)) }
+}
+
+/// The older form of `ucp_tag_recv_nbx` with the caller's own request, which tells the outcome.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_recv_nbr(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+    tag: ucp_tag_t,
+    tag_mask: ucp_tag_t,
+    req: *mut c_void,
+) -> ucs_status_t {
+    let param = older_receive(datatype, None).stored_at(req);
+    // SAFETY: by the contract.
+    status::of_pointer(unsafe { ucp_tag_recv_nbx(worker, buffer, count, tag, tag_mask, &param) })
+        .min(UCS_OK)
+}
+
+/// Looks for a message that a receive would get now, without making progress. With `remove`, the
+/// message leaves matching and must be passed to `ucp_tag_msg_recv_nbx`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_probe_nb(
+    worker: ucp_worker_h,
+    tag: ucp_tag_t,
+    tag_mask: ucp_tag_t,
+    remove: c_int,
+    info: *mut ucp_tag_recv_info_t,
+) -> ucp_tag_message_h {
+    let _lock = worker.lock();
+    let Some(found) = worker.raw.tag_probe(Want { tag, mask: tag_mask }, remove != 0) else {
+        return Handle::NULL;
+    };
+    if !info.is_null() {
+        // SAFETY: by the contract.
+        unsafe { info.write(ucp_tag_recv_info_t { sender_tag: found.tag, length: found.len }) };
+    }
+    found.claimed.map_or(Handle::dangling(), Handle::new)
+}
+
+/// Receives a message that a probe removed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_msg_recv_nbx(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    message: ucp_tag_message_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let (_lock, kind) = (worker.lock(), Kind::Tag(None));
+    // SAFETY: by the contract, and a posted receive is the last use of `message`.
+    unsafe {
+        let options = Options::new(param);
+        if message.is_null() || message.is_dangling() {
+            return options.refuse(
+                worker,
+                kind,
+                status::invalid("the message was not removed by its probe"),
+            );
+        }
+        options.receive(worker, kind, buffer, count, |target, _, ticket| {
+            let id = *message;
+            drop(message.take());
+            worker.raw.receive(id, target, ticket)
+        })
+    }
+}
+
+/// The older form of `ucp_tag_msg_recv_nbx`. It always gives a request, and may call back at once.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_msg_recv_nb(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+    message: ucp_tag_message_h,
+    cb: ucp_tag_recv_callback_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: by the contract.
+    unsafe { ucp_tag_msg_recv_nbx(worker, buffer, count, message, &older_receive(datatype, cb)) }
+}

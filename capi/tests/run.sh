@@ -1,0 +1,76 @@
+#!/bin/bash
+# Installs rucx into a scratch prefix, and checks the C library, `rucx run` and `make uninstall`.
+# Usage: capi/tests/run.sh [PART_OF_A_CASE_NAME]     WRAP='valgrind -q' runs the cases under a tool.
+set -u
+cd "$(dirname "$0")/../.." || exit 1
+prefix=$(mktemp -d) scratch=$(mktemp -d)
+trap 'rm -rf "$prefix" "$scratch"' EXIT
+unset "${!UCX_@}" "${!OMPI_@}" "${!MPIR_@}" "${!PMI@}" LD_PRELOAD
+cc=${CC:-cc} rucx=$prefix/bin/rucx failed=0
+read -ra wrap <<<"${WRAP:-}"
+
+# check TITLE COMMAND...: shows the output only of a command that fails, and otherwise its counts.
+check() {
+    if "${@:2}" >"$scratch/log" 2>&1; then
+        echo "ok      $1 $(grep ' passed, ' "$scratch/log")"
+    else
+        echo "FAILED  $1" && cat "$scratch/log"
+        failed=1
+        return 1
+    fi
+}
+
+# says STATUS PATTERN COMMAND...
+says() {
+    local output status=0
+    output=$(timeout 60 "${@:3}" 2>&1) || status=$?
+    echo "$output"
+    [[ $status = "$1" && $output =~ $2 ]]
+}
+
+# Builds programs against stand-ins for UCX and for an MPI without it, with the RPATH of conda's.
+build_strangers() {
+    mkdir "$scratch/other" && cd "$scratch/other" || return
+    echo 'int puts(const char *); __attribute__((constructor)) void f(void) { puts("foreign"); }' >lib.c
+    echo 'int main(void) { return 0; }' >main.c
+    for name in ucp uct ucs ucm mpi; do
+        $cc -shared -fPIC lib.c -o lib$name.so.0 -Wl,-soname,lib$name.so.0 || return
+    done
+    $cc main.c -o ucx-app -Wl,--no-as-needed,--disable-new-dtags,-rpath,"$PWD" libuc?.so.0 &&
+        $cc main.c -o mpi-app -Wl,--no-as-needed,-rpath,"$PWD" libmpi.so.0 &&
+        $cc main.c -o ucx-mpi-app -Wl,--no-as-needed,-rpath,"$PWD" libmpi.so.0 libucp.so.0
+}
+
+check "make install" make install-core PREFIX="$prefix" PROFILE=dev || exit 1
+check "build the cases" "$cc" -O1 -g -Wall -Wextra -Werror -Wno-missing-field-initializers -pthread \
+    -I"$prefix/include" capi/tests/*.c -o "$scratch/cases" -L"$prefix/lib" -Wl,-rpath,"$prefix/lib" -lucp -lucs -ldl || exit 1
+for transports in self,posix,cma tcp; do
+    check "cases on $transports" env UCX_TLS=$transports UCX_NET_DEVICES=lo "${wrap[@]}" "$scratch/cases" "$@"
+done
+
+other=$scratch/other
+(build_strangers) || exit 1
+check "a program loads the stand-in for UCX" says 0 foreign "$other/ucx-app"
+check "rucx run keeps it out" says 0 '^$' "$rucx" run "$other/ucx-app"
+check "rucx run passes arguments and the exit status" says 7 '^--help$' "$rucx" run sh -c 'echo --help; exit 7'
+check "rucx run selects UCX unless told otherwise" says 0 $'^ucx\nsm$' \
+    env OMPI_MCA_osc=sm "$rucx" run printenv OMPI_MCA_pml OMPI_MCA_osc
+check "rucx run keeps the user's preloads, and adds its own once" says 0 "^libm.so.6(:$prefix/lib/libuc..so.0){4}\$" \
+    env LD_PRELOAD=libm.so.6 "$rucx" run "$rucx" run printenv LD_PRELOAD
+check "rucx run keeps the user's agent" says 0 "^$rucx run nice\$" \
+    env OMPI_MCA_orte_fork_agent=nice "$rucx" run "$rucx" run printenv OMPI_MCA_orte_fork_agent
+check "rucx run names an MPI without UCX" says 0 'libmpi.so.0, which was built without UCX' "$rucx" run "$other/mpi-app"
+check "only rank 0 does" says 0 '^foreign$' env PMI_RANK=1 "$rucx" run "$other/mpi-app"
+check "rucx run names a setting that rules UCX out" says 0 'NETMOD=ofi keeps' \
+    env MPIR_CVAR_CH4_NETMOD=ofi "$rucx" run "$other/ucx-mpi-app"
+check "rucx run names a missing program" says 1 'cannot run no-such-program' "$rucx" run no-such-program
+check "rucx run needs a program" says 2 PROGRAM "$rucx" run
+cp "$rucx" "$other/rucx"
+check "rucx run needs its libraries" says 1 'make install' "$other/rucx" run true
+
+mkdir "$other/lib" && cp "$other/libucp.so.0" "$other/lib" && strip "$other/lib/libucp.so.0"
+check "make install spares another UCX" says 2 'another UCX' make install PREFIX="$other"
+check "so does make uninstall" says 2 'another UCX' make uninstall PREFIX="$other"
+check "make uninstall" make uninstall PREFIX="$prefix"
+check "it leaves no file" says 0 '^$' find "$prefix" ! -type d
+[ $failed = 0 ]

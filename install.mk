@@ -1,0 +1,63 @@
+# `make install PREFIX=DIR`, `make uninstall PREFIX=DIR`, and the tests of the C library.
+
+PREFIX ?= /usr/local
+# Put before PREFIX, for packaging.
+DESTDIR ?=
+# The Cargo profile. `dev` builds quickly and runs slowly.
+PROFILE ?= release
+
+ROOT = $(DESTDIR)$(PREFIX)
+BUILT = $(TARGET)/$(patsubst dev,debug,$(PROFILE))
+# All code is in libucp. These only carry the other names, which keeps the real ones from loading.
+COMPANIONS := uct ucs ucm
+HEADERS := ucp/api/ucp.h ucp/api/ucp_def.h
+# Other headers of UCX that programs include for what ucp.h declares.
+FORWARDERS := ucp/api/ucp_compat.h ucp/api/ucp_version.h ucs/type/status.h ucs/type/thread_mode.h \
+	ucs/type/cpu_set.h ucs/config/types.h ucs/memory/memory_type.h ucs/sys/compiler_def.h
+INSTALLED := bin/rucx bin/ucx_perftest bin/ucx_info lib/pkgconfig/ucx.pc \
+	$(foreach name,ucp $(COMPANIONS),lib/lib$(name).so lib/lib$(name).so.0) \
+	$(addprefix include/,$(HEADERS) $(FORWARDERS)) \
+	lib/rucx/ibmock/libibverbs.so.1 lib/rucx/ibmock/libefa.so.1
+
+.PHONY: install install-core uninstall no-other-ucx header test-capi
+
+install: install-core
+	IBMOCK_CARGO_PROFILE=$(PROFILE) contrib/ibmock/link.sh "$(ROOT)/lib/rucx/ibmock"
+
+# Everything but the mock fabric.
+install-core: no-other-ucx
+	$(CARGO) build --profile $(PROFILE) -p rucx -p rucx-capi
+	install -D "$(BUILT)/rucx" "$(ROOT)/bin/rucx"
+	ln -sf rucx "$(ROOT)/bin/ucx_perftest"
+	ln -sf rucx "$(ROOT)/bin/ucx_info"
+	install -D "$(BUILT)/libcapi.so" "$(ROOT)/lib/libucp.so.0"
+	@set -e; for name in $(COMPANIONS); do \
+		rm -f "$(ROOT)/lib/lib$$name.so.0"; \
+		$(CC) -shared -nostdlib -o "$(ROOT)/lib/lib$$name.so.0" -x c /dev/null -x none \
+			-Wl,-soname,lib$$name.so.0,-rpath,'$$ORIGIN',--no-as-needed "$(ROOT)/lib/libucp.so.0"; \
+	done
+	@set -e; for name in ucp $(COMPANIONS); do ln -sf libucp.so.0 "$(ROOT)/lib/lib$$name.so"; done
+	@set -e; for name in $(HEADERS); do install -Dm 644 capi/include/$$name "$(ROOT)/include/$$name"; done
+	@set -e; for name in $(FORWARDERS); do install -Dm 644 capi/include/forward.h "$(ROOT)/include/$$name"; done
+	@install -Dm 644 /dev/null "$(ROOT)/lib/pkgconfig/ucx.pc"
+	@{ printf 'prefix=%s\n' "$$(realpath -ms "$(PREFIX)")"; cat capi/ucx.pc.in; } >"$(ROOT)/lib/pkgconfig/ucx.pc"
+
+uninstall: no-other-ucx
+	@set -e; for file in $(INSTALLED); do rm -f "$(ROOT)/$$file"; done
+	@for dir in lib/rucx $(addprefix include/,ucp ucs); do \
+		[ ! -d "$(ROOT)/$$dir" ] || find "$(ROOT)/$$dir" -type d -empty -delete; \
+	done
+
+# Our files have UCX's names, so they would replace or remove those of a real UCX.
+no-other-ucx:
+	@for file in lib/libucp.so.0 include/ucp/api/ucp.h bin/ucx_info; do \
+		if [ -e "$(ROOT)/$$file" ] && ! grep -q rucx "$(ROOT)/$$file"; then \
+			echo "$(ROOT)/$$file belongs to another UCX: choose another PREFIX" >&2; exit 1; \
+		fi; \
+	done
+
+header:
+	RUCX_WRITE_HEADER=y $(CARGO) test -p rucx-capi the_header_is_up_to_date
+
+test-capi:
+	capi/tests/run.sh
