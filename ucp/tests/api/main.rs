@@ -1,6 +1,5 @@
 //! What the safe API adds to the engine: ownership of buffers, scopes, threads and wakeups.
 
-mod allocations;
 mod common;
 mod endpoints;
 mod ownership;

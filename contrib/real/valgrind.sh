@@ -1,0 +1,89 @@
+#!/bin/bash
+# Runs the safe API's drop-and-leak tests and a slice of gtest under valgrind's memcheck.
+# Usage: contrib/real/valgrind.sh [api] [gtest]     (default: both)
+set -u
+cd "$(dirname "$0")/../.." || exit 1
+
+scratch=$(mktemp -d) || exit 1
+trap 'rm -rf "$scratch"' EXIT
+trap 'exit 130' INT TERM
+passed=0 failed=0 skipped=0
+unset "${!IBMOCK_@}" "${!UCX_@}"
+
+finish() {
+    echo "$passed passed, $failed failed, $skipped skipped"
+    exit $((failed > 0))
+}
+
+# check TITLE COMMAND...: counts the tests that the command ran, which must be at least one.
+check() {
+    local title=$1 status good bad left
+    shift
+    timeout 1200 "$@" >"$scratch/log" 2>&1
+    status=$?
+    read -r good bad left < <(sed -n \
+        's/^test result: .* \([0-9]*\) passed; \([0-9]*\) failed; \([0-9]*\) ignored.*/\1 \2 \3/p' "$scratch/log")
+    if [ "$status" = 0 ] && [ "${good:-0}" -gt 0 ]; then
+        echo "ok      $title ($good)"
+    else
+        echo "FAILED  $title (exit status $status)"
+        tail -n 60 "$scratch/log"
+        [ "${bad:-0}" -gt 0 ] || bad=1
+    fi
+    passed=$((passed + ${good:-0})) failed=$((failed + bad)) skipped=$((skipped + ${left:-0}))
+}
+
+# build CARGO-ARGUMENT...: sets `program` to the last executable that cargo names.
+build() {
+    if ! cargo "$@" --message-format=json-render-diagnostics >"$scratch/build"; then
+        failed=$((failed + 1))
+        finish
+    fi
+    program=$(sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' "$scratch/build" | tail -n 1)
+}
+
+api() {
+    build test -p rucx-ucp --test api --no-run
+    local memcheck=(env TEST_FREE_BUFFERS=y valgrind -q --error-exitcode=99 --fair-sched=yes)
+    check "dropping, with no memory lost" "${memcheck[@]}" --leak-check=full \
+        --show-leak-kinds=definite --errors-for-leak-kinds=definite \
+        "$program" --test-threads=1 --skip leak ownership:: scopes:: endpoints::
+    check "leaking" "${memcheck[@]}" --leak-check=no "$program" --test-threads=1 leak
+}
+
+gtest() {
+    local name
+    build build -p rucx-ibmock -p rucx-gtest --lib --bin gtest
+    for name in \
+        tag::a_long_message_is_truncated_at_every_size \
+        am::a_rendezvous_payload_may_be_dropped_or_cut \
+        rma::a_stale_key_reaches_nothing \
+        datatype::lists_carry_active_messages_streams_and_rma \
+        close::a_forced_close_cancels_and_gives_buffers_back \
+        death::a_death_inside_a_rendezvous_fails_its_receive; do
+        # Each transport runs once, the datagram ones with their faults.
+        check "$name" env GTEST_VALGRIND=y "$program" "::$name" --skip ::rc_verbs_ \
+            --skip ::tcp_ipv6:: --skip ::ud_verbs:: --skip ::srd:: --skip ::srd_gen1::
+    done
+}
+
+if ! command -v valgrind >/dev/null; then
+    sudo=()
+    [ "$(id -u)" = 0 ] || sudo=(sudo -n)
+    "${sudo[@]}" apt-get update -qq >/dev/null 2>&1
+    if ! "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq valgrind >/dev/null 2>&1; then
+        echo "skipped everything: cannot install valgrind"
+        skipped=1
+        finish
+    fi
+fi
+
+[ $# -gt 0 ] || set -- api gtest
+for part in "$@"; do
+    case $part in
+    api) api ;;
+    gtest) gtest ;;
+    *) echo "$0: $part is neither api nor gtest" >&2 && exit 2 ;;
+    esac
+done
+finish
