@@ -120,20 +120,19 @@ pub fn run(job: &Job<'_>) -> Result<Measured> {
 fn choose(job: &Job<'_>) -> Result<Offer> {
     let (test, flags) = (job.params.test, &job.params.flags);
     let need = if test.op == Op::Put { Need::WRITE } else { Need::MSG };
-    let list = &job.settings.net_devices;
-    let names = |device: &str, name: &str| device == name || device == format!("{name}:1");
-    let is_wanted = |offer: &Offer| match &flags.device {
-        Some(name) => names(&offer.device, name),
-        None => list.names.iter().any(|name| names(&offer.device, name)) != list.negated,
-    };
-    let mut offers = direct::query(need, job.settings).into_iter();
-    let found = offers.find(|offer| {
-        let transport = flags.transport.as_deref().unwrap_or(offer.transport);
-        offer.path == Path::Direct && transport == offer.transport && is_wanted(offer)
-    });
+    let mut settings = job.settings.clone();
+    if let Some(transport) = &flags.transport {
+        settings.set("TLS", transport)?;
+    }
+    if let Some(device) = &flags.device {
+        let port = if device.contains(':') { "" } else { ":1" };
+        settings.set("NET_DEVICES", &format!("{device}{port}"))?;
+    }
+    let found = direct::query(need, &settings)?.into_iter().find(|it| it.path == Path::Direct);
     found.ok_or_else(|| {
         let (name, need) = (test.name, if test.op == Op::Put { "write" } else { "msg" });
-        let cause = format!("no device that -x, -d and UCX_NET_DEVICES allow can run {name}");
+        let cause =
+            format!("no device that -x, -d, UCX_TLS and UCX_NET_DEVICES allow can run {name}");
         Error::new(Status::Unsupported, cause).with_remedy(format!(
             "it needs a direct offer in `rucx info --need {need}`, which only an EFA makes"
         ))

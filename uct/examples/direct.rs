@@ -29,7 +29,7 @@ fn measured(sender: &mut Endpoint, peer: PeerId, first: u32) -> Result<(), Box<d
 
 fn main() -> Result<(), Box<dyn Error>> {
     let settings = ucs::Settings::from_env()?;
-    let offers = direct::query(Need::MSG, &settings);
+    let offers = direct::query(Need::MSG, &settings)?;
     let offer = offers.iter().find(|offer| offer.path == Path::Direct);
     let device = &offer.ok_or("this host has no EFA; docs/ibmock.md shows how to mock one")?.device;
     let mut sender = Endpoint::open(device, &settings)?;

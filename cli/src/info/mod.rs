@@ -163,7 +163,7 @@ fn fill(page: &mut Page, args: &Args) -> Result<()> {
         devices::describe(page, &settings, args.transport.as_deref())?;
     }
     if let Some(need) = args.need {
-        offers::describe(page, &settings, need);
+        offers::describe(page, &settings, need)?;
     }
     if args.config || args.full {
         let program = std::env::args_os().next().unwrap_or_default();

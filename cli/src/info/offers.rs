@@ -1,19 +1,20 @@
 //! `--need`: the ways in which this host can give an application what it needs.
 
 use serde_json::{Value, json};
-use ucs::Settings;
+use ucs::{Result, Settings};
 use uct::direct::{self, Need, Offer, Path};
 
 use super::Page;
 
-pub fn describe(page: &mut Page, settings: &Settings, need: Need) {
-    let offers = direct::query(need, settings);
+pub fn describe(page: &mut Page, settings: &Settings, need: Need) -> Result<()> {
+    let offers = direct::query(need, settings)?;
     page.heading(format_args!("Offers for {}, best first", names(need).join(", ")));
     let listed: Vec<_> = offers.iter().map(|offer| one(page, offer)).collect();
     if !offers.iter().any(|offer| offer.path == Path::Direct) {
-        page.line("#\n# No direct offer: that takes an EFA, and needs that its hardware meets.");
+        page.line("#\n# No direct offer: that takes an EFA which the settings allow, and needs that it meets.");
     }
     page.member("offers", listed);
+    Ok(())
 }
 
 fn names(need: Need) -> Vec<String> {

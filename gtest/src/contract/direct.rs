@@ -56,9 +56,13 @@ fn finish(endpoint: &mut Endpoint, context: u32) -> usize {
 }
 
 fn offers_put_the_direct_path_first_where_it_is_enough() {
-    let (settings, devices) = (config().settings(&[]), config().devices());
+    let devices = config().devices();
+    let allowed = format!("lo,{}", devices.join(","));
+    let settings = config().settings(&[("TLS", "all"), ("NET_DEVICES", &allowed)]);
+    let narrow = direct::query(Need::MSG, &config().settings(&[])).unwrap();
+    assert_eq!(Vec::from_iter(narrow.iter().map(|it| it.path)), [Path::Direct, Path::Full]);
     let direct = |need| {
-        let offers = direct::query(need, &settings);
+        let offers = direct::query(need, &settings).unwrap();
         assert!(offers.is_sorted_by_key(|offer| offer.path));
         assert!(offers.iter().all(|offer| offer.provides.contains(need)));
         assert!(offers.iter().any(|offer| offer.path == Path::Full && offer.transport == "srd"));

@@ -91,7 +91,7 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
 
     pub fn on_timer(&mut self) {
         let now = self.clock.now();
-        for slot in std::mem::take(&mut self.timed) {
+        while let Some(slot) = self.timed.pop() {
             let endpoint = &mut self.endpoints[slot as usize];
             endpoint.timed = false;
             if endpoint.link.deadline().is_some_and(|deadline| deadline <= now) {

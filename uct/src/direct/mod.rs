@@ -8,7 +8,7 @@
 //! use uct::{Access, direct::{self, Endpoint, Need, Path}};
 //!
 //! let settings = ucs::Settings::from_env()?;
-//! let offers = direct::query(Need::MSG, &settings);
+//! let offers = direct::query(Need::MSG, &settings)?;
 //! let offer = offers.iter().find(|offer| offer.path == Path::Direct).ok_or("no EFA here")?;
 //! let mut endpoint = Endpoint::open(&offer.device, &settings)?;
 //! let peer = endpoint.add_peer(&endpoint.address(), "this process")?;

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use ucs::{Error, Result, Settings, Status};
 
 use super::queue::{Service, Sizes};
-use crate::{Caps, Component, Identity, Medium, datagram, verbs::Port};
+use crate::{Caps, Found, Identity, Medium, Usage, datagram, verbs::Port};
 
 bitflags::bitflags! {
     /// What an application needs. As text it is a comma-separated list of these names, in any case.
@@ -73,39 +73,35 @@ pub struct Offer {
 }
 
 /// The offers that meet `need`: direct ones first, then the full path on each device that can
-/// carry messages to another worker, preferred media first. `UCX_TLS` and the device lists among
-/// `settings` do not narrow the answer.
-pub fn query(need: Need, settings: &Settings) -> Vec<Offer> {
-    let mut offers: Vec<_> = usable(&*datagram::SRD.component(), settings)
-        .filter_map(|device| direct(device, settings).ok())
-        .collect();
-    let mut components = crate::components();
-    components.retain(|component| component.medium() != Medium::Loopback);
-    components.sort_by_key(|component| component.medium());
-    for component in &components {
-        let carries_messages = |device: &str| -> Result<bool> {
-            let iface = component.open(device, settings)?.open_iface(&Identity::random()?)?;
-            Ok(iface.attr().caps.contains(Caps::AM_BCOPY))
-        };
-        let devices = usable(&**component, settings);
-        offers.extend(devices.filter(|device| carries_messages(device).unwrap_or(false)).map(
-            |device| Offer {
+/// carry messages to another worker, preferred media first. They keep to `UCX_TLS` and the device
+/// lists, and the error is a mistake in those.
+pub fn query(need: Need, settings: &Settings) -> Result<Vec<Offer>> {
+    let mut found = crate::survey(&crate::components(), settings)?;
+    found.retain(|it| it.usage.as_ref().is_ok_and(|usage| usage.contains(Usage::DATA)));
+    found.retain(|it| it.component.medium() != Medium::Loopback);
+    found.sort_by_key(|it| it.component.medium());
+    let (identity, mut offers) = (Identity::random()?, Vec::new());
+    for Found { component, device, .. } in found {
+        let transport = component.name();
+        if transport == datagram::SRD.name {
+            offers.extend(direct(device.clone(), settings));
+        }
+        let iface = component.open(&device, settings).and_then(|md| md.open_iface(&identity));
+        if iface.is_ok_and(|iface| iface.attr().caps.contains(Caps::AM_BCOPY)) {
+            let (provides, max_message, max_rma) = (Need::all(), usize::MAX, usize::MAX);
+            offers.push(Offer {
                 path: Path::Full,
-                transport: component.name(),
+                transport,
                 device,
-                provides: Need::all(),
-                max_message: usize::MAX,
-                max_rma: usize::MAX,
-            },
-        ));
+                provides,
+                max_message,
+                max_rma,
+            });
+        }
     }
     offers.retain(|offer| offer.provides.contains(need));
-    offers
-}
-
-fn usable(component: &dyn Component, settings: &Settings) -> impl Iterator<Item = String> + use<> {
-    let devices = component.devices(settings).unwrap_or_default().into_iter();
-    devices.filter(|device| device.fault.is_none()).map(|device| device.name)
+    offers.sort_by_key(|offer| offer.path);
+    Ok(offers)
 }
 
 fn direct(device: String, settings: &Settings) -> Result<Offer> {

@@ -1,6 +1,7 @@
 //! Puts arriving messages in order, and drops duplicates.
 
-use ucs::Span;
+use smallvec::{SmallVec, smallvec};
+use ucs::{Span, SpanMut};
 
 use super::seq::{Seq, SeqSet, WINDOW};
 
@@ -8,7 +9,7 @@ use super::seq::{Seq, SeqSet, WINDOW};
 /// gap on one connection never starves the others.
 pub struct Held {
     pub id: u8,
-    pub data: Vec<u8>,
+    pub data: SmallVec<[u8; 32]>,
 }
 
 /// The receiving half of a connection.
@@ -34,7 +35,9 @@ impl Receiver {
     pub fn hold(&mut self, seq: Seq, id: u8, data: Span<'_>) {
         if seq.since(self.expected) < WINDOW && !self.held.contains(seq) {
             self.ring.resize_with(WINDOW as usize, || None);
-            self.ring[seq.index()] = Some(Held { id, data: data.to_vec() });
+            let mut copy: SmallVec<_> = smallvec![0; data.len()];
+            SpanMut::from(&mut copy[..]).copy_from(data);
+            self.ring[seq.index()] = Some(Held { id, data: copy });
             self.held.insert(seq);
         }
     }

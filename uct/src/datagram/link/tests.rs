@@ -146,7 +146,7 @@ impl Pair {
         let (now, side) = (self.now, &mut self.sides[index]);
         let Some(link) = &mut side.link else { return };
         while let Some(held) = link.pop_message() {
-            assert_eq!((held.id, held.data), (7, side.received.to_le_bytes().into()));
+            assert_eq!((held.id, &held.data[..]), (7, &side.received.to_le_bytes()[..]));
             side.received += 1;
         }
         link.catch_up();
