@@ -285,7 +285,7 @@ fn install_handlers(
         match &kept {
             Some(buffers) => _ = buffers.exposed.span_mut((n % slots) as usize).put(message.data),
             // As in `ucx_perftest`, the handler reads the first byte and no more.
-            None => _ = std::hint::black_box(message.data.read::<u8>()),
+            None => _ = std::hint::black_box(message.data.read::<u8>().map_or(0, |it| it.0)),
         }
     })?;
     let seen = Rc::clone(shared);

@@ -5,7 +5,10 @@ use std::{
     os::fd::{AsFd, BorrowedFd},
     sync::{
         Arc,
-        atomic::{Ordering::SeqCst, fence},
+        atomic::{
+            Ordering::{Acquire, Release, SeqCst},
+            fence,
+        },
     },
 };
 
@@ -43,6 +46,8 @@ pub(super) struct PosixIface {
     closing: Vec<(EpId, Box<Link>)>,
     /// A send was refused for want of chunks that other peers hold.
     starved: bool,
+    /// A put has come since the last get.
+    put_unfenced: bool,
     board: Switchboard,
     place: Place,
     id: u64,
@@ -58,6 +63,7 @@ impl PosixIface {
             chunks: Chunks::default(),
             closing: Vec::new(),
             starved: false,
+            put_unfenced: false,
             board: board.inspect_err(|_| place.remove(identity.id))?,
             place,
             id: identity.id,
@@ -206,12 +212,16 @@ impl Iface for PosixIface {
     }
 
     fn am_short(&mut self, ep: EpId, id: u8, header: u64, data: Span<'_>) -> Result<(), Refused> {
-        // The common case has a copy of its own, which the compiler makes free of calls.
-        if (8..=16).contains(&data.len())
-            && let Some(link) = self.links.get(ep)
+        // The common cases have copies of their own, which the compiler makes free of calls.
+        if let Some(link) = self.links.get(ep)
             && link.rings.has_room(0)
         {
-            link.send_inline(id, 8 + data.len(), |room| _ = room.write(&header.to_le()).put(data));
+            let (word, len) = (header.to_le(), 8 + data.len());
+            match data.len() {
+                8..=16 => link.send_inline(id, len, |room| _ = room.write(&word).put(data)),
+                0 => link.send_inline(id, 8, |room| _ = room.write(&word)),
+                _ => return self.send_short(ep, id, header, data),
+            }
             return Ok(());
         }
         self.send_short(ep, id, header, data)
@@ -243,6 +253,9 @@ impl Iface for PosixIface {
     }
 
     fn put_short(&mut self, ep: EpId, data: Span<'_>, to: Remote<'_>) -> Result<(), Refused> {
+        // Free on x86. Elsewhere a store could otherwise pass an earlier put or get.
+        fence(Release);
+        self.put_unfenced = true;
         let target = self.window(ep, to)?.target(to.address, data.len());
         target.map(|mut target| _ = target.copy_from(data)).ok_or(Refused::Invalid)
     }
@@ -254,8 +267,14 @@ impl Iface for PosixIface {
         from: Remote<'_>,
         _: Token,
     ) -> Result<Posted, Refused> {
-        // A load could otherwise pass an earlier put's store.
-        fence(SeqCst);
+        // A load could otherwise pass an earlier put's store, or an earlier get's load. Only the
+        // first costs anything on x86.
+        if self.put_unfenced {
+            self.put_unfenced = false;
+            fence(SeqCst);
+        } else {
+            fence(Acquire);
+        }
         let source = self.window(ep, from)?.source(from.address, into.len());
         into.copy_from(source.ok_or(Refused::Invalid)?);
         Ok(Posted::Done(0))
