@@ -148,7 +148,8 @@ fn workers_leave_in_any_order() {
     for round in 0..scaled(3) as u64 {
         let mut peers = [(); 4].map(|()| {
             Process::spawn(|link| {
-                let mut site = Site::new(&[]);
+                // On datagrams, only silence tells of a peer that left before it was reached.
+                let mut site = Site::new(&config().impatient());
                 let own = site.add();
                 link.send(&own.address().unwrap());
                 let endpoints = [(); 4].map(|()| own.connect(&link.recv()));

@@ -9,12 +9,14 @@ use std::{
 };
 
 use ucp::{AmId, Atomic, Context, Endpoint, Request, Shared, Tag, Worker};
+use ucs::engine::TICK;
 
 use super::site::{context, is_lonely, payload};
-use crate::harness::{assert_same, patience, scaled};
+use crate::harness::{assert_same, patience, readable, scaled};
 
 cases![
     threads_share_a_worker,
+    another_threads_progress_leaves_a_sleeper_armed,
     a_worker_moves_between_threads,
     each_thread_has_a_worker_of_one_context,
 ];
@@ -69,6 +71,22 @@ fn threads_share_a_worker() {
     b.progress();
     assert_eq!(handled.load(SeqCst), THREADS as usize * rounds);
     assert_eq!(counter.atomic_u64(0).unwrap().load(SeqCst), THREADS * rounds as u64);
+}
+
+fn another_threads_progress_leaves_a_sleeper_armed() {
+    super::site::needs_peers();
+    let [(mut a, ab), (mut sleeper, ba)] = shared_pair(&context(&[]));
+    ok(&mut a, ab.flush());
+    ok(&mut sleeper, ba.flush());
+    let (received, mut other) = (sleeper.tag_recv(Tag(1), vec![0; 4]), sleeper.clone());
+    // Lets the last of wireup pass, which would wake the sleeper too.
+    thread::sleep(25 * TICK);
+    while sleeper.progress() > 0 || !sleeper.arm().unwrap() || other.progress() > 0 {}
+    ok(&mut a, ab.tag_send(Tag(1), "ping"));
+    // The stand-in takes the message, and with it the transport's event.
+    thread::sleep(25 * TICK);
+    assert!(readable(sleeper.signal(), patience()), "the wakeup was lost");
+    ok(&mut sleeper, received);
 }
 
 fn a_worker_moves_between_threads() {

@@ -99,6 +99,9 @@ fn rc_is_wired_up_by_any_auxiliary_transport() {
     for (tls, aux) in
         [("rc_verbs,tcp:aux", "tcp"), ("rc_verbs,posix:aux", "posix"), ("rc", "ud_verbs")]
     {
+        if aux == "ud_verbs" && config().profile == Some("rc-only") {
+            continue;
+        }
         let (mut site, ab, ba) = pair(&[("TLS", tls)]);
         assert_eq!([Role::Am, Role::Aux].map(|role| transports(&ab, role)), [["rc_verbs"], [aux]]);
         site.passes(&ab, &ba);

@@ -223,6 +223,13 @@ impl State {
         self.arm_ports(false, |_| true) != Armed::Busy
     }
 
+    /// Ends a visit of the async thread. A first event always rings: one thread may still sleep
+    /// although another's progress has cleared `armed`, and the transport's event is taken.
+    fn rouse_owner(&mut self, had_events: bool) {
+        self.pace.armed |= !had_events && !self.events.is_empty();
+        self.pace.rouse();
+    }
+
     /// Moves data with nobody to take the events.
     pub(super) fn work(&mut self) -> usize {
         self.pace.draining = true;
@@ -234,13 +241,15 @@ impl State {
 
 impl Driven for State {
     fn control(&mut self) {
+        let had_events = !self.events.is_empty();
         self.serve_control();
         self.follow_up();
         self.pace.survey_soon();
-        self.pace.rouse();
+        self.rouse_owner(had_events);
     }
 
     fn stand_in(&mut self) -> Armed {
+        let had_events = !self.events.is_empty();
         if self.context.settings().async_progress == AsyncProgress::Wireup && !self.links.is_busy()
         {
             // Held sends must still leave, and a caller may knock at any unused interface.
@@ -253,7 +262,7 @@ impl Driven for State {
         } else if self.work() == 0 {
             return self.arm_ports(self.pace.armed, |_| true);
         }
-        self.pace.rouse();
+        self.rouse_owner(had_events);
         Armed::Busy
     }
 }
