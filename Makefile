@@ -33,4 +33,4 @@ test-real:
 	contrib/run-real.sh $(sort $(wildcard contrib/real/*.sh))
 
 include bench.mk
-include install.mk
+include install.mk package.mk

@@ -80,7 +80,9 @@ new_crate() (
 
 part_cargo() {
     check "a snapshot of the checkout" snapshot || return
-    check "cargo install --git" cargo install -q --locked --git "file://$target/snapshot.git" rucx \
+    # The dependencies are built already, and our own crates need no optimising.
+    local thrift=(--config profile.dev.opt-level=0 --config 'profile.dev.package."*".opt-level=1')
+    check "cargo install --git" cargo install -q "${thrift[@]}" --locked --git "file://$target/snapshot.git" rucx \
         --root "$outside/cargo" --profile "$profile" --target-dir "$target" &&
         check "the main job runs from it" away "cargo/bin/$job"
     check "a new crate builds the README's example" new_crate "$PWD/README.md" &&
@@ -100,7 +102,8 @@ part_aarch64() {
             {rust,"rust-std-$(uname -m)-unknown-linux-gnu",rust-std-$triple}=1.94.0 >/dev/null 2>&1
         "$toolchain/bin/rustc" -V >/dev/null 2>&1 ||
             { skip "aarch64: neither rustup nor conda-forge has given its standard library"; return; }
-        local -x RUSTC=$toolchain/bin/rustc
+        # That is one release behind, so turn on what 1.95 made stable.
+        local -x RUSTC=$toolchain/bin/rustc RUSTC_BOOTSTRAP=1 RUSTFLAGS='-Zcrate-attr=feature(if_let_guard,cold_path)'
     fi
     check "aarch64 type-checks" cargo check -q --workspace --ignore-rust-version --target $triple \
         --target-dir "$target/aarch64"

@@ -57,7 +57,8 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<ExitCode> {
     let mut report = Report::new(!args.json && !args.partner);
     let outcome = examine(args, &mut report);
-    let misset = outcome.as_ref().is_err_and(|error| error.status() == Status::InvalidSetting);
+    let wrong = [Status::InvalidSetting, Status::InvalidParam];
+    let misset = outcome.as_ref().is_err_and(|error| wrong.contains(&error.status()));
     if let Err(error) = outcome {
         report.add(Finding::of(Level::Failure, if misset { "settings" } else { "doctor" }, &error));
     }

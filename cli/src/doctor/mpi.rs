@@ -9,6 +9,7 @@ use std::{
 use ucs::{Error, Result, Status};
 
 use super::{Finding, Level, Report};
+use crate::run::inspect::{component, find, obstacles};
 
 pub fn check(program: Option<&Path>, report: &mut Report) -> Result<()> {
     // These tools link their MPI's library, which the launchers do not.
@@ -27,8 +28,17 @@ pub fn check(program: Option<&Path>, report: &mut Report) -> Result<()> {
             None => return Ok(()),
         },
     };
+    if let Err(error) = Command::new("ldd").arg("--version").output() {
+        let error = Error::os(format_args!("run ldd to check {subject}"), error);
+        report.add(Finding::of(Level::Note, "mpi", &error));
+        return Ok(());
+    }
     // Having an MPI installed is no fault of a host.
     let level = |asked| if program.is_some() { asked } else { Level::Note };
+    for obstacle in obstacles(&[path.clone().into()]) {
+        let (cause, remedy) = obstacle.split_once("; ").unwrap_or((&obstacle, "see `rucx run -h`"));
+        report.add(Finding::new(level(Level::Failure), "mpi", cause).fix(remedy));
+    }
     report.add(match ucx_of(&path) {
         Some(library) if is_ours(&library) => {
             Finding::new(Level::Ok, "mpi", format!("{subject} loads rucx, {}", library.display()))
@@ -63,19 +73,4 @@ fn dependency(file: &Path, name: &str) -> Option<PathBuf> {
 
 fn is_ours(library: &Path) -> bool {
     fs::read(library).is_ok_and(|bytes| bytes.windows(10).any(|it| it == b"`rucx info"))
-}
-
-fn find(word: &std::ffi::OsStr) -> Option<PathBuf> {
-    let path = env::var_os("PATH").unwrap_or_default();
-    let given = word.as_encoded_bytes().contains(&b'/').then(|| word.into());
-    given
-        .or_else(|| env::split_paths(&path).map(|it| it.join(word)).find(|it| it.is_file()))
-        .filter(|it: &PathBuf| it.is_file())
-}
-
-fn component(mpi: &Path) -> Option<PathBuf> {
-    let mpi = mpi.canonicalize().ok()?;
-    let beside =
-        ["openmpi", "openmpi/lib/openmpi3"].map(|it| mpi.with_file_name(it).join("mca_pml_ucx.so"));
-    beside.into_iter().find(|it| it.exists())
 }

@@ -22,7 +22,7 @@ pub fn obstacles(command: &[OsString]) -> Vec<String> {
     [program].into_iter().chain(arguments).filter_map(|program| obstacle(&program)).collect()
 }
 
-fn find(word: &OsStr) -> Option<PathBuf> {
+pub fn find(word: &OsStr) -> Option<PathBuf> {
     let runs =
         |path: &PathBuf| fs::metadata(path).is_ok_and(|it| it.is_file() && it.mode() & 0o111 != 0);
     if word.as_encoded_bytes().contains(&b'/') {
@@ -59,7 +59,7 @@ fn obstacle(program: &Path) -> Option<String> {
     };
     let mpi = MPI_LIBRARIES.into_iter().find_map(path_of).filter(|path| path.is_absolute())?;
     let open_mpi = path_of("libopen-pal").is_some() || path_of("libopen-rte").is_some();
-    if path_of("libucp.so").is_none() && !(open_mpi && has_component(mpi)) {
+    if path_of("libucp.so").is_none() && !(open_mpi && component(mpi).is_some()) {
         return Some(format!(
             "{name} uses {}, which was built without UCX and cannot use rucx; use an MPI built with UCX",
             mpi.display()
@@ -73,10 +73,13 @@ fn obstacle(program: &Path) -> Option<String> {
     })
 }
 
-/// Whether Open MPI has its UCX component as a file of its own, in any of the usual places.
-fn has_component(mpi: &Path) -> bool {
+/// The UCX component of Open MPI, where that is a file of its own in any of the usual places.
+pub fn component(mpi: &Path) -> Option<PathBuf> {
     let mpi = fs::canonicalize(mpi).unwrap_or_else(|_| mpi.into());
     let beside = ["openmpi", "openmpi/lib/openmpi3"].map(|dir| mpi.with_file_name(dir));
     let chosen = env::var_os("OMPI_MCA_mca_base_component_path").unwrap_or_default();
-    env::split_paths(&chosen).chain(beside).any(|dir| dir.join("mca_pml_ucx.so").exists())
+    env::split_paths(&chosen)
+        .chain(beside)
+        .map(|dir| dir.join("mca_pml_ucx.so"))
+        .find(|it| it.exists())
 }

@@ -179,7 +179,8 @@ pub const CASES: &[Case] = &[
                 -Wl,--no-as-needed,-rpath,$PWD -L. -l:libucp.so.0
             echo 'int main(void) { return 0; }' | cc -o app -x c - -x none \
                 -Wl,--no-as-needed,-rpath,$PWD -L. -l:libmpi.so.12
-            UCX_TLS=posix doctor --program ./app",
+            export UCX_TLS=posix; doctor --program ./app; doctor --program ./absent",
+        status: 2,
         says: &[
             "^warning  ./app would load UCX and not rucx: */libucp.so.0",
             "fix: *rucx run ./app",
