@@ -62,6 +62,12 @@ impl Options {
         option!(self.reply_buffer, UCP_OP_ATTR_FIELD_REPLY_BUFFER)
     }
 
+    /// The length of `count` elements, if they lie in one piece of host memory.
+    #[inline(always)]
+    pub fn contiguous(self, count: usize) -> Option<usize> {
+        datatype::contiguous(self.datatype(), count).filter(|_| self.check_memory().is_ok())
+    }
+
     #[inline(always)]
     fn check_memory(self) -> Result<()> {
         option!(self.memory_type, UCP_OP_ATTR_FIELD_MEMORY_TYPE)
@@ -137,7 +143,7 @@ impl Options {
     }
 
     #[inline(always)]
-    fn start(self, worker: ucp_worker_h, kind: Kind, unpack: Option<Box<Unpack>>) -> Request {
+    pub fn start(self, worker: ucp_worker_h, kind: Kind, unpack: Option<Box<Unpack>>) -> Request {
         let callback = option!(self.cb, UCP_OP_ATTR_FIELD_CALLBACK)
             .unwrap_or(ucp_request_callback_t { send: None });
         let user_data = option!(self.user_data, UCP_OP_ATTR_FIELD_USER_DATA).unwrap_or_default();

@@ -7,7 +7,7 @@ use std::{
     os::fd::{AsFd, AsRawFd},
 };
 
-use ucp::raw::{Event, Events, Ticket};
+use ucp::raw::{Done, Event, Events, Ticket};
 
 use crate::{
     abi::*, am_receive, endpoint, listener, operation::Options, request::Request, worker::Worker,
@@ -80,6 +80,18 @@ impl Worker {
         }
         // SAFETY: the worker is ours, and the engine runs none of the program's code.
         let count = self.raw.progress(unsafe { &mut *self.queue.events.get() });
+        // SAFETY: as above; no borrow lasts across a callback.
+        while let Some((ticket, value, len)) = unsafe { (*self.queue.events.get()).pop_plain() } {
+            // SAFETY: every ticket is a request that has not ended.
+            let request = unsafe { Request::from_ticket(ticket) };
+            request.complete(request.absorb(Done {
+                ticket,
+                error: None,
+                value,
+                len,
+                staged: None,
+            }));
+        }
         if self.queue.is_empty() { count } else { count + self.report() }
     }
 

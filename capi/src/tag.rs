@@ -3,7 +3,7 @@
 
 use std::ptr;
 
-use ucp::raw::Want;
+use ucp::raw::{SpanMut, Want};
 
 use crate::{abi::*, operation::Options, request::Kind, status};
 
@@ -63,6 +63,31 @@ unsafe fn receive(
     options: Options,
 ) -> ucs_status_ptr_t {
     let _lock = worker.lock();
+    if !options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
+        && let Some(len) = options.contiguous(count)
+    {
+        // SAFETY: the caller keeps the buffer until the request has ended.
+        let room = unsafe { SpanMut::from_raw(buffer.cast(), len) };
+        let request = options.start(worker, Kind::Tag(Some(want)), None);
+        if worker.raw.tag_recv_quick(want, room, request.ticket()) {
+            return request.to_c();
+        }
+        request.retract(UCS_OK);
+    }
+    // SAFETY: passed on from the caller.
+    unsafe { post_receive(worker, buffer, count, want, options) }
+}
+
+/// # Safety
+/// As for [`receive`], whose lock is held.
+#[inline(never)]
+unsafe fn post_receive(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    want: Want,
+    options: Options,
+) -> ucs_status_ptr_t {
     if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && worker.raw.tag_probe(want, false).is_none() {
         return status::pointer(UCS_ERR_NO_RESOURCE);
     }

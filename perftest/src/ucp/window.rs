@@ -1,6 +1,6 @@
 //! Requests in flight, oldest first.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, mem};
 
 use ucp::{Mode, Request};
 use ucs::Result;
@@ -9,22 +9,33 @@ use super::Piece;
 
 type Poll<'a> = Box<dyn FnMut() -> Option<Result<()>> + 'a>;
 
-/// The common kind of request is kept as it is, and any other behind a closure.
-enum Flight<'a, T, M: Mode> {
-    Common(Request<T, Piece, M>),
-    Other(Poll<'a>),
+/// A test uses only one of the two queues.
+pub struct Window<'a, T, M: Mode> {
+    /// Requests are made in place and stay there, as they would in an array.
+    common: VecDeque<Option<Request<T, Piece, M>>>,
+    others: VecDeque<Poll<'a>>,
 }
 
-pub struct Window<'a, T, M: Mode>(VecDeque<Flight<'a, T, M>>);
+/// Takes the result of a request that has ended, after which it needs no dropping.
+#[inline(always)]
+fn result<T, M: Mode>(request: Option<&mut Option<Request<T, Piece, M>>>) -> Option<Result<()>> {
+    Some(request?.as_mut()?.try_take()?.result.map(drop))
+}
 
 impl<'a, T, M: Mode> Window<'a, T, M> {
     pub fn new() -> Self {
-        Self(VecDeque::new())
+        Self { common: VecDeque::new(), others: VecDeque::new() }
     }
 
     #[inline(always)]
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.common.len() + self.others.len()
+    }
+
+    /// Adds the request that `post` makes.
+    #[inline(always)]
+    pub fn add_new(&mut self, post: impl FnOnce() -> Request<T, Piece, M>) {
+        mem::forget(self.common.push_back_mut(None).replace(post()));
     }
 
     /// Keeps `request`, unless it has ended already.
@@ -33,11 +44,11 @@ impl<'a, T, M: Mode> Window<'a, T, M> {
         if let Some(done) = request.try_take() {
             return done.result.map(drop);
         }
-        self.0.push_back(Flight::Common(request));
+        self.common.push_back(Some(request));
         Ok(())
     }
 
-    /// Like [`add`](Self::add), for any request. `then` gets what it yields.
+    /// Adds any other request unless it has ended, and passes its value to `then` once it has.
     #[inline(always)]
     pub fn add_other<V: 'a, B: 'a>(
         &mut self,
@@ -47,21 +58,26 @@ impl<'a, T, M: Mode> Window<'a, T, M> {
         if let Some(done) = request.try_take() {
             return done.result.map(then);
         }
-        let poll = move || Some(request.try_take()?.result.map(&then));
-        self.0.push_back(Flight::Other(Box::new(poll)));
+        self.others.push_back(Box::new(move || Some(request.try_take()?.result.map(&then))));
         Ok(())
     }
 
-    /// Takes out what has ended, until fewer than `limit` are left. False if too few have ended.
+    /// Retires the oldest requests until fewer than `limit` are left. False if one is not done.
     #[inline(always)]
     pub fn shrink_below(&mut self, limit: usize) -> Result<bool> {
-        while self.0.len() >= limit {
-            let result = match &mut self.0[0] {
-                Flight::Common(request) => request.try_take().map(|done| done.result.map(drop)),
-                Flight::Other(poll) => poll(),
-            };
-            let Some(result) = result else { return Ok(false) };
-            self.0.pop_front();
+        while self.common.len() >= limit {
+            let Some(result) = result(self.common.front_mut()) else { return Ok(false) };
+            mem::forget(self.common.pop_front());
+            result?;
+        }
+        if self.others.len() >= limit { self.shrink_others(limit) } else { Ok(true) }
+    }
+
+    #[inline(never)]
+    fn shrink_others(&mut self, limit: usize) -> Result<bool> {
+        while self.others.len() >= limit {
+            let Some(result) = self.others[0]() else { return Ok(false) };
+            self.others.pop_front();
             result?;
         }
         Ok(true)

@@ -129,6 +129,15 @@ pub trait Gather {
 }
 
 pub trait Scatter {
+    /// The room, if it is in one piece.
+    ///
+    /// # Safety
+    /// As for [`target`](Self::target).
+    #[inline(always)]
+    unsafe fn room(&mut self) -> Option<SpanMut<'static>> {
+        None
+    }
+
     /// # Safety
     /// As for [`Gather::source`].
     unsafe fn target(&mut self) -> Target;
@@ -172,6 +181,12 @@ impl<B: Buf> Gather for B {
 }
 
 impl<B: BufMut> Scatter for B {
+    #[inline(always)]
+    unsafe fn room(&mut self) -> Option<SpanMut<'static>> {
+        // SAFETY: passed on from the caller.
+        Some(unsafe { span_mut(self) })
+    }
+
     #[inline(always)]
     unsafe fn target(&mut self) -> Target {
         // SAFETY: passed on from the caller.

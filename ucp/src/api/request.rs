@@ -21,7 +21,7 @@ use super::{
     scope::Loan,
     slots::{Extras, Kind, Orphan, Stage},
 };
-use crate::raw::{self, Posted, Source, Target, Ticket};
+use crate::raw::{self, Posted, Source, Target, Ticket, Want};
 
 /// An operation that has been posted. It yields a `T`, and gives back the buffer `B`.
 ///
@@ -339,6 +339,49 @@ impl<M: Mode> Handle<M> {
         let target = unsafe { buf.assume_init_mut().data().target() };
         let place = self.post(kind, loan, |raw, ticket| post(raw, target, ticket));
         Request { place: ManuallyDrop::new(place), convert, unstage: unstage::<B>, buf }
+    }
+
+    /// Starts a tag receive, by a path of its own if it only has to wait for its message.
+    #[inline(always)]
+    pub(super) fn receive_tag<T, B: RecvBuf + Fits<M>>(
+        &self,
+        want: Want,
+        buf: B,
+        convert: fn(u64, usize) -> T,
+    ) -> Request<T, B, M> {
+        let (is_lent, mut buf) = (buf.loan().is_some(), MaybeUninit::new(buf));
+        // SAFETY: as in `post_send`.
+        let room = unsafe { buf.assume_init_mut().data().room() }.filter(|_| !is_lent);
+        let mut state = self.state();
+        let ticket = state.slots.next();
+        let place = if let (Some(room), Some(raw)) = (room, &state.raw)
+            && raw.tag_recv_quick(want, room, ticket)
+        {
+            state.slots.occupy(Kind::TagRecv(want));
+            Place::Slot(self.clone(), ticket)
+        } else {
+            drop(state);
+            let place;
+            (place, buf) = self.post_tag_recv(want, buf);
+            place
+        };
+        Request { place: ManuallyDrop::new(place), convert, unstage: unstage::<B>, buf }
+    }
+
+    #[inline(never)]
+    fn post_tag_recv<B: RecvBuf>(
+        &self,
+        want: Want,
+        mut buf: MaybeUninit<B>,
+    ) -> (Place<M>, MaybeUninit<B>) {
+        // SAFETY: it is initialised, and otherwise as in `post_send`.
+        let (loan, target) = unsafe {
+            (buf.assume_init_ref().loan().cloned(), buf.assume_init_mut().data().target())
+        };
+        (
+            self.post(Kind::TagRecv(want), loan, |raw, ticket| raw.tag_recv(want, target, ticket)),
+            buf,
+        )
     }
 
     /// Fills `buf` with bytes that are here already, which needs no worker.

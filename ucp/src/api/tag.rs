@@ -119,13 +119,7 @@ impl<M: Mode> Handle<M> {
         buf: B,
     ) -> Request<TagInfo, B, M> {
         let TagMatch(want) = want.into();
-        self.receive(
-            Kind::TagRecv(want),
-            buf,
-            tag_info,
-            #[inline(always)]
-            |raw, target, ticket| raw.tag_recv(want, target, ticket),
-        )
+        self.receive_tag(want, buf, tag_info)
     }
 
     /// Looks at the message that a receive would get now. This makes no progress.

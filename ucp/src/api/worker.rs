@@ -131,7 +131,8 @@ impl<M: Mode> Worker<M> {
         if M::SHARED {
             self.seen = state.epoch;
         }
-        let count = state.raw.as_ref().map_or(0, |raw| raw.progress(&mut dispatcher.events));
+        let count =
+            if let Some(raw) = &state.raw { raw.progress(&mut dispatcher.events) } else { 0 };
         if count == 0 && dispatcher.events.is_empty() {
             return 0;
         }
@@ -178,7 +179,11 @@ impl<M: Mode> Worker<M> {
 impl<M: Mode> Dispatcher<M> {
     #[inline(never)]
     fn run(&mut self, handle: &Handle<M>) {
-        while let Some(event) = self.events.pop() {
+        loop {
+            while let Some(message) = self.events.pop_am() {
+                self.handlers.am(handle, AmMessage::new(handle, message));
+            }
+            let Some(event) = self.events.pop() else { return };
             match event {
                 Event::Done(done) => {
                     let watchers = handle.state().slots.end(done);

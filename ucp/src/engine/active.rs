@@ -33,7 +33,7 @@ fn append_body(am: &QueuedAm, bytes: &mut Vec<u8>, mut piece: Span<'_>) {
 }
 
 impl State {
-    #[inline]
+    #[inline(always)]
     pub(super) fn on_am(&mut self, conn: Key, frame: Span<'_>) -> Result<(), Breach> {
         let ([id, header_len, ..], body) = read::<[u16; 4]>(frame)?;
         let len = body
@@ -55,7 +55,7 @@ impl State {
         bytes.extend_from_slice(&[0; 16]);
         bytes.truncate(am.start);
         append_body(&am, bytes, body);
-        self.events.queue.push_back(Queued::Am(am));
+        self.events.push_am(am);
         self.budget.queued += body.len();
         self.charge(conn, body.len())
     }
@@ -102,7 +102,7 @@ impl State {
         let (am, bytes) = (partial.am, std::mem::take(&mut partial.bytes));
         *incoming = Incoming::Nothing;
         let len = bytes.len();
-        self.events.queue.push_back(Queued::LongAm(Box::new((am, bytes))));
+        self.events.push(Queued::LongAm(Box::new((am, bytes))));
         self.budget.queued += len;
         self.charge(conn, len)
     }

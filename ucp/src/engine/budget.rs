@@ -38,7 +38,7 @@ impl State {
         if self.budget.used > self.budget.limit && !self.conns[conn].throttling {
             self.throttle(conn);
         }
-        if self.unexpected.len() + self.events.queue.len() > MAX_MESSAGES {
+        if self.unexpected.len() + self.events.len() > MAX_MESSAGES {
             return Err("another message while 16,777,216 were waiting to be received");
         }
         Ok(())

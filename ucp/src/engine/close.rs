@@ -15,7 +15,7 @@ use super::{
     receive::Incoming,
     wire::Note,
 };
-use crate::raw::{Close, Done, EndpointId, Events, Posted, Queued, Ticket};
+use crate::raw::{Close, Done, EndpointId, Event, Events, Posted, Queued, Ticket};
 
 pub struct Closing {
     ticket: Ticket,
@@ -213,12 +213,13 @@ impl State {
             PartingStep::End => {
                 let error =
                     Error::new(Status::ConnectionReset, "neither side has an endpoint left");
-                self.links.chores.push_back(Chore::End(key, error));
+                self.chore(Chore::End(key, error));
             }
         }
         let conn = &mut self.conns[key];
         if !conn.parting.is_under_way() && !conn.waiting.is_empty() {
-            self.links.chores.push_back(Chore::Attach(std::mem::take(&mut conn.waiting)));
+            let waiting = std::mem::take(&mut conn.waiting);
+            self.chore(Chore::Attach(waiting));
         }
         self.part_if_unused(key);
     }
@@ -268,7 +269,12 @@ impl State {
             self.complete(op);
         }
         self.cancel_receives(&error);
-        self.events.queue.retain(|event| matches!(event, Queued::Done(_)));
-        std::mem::take(&mut self.events)
+        let (mut all, mut completions) = (std::mem::take(&mut self.events), Events::default());
+        while let Some(event) = all.pop() {
+            if let Event::Done(done) = event {
+                completions.push(Queued::Done(done));
+            }
+        }
+        completions
     }
 }

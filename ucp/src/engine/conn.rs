@@ -11,7 +11,6 @@ use smallvec::SmallVec;
 use ucs::{Error, Status};
 use uct::{Caps, EpId};
 use wireup::{Address, Lane, Link, Parting, PeerKey, Plan};
-use zerocopy::IntoBytes;
 
 use super::{
     Key, State,
@@ -19,7 +18,7 @@ use super::{
     port::Bound,
     protocols::Protocols,
     receive::Incoming,
-    wire::{self, Note},
+    wire::{Ask, Note},
 };
 use crate::Counters;
 
@@ -30,7 +29,7 @@ bitflags::bitflags! {
         const CONNECTING = 1 << 0;
         /// Earlier operations wait in `ordered`.
         const QUEUED = 1 << 1;
-        /// The lane gains from batches, and a send has left since the last progress call.
+        /// The lane gains from batches, and sends have followed each other without progress.
         const BURST = 1 << 2;
     }
 }
@@ -50,6 +49,8 @@ pub struct Conn {
     pub main: Link,
     pub detour: Detour,
     pub batches: bool,
+    /// The turn in which a send last went straight to the transport.
+    pub sent_in: u32,
     /// A payload below this is sent as one frame.
     pub single_below: usize,
     pub counters: Counters,
@@ -58,7 +59,8 @@ pub struct Conn {
     /// Whether it is in `State::active`.
     pub scheduled: bool,
     /// Frames that answer the peer. They leave first, and so never wait for the peer's answers.
-    pub control: VecDeque<(u8, SmallVec<[u8; 32]>)>,
+    pub notes: VecDeque<Note>,
+    pub asks: VecDeque<(Ask, Vec<u8>)>,
     /// The user's operations, which leave strictly in order.
     pub ordered: VecDeque<Key>,
     /// Transfers that the peer has asked for, or whose offer was matched.
@@ -104,11 +106,13 @@ impl Conn {
             main: Link { iface: 0, ep: EpId(u32::MAX) },
             detour: Detour::CONNECTING,
             batches: false,
+            sent_in: 0,
             single_below: 0,
             counters: Counters::default(),
             incoming: Incoming::Nothing,
             scheduled: false,
-            control: VecDeque::new(),
+            notes: VecDeque::new(),
+            asks: VecDeque::new(),
             ordered: VecDeque::new(),
             bulk: VecDeque::new(),
             burst_until: Duration::ZERO,
@@ -140,7 +144,7 @@ impl Conn {
 
     #[inline]
     pub fn has_queued(&self) -> bool {
-        !(self.control.is_empty() && self.ordered.is_empty() && self.bulk.is_empty())
+        self.notes.len() + self.asks.len() + self.ordered.len() + self.bulk.len() > 0
     }
 
     #[inline(always)]
@@ -165,18 +169,17 @@ impl State {
             .or_insert_with(|| conns.insert(Conn::new(Some((key, Arc::clone(address))))))
     }
 
-    /// Queues a frame that answers the peer.
-    pub(super) fn answer(&mut self, key: Key, id: u8, header: &[u8], rest: &[u8]) {
+    #[inline]
+    pub(super) fn note(&mut self, key: Key, kind: u64, about: u64, value: u64) {
         if let Some(conn) = self.conns.get_mut(key) {
-            let mut frame = SmallVec::from_slice(header);
-            frame.extend_from_slice(rest);
-            conn.control.push_back((id, frame));
+            conn.notes.push_back(Note::new(kind, about, value));
             self.schedule(key);
         }
     }
 
-    pub(super) fn note(&mut self, conn: Key, kind: u64, about: u64, value: u64) {
-        self.answer(conn, wire::NOTE, Note::new(kind, about, value).as_bytes(), &[]);
+    pub(super) fn ask(&mut self, key: Key, ask: Ask, exposure: Vec<u8>) {
+        self.conns[key].asks.push_back((ask, exposure));
+        self.schedule(key);
     }
 
     /// Wireup has finished.

@@ -182,7 +182,7 @@ impl State {
         conn.ops += old.ops;
         conn.rma.queued += old.rma.queued;
         conn.rma.fenced |= old.rma.fenced;
-        conn.control.append(&mut old.control);
+        conn.notes.append(&mut old.notes);
         conn.ordered.append(&mut old.ordered);
         conn.detour.set(Detour::QUEUED, !conn.ordered.is_empty());
         if let Some(opened) = conn.channels.insert(endpoint.channel, key) {
@@ -255,7 +255,7 @@ impl State {
         self.end_stream(key, error);
         match holder {
             Holder::Nobody => self.remove_endpoint(key),
-            _ => self.events.queue.push_back(Queued::Failed(EndpointId(key), error.clone())),
+            _ => self.events.push(Queued::Failed(EndpointId(key), error.clone())),
         }
     }
 

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use ucs::{Error, Result, Span};
+use ucs::{Error, Result};
 use uct::{Caps, Refused};
 
 use super::{
@@ -19,9 +19,9 @@ use super::{
     op::{Kind, Op, done_now, token, track},
     pump::Step,
     rma::refused,
-    wire::{self, Note},
+    wire::Note,
 };
-use crate::raw::{Done, EndpointId, Posted, Queued, Ticket};
+use crate::raw::{Done, EndpointId, Posted, Ticket};
 
 /// How an access that is not to mapped memory travels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -186,7 +186,7 @@ impl State {
         };
         match pending {
             true => self.start_flush(endpoint, limit, ticket),
-            false if self.events.queue.is_empty() || ticket == Ticket::NONE => done_now(ticket),
+            false if self.events.len() == 0 || ticket == Ticket::NONE => done_now(ticket),
             false => Ok(self.flush_behind_events(ticket)),
         }
     }
@@ -194,7 +194,7 @@ impl State {
     /// Nothing is outstanding, but completions wait for the owner, and must be seen first.
     #[cold]
     fn flush_behind_events(&mut self, ticket: Ticket) -> Posted {
-        self.events.queue.push_back(Queued::Done(Done::new(ticket, None)));
+        self.events.push_plain(ticket, 0, 0);
         self.pace.rouse();
         Posted::Pending
     }
@@ -231,7 +231,7 @@ impl State {
             }
         }
         // Earlier completions that wait for the owner must be seen first.
-        if self.events.queue.len() > 1 && ticket != Ticket::NONE {
+        if self.events.len() > 1 && ticket != Ticket::NONE {
             self.pace.rouse();
             return Ok(Posted::Pending);
         }
@@ -244,23 +244,13 @@ impl State {
         let deep = matches!(flush.purpose, Purpose::Close(_) | Purpose::Goodbye);
         if flush.stage == 0 {
             if flush.purpose == Purpose::Goodbye {
-                self.ports.send_whole(
-                    conn.main,
-                    wire::NOTE,
-                    &Note::new(Note::GOODBYE, 0, 0),
-                    Span::EMPTY,
-                )?;
+                self.ports.send_note(conn.main, &Note::new(Note::GOODBYE, 0, 0))?;
             }
             (flush.stage, flush.covers) = (1, conn.rma.written);
         }
         if flush.stage == 1 {
             if conn.rma.is_pending(Path::Emulated) {
-                self.ports.send_whole(
-                    conn.main,
-                    wire::NOTE,
-                    &Note::new(Note::FLUSH, key.bits(), 0),
-                    Span::EMPTY,
-                )?;
+                self.ports.send_note(conn.main, &Note::new(Note::FLUSH, key.bits(), 0))?;
                 (flush.unanswered, op.waits) = (true, op.waits + 1);
             }
             flush.stage = 2;

@@ -13,49 +13,53 @@ use super::{
 
 impl Sink for State {
     fn am(&mut self, ep: EpId, id: u8, data: Span<'_>) -> Flow {
-        let link = Link { iface: self.pace.delivering, ep };
-        match self.ports.bound(link) {
-            Bound::To(conn) => self.frame(conn, link, id, data),
-            bound => self.unbound_frame(bound, link, id, data),
+        if id == wire::TAG
+            && let Some((tag, payload)) = data.read()
+            && let Bound::To(conn) = self.ports.bound(Link { iface: self.pace.delivering, ep })
+            && let Some(flow) = self.match_in_place(conn, tag, payload)
+        {
+            return flow;
         }
+        self.any_frame(ep, id, data)
     }
 
     fn event(&mut self, event: Event) {
-        let link = |ep| Link { iface: self.pace.delivering, ep };
+        let iface = self.pace.delivering;
+        let link = |ep| Link { iface, ep };
         match event {
             Event::Completed(token, result) => self.completed(Key::from_bits(token.0), result),
-            Event::Connected(ep) => self.links.chores.push_back(Chore::Connected(link(ep))),
+            Event::Connected(ep) => self.chore(Chore::Connected(link(ep))),
             Event::Accepted(ep) => self.bind(link(ep), Bound::Stranger),
-            Event::Failed(ep, error) => self.links.lost.push_back((link(ep), error)),
+            Event::Failed(ep, error) => self.link_lost(link(ep), error),
             _ => {}
         }
     }
 }
 
 impl State {
-    #[cold]
-    fn unbound_frame(&mut self, bound: Bound, link: Link, id: u8, data: Span<'_>) -> Flow {
-        if bound != Bound::Deaf {
-            self.links.chores.push_back(Chore::Frame(link, id, data.to_vec()));
+    #[inline(never)]
+    fn any_frame(&mut self, ep: EpId, id: u8, data: Span<'_>) -> Flow {
+        let link = Link { iface: self.pace.delivering, ep };
+        match self.ports.bound(link) {
+            Bound::To(conn) => return self.frame(conn, link, id, data),
+            Bound::Deaf => {}
+            Bound::Not | Bound::Stranger => self.chore(Chore::Frame(link, id, data.to_vec())),
         }
         Flow::Enough
     }
 
     #[inline(always)]
     pub(super) fn frame(&mut self, conn: Key, link: Link, id: u8, frame: Span<'_>) -> Flow {
-        let result = match frame.read() {
-            Some((tag, payload)) if id == wire::TAG => self.on_tag(conn, tag, payload),
-            _ => self.other_frame(conn, id, frame),
-        };
-        result.unwrap_or_else(|breach| {
+        self.dispatch(conn, id, frame).unwrap_or_else(|breach| {
             self.breach(conn, link, breach);
             Flow::More
         })
     }
 
-    #[inline(never)]
-    fn other_frame(&mut self, conn: Key, id: u8, frame: Span<'_>) -> Result<Flow, Breach> {
+    #[inline(always)]
+    fn dispatch(&mut self, conn: Key, id: u8, frame: Span<'_>) -> Result<Flow, Breach> {
         match id {
+            wire::TAG => return read(frame).and_then(|(tag, rest)| self.on_tag(conn, tag, rest)),
             wire::AM => self.on_am(conn, frame)?,
             wire::FIRST => return self.on_first(conn, frame),
             wire::MORE => self.on_more(conn, frame)?,

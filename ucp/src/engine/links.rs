@@ -77,6 +77,16 @@ impl Links {
 }
 
 impl State {
+    pub(super) fn chore(&mut self, chore: Chore) {
+        self.links.chores.push_back(chore);
+        self.pace.has_work = true;
+    }
+
+    pub(super) fn link_lost(&mut self, link: Link, error: Error) {
+        self.links.lost.push_back((link, error));
+        self.pace.has_work = true;
+    }
+
     pub(super) fn with_wireup(&mut self, run: impl FnOnce(&mut Wireup, &mut Self)) {
         let mut wireup = self.links.wireup.take().expect("wireup is not re-entered");
         run(&mut wireup, self);
@@ -140,7 +150,7 @@ impl State {
         let error =
             self.loss(conn, link, Error::new(Status::Protocol, format!("it sent {breach}")));
         self.bind(link, Bound::Deaf);
-        self.links.chores.push_back(Chore::End(conn, error));
+        self.chore(Chore::End(conn, error));
     }
 
     /// Does the chores, and returns how many there were.

@@ -271,9 +271,13 @@ impl State {
                 match guest.hear() {
                     Ok(false) => {}
                     heard => match heard.and(self.dismiss(key).map(caller).transpose()) {
-                        Ok(caller) => self.events.queue.extend(caller.map(|caller| {
-                            Queued::Connect(Box::new(ConnectRequest { listener, caller }))
-                        })),
+                        Ok(None) => {}
+                        Ok(Some(caller)) => {
+                            self.events.push(Queued::Connect(Box::new(ConnectRequest {
+                                listener,
+                                caller,
+                            })));
+                        }
                         Err(error) => {
                             ucs::log!(Debug, "a listener has dropped a stranger: {error}")
                         }

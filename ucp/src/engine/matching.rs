@@ -8,6 +8,7 @@ use std::collections::{VecDeque, hash_map::Entry};
 
 use foldhash::HashMap;
 
+use super::fifo::Fifo;
 use crate::raw::Want;
 
 /// Entries that are looked at before an index is used.
@@ -25,7 +26,7 @@ fn takes(want: Want, tag: u64) -> bool {
 /// Receives that wait for a message.
 pub struct PostedQueue<T> {
     /// Younger than everything in `groups`.
-    recent: VecDeque<(Want, T)>,
+    recent: Fifo<(Want, T)>,
     groups: Vec<Group<T>>,
     numbered: u64,
 }
@@ -38,42 +39,50 @@ struct Group<T> {
 
 impl<T> Default for PostedQueue<T> {
     fn default() -> Self {
-        Self { recent: VecDeque::new(), groups: Vec::new(), numbered: 0 }
+        Self { recent: Fifo::default(), groups: Vec::new(), numbered: 0 }
     }
 }
 
 impl<T> PostedQueue<T> {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.recent.is_empty() && self.groups.is_empty()
+        self.recent.len() == 0 && self.groups.is_empty()
     }
 
     #[inline(always)]
-    pub fn push(&mut self, want: Want, receive: T) {
-        self.recent.push_back((want, receive));
+    pub fn push(&mut self, want: Want, receive: impl FnOnce() -> T) {
+        self.recent.push(|| (want, receive()));
+    }
+
+    /// Removes the oldest receive if it takes `tag` and `read` makes something of it. It is not
+    /// dropped, nor moved, which would cost more than all the rest.
+    #[inline(always)]
+    pub fn take_oldest<R>(
+        &mut self,
+        tag: u64,
+        read: impl FnOnce(&mut T) -> Option<R>,
+    ) -> Option<R> {
+        let oldest =
+            self.recent.get(0).filter(|(want, _)| takes(*want, tag) && self.groups.is_empty());
+        let result = read(&mut oldest?.1)?;
+        std::mem::forget(self.recent.pop());
+        Some(result)
     }
 
     /// Removes the earliest receive that takes `tag`.
-    #[inline(always)]
     pub fn take(&mut self, tag: u64) -> Option<T> {
-        if self.groups.is_empty() && takes(self.recent.front()?.0, tag) {
-            return self.recent.pop_front().map(|(_, receive)| receive);
-        }
-        self.search(tag)
-    }
-
-    #[inline(never)]
-    fn search(&mut self, tag: u64) -> Option<T> {
         if let Some(receive) = self.take_indexed(tag) {
             return Some(receive);
         }
-        if let Some(place) = self.recent.iter().take(SCAN).position(|(want, _)| takes(*want, tag)) {
+        if let Some(place) = (0..SCAN.min(self.recent.len()))
+            .find(|&place| self.recent.get(place).is_some_and(|(want, _)| takes(*want, tag)))
+        {
             return self.recent.remove(place).map(|(_, receive)| receive);
         }
         if self.recent.len() <= SCAN {
             return None;
         }
-        for (Want { tag, mask }, receive) in self.recent.drain(..) {
+        for (Want { tag, mask }, receive) in self.recent.drain() {
             let group =
                 self.groups.iter().position(|group| group.mask == mask).unwrap_or_else(|| {
                     self.groups.push(Group { mask, buckets: HashMap::default() });
@@ -85,7 +94,6 @@ impl<T> PostedQueue<T> {
                 .or_insert_with(|| VecDeque::with_capacity(1))
                 .push_back((self.numbered, receive));
         }
-        self.recent.shrink_to(KEEP);
         self.take_indexed(tag)
     }
 
@@ -116,9 +124,10 @@ impl<T> PostedQueue<T> {
         let group = self.groups.iter().position(|group| group.mask == want.mask);
         group.and_then(|group| self.remove_indexed(group, want.tag, &pick)).or_else(|| {
             // Receives are cancelled oldest first or youngest first, so look from both ends.
-            let ends =
-                (0..self.recent.len().div_ceil(2)).flat_map(|n| [n, self.recent.len() - 1 - n]);
-            let place = { ends }.find(|&place| pick(&self.recent[place].1))?;
+            let len = self.recent.len();
+            let mut ends = (0..len.div_ceil(2)).flat_map(|n| [n, len - 1 - n]);
+            let place =
+                ends.find(|&place| self.recent.get(place).is_some_and(|(_, it)| pick(it)))?;
             self.recent.remove(place).map(|(_, receive)| receive)
         })
     }
@@ -126,7 +135,7 @@ impl<T> PostedQueue<T> {
     /// Removes every receive.
     pub fn drain(&mut self) -> Vec<T> {
         let indexed = self.groups.drain(..).flat_map(|group| group.buckets.into_values().flatten());
-        indexed.map(|(_, receive)| receive).chain(self.recent.drain(..).map(|(_, it)| it)).collect()
+        indexed.map(|(_, receive)| receive).chain(self.recent.drain().map(|(_, it)| it)).collect()
     }
 }
 
@@ -274,7 +283,8 @@ mod tests {
                 match step {
                     Move::Arrive(tag) => {
                         let place = receives.iter().position(|(want, _)| tag & want.mask == want.tag & want.mask);
-                        prop_assert_eq!(posted.take(tag), place.map(|place| receives.remove(place).1));
+                        let found = posted.take_oldest(tag, |id| Some(*id)).or_else(|| posted.take(tag));
+                        prop_assert_eq!(found, place.map(|place| receives.remove(place).1));
                         if place.is_none() {
                             unexpected.push(tag, id);
                             messages.push((tag, id));
@@ -285,7 +295,7 @@ mod tests {
                         let found = unexpected.find(want).and_then(|place| unexpected.remove(place));
                         prop_assert_eq!(found, place.map(|place| messages.remove(place)));
                         if place.is_none() {
-                            posted.push(want, id);
+                            posted.push(want, || id);
                             receives.push((want, id));
                         }
                     }

@@ -19,6 +19,7 @@ mod close;
 mod conn;
 mod deadline;
 mod endpoint;
+mod fifo;
 mod flush;
 mod inbox;
 mod info;
@@ -126,8 +127,12 @@ impl State {
     /// Queues a completion for the owner.
     #[inline(always)]
     fn report(&mut self, done: Done) {
-        if done.ticket != Ticket::NONE {
-            self.events.queue.push_back(Queued::Done(done));
+        match done {
+            Done { ticket, value, len, error: None, staged: None } => {
+                self.events.push_plain(ticket, value, len)
+            }
+            Done { ticket: Ticket::NONE, .. } => {}
+            done => self.events.push(Queued::Done(done)),
         }
     }
 }

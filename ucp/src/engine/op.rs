@@ -8,7 +8,7 @@ use uct::{Memory, Refused, Token};
 use super::{
     Key, State, flush, links::Chore, receive, rendezvous, rma, send, serve, stream, wire::Note,
 };
-use crate::raw::{Cancel, Canceled, Done, Posted, Queued, Ticket};
+use crate::raw::{Cancel, Canceled, Done, Posted, Ticket};
 
 pub enum Kind {
     Send(send::Send),
@@ -158,7 +158,7 @@ impl State {
             (Kind::Receive(receive::Matched { fetch: Some(fetch), .. }), result) => {
                 fetch.fault = fetch.fault.take().or(result.err());
                 if op.tokens == 0 && fetch.posted {
-                    self.links.chores.push_back(Chore::Fetched(key));
+                    return self.chore(Chore::Fetched(key));
                 }
             }
             (Kind::Access(access), Ok(value)) => access.fetched = value,
@@ -168,7 +168,7 @@ impl State {
             (_, Err(error)) => {
                 op.waits += 1;
                 if let Some(conn) = self.conns.get(op.conn) {
-                    self.links.lost.push_back((conn.main, error));
+                    return self.link_lost(conn.main, error);
                 }
             }
         }
@@ -226,11 +226,8 @@ impl State {
 
     /// The completion of an operation that has ended within its call, unless others come first.
     pub(super) fn take_back(&mut self, ticket: Ticket) -> Posted {
-        let queue = &mut self.events.queue;
-        let is_last =
-            |event: &mut Queued| matches!(event, Queued::Done(done) if done.ticket == ticket);
-        match queue.pop_back_if(is_last) {
-            Some(Queued::Done(done)) => Posted::Done(done),
+        match self.events.take_last(ticket) {
+            Some(done) => Posted::Done(done),
             _ if ticket == Ticket::NONE => Posted::Done(Done::new(ticket, None)),
             _ => Posted::Pending,
         }

@@ -7,7 +7,10 @@ use uct::{Identity, Iface, IfaceAttr, Refused, Usage};
 use wireup::{IfaceEntry, Link, Rejection};
 use zerocopy::{Immutable, IntoBytes};
 
-use super::Key;
+use super::{
+    Key,
+    wire::{self, Note},
+};
 use crate::Context;
 
 /// Whom a transport endpoint's frames are for.
@@ -160,6 +163,11 @@ impl Ports {
             }
             _ => self.send_long_word(link, id, word, bytes),
         }
+    }
+
+    #[inline]
+    pub fn send_note(&mut self, link: Link, note: &Note) -> Result<(), Refused> {
+        self.send_word(link, wire::NOTE, note.kind, note.as_bytes()[8..].into())
     }
 
     #[inline(never)]

@@ -2,7 +2,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use smallvec::SmallVec;
 use ucs::{
     Interest, Ready, Result, Timer,
     engine::{Armed, Driven},
@@ -20,15 +19,18 @@ const NAPS: [Duration; 2] = [Duration::from_micros(20), Duration::from_millis(10
 
 pub struct Pace {
     signal: Arc<Signal>,
-    hot: SmallVec<[u8; 8]>,
+    /// The interfaces that have lanes, by bit.
+    hot: u64,
+    /// Counts progress calls.
+    pub turn: u32,
     until_survey: u32,
     surveys: u32,
     /// The interface that is delivering.
     pub delivering: u8,
     /// Every message is wanted now, whether or not a receive is posted.
     pub draining: bool,
-    /// A connection got something to send since the queues were last pumped.
-    pub to_pump: bool,
+    /// There is a chore, or a connection got something to send, since the last follow-up.
+    pub has_work: bool,
     /// The owner may be asleep on its descriptor.
     pub armed: bool,
     nap: Option<(Timer, Duration)>,
@@ -38,12 +40,13 @@ impl Pace {
     pub fn new(signal: Arc<Signal>) -> Self {
         Self {
             signal,
-            hot: SmallVec::new(),
+            hot: 0,
+            turn: 1,
             until_survey: 0,
             surveys: 0,
             delivering: 0,
             draining: false,
-            to_pump: false,
+            has_work: false,
             armed: false,
             nap: None,
         }
@@ -65,30 +68,30 @@ impl Pace {
 }
 
 impl State {
-    #[inline]
+    #[inline(always)]
     pub fn progress(&mut self, ticked: bool, events: &mut Events) -> usize {
         let mut count = 0;
+        self.pace.turn = self.pace.turn.wrapping_add(1);
         if !self.active.is_empty() {
             count += self.pump_all(true);
         }
         if ticked || self.pace.until_survey == 0 {
-            count += self.survey();
+            count += self.survey() + self.follow_up();
         } else {
             self.pace.until_survey -= 1;
-            let mut next = 0;
-            while let Some(&port) = self.pace.hot.get(next) {
-                count += self.poll(port);
-                next += 1;
+            let mut hot = self.pace.hot;
+            while hot != 0 {
+                count += self.poll(hot.trailing_zeros() as u8);
+                hot &= hot - 1;
+            }
+            if self.pace.has_work {
+                count += self.follow_up();
             }
         }
-        if self.pace.to_pump || self.links.has_chores() {
-            count += self.follow_up();
-        }
-        if !self.events.is_empty() {
+        if self.events.len() > 0 {
             count += 1;
             if events.is_empty() {
-                events.recycle();
-                std::mem::swap(events, &mut self.events);
+                self.events.hand_over(events);
                 self.release_queued_messages();
             }
         }
@@ -100,13 +103,14 @@ impl State {
     pub(super) fn follow_up(&mut self) -> usize {
         let mut count = 0;
         loop {
+            self.pace.has_work = false;
             if self.links.has_chores() {
                 count += self.do_chores();
             }
-            if !self.pace.to_pump {
+            count += self.pump_all(false);
+            if !self.pace.has_work {
                 return count;
             }
-            count += self.pump_all(false);
         }
     }
 
@@ -149,7 +153,7 @@ impl State {
             *nap = NAPS[0];
         }
         let in_use = self.ports.0.iter().enumerate().filter(|(_, port)| port.lanes > 0);
-        self.pace.hot = in_use.map(|(index, _)| index as u8).collect();
+        self.pace.hot = in_use.map(|(index, _)| 1 << index).sum();
         self.pace.until_survey = match (simulated, busy) {
             (true, _) => 0,
             (_, true) => 16,

@@ -10,6 +10,7 @@ use super::{
     conn::Detour,
     links::Chore,
     op::{Kind, Op},
+    wire,
 };
 use crate::raw::Posted;
 
@@ -44,7 +45,7 @@ impl State {
     /// Has a connection pumped when transports can next be called.
     #[inline]
     pub(super) fn schedule(&mut self, key: Key) {
-        self.pace.to_pump = true;
+        self.pace.has_work = true;
         self.activate(key);
     }
 
@@ -54,15 +55,6 @@ impl State {
             conn.scheduled = true;
             self.active.push(key);
         }
-    }
-
-    /// Notes that a send has gone straight to a lane that gains from batches.
-    #[inline]
-    pub(super) fn start_burst(&mut self, key: Key) {
-        let conn = &mut self.conns[key];
-        conn.detour.insert(Detour::BURST);
-        conn.burst_until = Duration::ZERO;
-        self.activate(key);
     }
 
     /// Puts an operation behind the connection's others, without calling a transport.
@@ -108,7 +100,6 @@ impl State {
     #[inline(never)]
     pub(super) fn pump_all(&mut self, new_turn: bool) -> usize {
         let (mut count, mut next) = (0, 0);
-        self.pace.to_pump = false;
         while let Some(&key) = self.active.get(next) {
             let sent = self.pump(key);
             count += sent;
@@ -159,7 +150,7 @@ impl State {
                 (conn.main, "the transport refuses an operation within its stated limits");
             conn.detour.insert(Detour::CONNECTING);
             let error = self.loss(key, link, Error::new(Status::Io, cause));
-            self.links.chores.push_back(Chore::End(key, error));
+            self.chore(Chore::End(key, error));
         }
         count
     }
@@ -176,9 +167,14 @@ impl State {
 
     fn pump_queues(&mut self, key: Key, count: &mut usize) -> Result<(), Refused> {
         let conn = &mut self.conns[key];
-        while let Some((id, frame)) = conn.control.front() {
-            self.ports.send_whole(conn.main, *id, &(), frame[..].into())?;
-            conn.control.pop_front();
+        while let Some(note) = conn.notes.front() {
+            self.ports.send_note(conn.main, note)?;
+            conn.notes.pop_front();
+            *count += 1;
+        }
+        while let Some((ask, exposure)) = conn.asks.front() {
+            self.ports.send_whole(conn.main, wire::ASK, ask, exposure[..].into())?;
+            conn.asks.pop_front();
             *count += 1;
         }
         // A lane can be full for one queue and not for the other: they may use different rails.

@@ -104,12 +104,21 @@ impl Matched {
 
 impl State {
     #[inline(always)]
+    pub fn tag_recv_quick(&mut self, want: Want, room: SpanMut<'static>, ticket: Ticket) -> bool {
+        let waits = self.unexpected.len() == 0;
+        if waits {
+            self.posted.push(want, || Receive { ticket, target: Target::span(room) });
+        }
+        waits
+    }
+
+    #[inline(always)]
     pub fn tag_recv(&mut self, want: Want, target: Target, ticket: Ticket) -> Result<Posted> {
         let receive = Receive { ticket, target };
         if self.unexpected.len() > 0 {
             return self.recv_unexpected(want, receive);
         }
-        self.posted.push(want, receive);
+        self.posted.push(want, || receive);
         Ok(Posted::Pending)
     }
 
@@ -117,7 +126,7 @@ impl State {
     fn recv_unexpected(&mut self, want: Want, receive: Receive) -> Result<Posted> {
         let Some((tag, body)) = self.find(want).and_then(|place| self.unexpected.remove(place))
         else {
-            self.posted.push(want, receive);
+            self.posted.push(want, || receive);
             return Ok(Posted::Pending);
         };
         let payload = match &body {
@@ -247,7 +256,28 @@ impl State {
         if self.posted.is_empty() && !self.pace.draining { Flow::Enough } else { Flow::More }
     }
 
+    /// Completes the oldest receive with a whole message, if it takes it and has room in one piece.
     #[inline(always)]
+    pub(super) fn match_in_place(
+        &mut self,
+        conn: Key,
+        tag: u64,
+        payload: Span<'_>,
+    ) -> Option<Flow> {
+        let conn = self.conns.get_mut(conn)?;
+        let (ticket, room) = self.posted.take_oldest(tag, |receive| {
+            Some((
+                receive.ticket,
+                receive.target.whole().filter(|room| payload.len() <= room.len())?,
+            ))
+        })?;
+        conn.count_received(payload.len());
+        room.put(payload);
+        self.events.push_plain(ticket, tag, payload.len());
+        Some(self.flow())
+    }
+
+    #[inline(never)]
     pub(super) fn on_tag(
         &mut self,
         conn: Key,
@@ -286,7 +316,17 @@ impl State {
         {
             return Err("a message that contradicts itself or the one before");
         }
-        it.count_received(envelope.len as usize);
+        if !active
+            && !offered
+            && body.len() == envelope.body_len()
+            && let Some(flow) = self.match_in_place(conn, envelope.word, body)
+        {
+            if envelope.op != 0 {
+                self.note(conn, Note::TAKEN, envelope.op, 0);
+            }
+            return Ok(flow);
+        }
+        self.conns[conn].count_received(envelope.len as usize);
         let bytes = if offered { exposure } else { body };
         if active {
             return self.first_of_am(conn, envelope, exposure, body).map(|()| Flow::More);

@@ -12,7 +12,6 @@ use std::sync::Arc;
 use ucs::{Error, Span};
 use uct::{Access, LocalKey, Memory, Refused, Remote, Rkey};
 use wireup::Link;
-use zerocopy::IntoBytes;
 
 use super::{
     Key, State,
@@ -200,12 +199,7 @@ impl State {
                 matched.exposed = !ours.is_empty();
             }
         }
-        self.answer(
-            conn_key,
-            wire::ASK,
-            Ask { send, receive: key.bits(), len: len as u64 }.as_bytes(),
-            &ours,
-        );
+        self.ask(conn_key, Ask { send, receive: key.bits(), len: len as u64 }, ours);
     }
 
     pub(super) fn step_fetch(&mut self, _: Key, key: Key) -> Result<Step, Refused> {
@@ -227,11 +221,11 @@ impl State {
             stripe.finished = stripe.next == stripe.end;
             Ok(())
         })?;
-        if fetch.posted && *tokens == 0 {
-            self.links.chores.push_back(super::links::Chore::Fetched(key));
-            self.pace.to_pump = true;
+        let posted = fetch.posted;
+        if posted && *tokens == 0 {
+            self.chore(super::links::Chore::Fetched(key));
         }
-        Ok(if fetch.posted { Step::Parked } else { Step::Again })
+        Ok(if posted { Step::Parked } else { Step::Again })
     }
 
     /// All the gets of a receive have ended, well or badly.
@@ -259,12 +253,7 @@ impl State {
                 if link != main && !checked {
                     self.give_up_rail(conn, link, &error);
                 }
-                self.answer(
-                    conn,
-                    wire::ASK,
-                    Ask { send: fetch.send, receive: key.bits(), len }.as_bytes(),
-                    &[],
-                );
+                self.ask(conn, Ask { send: fetch.send, receive: key.bits(), len }, Vec::new());
             }
             None => {
                 self.note(conn, Note::TAKEN, fetch.send, 0);
@@ -318,7 +307,7 @@ impl State {
             if count == 0 {
                 let wrote =
                     Note::new(Note::WROTE, push.receive, (stripe.end - stripe.start) as u64);
-                self.ports.send_whole(stripe.link, wire::NOTE, &wrote, Span::EMPTY)?;
+                self.ports.send_note(stripe.link, &wrote)?;
                 stripe.finished = true;
                 return Ok(());
             }

@@ -96,32 +96,41 @@ impl State {
             return false;
         };
         let Some(conn) = self.conns.get_mut(key) else { return false };
-        if !conn.detour.is_empty()
-            || len >= conn.single_below
-            || send(&mut self.ports, conn).is_err()
-        {
-            return false;
-        }
-        if conn.batches {
-            self.start_burst(key);
-        }
-        true
+        // On a lane that gains from batches, a second send without progress may start a burst.
+        conn.detour.is_empty()
+            && len < conn.single_below
+            && (!conn.batches
+                || std::mem::replace(&mut conn.sent_in, self.pace.turn) != self.pace.turn)
+            && send(&mut self.ports, conn).is_ok()
     }
 
     #[inline(always)]
     pub fn tag_send_quick(&mut self, endpoint: EndpointId, tag: u64, data: Span<'_>) -> bool {
-        self.send_quick(endpoint, data.len(), |ports, conn| {
-            ports.send_word(conn.main, wire::TAG, tag, data).map(|()| conn.count_sent(data.len()))
-        })
+        self.send_quick(
+            endpoint,
+            data.len(),
+            #[inline(always)]
+            |ports, conn| {
+                ports
+                    .send_word(conn.main, wire::TAG, tag, data)
+                    .map(|()| conn.count_sent(data.len()))
+            },
+        )
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn am_send_quick(&mut self, endpoint: EndpointId, am: AmSend<'_>, data: Span<'_>) -> bool {
         let plain = !am.reply && am.rendezvous != Some(true) && am.header.len() <= MAX_AM_HEADER;
         plain
-            && self.send_quick(endpoint, am.header.len() + data.len(), |ports, conn| {
-                send_am(ports, conn, am.id, am.header, data).map(|()| conn.count_sent(data.len()))
-            })
+            && self.send_quick(
+                endpoint,
+                am.header.len() + data.len(),
+                #[inline(always)]
+                |ports, conn| {
+                    send_am(ports, conn, am.id, am.header, data)
+                        .map(|()| conn.count_sent(data.len()))
+                },
+            )
     }
 
     pub fn try_tag_send(&mut self, endpoint: EndpointId, tag: u64, data: Span<'_>) -> Result<bool> {
@@ -158,10 +167,45 @@ impl State {
         if !sync && source.whole().is_some_and(|data| self.tag_send_quick(to, tag, data)) {
             return done_now(ticket);
         }
+        if let Some(data) = source.whole().filter(|_| sync)
+            && self.sync_send_quick(to, tag, data, ticket)
+        {
+            return Ok(Posted::Pending);
+        }
         let (conn, len) = (self.route(to)?, source.len());
         let send =
             Send { sync, ..Send::new(Envelope { word: tag, ..Envelope::default() }, source) };
         self.post(Op::new(Kind::Send(send), ticket, conn, to.0), len)
+    }
+
+    /// Sends a synchronous message as one frame if it can, and leaves only the wait for its answer.
+    fn sync_send_quick(
+        &mut self,
+        to: EndpointId,
+        tag: u64,
+        data: Span<'_>,
+        ticket: Ticket,
+    ) -> bool {
+        let (len, op) = (data.len() as u64, self.ops.next_key().bits());
+        let envelope = Envelope { word: tag, len, op, ..Envelope::default() };
+        let sent = self.send_quick(to, size_of::<Envelope>() + data.len(), |ports, conn| {
+            ports
+                .send_whole(conn.main, wire::FIRST, &envelope, data)
+                .map(|()| conn.count_sent(data.len()))
+        });
+        if sent {
+            let send = Send {
+                sync: true,
+                unanswered: true,
+                sent: data.len(),
+                envelope,
+                ..Send::new(envelope, Source::span(Span::EMPTY))
+            };
+            let mut op = Op::new(Kind::Send(send), ticket, self.endpoints[to.0].conn, to.0);
+            op.started = true;
+            self.add_op(op);
+        }
+        sent
     }
 
     pub fn am_send(

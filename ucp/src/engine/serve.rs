@@ -9,7 +9,7 @@ use super::{
     op::{Kind, Op},
     pump::Step,
     rendezvous::send_data,
-    wire::{self, Amo, Breach, Data, Get, Note, Place, read},
+    wire::{Amo, Breach, Data, Get, Note, Place, read},
 };
 use crate::raw::Ticket;
 
@@ -70,7 +70,7 @@ impl State {
 
     pub(super) fn check_backlog(&self, conn: Key) -> Result<(), Breach> {
         let conn = &self.conns[conn];
-        let within = conn.control.len() + conn.bulk.len() <= MAX_ANSWERS;
+        let within = conn.notes.len() + conn.bulk.len() <= MAX_ANSWERS;
         within.then_some(()).ok_or("over 4,194,304 requests without taking the answers")
     }
 
@@ -97,7 +97,7 @@ impl State {
             }
             _ => return Err(Refused::Invalid),
         };
-        self.ports.send_whole(conn.main, wire::NOTE, &note, Span::EMPTY)?;
+        self.ports.send_note(conn.main, &note)?;
         conn.rma.refused_peer &= note.kind != Note::FLUSHED;
         Ok(Step::Finished)
     }

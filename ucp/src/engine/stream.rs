@@ -281,7 +281,7 @@ impl State {
         self.refund(count);
         self.note_readable(key);
         self.pull(key);
-        if self.pace.to_pump {
+        if self.pace.has_work {
             self.follow_up();
             self.pace.rouse();
         }

@@ -40,10 +40,19 @@ impl<T> Default for Table<T> {
 }
 
 impl<T> Table<T> {
-    #[inline]
+    /// The key that the next value will get.
+    #[inline(always)]
+    pub fn next_key(&self) -> Key {
+        let serial = self.serial.checked_add(1).unwrap_or(NonZeroU32::MIN);
+        Key { serial, index: self.slots.vacant_key() as u32 }
+    }
+
+    #[inline(always)]
     pub fn insert(&mut self, value: T) -> Key {
-        self.serial = self.serial.checked_add(1).unwrap_or(NonZeroU32::MIN);
-        Key { serial: self.serial, index: self.slots.insert((self.serial, value)) as u32 }
+        let key = self.next_key();
+        self.serial = key.serial;
+        self.slots.insert((key.serial, value));
+        key
     }
 
     #[inline(always)]

@@ -166,6 +166,7 @@ impl Target {
     }
 
     /// All the room, if it is contiguous, for a transport to write while the engine does not.
+    #[inline(always)]
     pub(crate) fn whole(&mut self) -> Option<SpanMut<'static>> {
         match &self.0 {
             // SAFETY: the memory outlives the operation, which outlives its transfers.

@@ -101,39 +101,87 @@ pub(crate) struct QueuedAm {
     pub reply: Option<EndpointId>,
 }
 
+/// The common events, as three words that need no destructor. Larger values with one are built
+/// on the stack and then moved, and that load waits for every store before it.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)] // In this order, `value` and `len` are not loaded as one.
+struct Entry {
+    /// For an active message, its id, header length and payload length in 16, 16 and 32 bits.
+    value: u64,
+    /// A plain completion's, or else `NONE`.
+    ticket: Ticket,
+    /// For an active message its start, and `OTHER` for the next of `Events::others`.
+    len: usize,
+}
+
+const OTHER: usize = usize::MAX;
+
 /// A batch of events, in order. Reusing one keeps progress free of allocation.
 #[derive(Debug, Default)]
 pub struct Events {
-    pub(crate) queue: VecDeque<Queued>,
+    entries: Vec<Entry>,
+    taken: usize,
+    others: VecDeque<Queued>,
     pub(crate) bytes: Vec<u8>,
     /// The long message that is lent out.
     lent: Vec<u8>,
+    /// Something but `entries` needs clearing, or they may have grown large.
+    soiled: bool,
 }
 
 impl Events {
     /// Whether every event has been taken.
-    #[inline]
+    #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.queue.is_empty()
+        self.taken == self.entries.len()
     }
 
     /// Takes events for as long as they are successes with nothing staged, and `accept` takes their
     /// ticket, value and length. That is most of them, and costs far less than [`pop`](Self::pop).
     #[inline(always)]
     pub fn pop_successes(&mut self, mut accept: impl FnMut(Ticket, u64, usize) -> bool) {
-        while let Some(&Queued::Done(Done { ticket, value, len, error: None, staged: None })) =
-            self.queue.front()
-            && accept(ticket, value, len)
-        {
-            // It owns nothing.
-            std::mem::forget(self.queue.pop_front());
-        }
+        let mut takes =
+            |it: &&Entry| it.ticket != Ticket::NONE && accept(it.ticket, it.value, it.len);
+        self.taken += self.entries[self.taken..].iter().take_while(&mut takes).count();
     }
 
-    /// Takes the next event.
+    /// Takes the next event if it is a completion with nothing but its ticket, value and length.
+    #[inline(always)]
+    pub fn pop_plain(&mut self) -> Option<(Ticket, u64, usize)> {
+        let entry = self.entries.get(self.taken).filter(|entry| entry.ticket != Ticket::NONE)?;
+        self.taken += 1;
+        Some((entry.ticket, entry.value, entry.len))
+    }
+
+    /// Takes the next event if it is an eager active message with no endpoint to reply on.
+    #[inline(always)]
+    pub fn pop_am(&mut self) -> Option<AmMessage<'_>> {
+        let is_am = |entry: &&Entry| entry.ticket == Ticket::NONE && entry.len != OTHER;
+        let &Entry { value, len: start, .. } = self.entries.get(self.taken).filter(is_am)?;
+        self.taken += 1;
+        let (id, header_len, len) = (value as u16, (value >> 16) as u16, (value >> 32) as usize);
+        Some(
+            QueuedAm { id, header_len, start, len, rendezvous: None, reply: None }
+                .lend(&self.bytes),
+        )
+    }
+
+    /// Takes the next event, whatever it is.
     #[inline(always)]
     pub fn pop(&mut self) -> Option<Event<'_>> {
-        Some(match self.queue.pop_front()? {
+        if let Some((ticket, value, len)) = self.pop_plain() {
+            return Some(Event::Done(Done { ticket, error: None, value, len, staged: None }));
+        }
+        if self.entries.get(self.taken)?.len != OTHER {
+            return self.pop_am().map(Event::Am);
+        }
+        self.pop_other()
+    }
+
+    #[inline(never)]
+    fn pop_other(&mut self) -> Option<Event<'_>> {
+        self.taken += 1;
+        Some(match self.others.pop_front()? {
             Queued::Done(done) => Event::Done(done),
             Queued::Am(am) => Event::Am(am.lend(&self.bytes)),
             Queued::LongAm(long) => {
@@ -147,23 +195,108 @@ impl Events {
 
     /// Moves the events that have not been taken into a new batch. What was lent stays here.
     pub fn split_off(&mut self) -> Self {
-        Self { queue: std::mem::take(&mut self.queue), bytes: self.bytes.clone(), lent: Vec::new() }
+        Self {
+            entries: self.entries.split_off(self.taken),
+            others: std::mem::take(&mut self.others),
+            bytes: self.bytes.clone(),
+            soiled: true,
+            ..Self::default()
+        }
     }
 
-    /// Readies an empty batch for reuse, and gives back what a burst made it allocate.
-    #[inline]
-    pub(crate) fn recycle(&mut self) {
-        self.bytes.clear();
-        if self.bytes.capacity() > 4 << 20 || self.queue.capacity() > 1 << 14 {
-            *self = Self::default();
-        } else if self.lent.capacity() != 0 {
-            self.lent = Vec::new();
+    /// The number of events, in a batch from which none was taken.
+    #[inline(always)]
+    pub(crate) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    #[inline(always)]
+    pub(crate) fn push_plain(&mut self, ticket: Ticket, value: u64, len: usize) {
+        if ticket != Ticket::NONE {
+            self.entries.push(Entry { ticket, value, len });
         }
+    }
+
+    /// Adds a message that lies in `bytes`.
+    #[inline(always)]
+    pub(crate) fn push_am(&mut self, am: QueuedAm) {
+        match u32::try_from(am.len) {
+            Ok(len) if am.rendezvous.is_none() && am.reply.is_none() => {
+                let value =
+                    u64::from(am.id) | u64::from(am.header_len) << 16 | u64::from(len) << 32;
+                self.entries.push(Entry { ticket: Ticket::NONE, value, len: am.start });
+            }
+            _ => self.push(Queued::Am(am)),
+        }
+    }
+
+    #[inline(never)]
+    pub(crate) fn push(&mut self, event: Queued) {
+        self.others.push_back(event);
+        self.entries.push(Entry { ticket: Ticket::NONE, value: 0, len: OTHER });
+        self.soiled = true;
+    }
+
+    /// Takes back the last event, if it is the completion of `ticket`.
+    pub(crate) fn take_last(&mut self, ticket: Ticket) -> Option<Done> {
+        let last = *self.entries.last()?;
+        let is_it =
+            |event: &mut Queued| matches!(event, Queued::Done(done) if done.ticket == ticket);
+        let done = match last {
+            Entry { ticket: Ticket::NONE, len: OTHER, .. } => {
+                match self.others.pop_back_if(is_it)? {
+                    Queued::Done(done) => done,
+                    _ => return None,
+                }
+            }
+            Entry { ticket: Ticket::NONE, .. } => return None,
+            Entry { value, len, .. } if last.ticket == ticket => {
+                Done { value, len, ..Done::new(ticket, None) }
+            }
+            _ => return None,
+        };
+        self.entries.pop();
+        Some(done)
+    }
+
+    /// Hands the events over to `owners`, which has been emptied, and keeps that one's memory.
+    #[inline(always)]
+    pub(crate) fn hand_over(&mut self, owners: &mut Self) {
+        owners.entries.clear();
+        owners.taken = 0;
+        if self.soiled || owners.soiled || self.entries.len() > 1 << 14 {
+            return self.hand_over_all(owners);
+        }
+        // A lone completion is what a ping-pong waits for, and is quicker to copy than to swap.
+        match self.entries[..] {
+            [Entry { ticket, value, len }] if self.bytes.is_empty() => {
+                owners.entries.push(Entry { ticket, value, len });
+                self.entries.clear();
+            }
+            _ => {
+                owners.bytes.clear();
+                std::mem::swap(&mut self.entries, &mut owners.entries);
+                std::mem::swap(&mut self.bytes, &mut owners.bytes);
+                owners.soiled = owners.bytes.len() > 1 << 20;
+            }
+        }
+    }
+
+    /// Also gives back what a burst made the batch allocate.
+    #[inline(never)]
+    fn hand_over_all(&mut self, owners: &mut Self) {
+        if owners.bytes.capacity() > 4 << 20 || owners.entries.capacity() > 1 << 14 {
+            *owners = Self::default();
+        }
+        owners.bytes.clear();
+        (owners.lent, owners.soiled) = (Vec::new(), false);
+        self.soiled |= self.entries.len() > 1 << 14 || self.bytes.len() > 1 << 20;
+        std::mem::swap(self, owners);
     }
 }
 
 impl QueuedAm {
-    #[inline]
+    #[inline(always)]
     fn lend(self, bytes: &[u8]) -> AmMessage<'_> {
         let header_len = usize::from(self.header_len);
         let payload = self.start + header_len.next_multiple_of(16);

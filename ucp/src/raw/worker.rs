@@ -11,7 +11,7 @@ use std::{
 };
 
 use ucs::{
-    Doorbell, Interest, Poller, Result, Span,
+    Doorbell, Interest, Poller, Result, Span, SpanMut,
     engine::{Engine, Watched},
 };
 use uct::Atomic;
@@ -99,7 +99,7 @@ impl Worker {
 
     /// Moves data, and returns 0 only if nothing happened. If `events` is empty, everything that
     /// waits for the owner is moved into it.
-    #[inline]
+    #[inline(always)]
     pub fn progress(&self, events: &mut Events) -> usize {
         let Ok(mut state) = self.engine.enter() else { return 0 };
         let ticked = state.note_progress();
@@ -218,6 +218,14 @@ impl Worker {
         self.post(ticket, |state| state.tag_send(endpoint, tag, source, sync, ticket))
     }
 
+    /// The quick way to post a receive. True if it is pending; otherwise nothing has happened, and
+    /// the caller goes on to [`tag_recv`](Self::tag_recv).
+    #[inline(always)]
+    pub fn tag_recv_quick(&self, want: Want, room: SpanMut<'static>, ticket: Ticket) -> bool {
+        let Ok(mut state) = self.engine.enter() else { return false };
+        state.tag_recv_quick(want, room, ticket)
+    }
+
     /// Receives the earliest message that `want` takes.
     #[inline(always)]
     pub fn tag_recv(&self, want: Want, target: Target, ticket: Ticket) -> Posted {
@@ -240,7 +248,7 @@ impl Worker {
     }
 
     /// Like [`tag_send_quick`](Self::tag_send_quick), before [`am_send`](Self::am_send).
-    #[inline]
+    #[inline(always)]
     pub fn am_send_quick(&self, endpoint: EndpointId, am: AmSend<'_>, data: Span<'_>) -> bool {
         let Ok(mut state) = self.engine.enter() else { return false };
         state.am_send_quick(endpoint, am, data)
@@ -375,7 +383,10 @@ impl Worker {
 
     #[inline(always)]
     fn post(&self, ticket: Ticket, post: impl FnOnce(&mut State) -> Result<Posted>) -> Posted {
-        (self.engine.enter().and_then(|mut state| post(&mut state)))
-            .unwrap_or_else(|error| Posted::Done(Done::new(ticket, Some(error))))
+        let posted = match self.engine.enter() {
+            Ok(mut state) => post(&mut state),
+            Err(error) => Err(error),
+        };
+        posted.unwrap_or_else(|error| Posted::Done(Done::new(ticket, Some(error))))
     }
 }
