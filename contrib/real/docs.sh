@@ -1,0 +1,44 @@
+#!/bin/bash
+# Runs the commands of the README and the manual as they are written, and checks their links.
+set -u
+cd "$(dirname "$0")/../.." || exit 1
+# shellcheck source=contrib/mpi/common.sh
+. contrib/mpi/common.sh
+
+# as_written COMMAND: runs it in a home and a network of its own, with the mock if it needs a device.
+as_written() {
+    local setup=(HOME="$scratch/home" PATH="$scratch/home:$prefix/bin:$PATH" OMPI_MCA_rmaps_base_oversubscribe=1)
+    if [[ $1 =~ UCX_TLS=(rc|ud)|IBMOCK_|srd|direct_|--need ]]; then
+        setup+=(LD_LIBRARY_PATH="$prefix/lib/rucx/ibmock")
+        [[ $1 =~ srd|direct_|--need ]] || setup+=(IBMOCK_PROFILE=roce)
+    fi
+    (cd "$scratch/home" && alone env "${setup[@]}" bash -ec "$1")
+}
+
+links() {
+    local page target status=0
+    for page in README.md docs/*.md; do
+        while read -r target; do
+            [ -e "$(dirname "$page")/$target" ] || { echo "$page: no $target" && status=1; }
+        done < <(grep -oP '\]\(\K(?!https?:)[^)#]+' "$page")
+    done
+    return $status
+}
+
+check "every link leads to a file" links
+prepare install
+mkdir "$scratch/home"
+if choose openmpi4 && check "build an MPI program" build checks; then
+    cp "$scratch/checks.$mpi" "$scratch/home/app"
+    printf '#!/bin/sh\nexec mpirun.openmpi "$@"\n' >"$scratch/home/mpirun" && chmod +x "$scratch/home/mpirun"
+    while read -r line; do
+        case $line in
+        *SERVER* | *node1* | *--listen* | *'-t tag_bw '*'# server') skip "$line: it needs a second host" ;;
+        *'rucx perftest --local'* | 'rucx info'* | 'rucx doctor'* | 'rucx man'* | 'source <(rucx'* | mpirun*)
+            check "$line" as_written "$line"
+            ;;
+        # The rest builds, installs or tests, which the other suites do.
+        esac
+    done < <(awk '/^```/ { inside = /^```sh/; next } inside && !seen[$0]++' README.md docs/*.md)
+fi
+finish
