@@ -6,7 +6,7 @@
 /^calls=/ {
     split($1, word, "=")
     getline
-    if (entering) { calls += word[2]; verbs += $2 }
+    if (entering) { calls += word[2]; verbs += $NF }
     entering = 0
 }
 END { printf "%.0f %.2f\n", (total - verbs) / messages, calls / messages }

@@ -1,0 +1,98 @@
+#!/bin/bash
+# Counts with callgrind what an 8-byte message costs outside the verbs library, on the mock fabric:
+#   - a direct send with its completion, against a bare verbs loop (at most 40 instructions more);
+#   - a tagged send and receive through the C API, against UCX running the same program (fewer).
+# Only the calling thread is counted. docs/instructions.md has the figures.
+set -u
+cd "$(dirname "$0")/../.." || exit 1
+
+here=contrib/real/instructions
+target=${CARGO_TARGET_DIR:-target}
+prefix=${XDG_CACHE_HOME:-$HOME/.cache}/rucx/ucx
+scratch=$(mktemp -d) || exit 1
+trap 'rm -rf "$scratch"' EXIT
+trap 'exit 130' INT TERM
+unset "${!IBMOCK_@}" "${!UCX_@}"
+export IBMOCK_CARGO_PROFILE=dev UCX_NET_DEVICES=lo IBMOCK_DIR=$scratch/fabric IBMOCK_MISUSE=abort
+passed=0 failed=0 skipped=0
+
+finish() {
+    echo "$passed passed, $failed failed, $skipped skipped"
+    exit $((failed > 0))
+}
+
+skip() {
+    echo "skipped $1"
+    skipped=$((skipped + 1))
+    finish
+}
+
+must() {
+    "$@" >"$scratch/log" 2>&1 && return
+    echo "FAILED  $*"
+    tail -n 30 "$scratch/log"
+    failed=$((failed + 1))
+    finish
+}
+
+# count PROGRAM VARIABLE=VALUE...: sets `instructions` and `calls`, for each message.
+count() {
+    must env "${@:2}" timeout 120 valgrind -q --tool=callgrind --fair-sched=yes --toggle-collect='*measured*' \
+        --compress-strings=no --compress-pos=no --callgrind-out-file="$scratch/counts" "$1"
+    local messages
+    messages=$(sed -n 's/^\([0-9]*\) messages.*/\1/p' "$scratch/log")
+    read -r instructions calls < <(awk -v messages="$messages" -f $here/count.awk "$scratch/counts")
+    # A message takes a post and a poll at least. With less, the wrong thing was counted.
+    must test "${calls%.*}" -ge 2
+}
+
+# judge TITLE OTHER MARGIN: compares the last count with the one in `theirs`.
+judge() {
+    local verdict="ok     "
+    if [ "$instructions" -le $((theirs[0] + $3)) ]; then
+        passed=$((passed + 1))
+    else
+        verdict="FAILED " failed=$((failed + 1))
+    fi
+    echo "$verdict $1: $instructions instructions and $calls verbs calls; $2: ${theirs[0]} and ${theirs[1]}"
+}
+
+packages=(valgrind libibverbs-dev)
+if ! dpkg-query -W "${packages[@]}" >/dev/null 2>&1; then
+    sudo=()
+    [ "$(id -u)" = 0 ] || sudo=(sudo -n)
+    "${sudo[@]}" apt-get update -qq >/dev/null 2>&1
+    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${packages[@]}" \
+        >/dev/null 2>&1 || skip "everything: cannot install ${packages[*]}"
+fi
+
+must contrib/ibmock/link.sh "$scratch/mock"
+must cargo build --release -p rucx-uct --example direct
+must cc -O2 -Wall -Werror -o "$scratch/bare" $here/bare.c -libverbs -lefa
+count "$scratch/bare" LD_LIBRARY_PATH="$scratch/mock"
+theirs=("$instructions" "$calls")
+count "$target/release/examples/direct" LD_LIBRARY_PATH="$scratch/mock" UCX_NET_DEVICES=rdmap0:1
+judge "direct send" "bare verbs" 40
+
+[ -e "$prefix/lib/libucp.so.0" ] || micromamba create -q -y -p "$prefix" -c conda-forge ucx=1.22 >/dev/null 2>&1 ||
+    skip "tagged messages: micromamba cannot install UCX 1.22"
+must contrib/ibmock/link.sh "$scratch/conda" "$prefix/lib/libibverbs.so.1"
+must cc -shared -fPIC -o "$scratch/nodes.so" contrib/ibmock/checks/device-nodes.c
+must cc -O2 -Wall -Werror -I"$prefix/include" -o "$scratch/tagged" $here/tagged.c -L"$prefix/lib" -lucp \
+    -Wl,-rpath-link,"$prefix/lib"
+must cargo build --release -p rucx-capi
+must install -D "$target/release/libcapi.so" "$scratch/rucx/lib/libucp.so.0"
+while read -r transport tls profile device; do
+    fabric=(UCX_TLS="$tls" IBMOCK_PROFILE="$profile" UCX_NET_DEVICES="$device")
+    # UCX's RPATH outranks LD_LIBRARY_PATH, and leads to the real libibverbs.
+    count "$scratch/tagged" "${fabric[@]}" LD_LIBRARY_PATH="$prefix/lib" \
+        LD_PRELOAD="$scratch/conda/libibverbs.so.1 $scratch/nodes.so"
+    theirs=("$instructions" "$calls")
+    count "$scratch/tagged" "${fabric[@]}" LD_LIBRARY_PATH="$scratch/rucx/lib:$scratch/mock"
+    judge "tagged send and receive on $transport" "UCX 1.22" -1
+done <<'END'
+rc_verbs rc ib mock0:1
+ud_verbs ud ib mock0:1
+srd srd efa rdmap0:1
+END
+finish
