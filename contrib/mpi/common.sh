@@ -16,7 +16,7 @@ prepare() {
     if ! need all iproute2 util-linux || ! unshare -rnpf --mount-proc true 2>/dev/null; then
         skip "all: cannot make namespaces"
     elif [ -n "${RUCX_PREFIX:-}" ] || check "install rucx" make "$1" PREFIX="$prefix" PROFILE="${PROFILE:-dev}"; then
-        cc -O2 -shared -fPIC -o "$scratch/yield.so" contrib/mpi/yield.c -ldl && return
+        cc -O2 -shared -fPIC -o "$scratch/nap.so" contrib/mpi/nap.c -ldl && return
         failed=1
     fi
     finish
@@ -66,21 +66,22 @@ build() {
     [ -e "$scratch/$1.$mpi" ] || "${compiler[@]}" -O2 -g -Wall -Wextra -Werror -pthread -o "$scratch/$1.$mpi" "contrib/mpi/$1.c"
 }
 
-# alone COMMAND...: runs it with only loopback, and ends all that it started.
+# alone COMMAND...: runs it with only loopback, and ends all that it started. It gets its own
+# /dev/shm, where MPICH names files by process ids that are no longer unique.
 alone() {
     local status=0 tmp
     tmp=$(mktemp -d)
     TMPDIR=$tmp timeout -s KILL "$limit" unshare -rnpf --mount-proc --kill-child \
-        sh -c 'ip link set lo up && "$@"' sh "$@" </dev/null || status=$?
+        sh -c 'ip link set lo up && mount -t tmpfs shm /dev/shm && "$@"' sh "$@" </dev/null || status=$?
     rm -rf "$tmp"
     [ $status != 137 ] || echo "it took more than $limit s"
     return $status
 }
 
-# logged COMMAND...: runs it with one log of rucx for each process, and with ranks that yield.
+# logged COMMAND...: runs it with one log of rucx for each process, and with ranks that sleep when idle.
 logged() {
     rm -rf "$scratch/logs" && mkdir "$scratch/logs"
-    UCX_LOG_LEVEL=info UCX_LOG_FILE=$scratch/logs/%h.%p OMPI_MCA_mpi_yield_when_idle=1 LD_PRELOAD=$scratch/yield.so "$@"
+    UCX_LOG_LEVEL=info UCX_LOG_FILE=$scratch/logs/%h.%p OMPI_MCA_mpi_yield_when_idle=1 LD_PRELOAD=$scratch/nap.so "$@"
 }
 
 # carried RANKS TRANSPORT [PEER [HOST]]: whether that many ranks sent messages by it, by rucx's logs.
