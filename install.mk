@@ -17,8 +17,7 @@ FORWARDERS := ucp/api/ucp_compat.h ucp/api/ucp_version.h ucs/type/status.h ucs/t
 INSTALLED := bin/rucx bin/ucx_perftest bin/ucx_info lib/pkgconfig/ucx.pc \
 	$(foreach name,ucp $(COMPANIONS),lib/lib$(name).so lib/lib$(name).so.0) \
 	$(addprefix include/,$(HEADERS) $(FORWARDERS)) \
-	lib/rucx/ibmock/libibverbs.so.1 lib/rucx/ibmock/libefa.so.1 \
-	share/bash-completion/completions/rucx share/man/man1/rucx.1
+	lib/rucx/ibmock/libibverbs.so.1 lib/rucx/ibmock/libefa.so.1
 
 .PHONY: install install-core uninstall no-other-ucx header test-capi
 
@@ -31,9 +30,6 @@ install-core: no-other-ucx
 	install -D "$(BUILT)/rucx" "$(ROOT)/bin/rucx"
 	ln -sf rucx "$(ROOT)/bin/ucx_perftest"
 	ln -sf rucx "$(ROOT)/bin/ucx_info"
-	"$(BUILT)/rucx" man "$(ROOT)/share/man/man1"
-	@mkdir -p "$(ROOT)/share/bash-completion/completions"
-	"$(BUILT)/rucx" completions bash >"$(ROOT)/share/bash-completion/completions/rucx"
 	install -D "$(BUILT)/libcapi.so" "$(ROOT)/lib/libucp.so.0"
 	@set -e; for name in $(COMPANIONS); do \
 		rm -f "$(ROOT)/lib/lib$$name.so.0"; \
@@ -48,7 +44,6 @@ install-core: no-other-ucx
 
 uninstall: no-other-ucx
 	@set -e; for file in $(INSTALLED); do rm -f "$(ROOT)/$$file"; done
-	@rm -f "$(ROOT)"/share/man/man1/rucx-*.1
 	@for dir in lib/rucx $(addprefix include/,ucp ucs); do \
 		[ ! -d "$(ROOT)/$$dir" ] || find "$(ROOT)/$$dir" -type d -empty -delete; \
 	done

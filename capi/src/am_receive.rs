@@ -87,7 +87,7 @@ fn set(worker: ucp_worker_h, id: u16, function: Function, arg: *mut c_void, flag
 }
 
 /// Takes a message from the engine.
-#[inline]
+#[inline(never)]
 pub fn arrived(worker: &Worker, message: AmMessage<'_>) {
     let AmMessage { id, header, data, reply } = message;
     let handler = worker.inbox.handler(id);

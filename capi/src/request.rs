@@ -47,8 +47,10 @@ struct Header {
     /// Stored last with `Release`, for a thread that tests it without the lock.
     status: AtomicI8,
     pooled: Cell<bool>,
-    /// The program has let go, so it returns to the pool when it completes.
+    /// The program has let go, so it is in the pool, or returns there when it completes.
     released: Cell<bool>,
+    /// A reply must be stored, or a datatype finished.
+    has_more: bool,
     worker: ucp_worker_h,
     callback: Cell<ucp_request_callback_t>,
     user_data: *mut c_void,
@@ -83,6 +85,7 @@ impl Request {
                 status: AtomicI8::new(UCS_INPROGRESS),
                 pooled: Cell::new(storage.is_none()),
                 released: Cell::new(false),
+                has_more: start.unpack.is_some() || matches!(start.kind, Kind::Fetch(..)),
                 worker,
                 callback: Cell::new(start.callback),
                 user_data: start.user_data,
@@ -146,6 +149,15 @@ impl Request {
     pub fn absorb(self, done: Done) -> ucs_status_t {
         let header = self.header();
         header.info.set(ucp_tag_recv_info_t { sender_tag: done.value, length: done.len });
+        if done.error.is_none() && done.staged.is_none() && !header.has_more {
+            return UCS_OK;
+        }
+        self.absorb_more(done)
+    }
+
+    #[inline(never)]
+    fn absorb_more(self, done: Done) -> ucs_status_t {
+        let header = self.header();
         let status = done.error.map_or(UCS_OK, |error| header.worker.failure(&error));
         if let (Kind::Fetch(reply, width), UCS_OK) = (header.kind, status) {
             // SAFETY: by the contract, the reply buffer holds a word until completion.
@@ -196,8 +208,10 @@ impl Request {
         let (header, worker) = (self.header(), self.header().worker);
         let _lock = worker.lock();
         let pooled = header.pooled.get() || worker.pool.reclaim(self);
+        // MPICH 5.0 releases some sends twice, and the pool must not hand one request out twice.
+        let pooled = pooled && !header.released.get();
+        header.released.set(header.released.get() || pooled);
         if self.status() == UCS_INPROGRESS {
-            header.released.set(pooled);
             if !keep_callback {
                 header.callback.set(ucp_request_callback_t { send: None });
             }

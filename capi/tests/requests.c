@@ -146,6 +146,18 @@ CASE(free_suppresses_the_callback_and_release_keeps_it)
     EQUAL(requests_made, made);
 }
 
+CASE(a_request_that_is_released_twice_is_not_handed_out_twice)
+{
+    static char got;
+    open_side(&a, NULL);
+    void *request = ucp_tag_recv_nbx(a.worker, &got, 1, 1, ALL_BITS, &plain);
+    ucp_request_cancel(a.worker, request);
+    ucp_request_release(request);
+    ucp_request_release(request);
+    request = ucp_tag_recv_nbx(a.worker, &got, 1, 1, ALL_BITS, &plain);
+    CHECK(ucp_tag_recv_nbx(a.worker, &got, 1, 1, ALL_BITS, &plain) != request);
+}
+
 CASE(cancel_ends_only_an_unmatched_receive)
 {
     struct seen seen = {0};

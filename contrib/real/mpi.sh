@@ -59,13 +59,14 @@ mock() {
     [ ${#oshcc[@]} = 0 ] || check "$mpi: OpenSHMEM, 4 ranks over srd on the mock" on_mock efa reorder=0.2 srd,self 4 shmem
 }
 
-# Fails on any report with rucx in its stack. The MPIs have many of their own.
+# Fails on any report with rucx in its stack; the MPIs have many of their own. They also give us
+# uninitialised bytes to send, so only c-api.sh can hold what reaches a socket against rucx.
 under_valgrind() {
     rm -f "$scratch"/valgrind.*
     build checks && UCX_TLS=$2 logged alone "${launcher[@]}" -n 2 "$rucx" run \
         valgrind -q --fair-sched=yes --leak-check=full --show-leak-kinds=definite --num-callers=40 \
         --log-file="$scratch/valgrind.%p" "$scratch/checks.$mpi" && carried 2 "$1" || return
-    sed 's/^==[0-9]*== \?//' "$scratch"/valgrind.* | awk -v RS= '/libucp\.so|\.rs:[0-9]/ { print; found = 1 } END { exit found }'
+    sed 's/^==[0-9]*== \?//' "$scratch"/valgrind.* | awk -v RS= '/libucp\.so|\.rs:[0-9]/ && !/param (socketcall.)?send.* points to uninit/ { print; found = 1 } END { exit found }'
 }
 
 valgrind() {

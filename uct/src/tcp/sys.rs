@@ -68,8 +68,18 @@ pub(super) fn recv(
 
 /// Throws away what has arrived. Closing with unread bytes would throw away the unsent ones.
 pub(super) fn discard_input(socket: &Socket) {
-    // SAFETY: with `MSG_TRUNC`, TCP writes nothing.
-    unsafe { libc::recv(socket.as_raw_fd(), std::ptr::null_mut(), 1 << 30, libc::MSG_TRUNC) };
+    const ROOM: usize = 16 << 10;
+    // With `MSG_TRUNC` TCP writes nothing, but valgrind reports a call that has no buffer.
+    let mut room = std::mem::MaybeUninit::<[u8; ROOM]>::uninit();
+    let flags = libc::MSG_TRUNC | libc::MSG_DONTWAIT;
+    for _ in 0..(1 << 30) / ROOM {
+        // SAFETY: the buffer has that size.
+        let count =
+            unsafe { libc::recv(socket.as_raw_fd(), room.as_mut_ptr().cast(), ROOM, flags) };
+        if count < ROOM as isize {
+            break;
+        }
+    }
 }
 
 /// How many of the bytes written the peer's kernel has not acknowledged.
