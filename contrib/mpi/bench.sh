@@ -8,11 +8,12 @@ cd "$(dirname "$0")/../.." || exit 1
 PROFILE=release
 # shellcheck source=contrib/mpi/common.sh
 . contrib/mpi/common.sh
+length=${MILLISECONDS:-60}
 
 # measure SIDE TRANSPORTS PRELOAD: the settings of `rucx run` serve both, and only the library differs.
 measure() {
     UCX_TLS=$2 UCX_NET_DEVICES=lo alone "${launcher[@]/#none/hwthread}" "${pin[@]}" -n 2 \
-        "$rucx" run env "${@:3}" "$scratch/bench.$mpi" "${MILLISECONDS:-60}" | sed "s/^/$1 /"
+        "$rucx" run env "${@:3}" "$scratch/bench.$mpi" "$length" | sed "s/^/$1 /"
 }
 
 # measure_apis TRANSPORTS ROUND_TRIPS MESSAGES
@@ -55,8 +56,8 @@ summarise() {
 prepare install-core
 for combination; do
     echo "== $combination"
-    transports=all counts=(500000 5000000) pin=()
-    [ "${combination#*/}" = posix ] || transports=${combination#*/},self counts=(10000 500000)
+    transports=all counts=($((length * 5000)) $((length * 50000))) pin=()
+    [ "${combination#*/}" = posix ] || transports=${combination#*/},self counts=($((length * 100)) $((length * 5000)))
     if [ "${combination%/*}" = c ]; then
         cc -O2 -Wall -Wextra -Werror -I"$prefix/include" contrib/mpi/c-api.c -o "$scratch/c-api" \
             -L"$prefix/lib" -Wl,-rpath,"$prefix/lib" -lucp || exit 1
