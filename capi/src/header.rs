@@ -27,6 +27,7 @@ extern const char *ucs_memory_type_descs[];
 extern const char *ucs_thread_mode_names[];"
 }
 
+#[allow(clippy::field_reassign_with_default)] // Its nested options can only be set this way.
 fn generate(root: &Path) -> String {
     let mut config = Config::default();
     config.language = Language::C;

@@ -185,8 +185,9 @@ fn a_try_send_copies_or_refuses() {
     for len in lengths.clone() {
         site.until("room", || match ab.try_tag_send(Tag(len as u64), &payload(len)) {
             Err(TrySendError::Full) => None,
-            sent => Some(sent.unwrap()),
-        });
+            sent => Some(sent),
+        })
+        .unwrap();
     }
     lengths.for_each(|len| site.expect(ba.handle(), len));
     let refused = ab.try_tag_send(Tag(0), &vec![0; 1 << 28]);

@@ -186,7 +186,7 @@ impl State {
         };
         match pending {
             true => self.start_flush(endpoint, limit, ticket),
-            false if self.events.len() == 0 || ticket == Ticket::NONE => done_now(ticket),
+            false if self.events.is_empty() || ticket == Ticket::NONE => done_now(ticket),
             false => Ok(self.flush_behind_events(ticket)),
         }
     }

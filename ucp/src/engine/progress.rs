@@ -88,7 +88,7 @@ impl State {
                 count += self.follow_up();
             }
         }
-        if self.events.len() > 0 {
+        if !self.events.is_empty() {
             count += 1;
             if events.is_empty() {
                 self.events.hand_over(events);
