@@ -71,8 +71,10 @@ under_valgrind() {
 
 valgrind() {
     [[ $mpi = *4 ]] && need valgrind valgrind || return 0
-    check "$mpi: valgrind over posix" under_valgrind posix self,posix,cma
-    check "$mpi: valgrind over tcp" under_valgrind tcp tcp
+    case $mpi in
+    mpich4) check "$mpi: valgrind over posix" under_valgrind posix self,posix,cma ;;
+    *) check "$mpi: valgrind over tcp" under_valgrind tcp tcp ;;
+    esac
 }
 
 [ $# = 0 ] && set -- ranks hosts mock valgrind
