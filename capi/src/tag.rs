@@ -89,6 +89,7 @@ unsafe fn post_receive(
     options: Options,
 ) -> ucs_status_ptr_t {
     if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && worker.raw.tag_probe(want, false).is_none() {
+        options.start(worker, Kind::Tag(Some(want)), None).retract(UCS_ERR_NO_RESOURCE);
         return status::pointer(UCS_ERR_NO_RESOURCE);
     }
     // SAFETY: passed on from the caller.

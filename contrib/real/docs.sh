@@ -37,7 +37,9 @@ if choose openmpi4 && check "build an MPI program" build checks; then
         *'rucx perftest --local'* | 'rucx info'* | 'rucx doctor'* | 'rucx man'* | 'source <(rucx'* | mpirun*)
             check "$line" as_written "$line"
             ;;
-        # The rest builds, installs or tests, which the other suites do.
+        *'cargo run -p rucx-gtest'*) check "$line --list" bash -c "$line --list" ;;
+        '' | '#'* | export*) ;;
+        *) skip "$line: it builds, installs, tests or measures" ;;
         esac
     done < <(awk '/^```/ { inside = /^```sh/; next } inside && !seen[$0]++' README.md docs/*.md)
 fi

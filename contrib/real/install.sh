@@ -105,7 +105,8 @@ part_aarch64() {
         # That is one release behind, so turn on what 1.95 made stable.
         local -x RUSTC=$toolchain/bin/rustc RUSTC_BOOTSTRAP=1 RUSTFLAGS='-Zcrate-attr=feature(if_let_guard,cold_path)'
     fi
-    check "aarch64 type-checks" cargo check -q --workspace --ignore-rust-version --target $triple \
+    # Nothing is linked, so the host's compiler serves for the one C file.
+    check "aarch64 type-checks" env CC_aarch64_unknown_linux_gnu=cc cargo check -q --workspace --ignore-rust-version --target $triple \
         --target-dir "$target/aarch64"
 }
 

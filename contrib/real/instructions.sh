@@ -92,6 +92,6 @@ while read -r transport tls profile device ceiling; do
     judge "tagged send and receive on $transport" "UCX 1.22" "$ceiling"
 done <<'END'
 rc_verbs rc ib mock0:1 880
-ud_verbs ud ib mock0:1 990
+ud_verbs ud ib mock0:1 950
 END
 finish

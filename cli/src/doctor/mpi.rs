@@ -1,7 +1,7 @@
 //! Which UCX an MPI program would load, as the loader sees it in this environment.
 
 use std::{
-    env, fs,
+    env,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -40,7 +40,7 @@ pub fn check(program: Option<&Path>, report: &mut Report) -> Result<()> {
         report.add(Finding::new(level(Level::Failure), "mpi", cause).fix(remedy));
     }
     report.add(match ucx_of(&path) {
-        Some(library) if is_ours(&library) => {
+        Some(library) if crate::run::is_ours(&library) => {
             Finding::new(Level::Ok, "mpi", format!("{subject} loads rucx, {}", library.display()))
         }
         Some(library) => {
@@ -69,8 +69,4 @@ fn dependency(file: &Path, name: &str) -> Option<PathBuf> {
     let listing = String::from_utf8_lossy(&listed.stdout);
     let line = listing.lines().find(|line| line.trim_start().starts_with(name))?;
     Some(line.split_once("=> ")?.1.rsplit_once(" (")?.0.into())
-}
-
-fn is_ours(library: &Path) -> bool {
-    fs::read(library).is_ok_and(|bytes| bytes.windows(10).any(|it| it == b"`rucx info"))
 }

@@ -83,6 +83,11 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     Err(Error::os(format_args!("run {}", program.display()), error).with_remedy(remedy))
 }
 
+/// Whether a `libucp` is rucx's, by the advice in its error messages.
+pub fn is_ours(library: &Path) -> bool {
+    std::fs::read(library).is_ok_and(|bytes| bytes.windows(10).any(|it| it == b"`rucx info"))
+}
+
 /// Our libraries, in the `lib` beside this program's `bin`.
 fn libraries(rucx: &Path) -> Result<[PathBuf; 4]> {
     let prefix = rucx.ancestors().nth(2).unwrap_or(Path::new("/"));
@@ -90,6 +95,12 @@ fn libraries(rucx: &Path) -> Result<[PathBuf; 4]> {
     if let Some(missing) = libraries.iter().find(|library| !library.is_file()) {
         return Err(Error::new(Status::Io, format!("{} is missing", missing.display()))
             .with_remedy("install rucx with `make install PREFIX=DIR`, and use DIR/bin/rucx"));
+    }
+    if !is_ours(&prefix.join("lib/libucp.so.0")) {
+        let cause = format!("the libucp in {}/lib is not rucx's", prefix.display());
+        return Err(Error::new(Status::Unsupported, cause).with_remedy(
+            "install rucx with `make install PREFIX=DIR`, in a directory without UCX",
+        ));
     }
     if prefix.to_string_lossy().contains([' ', ':']) {
         let cause = format!("the loader cannot preload from {}", prefix.display());

@@ -17,9 +17,14 @@ use super::{
 };
 use crate::raw::{Close, Done, EndpointId, Event, Events, Posted, Queued, Ticket};
 
+/// How long a forced close waits for the peer to give offers back.
+const GRACE: Duration = Duration::from_millis(100);
+
 pub struct Closing {
     ticket: Ticket,
     forced: bool,
+    /// It waits a moment for its offers, rather than cut the connection at once.
+    in_grace: bool,
     deadline: Option<Deadline>,
     /// The flush that ends it, once its operations have.
     flush: Key,
@@ -42,6 +47,7 @@ impl State {
         endpoint.closing = Some(Box::new(Closing {
             ticket,
             forced,
+            in_grace: false,
             deadline: None,
             flush: Key::NONE,
             error: None,
@@ -63,7 +69,8 @@ impl State {
         } else if self.closing(key).is_some_and(|closing| closing.forced) {
             self.recall_all(key);
         }
-        if self.closing(key).is_some() {
+        if let Some(in_grace) = self.closing(key).map(|closing| closing.in_grace) {
+            let limit = if in_grace { Some(GRACE) } else { limit };
             let deadline =
                 self.after(limit.unwrap_or(self.context.settings().close_timeout), Due::Close(key));
             self.closing(key).into_iter().for_each(|closing| closing.deadline = Some(deadline));
@@ -79,7 +86,12 @@ impl State {
         }
         let alone = |it: &super::conn::Conn| it.channels.values().all(|other| *other == key);
         if self.endpoints.get(key).is_some() && !failed && self.conns.get(conn).is_some_and(alone) {
-            self.cut(key, canceled());
+            let is_offer = |op: &Op| matches!(&op.kind, Kind::Send(send) if send.is_offered());
+            if self.ops.iter().all(|(_, op)| op.endpoint != key || is_offer(op)) {
+                self.closing(key).into_iter().for_each(|closing| closing.in_grace = true);
+            } else {
+                self.cut(key, canceled());
+            }
         }
     }
 
@@ -95,6 +107,9 @@ impl State {
 
     pub(super) fn close_is_late(&mut self, key: Key, error: Error) {
         let Some(closing) = self.closing(key) else { return };
+        if closing.in_grace {
+            return self.cut(key, canceled());
+        }
         let error = error.with_remedy("the peer is stopped, or has not received all that was sent");
         closing.error.get_or_insert_with(|| error.clone());
         let flush = closing.flush;
@@ -156,7 +171,8 @@ impl State {
             }
             _ if endpoint.closing.is_some() => {}
             _ => {
-                self.fail_endpoint(key, &error, true);
+                let harmless = !self.conns[self.home(conn)].rma.has_writes();
+                self.fail_endpoint(key, &error, harmless);
                 for op in self.ops.keys(|op| op.endpoint == key) {
                     self.recall_for(op, &error);
                 }

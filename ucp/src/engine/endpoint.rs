@@ -13,6 +13,7 @@ use super::{
     close::Closing,
     conn::{Conn, Detour},
     deadline::{Deadline, Due},
+    op::canceled,
     stream::Stream,
     wire::Note,
 };
@@ -120,9 +121,9 @@ impl State {
                 return Err(Error::new(Status::InvalidParam, "the worker address is damaged"));
             }
             Some(conn) => {
-                if let Some(&opened) =
-                    conn.channels.get(&conn.next_channel).filter(|_| !conn.parting.is_under_way())
-                {
+                if let Some(&opened) = conn.channels.get(&conn.next_channel).filter(|it| {
+                    !conn.parting.is_under_way() && self.endpoints[**it].route != Key::NONE
+                }) {
                     conn.next_channel += 1;
                     self.endpoints[opened].holder = Holder::User;
                     self.note_readable(opened);
@@ -154,6 +155,9 @@ impl State {
         };
         let conn = self.conn_to(PeerKey::of(&address), &address);
         if self.conns[conn].parting.is_under_way() {
+            // Its peer may use the channel before this side knows that the connection stays.
+            let channel = self.endpoints[key].channel;
+            self.lobby.dialing.extend((channel & INTRODUCED != 0).then_some((channel, key)));
             return self.conns[conn].waiting.push(key);
         }
         self.move_endpoint(key, conn);
@@ -165,6 +169,7 @@ impl State {
     fn move_endpoint(&mut self, key: Key, to: Key) {
         let endpoint = &mut self.endpoints[key];
         let Some(mut old) = self.conns.remove(endpoint.conn) else { return };
+        self.lobby.dialing.remove(&endpoint.channel);
         let conn = &mut self.conns[to];
         if endpoint.channel & INTRODUCED == 0 {
             endpoint.channel = conn.next_channel;
@@ -191,8 +196,8 @@ impl State {
             let spare = opened.bits() >> 1 | INTRODUCED >> 1;
             conn.channels.insert(spare, opened);
             self.endpoints[opened].channel = spare;
-            self.take_over_stream(key, opened);
             if self.endpoints[opened].holder == Holder::Nobody {
+                self.take_over_stream(key, opened);
                 self.remove_endpoint(opened);
             }
         }
@@ -285,6 +290,10 @@ impl State {
         if let Some(conn) = self.conns.get_mut(endpoint.conn) {
             conn.channels.remove(&endpoint.channel);
             conn.may_part = true;
+            if !conn.is_ready() && conn.channels.is_empty() {
+                // A flush of the worker must not wait for a connection that nobody wants.
+                self.abort_ops(|op| op.conn == endpoint.conn, &canceled(), true);
+            }
             self.part_if_unused(endpoint.conn);
         }
     }

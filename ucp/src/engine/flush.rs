@@ -73,6 +73,9 @@ impl Unflushed {
 impl Conn {
     #[inline]
     fn needs_flush(&self) -> bool {
+        if !self.is_ready() {
+            return !self.channels.is_empty();
+        }
         !self.detour.difference(super::conn::Detour::BURST).is_empty()
             || self.rma.queued > 0
             || self.rma.has_writes()
@@ -278,6 +281,14 @@ impl State {
         Ok(if self.ops.get(key).is_some() { Step::Blocks } else { Step::Parked })
     }
 
+    /// Keeps a failure that no request can report for the connection's next flush.
+    pub(super) fn keep_fault(&mut self, key: Key, error: Option<Error>) {
+        if let Some(conn) = self.conns.get_mut(key).filter(|_| error.is_some()) {
+            conn.rma.fault = error;
+            self.touch(key);
+        }
+    }
+
     pub(super) fn on_flushed(&mut self, conn: Key, id: u64, fault: bool) {
         match self.op_named(conn, id) {
             Some((
@@ -289,8 +300,7 @@ impl State {
                 self.release(key);
             }
             // The flush has timed out, so the next one tells.
-            _ if fault => self.conns[conn].rma.fault = Some(refused()),
-            _ => {}
+            _ => self.keep_fault(conn, fault.then(refused)),
         }
     }
 
@@ -309,6 +319,10 @@ impl State {
         }
         match flush.purpose {
             Purpose::Close(endpoint) => self.finish_close(endpoint, done.error.take()),
+            // The whole has timed out, so the next flush tells.
+            Purpose::PartOf(whole) if self.ops.get(whole).is_none() && !aborted => {
+                self.keep_fault(key, done.error.take())
+            }
             Purpose::PartOf(whole) => {
                 if let Some(op) =
                     self.ops.get_mut(whole).filter(|op| op.error.is_none() && done.error.is_some())

@@ -131,8 +131,12 @@ impl State {
     /// Ends at once an operation that has lent no buffer: one that has not started, or a flush.
     /// A token of it that comes back later finds nothing.
     pub(super) fn give_up(&mut self, key: Key, error: Error) {
-        self.ops.get_mut(key).into_iter().for_each(|op| op.tokens = 0);
+        // A flush of the worker passes on what it has learnt so far.
+        if let Some(op) = self.ops.get_mut(key).filter(|op| op.conn == Key::NONE) {
+            self.lost_writes = self.lost_writes.take().or(op.error.take());
+        }
         self.abort(key, Some(error));
+        self.complete(key);
     }
 
     /// Aborts the operations that `pick` accepts, flushes last. With `harmless`, flushes succeed
@@ -200,6 +204,12 @@ impl State {
             Kind::Access(access) => access.finish(&mut done),
             Kind::Flush(flush) => self.finish_flush(conn, flush, aborted, &mut done),
             Kind::Send(_) | Kind::Push(_) | Kind::Stream(_) | Kind::Serve(_) => {}
+        }
+        if ticket == Ticket::NONE && endpoint != Key::NONE {
+            self.keep_fault(
+                conn,
+                done.error.take().filter(|error| error.status() == Status::RemoteAccess),
+            );
         }
         self.report(done);
         if let Some(owner) = self.endpoints.get_mut(endpoint) {

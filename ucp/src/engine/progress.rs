@@ -33,6 +33,9 @@ pub struct Pace {
     pub has_work: bool,
     /// The owner may be asleep on its descriptor.
     pub armed: bool,
+    /// The async thread has moved data since the owner's last progress call, so a probe that the
+    /// owner has made since may be out of date.
+    moved: bool,
     nap: Option<(Timer, Duration)>,
 }
 
@@ -48,6 +51,7 @@ impl Pace {
             draining: false,
             has_work: false,
             armed: false,
+            moved: false,
             nap: None,
         }
     }
@@ -140,6 +144,7 @@ impl State {
     #[inline(never)]
     fn survey(&mut self) -> usize {
         let woke = std::mem::take(&mut self.pace.armed);
+        self.pace.moved = false;
         self.pace.surveys = self.pace.surveys.wrapping_add(1);
         let (busy, simulated) = (self.links.is_busy(), self.context.clock().is_simulated());
         // With every core spinning, the async thread may have to wait for one.
@@ -195,7 +200,7 @@ impl State {
 
     pub fn arm(&mut self) -> Result<bool> {
         self.pace.survey_soon();
-        if self.pace.signal.take()
+        if (self.pace.signal.take() | std::mem::take(&mut self.pace.moved))
             || self.pump_all(true) + self.follow_up() > 0
             || !self.events.is_empty()
         {
@@ -249,6 +254,7 @@ impl Driven for State {
         self.serve_control();
         self.follow_up();
         self.pace.survey_soon();
+        self.pace.moved = true;
         self.rouse_owner(had_events);
     }
 
@@ -266,6 +272,7 @@ impl Driven for State {
         } else if self.work() == 0 {
             return self.arm_ports(self.pace.armed, |_| true);
         }
+        self.pace.moved = true;
         self.rouse_owner(had_events);
         Armed::Busy
     }
