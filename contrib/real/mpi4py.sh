@@ -20,7 +20,8 @@ fetch() {
 
 suite() {
     local transports=$1 excluded=()
-    [ "$1" != posix ] || transports=self,posix,cma
+    # Open MPI gives spawned ranks only network addresses.
+    [ "$1" != posix ] || transports=self,posix,cma,tcp
     # These fail on UCX too: Open MPI's pml ucx has neither revocation nor sessions.
     [ "$mpi" != openmpi5 ] ||
         excluded=(-x 'test_ulfm.*.testRevoke' -x TestIntercommCreateFromGroups.testHalf -x TestIntercommCreateFromGroups.testPair)
