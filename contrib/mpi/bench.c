@@ -5,10 +5,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "expect.h"
+
 #define WORLD MPI_COMM_WORLD
 
 enum { WINDOW = 64, LARGE = 1 << 20, BLOCK = 4096, BATCHES = 9 };
-static int rank, size;
 static char *out, *in;
 static double budget;
 
@@ -88,6 +89,8 @@ int main(int argc, char **argv)
 {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(WORLD, &rank);
+    if (getenv("LD_PRELOAD"))
+        expect_only_rucx();
     MPI_Comm_size(WORLD, &size);
     budget = (argc > 1 ? atof(argv[1]) : 100) / 1000;
     size_t room = LARGE + (size_t)size * BLOCK;
