@@ -1,6 +1,6 @@
 #!/bin/bash
 # Runs mpi4py's own test suite on two ranks.
-# Usage: contrib/real/mpi4py.sh [MPI/TRANSPORT...] [-- ARGUMENT_OF_THE_SUITE...]     (default: openmpi5/posix)
+# Usage: contrib/real/mpi4py.sh [MPI/TRANSPORT...] [-- ARGUMENT_OF_THE_SUITE...]     (default: mpich5/posix)
 # MPI is openmpi5 or mpich5, and TRANSPORT is posix or tcp.
 set -u
 cd "$(dirname "$0")/../.." || exit 1
@@ -36,7 +36,7 @@ combinations=()
 while [ $# != 0 ] && [ "$1" != -- ]; do combinations+=("$1") && shift; done
 extra=("${@:2}")
 prepare install-core
-for combination in "${combinations[@]:-openmpi5/posix}"; do
+for combination in "${combinations[@]:-mpich5/posix}"; do
     choose "${combination%/*}" && fetch && check "mpi4py on $combination" suite "${combination#*/}" &&
         grep -E '^(Ran [0-9]+ tests|OK)' "$scratch/log" | sort -u | sed 's/^/        /'
 done

@@ -66,6 +66,12 @@ pub trait Side {
     }
     /// Asks for the next message in `slot` of the exposed buffer, once the window has room.
     fn recv(&mut self, slot: usize) -> Result<()>;
+
+    /// Receives `count` messages of a flood.
+    fn absorb(&mut self, count: u64) -> Result<()> {
+        (0..count).try_for_each(|_| self.recv(0))
+    }
+
     /// Waits until everything posted has completed here.
     fn await_sends(&mut self) -> Result<()>;
     /// Waits for every message that was asked for.

@@ -67,9 +67,7 @@ impl<S: Side> Driver<'_, S> {
         let Self { side, meter, job, .. } = self;
         let is_message = job.params.test.op.is_message();
         if job.end == End::Server {
-            for _ in range {
-                side.recv(0)?;
-            }
+            side.absorb(range.end - range.start)?;
             side.await_recvs()?;
             return side.ack();
         }

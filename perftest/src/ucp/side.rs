@@ -264,6 +264,33 @@ where
         }
     }
 
+    /// Tags keep their window in an array, and repost each receive as it ends.
+    fn absorb(&mut self, count: u64) -> Result<()> {
+        if !(self.plain && matches!(self.op, Op::Tag | Op::TagSync)) {
+            return (0..count).try_for_each(|_| self.recv(0));
+        }
+        let (worker, want, room) =
+            (self.worker.handle(), self.want, Piece::whole(&self.buffers.exposed, 0));
+        let depth = count.min(self.window as u64);
+        let mut window: Vec<_> = (0..depth).map(|_| worker.tag_recv(want, room)).collect();
+        let mut left = count;
+        while left > 0 {
+            for request in window.iter_mut().take(left as usize) {
+                loop {
+                    match request.try_take() {
+                        Some(done) => break done.result.map(drop)?,
+                        None => self.turn()?,
+                    }
+                }
+                if left > depth {
+                    std::mem::forget(std::mem::replace(request, worker.tag_recv(want, room)));
+                }
+                left -= 1;
+            }
+        }
+        Ok(())
+    }
+
     fn await_sends(&mut self) -> Result<()> {
         self.shrink_sends(1)
     }

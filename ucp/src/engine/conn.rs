@@ -238,6 +238,7 @@ impl State {
 
     /// Ends a connection, and with it everything that depends on it. It calls transports.
     pub(super) fn end_conn(&mut self, key: Key, error: &Error) {
+        self.settle_tally();
         let Some(conn) = self.conns.remove(key) else { return };
         if let Some((peer, _)) = conn.peer {
             ucs::log!(Debug, "a connection has ended: {error}");

@@ -11,13 +11,29 @@ use super::{
     wire::{self, Breach, Note, read},
 };
 
+/// The link that last brought a tagged message, and what has come on it since. Further ones then
+/// need no look at their connection, which lies five dependent loads away.
+pub struct Tally {
+    link: Link,
+    conn: Key,
+    messages: u64,
+    bytes: u64,
+}
+
+impl Tally {
+    pub const NONE: Self =
+        Self { link: Link { iface: u8::MAX, ep: EpId(0) }, conn: Key::NONE, messages: 0, bytes: 0 };
+}
+
 impl Sink for State {
     fn am(&mut self, ep: EpId, id: u8, data: Span<'_>) -> Flow {
         if id == wire::TAG
             && let Some((tag, payload)) = data.read()
-            && let Bound::To(conn) = self.ports.bound(Link { iface: self.pace.delivering, ep })
-            && let Some(flow) = self.match_in_place(conn, tag, payload)
+            && self.tally.link == (Link { iface: self.pace.delivering, ep })
+            && let Some(flow) = self.match_in_place(tag, payload)
         {
+            self.tally.messages += 1;
+            self.tally.bytes += payload.len() as u64;
             return flow;
         }
         self.any_frame(ep, id, data)
@@ -37,11 +53,26 @@ impl Sink for State {
 }
 
 impl State {
+    /// Adds the tally to its connection's counters, and forgets its link.
+    pub(super) fn settle_tally(&mut self) {
+        let tally = std::mem::replace(&mut self.tally, Tally::NONE);
+        if let Some(conn) = self.conns.get_mut(tally.conn) {
+            conn.counters.messages_received += tally.messages;
+            conn.counters.bytes_received = conn.counters.bytes_received.wrapping_add(tally.bytes);
+        }
+    }
+
     #[inline(never)]
     fn any_frame(&mut self, ep: EpId, id: u8, data: Span<'_>) -> Flow {
         let link = Link { iface: self.pace.delivering, ep };
         match self.ports.bound(link) {
-            Bound::To(conn) => return self.frame(conn, link, id, data),
+            Bound::To(conn) => {
+                if id == wire::TAG && self.tally.link != link {
+                    self.settle_tally();
+                    (self.tally.link, self.tally.conn) = (link, conn);
+                }
+                return self.frame(conn, link, id, data);
+            }
             Bound::Deaf => {}
             Bound::Not | Bound::Stranger => self.chore(Chore::Frame(link, id, data.to_vec())),
         }

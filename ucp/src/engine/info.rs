@@ -36,7 +36,8 @@ impl State {
         }
     }
 
-    pub fn endpoint_info(&self, id: EndpointId) -> Result<EndpointInfo> {
+    pub fn endpoint_info(&mut self, id: EndpointId) -> Result<EndpointInfo> {
+        self.settle_tally();
         let endpoint = self.endpoints.get(id.0).ok_or_else(closed)?;
         let conn = self.conns.get(endpoint.conn);
         let ready = conn.filter(|conn| conn.is_ready());

@@ -130,6 +130,7 @@ impl State {
     }
 
     pub(super) fn bind(&mut self, link: Link, to: Bound) {
+        self.settle_tally();
         self.links.strangers += usize::from(to == Bound::Stranger);
         self.links.strangers -= usize::from(self.ports.bind(link, to) == Bound::Stranger);
     }

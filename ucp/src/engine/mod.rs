@@ -80,6 +80,7 @@ pub(crate) struct State {
     /// Unflushed writes died with a connection, and no flush of the worker has said so yet.
     lost_writes: Option<Error>,
 
+    tally: inbox::Tally,
     posted: matching::PostedQueue<receive::Receive>,
     unexpected: matching::UnexpectedQueue<receive::Body>,
     arrivals: Table<receive::Arrival>,
@@ -113,6 +114,7 @@ impl State {
             active: Vec::new(),
             touched: Vec::new(),
             lost_writes: None,
+            tally: inbox::Tally::NONE,
             posted: matching::PostedQueue::default(),
             unexpected: matching::UnexpectedQueue::default(),
             arrivals: Table::default(),

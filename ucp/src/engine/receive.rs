@@ -258,20 +258,13 @@ impl State {
 
     /// Completes the oldest receive with a whole message, if it takes it and has room in one piece.
     #[inline(always)]
-    pub(super) fn match_in_place(
-        &mut self,
-        conn: Key,
-        tag: u64,
-        payload: Span<'_>,
-    ) -> Option<Flow> {
-        let conn = self.conns.get_mut(conn)?;
+    pub(super) fn match_in_place(&mut self, tag: u64, payload: Span<'_>) -> Option<Flow> {
         let (ticket, room) = self.posted.take_oldest(tag, |receive| {
             Some((
                 receive.ticket,
                 receive.target.whole().filter(|room| payload.len() <= room.len())?,
             ))
         })?;
-        conn.count_received(payload.len());
         room.put(payload);
         self.events.push_plain(ticket, tag, payload.len());
         Some(self.flow())
@@ -285,6 +278,9 @@ impl State {
         payload: Span<'_>,
     ) -> Result<Flow, Breach> {
         self.conns[conn].count_received(payload.len());
+        if let Some(flow) = self.match_in_place(tag, payload) {
+            return Ok(flow);
+        }
         let Some(receive) = self.posted.take(tag) else { return self.keep(conn, tag, payload) };
         self.report(receive.fill(tag, payload));
         Ok(self.flow())
@@ -316,17 +312,17 @@ impl State {
         {
             return Err("a message that contradicts itself or the one before");
         }
+        it.count_received(envelope.len as usize);
         if !active
             && !offered
             && body.len() == envelope.body_len()
-            && let Some(flow) = self.match_in_place(conn, envelope.word, body)
+            && let Some(flow) = self.match_in_place(envelope.word, body)
         {
             if envelope.op != 0 {
                 self.note(conn, Note::TAKEN, envelope.op, 0);
             }
             return Ok(flow);
         }
-        self.conns[conn].count_received(envelope.len as usize);
         let bytes = if offered { exposure } else { body };
         if active {
             return self.first_of_am(conn, envelope, exposure, body).map(|()| Flow::More);
