@@ -774,14 +774,14 @@ extern "C" {
 // A status in words.
 const char *ucs_status_string(ucs_status_t status);
 
-// Reads the settings: `PREFIX_UCX_NAME`, else `UCX_NAME`, else the file if it exists. Both
-// `env_prefix` and `filename` may be NULL.
+// Reads the settings: `PREFIX_UCX_NAME`, else `UCX_NAME`, else the file if it exists, else
+// `ucx.conf`. Both `env_prefix` and `filename` may be NULL.
 ucs_status_t ucp_config_read(const char *env_prefix, const char *filename, struct ucp_config **config_p);
 
 // Frees settings. Contexts that were made from them keep their own copy.
 void ucp_config_release(struct ucp_config *config);
 
-// Changes one setting, named without `UCX_`. A name that rucx lacks only gets a warning.
+// Changes one setting, named without `UCX_`. Settings of UCX that rucx lacks are ignored.
 ucs_status_t ucp_config_modify(struct ucp_config *config, const char *name, const char *value);
 
 // Prints the settings.
