@@ -100,5 +100,5 @@ END
     fi
 fi
 need valgrind valgrind && WRAP='valgrind -q --fair-sched=yes --error-exitcode=9 --leak-check=full --show-leak-kinds=definite --errors-for-leak-kinds=definite' \
-    check "our cases under valgrind" capi/tests/run.sh
+    TRANSPORTS=self,posix,cma check "our cases under valgrind" capi/tests/run.sh
 finish

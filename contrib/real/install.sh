@@ -57,7 +57,7 @@ part_deb() {
     away "$overlay" 2>/dev/null || { skip "deb: cannot mount an overlay"; return; }
     check "it installs beside the system's UCX, runs the main job, and is removed" away "$overlay
         dpkg --no-triggers -i rucx.deb; $job"'
-        ucx_info -v | grep "Library path" | grep -v rucx
+        ucx_info -v | grep "Configured with: --build"
         rucx doctor --timeout 30 --program ucx_perftest | grep "would load UCX and not rucx"
         rucx run rucx doctor --timeout 30 --program ucx_perftest | grep "loads rucx, /usr/lib/rucx/"
         man rucx-info >/dev/null

@@ -22,17 +22,14 @@ ranks() {
     done
 }
 
-# `rucx run` stands outside the launcher, and must reach the other host and spawned ranks.
+# `rucx run` stands outside the launcher, and must reach the other host.
 across_hosts() {
-    local spawn=() here
-    # Debian's Open MPI fails to spawn on several hosts, also without UCX.
-    [ "$mpi" != openmpi5 ] || spawn=(spawn)
+    local here
     build checks && logged alone contrib/mpi/two-hosts.sh "$rucx" run "${launcher[@]}" -host node0:4,node1:4 -n 8 \
-        "$scratch/checks.$mpi" "${spawn[@]}" && grep -q 'checks passed on 8 ranks' "$scratch/log" && calm || return
+        "$scratch/checks.$mpi" && grep -q 'checks passed on 8 ranks' "$scratch/log" && calm || return
     for here in 0 1; do
         carried 4 posix node$here node$here && carried 4 tcp node$((1 - here)) node$here || return
-        # Open MPI gives a spawned rank only network addresses, so its one message does not count.
-        ! grep -E "traffic with node$here.* over tcp/.*: sent [0-9]{2}" "$scratch"/logs/node$here.* || return
+        ! grep -E "traffic with node$here.* over tcp/.*: sent [1-9]" "$scratch"/logs/node$here.* || return
     done
 }
 
@@ -41,6 +38,8 @@ hosts() {
     [ "$mpi" != openmpi4 ] || check "$mpi: spawned ranks" spawning
 }
 
+# On one host only: spawning on several fails in Open MPI 4.1 also without UCX, and in 5 it now and
+# then aborts the launcher with an error of PMIx.
 spawning() {
     build checks && logged alone "$rucx" run "${launcher[@]}" -n 2 "$scratch/checks.$mpi" spawn && carried 4 posix && calm
 }

@@ -12,7 +12,7 @@ use super::{
     op::{Call, Op},
     verbs::assert_says,
 };
-use crate::harness::{Patience, config, readable, scaled, set_faults};
+use crate::harness::{Patience, config, readable, scaled, set_faults, skip};
 
 cases![
     stopping_many_full_endpoints_overruns_no_queue,
@@ -94,6 +94,9 @@ fn closing_under_traffic_leaks_no_buffer_or_queue() {
 
 /// With a shared receive queue, only an event tells a target that its queue pair has stopped.
 fn a_device_event_reaches_the_interface_that_it_concerns() {
+    if config().name == "rc_verbs_no_srq" {
+        skip("its own receives fail, and a device need raise no event besides");
+    }
     let (mut net, a, b) = Net::pair(Caps::PUT_BCOPY);
     let bystander = net.add(false);
     let (c, d) = net.connect(bystander, b);
