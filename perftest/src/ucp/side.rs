@@ -249,11 +249,7 @@ where
             Op::Tag | Op::TagSync if self.plain => {
                 self.shrink_recvs(self.window)?;
                 let room = Piece::whole(&self.buffers.exposed, slot);
-                self.recvs.add_new(
-                    #[inline(always)]
-                    || self.worker.tag_recv(self.want, room),
-                );
-                Ok(())
+                self.recvs.add(self.worker.tag_recv(self.want, room))
             }
             Op::Am => {
                 self.expected += 1;

@@ -11,15 +11,8 @@ type Poll<'a> = Box<dyn FnMut() -> Option<Result<()>> + 'a>;
 
 /// A test uses only one of the two queues.
 pub struct Window<'a, T, M: Mode> {
-    /// Requests are made in place and stay there, as they would in an array.
-    common: VecDeque<Option<Request<T, Piece, M>>>,
+    common: VecDeque<Request<T, Piece, M>>,
     others: VecDeque<Poll<'a>>,
-}
-
-/// Takes the result of a request that has ended, after which it needs no dropping.
-#[inline(always)]
-fn result<T, M: Mode>(request: Option<&mut Option<Request<T, Piece, M>>>) -> Option<Result<()>> {
-    Some(request?.as_mut()?.try_take()?.result.map(drop))
 }
 
 impl<'a, T, M: Mode> Window<'a, T, M> {
@@ -32,19 +25,13 @@ impl<'a, T, M: Mode> Window<'a, T, M> {
         self.common.len() + self.others.len()
     }
 
-    /// Adds the request that `post` makes.
-    #[inline(always)]
-    pub fn add_new(&mut self, post: impl FnOnce() -> Request<T, Piece, M>) {
-        mem::forget(self.common.push_back_mut(None).replace(post()));
-    }
-
     /// Keeps `request`, unless it has ended already.
     #[inline(always)]
     pub fn add(&mut self, mut request: Request<T, Piece, M>) -> Result<()> {
         if let Some(done) = request.try_take() {
             return done.result.map(drop);
         }
-        self.common.push_back(Some(request));
+        self.common.push_back(request);
         Ok(())
     }
 
@@ -66,9 +53,10 @@ impl<'a, T, M: Mode> Window<'a, T, M> {
     #[inline(always)]
     pub fn shrink_below(&mut self, limit: usize) -> Result<bool> {
         while self.common.len() >= limit {
-            let Some(result) = result(self.common.front_mut()) else { return Ok(false) };
+            let Some(done) = self.common[0].try_take() else { return Ok(false) };
+            // It has ended, so it needs no dropping, and so no moving.
             mem::forget(self.common.pop_front());
-            result?;
+            done.result?;
         }
         if self.others.len() >= limit { self.shrink_others(limit) } else { Ok(true) }
     }
