@@ -45,7 +45,7 @@ check "make install" make install-core PREFIX="$prefix" PROFILE=dev || exit 1
 check "build the cases" "$cc" -O1 -g -Wall -Wextra -Werror -Wno-missing-field-initializers -pthread \
     -I"$prefix/include" capi/tests/*.c -o "$scratch/cases" -L"$prefix/lib" -Wl,-rpath,"$prefix/lib" -lucp -lucs -ldl || exit 1
 for transports in ${TRANSPORTS:-self,posix,cma tcp}; do
-    check "cases on $transports" env UCX_TLS=$transports UCX_NET_DEVICES=lo "${wrap[@]}" "$scratch/cases" "$@"
+    check "cases on $transports" env UCX_TLS="$transports" UCX_NET_DEVICES=lo "${wrap[@]}" "$scratch/cases" "$@"
 done
 
 other=$scratch/other

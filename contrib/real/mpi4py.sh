@@ -38,6 +38,6 @@ extra=("${@:2}")
 prepare install-core
 for combination in "${combinations[@]:-mpich5/posix}"; do
     choose "${combination%/*}" && fetch && check "mpi4py on $combination" suite "${combination#*/}" &&
-        grep -E '^(Ran [0-9]+ tests|OK)' "$scratch/log" | sort -u | sed 's/^/        /'
+        grep -aE '^(Ran [0-9]+ tests|OK)' "$scratch/log" | sort -u | sed 's/^/        /'
 done
 finish

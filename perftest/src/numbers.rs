@@ -85,7 +85,7 @@ pub fn cpus(text: &str) -> Result<List, String> {
     })
 }
 
-/// A size in the shortest exact form that [`size`] reads.
+/// A size in the shortest exact form that `size` reads.
 pub fn brief(size: usize) -> String {
     let unit = [(30, "G"), (20, "M"), (10, "K")]
         .into_iter()
