@@ -1,6 +1,6 @@
 //! Completion queues and channels.
 
-use super::events::await_acknowledgements;
+use super::events::destroy_acknowledged;
 use super::{call, create};
 use crate::abi::{Handle, IbvCompChannel, IbvCq, Public, Wc};
 use crate::adapter::{lookup, queue_size};
@@ -88,8 +88,7 @@ pub extern "C" fn ibv_create_cq(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_destroy_cq(cq: Handle) -> i32 {
-    await_acknowledgements("ibv_destroy_cq", cq);
-    call(|nic| {
+    destroy_acknowledged("ibv_destroy_cq", cq, |nic| {
         lookup(&mut nic.adapter.cqs, "CQ", cq)?;
         if let Some(qp) =
             nic.qps.values().find(|qp| [qp.init.send_cq, qp.init.recv_cq].contains(&cq))

@@ -4,7 +4,7 @@ use super::{Out, call, minus_one};
 use crate::abi::codes::event;
 use crate::abi::{AsyncEvent, Handle};
 use crate::adapter::{Adapter, lookup};
-use crate::process::{self, with_nic};
+use crate::process::with_nic;
 use crate::report::{misuse, refuse};
 use nix::errno::Errno;
 use std::os::fd::RawFd;
@@ -47,13 +47,27 @@ fn acknowledge(object: Handle, count: u32) {
 }
 
 /// The real library waits for ever.
-pub fn await_acknowledgements(call: &str, object: Handle) {
+/// The check and the destruction share one lock, since another thread may fetch at any moment.
+pub fn destroy_acknowledged(
+    name: &str,
+    object: Handle,
+    mut destroy: impl FnMut(&mut crate::nic::Nic) -> Result<(), Errno>,
+) -> i32 {
     let start = Instant::now();
-    let owed =
-        || process::lock().nic().and_then(|nic| nic.adapter.unacknowledged.get(&object).copied());
-    while let Some(count) = owed() {
-        if start.elapsed() > PATIENCE {
-            return misuse!("{call} would hang: {count} fetched events are not acknowledged");
+    loop {
+        let mut waits = false;
+        let status = call(|nic| {
+            if let Some(count) = nic.adapter.unacknowledged.get(&object) {
+                waits = start.elapsed() <= PATIENCE;
+                if waits {
+                    return Ok(());
+                }
+                misuse!("{name} would hang: {count} fetched events are not acknowledged");
+            }
+            destroy(nic)
+        });
+        if !waits {
+            return status;
         }
         std::thread::sleep(Duration::from_millis(2));
     }

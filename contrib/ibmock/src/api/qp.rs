@@ -1,6 +1,6 @@
 //! Creating, changing and destroying queue pairs and shared receive queues.
 
-use super::events::await_acknowledgements;
+use super::events::destroy_acknowledged;
 use super::{Out, builder, call, create};
 use crate::abi::codes::{init_mask, state};
 use crate::abi::{Handle, IbvSrq, Public, QpAttr, QpInitAttr, QpInitAttrEx, SrqAttr, SrqInitAttr};
@@ -77,8 +77,7 @@ pub extern "C" fn ibv_query_qp(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_destroy_qp(qp: Handle) -> i32 {
-    await_acknowledgements("ibv_destroy_qp", qp);
-    call(|nic| {
+    destroy_acknowledged("ibv_destroy_qp", qp, |nic| {
         nic.run();
         nic.destroy_qp(qp)
     })
@@ -143,8 +142,7 @@ pub extern "C" fn ibv_query_srq(srq: Handle, attr: Out<SrqAttr>) -> i32 {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_destroy_srq(srq: Handle) -> i32 {
-    await_acknowledgements("ibv_destroy_srq", srq);
-    call(|nic| {
+    destroy_acknowledged("ibv_destroy_srq", srq, |nic| {
         lookup(&mut nic.adapter.srqs, "SRQ", srq)?;
         if let Some(qp) = nic.qps.values().find(|qp| { qp.init.srq } == srq) {
             return Err(refuse!(
