@@ -59,3 +59,9 @@ finish() {
     echo "$passed passed, $failed failed, $skipped skipped"
     [ $failed = 0 ]
 }
+
+# Ends the suite early.
+stop() {
+    finish
+    exit
+}

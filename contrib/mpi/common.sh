@@ -19,8 +19,7 @@ prepare() {
         cc -O2 -shared -fPIC -o "$scratch/nap.so" contrib/mpi/nap.c -ldl && return
         failed=1
     fi
-    finish
-    exit
+    stop
 }
 
 # conda NAME PACKAGE...: makes an environment in the cache unless it is there, or skips.

@@ -6,33 +6,20 @@
 set -u
 cd "$(dirname "$0")/../.." || exit 1
 
+# shellcheck source=contrib/suite.sh
+. contrib/suite.sh
+
 here=contrib/real/instructions
 target=${CARGO_TARGET_DIR:-target}
-prefix=${XDG_CACHE_HOME:-$HOME/.cache}/rucx/ucx
-scratch=$(mktemp -d) || exit 1
-trap 'rm -rf "$scratch"' EXIT
-trap 'exit 130' INT TERM
-unset "${!IBMOCK_@}" "${!UCX_@}"
+prefix=$cache/ucx
 export IBMOCK_CARGO_PROFILE=dev UCX_NET_DEVICES=lo IBMOCK_DIR=$scratch/fabric IBMOCK_MISUSE=abort
-passed=0 failed=0 skipped=0
-
-finish() {
-    echo "$passed passed, $failed failed, $skipped skipped"
-    exit $((failed > 0))
-}
-
-skip() {
-    echo "skipped $1"
-    skipped=$((skipped + 1))
-    finish
-}
 
 must() {
     "$@" >"$scratch/log" 2>&1 && return
     echo "FAILED  $*"
     tail -n 30 "$scratch/log"
     failed=$((failed + 1))
-    finish
+    stop
 }
 
 # count PROGRAM VARIABLE=VALUE...: sets `instructions` and `calls`, for each message.
@@ -57,14 +44,7 @@ judge() {
     echo "$verdict $1: $instructions instructions and $calls verbs calls; $2: ${theirs[0]} and ${theirs[1]}"
 }
 
-packages=(valgrind libibverbs-dev)
-if ! dpkg-query -W "${packages[@]}" >/dev/null 2>&1; then
-    sudo=()
-    [ "$(id -u)" = 0 ] || sudo=(sudo -n)
-    "${sudo[@]}" apt-get update -qq >/dev/null 2>&1
-    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${packages[@]}" \
-        >/dev/null 2>&1 || skip "everything: cannot install ${packages[*]}"
-fi
+need everything valgrind libibverbs-dev || stop
 
 must contrib/ibmock/link.sh "$scratch/mock"
 must cargo build --release -p rucx-uct --example direct
@@ -75,7 +55,7 @@ count "$target/release/examples/direct" LD_LIBRARY_PATH="$scratch/mock" UCX_NET_
 judge "direct send" "bare verbs" $((theirs[0] + 40))
 
 [ -e "$prefix/lib/libucp.so.0" ] || micromamba create -q -y -p "$prefix" -c conda-forge ucx=1.22 >/dev/null 2>&1 ||
-    skip "tagged messages: micromamba cannot install UCX 1.22"
+    { skip "tagged messages: micromamba cannot install UCX 1.22" && stop; }
 must contrib/ibmock/link.sh "$scratch/conda" "$prefix/lib/libibverbs.so.1"
 must cc -shared -fPIC -o "$scratch/nodes.so" contrib/ibmock/checks/device-nodes.c
 must cc -O2 -Wall -Werror -I"$prefix/include" -o "$scratch/tagged" $here/tagged.c -L"$prefix/lib" -lucp \

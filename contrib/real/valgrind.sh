@@ -4,19 +4,11 @@
 set -u
 cd "$(dirname "$0")/../.." || exit 1
 
-scratch=$(mktemp -d) || exit 1
-trap 'rm -rf "$scratch"' EXIT
-trap 'exit 130' INT TERM
-passed=0 failed=0 skipped=0
-unset "${!IBMOCK_@}" "${!UCX_@}"
+# shellcheck source=contrib/suite.sh
+. contrib/suite.sh
 
-finish() {
-    echo "$passed passed, $failed failed, $skipped skipped"
-    exit $((failed > 0))
-}
-
-# check TITLE COMMAND...: counts the tests that the command ran, which must be at least one.
-check() {
+# counted TITLE COMMAND...: counts the tests that the command ran, which must be at least one.
+counted() {
     local title=$1 status good bad left
     shift
     timeout 1200 "$@" >"$scratch/log" 2>&1
@@ -37,7 +29,7 @@ check() {
 build() {
     if ! cargo "$@" --message-format=json-render-diagnostics >"$scratch/build"; then
         failed=$((failed + 1))
-        finish
+        stop
     fi
     program=$(sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' "$scratch/build" | tail -n 1)
 }
@@ -45,10 +37,10 @@ build() {
 api() {
     build test -p rucx-ucp --test api --no-run
     local memcheck=(env TEST_FREE_BUFFERS=y valgrind -q --error-exitcode=99 --fair-sched=yes)
-    check "dropping, with no memory lost" "${memcheck[@]}" --leak-check=full \
+    counted "dropping, with no memory lost" "${memcheck[@]}" --leak-check=full \
         --show-leak-kinds=definite --errors-for-leak-kinds=definite \
         "$program" --test-threads=1 --skip leak ownership:: scopes:: endpoints::
-    check "leaking" "${memcheck[@]}" --leak-check=no "$program" --test-threads=1 leak
+    counted "leaking" "${memcheck[@]}" --leak-check=no "$program" --test-threads=1 leak
 }
 
 gtest() {
@@ -62,21 +54,12 @@ gtest() {
         close::a_forced_close_cancels_and_gives_buffers_back \
         death::a_death_inside_a_rendezvous_fails_its_receive; do
         # Each transport runs once, the datagram ones with their faults.
-        check "$name" env GTEST_VALGRIND=y "$program" "::$name" --skip ::rc_verbs_ \
+        counted "$name" env GTEST_VALGRIND=y "$program" "::$name" --skip ::rc_verbs_ \
             --skip ::tcp_ipv6:: --skip ::ud_verbs:: --skip ::srd:: --skip ::srd_gen1::
     done
 }
 
-if ! command -v valgrind >/dev/null; then
-    sudo=()
-    [ "$(id -u)" = 0 ] || sudo=(sudo -n)
-    "${sudo[@]}" apt-get update -qq >/dev/null 2>&1
-    if ! "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq valgrind >/dev/null 2>&1; then
-        echo "skipped everything: cannot install valgrind"
-        skipped=1
-        finish
-    fi
-fi
+command -v valgrind >/dev/null || need everything valgrind || stop
 
 [ $# -gt 0 ] || set -- api gtest
 for part in "$@"; do
