@@ -22,7 +22,7 @@ const MAX_LINE: u64 = 2 << 20;
 /// Each thread waits for an answer before it sends more than a few messages.
 const MAX_MAIL: usize = 2048;
 /// How long a failed transfer waits to hear the cause from the other end.
-const GRACE: Duration = Duration::from_millis(300);
+const GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Message {
@@ -41,6 +41,9 @@ pub enum Message {
     /// The server's answer to each of the last four, within a test.
     Ready,
     Failed(String),
+    /// Asks whether the other end still lives. Its reading thread answers [`Self::Here`].
+    Knock,
+    Here,
 }
 
 type Waker = Box<dyn Fn() + Send>;
@@ -50,6 +53,8 @@ struct Mailbox {
     /// Each message with the thread that it is for.
     mail: VecDeque<(usize, Message)>,
     wakers: Vec<Waker>,
+    /// How many knocks the other end has answered.
+    answers: usize,
 }
 
 /// Without a socket, the link of a process that talks to itself.
@@ -87,6 +92,11 @@ impl Link {
                     // Indenting keeps the peer's words from passing for lines of ours.
                     let lines: Vec<_> = cause.lines().map(|it| one_line(it.trim_start())).collect();
                     return Error::new(Status::Io, lines.join("\n  ")).context(&self.peer);
+                }
+                Ok((_, Message::Knock)) => drop(self.send(0, &Message::Here)),
+                Ok((_, Message::Here)) => {
+                    self.mailbox().answers += 1;
+                    self.changed.notify_all();
                 }
                 Ok(mail) if self.waiting.fetch_add(1, Relaxed) < MAX_MAIL => {
                     self.mailbox().mail.push_back(mail);
@@ -132,15 +142,24 @@ impl Link {
 
     /// Stops every thread at both ends, and returns the first cause.
     pub fn fail(&self, error: Error) -> Error {
-        if error.status() == Status::ConnectionReset && self.socket.is_some() {
-            let unexplained = |_: &mut Mailbox| self.failure.get().is_none();
-            drop(self.changed.wait_timeout_while(self.mailbox(), GRACE, unexplained));
+        if error.status() != Status::Canceled && self.socket.is_some() {
+            self.await_cause(error.status() == Status::ConnectionReset);
         }
         if self.failure.set(error.clone()).is_ok() {
             let _may_be_gone = self.send(0, &Message::Failed(error.to_string()));
             self.wake();
         }
         self.check().err().unwrap_or(error)
+    }
+
+    /// Gives the other end time to fail first. Its death shows as any kind of error while lanes
+    /// and keys are set up, so it must answer a knock. After a `reset` it owes a reason.
+    fn await_cause(&self, reset: bool) {
+        let before = self.mailbox().answers;
+        let _may_be_gone = self.send(0, &Message::Knock);
+        let unexplained =
+            |it: &mut Mailbox| self.failure.get().is_none() && (reset || it.answers == before);
+        drop(self.changed.wait_timeout_while(self.mailbox(), GRACE, unexplained));
     }
 
     /// An error once either end has failed.
