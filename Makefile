@@ -2,8 +2,10 @@ CARGO ?= cargo
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 # Runs only the cases of gtest whose names contain this.
 FILTER ?=
+# Runs only these rows of the soak.
+ROWS ?=
 
-.PHONY: all debug docs test gtest test-loom test-valgrind test-real
+.PHONY: all debug docs test gtest test-loom test-valgrind test-real soak soak-quick
 
 all:
 	$(CARGO) build --release
@@ -31,6 +33,12 @@ test-valgrind: debug
 
 test-real:
 	contrib/run-real.sh $(sort $(wildcard contrib/real/*.sh))
+
+soak: debug
+	contrib/soak.sh $(ROWS)
+
+soak-quick: debug
+	contrib/soak.sh --quick $(ROWS)
 
 include bench.mk
 include install.mk package.mk

@@ -1,5 +1,6 @@
 #!/bin/sh
-# Runs each given suite, carries on after a failure, and sums up their last lines.
+# Runs each given suite, carries on after a failure, and sums up their last lines. A suite is a
+# script, with any arguments in the same word.
 set -u
 
 scratch=$(mktemp -d) || exit 1
@@ -10,7 +11,7 @@ passed=0 failed=0 skipped=0
 
 for suite in "$@"; do
     echo "== $suite"
-    { "$suite" 2>&1; echo $? >"$scratch/status"; } </dev/null | tee "$scratch/output"
+    { sh -c "$suite" 2>&1; echo $? >"$scratch/status"; } </dev/null | tee "$scratch/output"
     status=$(cat "$scratch/status")
     counts=$(tr -d '\r' <"$scratch/output" |
         sed -n 's/^\([0-9]*\) passed, \([0-9]*\) failed, \([0-9]*\) skipped$/\1 \2 \3/p' | tail -n 1)
