@@ -1,9 +1,20 @@
 //! What only `posix` must get right: the shared pool, cold rings, and who may attach.
 
-use std::{fs, io::Read, os::unix::fs::FileExt};
+use std::{
+    fs,
+    io::{IoSlice, Read},
+    os::{
+        fd::AsRawFd,
+        unix::{fs::FileExt, net::UnixStream},
+    },
+};
 
 use nix::{
     sched::{CloneFlags, unshare},
+    sys::{
+        resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit},
+        socket::{ControlMessage, MsgFlags, sendmsg},
+    },
     unistd::{Uid, seteuid, sethostname},
 };
 use ucs::{Span, Status};
@@ -23,6 +34,7 @@ cases![
     a_directory_joins_two_network_namespaces_and_is_left_empty,
     another_host_name_is_another_host,
     another_user_cannot_attach,
+    a_users_descriptors_in_flight_only_delay_a_connect,
     the_key_of_a_released_allocation_maps_nothing,
 ];
 
@@ -181,6 +193,36 @@ fn another_user_cannot_attach() {
     let mut refusal = Vec::new();
     stranger.read_to_end(&mut refusal).unwrap();
     assert_eq!(refusal[16], libc::EACCES as u8);
+}
+
+/// Keeps more descriptors in flight than this process may have, until the result is dropped.
+fn clog() -> (UnixStream, UnixStream) {
+    let ((near, far), null) = (UnixStream::pair().unwrap(), fs::File::open("/dev/null").unwrap());
+    let copies = [null.as_raw_fd(); 250];
+    let (byte, rights) = ([IoSlice::new(&[0])], [ControlMessage::ScmRights(&copies)]);
+    let send = || sendmsg::<()>(near.as_raw_fd(), &byte, &rights, MsgFlags::empty(), None);
+    if [send(), send()] != [Ok(1), Err(nix::Error::ETOOMANYREFS)] {
+        skip("the limit on descriptors in flight cannot be reached on demand");
+    }
+    (near, far)
+}
+
+fn a_users_descriptors_in_flight_only_delay_a_connect() {
+    let _only_root_is_exempt = seteuid(Uid::from_raw(54321));
+    setrlimit(RLIMIT_NOFILE, 200, getrlimit(RLIMIT_NOFILE).unwrap().1).unwrap();
+    let (mut net, a, b) = Net::pair(Caps::empty());
+    let contact = net[b].contact.clone();
+    // First the call cannot leave, and then its answer.
+    for early in [true, false] {
+        let before = early.then(clog);
+        let call = net.start_connect(a, &contact).unwrap();
+        let clog = before.unwrap_or_else(clog);
+        net.linger();
+        assert!(net.seen(b).accepted.is_empty());
+        drop(clog);
+        net.connected(call).unwrap();
+        assert_eq!(net.seen(b).accepted.drain(..).count(), 1);
+    }
 }
 
 fn the_key_of_a_released_allocation_maps_nothing() {

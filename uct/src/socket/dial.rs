@@ -13,6 +13,9 @@ use crate::{EpId, Identity};
 const PATIENCE: Duration = Duration::from_secs(20);
 /// A crowded listener hangs up on callers that have not spoken yet, but not this often.
 const MAX_HANG_UPS: u32 = 8;
+/// How often to wait until the kernel lets descriptors pass: for about `PATIENCE` in all. It counts
+/// those in flight for each user, so a large job that starts at once can run into that limit.
+const MAX_WAITS: u32 = 160;
 
 /// One way to a peer's listener.
 pub(crate) struct Route {
@@ -48,18 +51,23 @@ pub(super) struct Dial {
     started: Duration,
     attempts: u32,
     hang_ups: u32,
+    waits: u32,
 }
 
 impl Dial {
     pub fn new(call: Call) -> Self {
         let started = Clock::default().now();
-        Self { call, stage: Stage::Pausing, due: None, started, attempts: 0, hang_ups: 0 }
+        Self { call, stage: Stage::Pausing, due: None, started, attempts: 0, hang_ups: 0, waits: 0 }
     }
 
     /// Goes as far as it can without waiting.
     pub fn advance(&mut self, ep: EpId, sets: &Arc<Sets>) -> Result<Option<Opened>> {
         loop {
             let error = match self.try_route(ep, sets) {
+                Err(error) if error.status() == Status::Busy && self.waits < MAX_WAITS => {
+                    self.waits += 1;
+                    return Ok(self.pause(Clock::default().now(), 1 << self.waits.min(7)));
+                }
                 Err(error) => error,
                 other => return other,
             };
@@ -147,7 +155,7 @@ impl Dial {
                 io::ErrorKind::WouldBlock => return Ok(Err(wire)),
                 // It may have said why before it hung up.
                 io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => {}
-                _ => return Err(Error::os("connect", error)),
+                _ => return Err(super::unsent("connect", error)),
             }
         }
         sets.control.modify(&wire, Interest::EPOLLIN, ep.0.into())?;

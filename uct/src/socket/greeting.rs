@@ -66,6 +66,7 @@ impl Greeting {
             let error = Error::new(Status::Rejected, format!("it refused the call: {reason}"));
             Err(match words[0] as i32 {
                 libc::EMFILE => error.with_remedy("raise its descriptor limit with `ulimit -n`"),
+                libc::ETOOMANYREFS => super::unsent("get an answer", reason),
                 _ => error,
             })
         } else {

@@ -178,7 +178,7 @@ impl Switchboard {
 
     pub fn welcome(&self, wire: &Wire, words: [u64; 2], files: &[BorrowedFd<'_>]) -> Result<()> {
         let greeting = Greeting::new(Kind::Welcome, &self.identity, words);
-        (wire.send_with(greeting.as_bytes(), files)).map_err(|e| Error::os("answer a call", e))
+        (wire.send_with(greeting.as_bytes(), files)).map_err(|e| unsent("answer a call", e))
     }
 
     /// Turns a call down for want of something that `error` names, and frees its id.
@@ -186,9 +186,10 @@ impl Switchboard {
         let errno = match error.status() {
             Status::ExceedsLimit => libc::EMFILE,
             Status::NoMemory => libc::ENOMEM,
+            Status::Busy => libc::ETOOMANYREFS,
             _ => libc::EPROTO,
         };
-        if errno != libc::EPROTO {
+        if matches!(errno, libc::EMFILE | libc::ENOMEM) {
             ucs::log!(Warn, "refused a peer's connection: {error}");
         }
         self.turn_away(wire, errno);
@@ -344,6 +345,15 @@ impl Switchboard {
             self.timer.fire_by(due);
         }
     }
+}
+
+/// The error of a greeting that was not sent. With [`Status::Busy`], a later one may be.
+fn unsent(action: &str, error: io::Error) -> Error {
+    if error.raw_os_error() != Some(libc::ETOOMANYREFS) {
+        return Error::os(action, error);
+    }
+    Error::new(Status::Busy, "too many descriptors are on their way between this user's processes")
+        .with_remedy("raise `ulimit -n`, which limits those too")
 }
 
 /// The error for a peer that has hung up.
