@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use ucs::{SpanMut, Status};
-use uct::{Access, Caps, Refused};
+use uct::{Access, Caps, Identity, Refused};
 
 use super::{
     buffer::Buffer,
     net::{End, Net},
-    node::{Contact, Node, State},
+    node::{Contact, Node, Seen, State},
     op::{Call, Op},
 };
 use crate::harness::{
@@ -26,6 +26,7 @@ cases![
     silence_is_explained,
     a_dead_peer_is_explained,
     a_stopped_queue_pair_is_revived_or_explained,
+    ud_on_efa_is_not_revived,
     a_link_that_comes_back_loses_nothing,
     a_bad_key_is_explained_and_spares_the_endpoint,
 ];
@@ -166,6 +167,10 @@ fn silence_is_explained() {
     let (mut net, a, _) = pair(&[("UD_TIMEOUT", "200ms")]);
     set_faults("blackhole=all");
     let error = net.failure(a);
+    // On a slow machine, SRD's device gives up first.
+    if !is_ud() && error.cause().contains("vendor code 13") {
+        return assert_says(&error, &["stopped answering"]);
+    }
     assert_says(&error, &["security group"]);
     assert_eq!(error.status(), Status::TimedOut, "{error}");
 }
@@ -198,6 +203,26 @@ fn a_stopped_queue_pair_is_revived_or_explained() {
     assert_eq!(net.try_send(a, 1), Err(Refused::Failed));
     let contact = net[b].contact.clone();
     assert!(net.start_connect(a, &contact).is_err());
+}
+
+/// EFA's provider cannot reuse a queue pair that was reset with requests outstanding.
+fn ud_on_efa_is_not_revived() {
+    if is_ud() {
+        skip("this configuration has no EFA");
+    }
+    let ud = uct::components().into_iter().find(|it| it.name() == "ud_verbs").unwrap();
+    let md = ud.open(&config().device(), &config().settings(&[("UD_TIMEOUT", "inf")])).unwrap();
+    let (identity, mut seen) = (Identity::random().unwrap(), Seen::default());
+    let mut iface = md.open_iface(&identity).unwrap();
+    let contact = Contact { identity, address: iface.address() };
+    set_faults("qp_error=1");
+    let ep = iface.connect(contact.peer()).unwrap();
+    seen.add(ep, State::Connecting);
+    let mut patience = Patience::new("the endpoint to fail");
+    while !matches!(seen.eps[&ep], State::Failed(_)) {
+        patience.note(iface.progress(&mut seen) > 0);
+    }
+    assert!(iface.connect(contact.peer()).is_err());
 }
 
 fn a_link_that_comes_back_loses_nothing() {

@@ -1,15 +1,17 @@
 //! What every verbs transport gets from the shared core: devices, their faults, and `fork`.
 #![allow(unsafe_code)]
 
+use std::time::Duration;
+
 use nix::{
     sys::wait::{WaitStatus, waitpid},
     unistd::{ForkResult, fork},
 };
-use ucs::{Error, Settings, Status};
-use uct::{Access, Caps};
+use ucs::{Error, Interest, Poller, Settings, Status};
+use uct::{Access, Caps, Identity};
 
 use super::net::Net;
-use crate::harness::{config, set_faults, skip};
+use crate::harness::{config, patience, readable, set_faults, skip};
 
 cases![
     an_unusable_device_says_why_and_spares_the_other,
@@ -17,6 +19,7 @@ cases![
     a_sparse_gid_table_is_searched_by_content,
     memory_that_cannot_be_pinned_is_explained,
     a_forked_child_leaves_the_parent_unharmed,
+    a_device_serves_more_workers_than_one_descriptor_can_wake,
 ];
 
 #[track_caller]
@@ -108,4 +111,23 @@ fn a_forked_child_leaves_the_parent_unharmed() {
     }
     net.send(a, 10..20);
     net.expect(b, 0..20);
+}
+
+fn a_device_serves_more_workers_than_one_descriptor_can_wake() {
+    set_faults("");
+    let md = config().component().open(&config().device(), &config().settings(&[])).unwrap();
+    // The sets are nested as a worker's is in the async thread's.
+    let (thread, worker) = (Poller::new().unwrap(), Poller::new().unwrap());
+    thread.add(&worker, Interest::EPOLLIN, 0).unwrap();
+    let open = |_| {
+        let iface = md.open_iface(&Identity::random().unwrap()).unwrap();
+        worker.add(iface.control_fd().unwrap(), Interest::EPOLLIN, 0).unwrap();
+        iface
+    };
+    let mut ifaces: Vec<_> = (0..101).map(open).collect();
+    let _last = ifaces.pop();
+    drop(ifaces);
+    assert!(!readable(&thread, Duration::ZERO));
+    set_faults("port=down");
+    assert!(readable(&thread, patience()), "nobody watches the device any more");
 }

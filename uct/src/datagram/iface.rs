@@ -130,6 +130,7 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
         let sends = if RELIABLE { 4 * inbox.count() } else { inbox.count().max(16) };
         let queue = Queue::new(port, Self::SERVICE, sends, inbox.count())?;
         let timer = Timer::new()?;
+        queue.events.listen()?;
         queue.events.watch(&timer)?;
         let window = (queue.receives / 2).clamp(1, WINDOW as usize) as u16;
         let patience = settings.keepalive_interval.min(settings.ud_timeout / 4);

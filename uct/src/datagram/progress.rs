@@ -224,7 +224,9 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
     #[cold]
     fn restart(&mut self) {
         let Some(why) = self.stalled.take() else { return };
-        if RELIABLE || self.broken.is_some() {
+        // EFA's provider forgets its requests at a reset, but keeps their completions. Polling
+        // those, or posting again, would corrupt its table of request ids.
+        if RELIABLE || self.broken.is_some() || self.out.queue.port.hca.efa.is_some() {
             return self.break_down(&why);
         }
         ucs::log!(Info, "{} restarts its queue pair: {why}", Self::NAME);

@@ -127,6 +127,7 @@ pub(super) fn iface(port: &Arc<Port>, settings: &Settings, _: &Identity) -> Resu
 
 fn with_sends(port: &Arc<Port>, settings: &Settings, sends: usize) -> Result<RcIface> {
     let (hca, events) = (&port.hca, Events::new(port)?);
+    events.listen()?;
     let mut tuning = Tuning::new(port, settings, sends)?;
     let buffers = Buffers::new(hca, BUFFER, sends, sends)?;
     let most = hca.attr.max_cqe.max(0) as usize;

@@ -11,7 +11,11 @@ use std::{
 
 use ucs::{Doorbell, Error, Interest, Poller, Result, Status};
 
-use super::{Port, explain, sys};
+use super::{Hca, Port, explain, sys};
+
+/// How many interfaces watch the device's descriptor at a time. The kernel refuses to let one
+/// descriptor wake more than 100 sets that are nested as deeply as a worker's.
+const READERS: usize = 8;
 
 /// What an interface may have to act on.
 #[derive(Clone, Debug)]
@@ -28,6 +32,10 @@ struct Subscriber {
     port: u8,
     inbox: Vec<DeviceEvent>,
     bell: Arc<Doorbell>,
+    /// Its set, once it has promised to serve that.
+    poller: Option<Arc<Poller>>,
+    /// The set holds the device's descriptor.
+    reads: bool,
 }
 
 #[derive(Default)]
@@ -36,10 +44,25 @@ pub(super) struct Subscribers {
     by_id: HashMap<usize, Subscriber>,
 }
 
-/// One interface's share of the events. Its descriptor is readable when `take` has work.
+impl Subscribers {
+    /// Has one more interface watch the device, if too few do.
+    fn add_reader(&mut self, hca: &Hca) -> Result<()> {
+        if self.by_id.values().filter(|it| it.reads).count() < READERS
+            && let Some(Subscriber { poller: Some(poller), reads, .. }) =
+                self.by_id.values_mut().find(|it| it.poller.is_some() && !it.reads)
+        {
+            poller.add(hca.async_fd(), Interest::EPOLLIN, 0)?;
+            *reads = true;
+        }
+        Ok(())
+    }
+}
+
+/// One interface's share of the events. After `listen`, its descriptor is readable when `take`
+/// has work.
 pub(crate) struct Events {
     id: usize,
-    poller: Poller,
+    poller: Arc<Poller>,
     bell: Arc<Doorbell>,
     pub port: Arc<Port>,
 }
@@ -49,15 +72,27 @@ impl Events {
         if port.hca.is_inherited() {
             return Err(explain::inherited(&port.hca));
         }
-        let (poller, bell) = (Poller::new()?, Arc::new(Doorbell::new()?));
-        poller.add(port.hca.async_fd(), Interest::EPOLLIN, 0)?;
+        let (poller, bell) = (Arc::new(Poller::new()?), Arc::new(Doorbell::new()?));
         poller.add(&*bell, Interest::EPOLLIN, 0)?;
         let mut subscribers = lock(port);
         subscribers.last_id += 1;
         let id = subscribers.last_id;
-        let subscriber = Subscriber { port: port.number, inbox: vec![], bell: Arc::clone(&bell) };
+        let subscriber = Subscriber {
+            port: port.number,
+            inbox: vec![],
+            bell: Arc::clone(&bell),
+            poller: None,
+            reads: false,
+        };
         subscribers.by_id.insert(id, subscriber);
         Ok(Self { id, poller, bell, port: Arc::clone(port) })
+    }
+
+    /// Promises to call `take` whenever the descriptor is readable. Others may rely on that.
+    pub fn listen(&self) -> Result<()> {
+        let mut subscribers = lock(&self.port);
+        subscribers.by_id.entry(self.id).and_modify(|own| own.poller = Some(self.poller.clone()));
+        subscribers.add_reader(&self.port.hca)
     }
 
     /// Makes `fd`, such as a timer, part of this descriptor.
@@ -170,7 +205,11 @@ impl AsFd for Events {
 impl Drop for Events {
     fn drop(&mut self) {
         if !self.port.hca.is_inherited() {
-            lock(&self.port).by_id.remove(&self.id);
+            let (mut subscribers, hca) = (lock(&self.port), &self.port.hca);
+            subscribers.by_id.remove(&self.id);
+            if let Err(error) = subscribers.add_reader(hca) {
+                ucs::log!(Warn, "events of {} may go unnoticed: {error}", hca.name);
+            }
         }
     }
 }
