@@ -42,6 +42,14 @@ need() {
     return 1
 }
 
+# conda NAME PACKAGE...: makes the environment $cache/NAME unless it has the first package, or skips.
+conda() {
+    compgen -G "$cache/$1/conda-meta/${2%%=*}-[0-9]*.json" >/dev/null ||
+        micromamba create -q -y -p "$cache/$1" -c conda-forge "${@:2}" >/dev/null 2>&1 && return
+    skip "$1: micromamba cannot install ${*:2}"
+    return 1
+}
+
 # in_guest TITLE ARGUMENTS...: runs contrib/softroce-vm, with its output in $scratch/guest. Skips
 # where no guest can run, and fails if the guest's command does.
 in_guest() {

@@ -22,13 +22,6 @@ prepare() {
     stop
 }
 
-# conda NAME PACKAGE...: makes an environment in the cache unless it is there, or skips.
-conda() {
-    [ -d "$cache/$1/conda-meta" ] || micromamba create -q -y -p "$cache/$1" -c conda-forge "${@:2}" >/dev/null 2>&1 && return
-    skip "$1: micromamba cannot install ${*:2}"
-    return 1
-}
-
 # choose MPI: installs it, and sets `mpicc`, `oshcc`, `launcher` and `env`.
 # shellcheck disable=SC2034
 choose() {

@@ -64,7 +64,8 @@ declares() {
     } | cc -I"$ours" -x c - -o "$scratch/declared" -L"$prefix/lib" -lucp && echo "$(wc -l <"$scratch/declarations") functions"
 }
 
-counted() { check "$@" && sed 's/^/        /' "$scratch/log"; }
+# shown TITLE COMMAND...: a check whose output is worth seeing also when it passes.
+shown() { check "$@" && sed 's/^/        /' "$scratch/log"; }
 
 # compile COMPILER ARGUMENT...: builds against rucx by pkg-config, and with no header of another UCX.
 compile() {
@@ -85,16 +86,16 @@ example() {
 
 prepare install-core
 if need header libucx-dev pkg-config g++; then
-    counted "sizes, offsets and constants are those of Debian's UCX" as_in_1_13
-    counted "so are the functions" declares /usr/include 'ucp_\w+|ucs_status_string'
+    shown "sizes, offsets and constants are those of Debian's UCX" as_in_1_13
+    shown "so are the functions" declares /usr/include 'ucp_\w+|ucs_status_string'
     check "the header is C++ too" compile g++ -Wall -Wextra -Werror -pedantic -x c++ - -o "$scratch/c++" <<'END'
 #include <ucp/api/ucp.h>
 #include <ucs/type/status.h>
 int main() { ucp_params_t params{}; ucp_context_h context; return UCS_PTR_STATUS(UCS_STATUS_PTR(ucp_init(&params, nullptr, &context))); }
 END
     if conda ucx ucx=1.22; then
-        counted "later additions are those of UCX 1.22" as_in_1_22
-        counted "so are the functions" declares "$later" 'ucp_\w+'
+        shown "later additions are those of UCX 1.22" as_in_1_22
+        shown "so are the functions" declares "$later" 'ucp_\w+'
         for mode in -w -f -b; do check "ucp_hello_world $mode" example ucp_hello_world -n $mode; done
         for kind in stream tag am; do check "ucp_client_server $kind" example ucp_client_server -a -c $kind; done
     fi

@@ -93,10 +93,7 @@ ib none rc -t ucp_put_lat
 ib none ud -t tag_bw -s 20000
 END
     local prefix=$cache/ucx
-    if [ ! -x "$prefix/bin/ucx_perftest" ] && ! micromamba create -q -y -p "$prefix" -c conda-forge ucx=1.22 >/dev/null 2>&1; then
-        skip "UCX 1.22: micromamba cannot install it"
-        return
-    fi
+    conda ucx ucx=1.22 || return
     check "link for conda-forge's rdma-core" contrib/ibmock/link.sh "$scratch/conda" "$prefix/lib/libibverbs.so.1" || return
     # Its RPATH outranks LD_LIBRARY_PATH, and leads to the real libraries.
     perftests "UCX 1.22" env LD_PRELOAD="$scratch/conda/libibverbs.so.1 $scratch/nodes.so" "$prefix/bin/ucx_perftest" <<'END'

@@ -120,11 +120,7 @@ reads_settings_of() {
 part_settings() {
     check "cargo build" cargo build -q -p rucx || return
     need settings ucx-utils && check "every setting of Debian's UCX" reads_settings_of /usr/bin/ucx_info
-    if [ -x "$cache/ucx/bin/ucx_info" ] || micromamba create -qy -p "$cache/ucx" -c conda-forge ucx=1.22 >/dev/null 2>&1; then
-        check "every setting of UCX 1.22" reads_settings_of "$cache/ucx/bin/ucx_info"
-    else
-        skip "settings: cannot install UCX 1.22"
-    fi
+    conda ucx ucx=1.22 && check "every setting of UCX 1.22" reads_settings_of "$cache/ucx/bin/ucx_info"
 }
 
 [ $# -gt 0 ] || set -- make deb cargo package aarch64 settings

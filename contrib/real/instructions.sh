@@ -54,8 +54,7 @@ theirs=("$instructions" "$calls")
 count "$target/release/examples/direct" LD_LIBRARY_PATH="$scratch/mock" UCX_NET_DEVICES=rdmap0:1
 judge "direct send" "bare verbs" $((theirs[0] + 40))
 
-[ -e "$prefix/lib/libucp.so.0" ] || micromamba create -q -y -p "$prefix" -c conda-forge ucx=1.22 >/dev/null 2>&1 ||
-    { skip "tagged messages: micromamba cannot install UCX 1.22" && stop; }
+conda ucx ucx=1.22 || stop
 must contrib/ibmock/link.sh "$scratch/conda" "$prefix/lib/libibverbs.so.1"
 must cc -shared -fPIC -o "$scratch/nodes.so" contrib/ibmock/checks/device-nodes.c
 must cc -O2 -Wall -Werror -I"$prefix/include" -o "$scratch/tagged" $here/tagged.c -L"$prefix/lib" -lucp \

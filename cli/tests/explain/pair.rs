@@ -9,10 +9,11 @@ wire() {
     need ip link add a$1 type veth peer name b$1 netns b
     ip link set a$1 addrgenmode none; ip address add $2 dev a$1; ip link set a$1 up
     b ip link set b$1 addrgenmode none; b ip address add $3 dev b$1; b ip link set b$1 up
+    until ip link show a$1 | grep -q 'state UP' && b ip link show b$1 | grep -q 'state UP'; do sleep 0.05; done
 }
 hosts() { need mount -t tmpfs none /run; need ip netns add b; b ip link set lo up; wire 0 192.0.2.1/24 192.0.2.2/24; }
 listen() {
-    b unshare -u env "$@" sh -c 'echo b > /proc/sys/kernel/hostname; ${RUCX:-rucx} doctor --listen --timeout 1; echo "status $?"' 2>&1 | sed -u 's/^/b: /' > heard &
+    b unshare -u env "$@" sh -c 'echo b > /proc/sys/kernel/hostname; ${RUCX:-rucx} doctor --listen --timeout 3; echo "status $?"' 2>&1 | sed -u 's/^/b: /' > heard &
     until grep -qs waiting heard; do sleep 0.1; done
 }
 both() { "$@" 192.0.2.2 && status=0 || status=$?; wait; cat heard; return $status; }

@@ -6,6 +6,7 @@ use std::{
 };
 
 use nix::sys::signal::Signal;
+use socket2::{Domain, Socket, Type};
 
 use crate::command::{batch, scratch, serve, start};
 
@@ -54,10 +55,10 @@ fn what_cannot_run_says_why() {
 
 #[test]
 fn a_missing_server_is_an_error() {
-    // The port of a connection's active end is taken, and nothing listens on it.
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let taken = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-    let port = taken.local_addr().unwrap().port();
+    // Nobody else can listen on a bound port, nor can the client get it and connect to itself.
+    let taken = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    taken.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
+    let port = taken.local_addr().unwrap().as_socket().unwrap().port();
     let ended = start(&format!("127.0.0.1 -p {port} -t tag_lat")).wait();
     ended.fails(1, "start `rucx perftest` there first");
 }

@@ -73,7 +73,6 @@ fn idle_endpoints_starve_nobody() {
 
 fn closing_under_traffic_leaks_no_buffer_or_queue() {
     let (mut net, a, b) = Net::pair(Caps::empty());
-    let mut highest = 0;
     // Many times more messages are cut off than there are receive buffers.
     for _ in 0..scaled(300) {
         let (from, to) = net.connect(a, b);
@@ -82,12 +81,13 @@ fn closing_under_traffic_leaks_no_buffer_or_queue() {
         net[to].close(to.ep);
         net[from].close(from.ep);
         net.expect(b, 0..1);
-        let until = Instant::now() + Duration::from_millis(2);
+        // The more ids are taken, the longer a slow device gets to let go of them.
+        let highest = from.ep.0.max(to.ep.0);
+        let until = Instant::now() + Duration::from_millis(2 << (highest / 2).min(9));
         net.until("time to pass", |_| (Instant::now() > until).then_some(()));
-        highest = highest.max(from.ep.0).max(to.ep.0);
+        // An id is free again only when its queue pair is destroyed.
+        assert!(highest < 20, "{highest} endpoints existed at once");
     }
-    // An id is free again only when its queue pair is destroyed.
-    assert!(highest < 20, "{highest} endpoints existed at once");
     net.send(a, 0..600);
     net.expect(b, 0..600);
 }

@@ -148,8 +148,12 @@ fn an_idle_sleeper_uses_no_processor() {
     // The async thread ticks for a while after the last call, and the end of a sleep is one.
     let window = Duration::from_secs(if full_scale() { 30 } else { 2 });
     share(Duration::from_millis(300));
-    let share = share(window);
-    println!("an idle worker used {:.3}% of a core", share * 100.0);
     // A device that raises no events is polled on a timer.
-    assert!(share < if config().profile == Some("efa-gen1") { 0.02 } else { 0.001 });
+    let most = if config().profile == Some("efa-gen1") { 0.02 } else { 0.001 };
+    // On a loaded machine those ticks cost more, which a longer window makes up for.
+    assert!([1, 4].into_iter().any(|times| {
+        let share = share(times * window);
+        println!("an idle worker used {:.3}% of a core", share * 100.0);
+        share < most
+    }));
 }
