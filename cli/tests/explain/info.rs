@@ -85,6 +85,14 @@ pub const CASES: &[Case] = &[
         ..CASE
     },
     Case {
+        name: "a_lane_that_no_protocol_uses_is_not_listed",
+        script: "export UCX_TLS=sm UCX_PROTO_INFO=y
+            UCX_RNDV_SCHEME=get_zcopy rucx info -e -P intra > read; need grep 'lane.*cma' read
+            UCX_RNDV_SCHEME=am rucx info -e -P intra",
+        says: &["connected to * over posix/memory (am)$", "not used: cma/memory: large", "!lane[1]"],
+        ..CASE
+    },
+    Case {
         name: "ucx_info_keeps_the_lines_that_scripts_pick",
         isolated: true,
         script: "mock roce port=down,device=1

@@ -51,7 +51,9 @@ impl State {
             peer: endpoint.peer.as_ref().map(ToString::to_string).unwrap_or_default(),
             lanes: conn.map(|conn| self.lanes(conn)).unwrap_or_default(),
             protocols: ready.map(|conn| conn.protocols.ranges()).unwrap_or_default(),
-            rejected: rejected.map(|rejection| rejection.to_string()).collect(),
+            rejected: (ready.into_iter().flat_map(|conn| self.idle_lanes(conn)))
+                .chain(rejected.map(|rejection| rejection.to_string()))
+                .collect(),
             counters: conn.map(|conn| self.counters(conn)).unwrap_or_default(),
             sockets: endpoint.sockets.as_deref().copied(),
         })
@@ -88,9 +90,7 @@ impl State {
         for (place, lane) in plan.lanes.iter().enumerate() {
             let crate::Resource { transport, device } =
                 &self.context.0.domains[usize::from(lane.local)].resource;
-            // Copies go through the main lane alone.
-            let idle =
-                conn.is_ready() && place > plan.main() && conn.protocols.scheme == Scheme::Copy;
+            let idle = is_idle(conn, plan, place);
             let roles = plan.roles(place).iter().filter(|role| !idle || **role != Role::Rndv);
             lanes.extend(roles.map(|&role| LaneInfo {
                 role,
@@ -99,6 +99,19 @@ impl State {
             }));
         }
         lanes
+    }
+
+    /// The lanes that are connected and carry nothing, each with the reason.
+    fn idle_lanes(&self, conn: &Conn) -> Vec<String> {
+        let Some(plan) = conn.peer.as_ref().and_then(|(peer, _)| self.links.plan(*peer)) else {
+            return Vec::new();
+        };
+        let idle = plan.lanes.iter().enumerate().filter(|it| is_idle(conn, plan, it.0));
+        idle.map(|(_, lane)| {
+            let resource = &self.context.0.domains[usize::from(lane.local)].resource;
+            format!("{resource}: large messages are copied through the main lane (UCX_RNDV_SCHEME)")
+        })
+        .collect()
     }
 
     /// Shows what a connection that ends has carried, and so that a program did run on rucx.
@@ -115,7 +128,7 @@ impl State {
         let conn = &self.conns[key];
         let Some((wireup::PeerKey { mirror: false, .. }, peer)) = &conn.peer else { return };
         let mut text = format!("connected to {peer} over");
-        for (place, lane) in plan.lanes.iter().enumerate() {
+        for (place, lane) in plan.lanes.iter().enumerate().filter(|it| !is_idle(conn, plan, it.0)) {
             let resource = &self.context.0.domains[usize::from(lane.local)].resource;
             let _infallible = write!(text, " {resource} ({})", plan.roles(place)[0]);
         }
@@ -132,4 +145,9 @@ impl State {
             ucs::log!(Info, "{text}");
         }
     }
+}
+
+/// Whether the lane at `place` is a rail that no protocol uses: copies take the main lane alone.
+fn is_idle(conn: &Conn, plan: &wireup::Plan, place: usize) -> bool {
+    conn.is_ready() && place > plan.main() && conn.protocols.scheme == Scheme::Copy
 }
