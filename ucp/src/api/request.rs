@@ -387,14 +387,7 @@ impl<M: Mode> Handle<M> {
     /// Fills `buf` with bytes that are here already, which needs no worker.
     pub(super) fn deliver<B: RecvBuf>(&self, bytes: &[u8], mut buf: B) -> Request<usize, B, M> {
         // SAFETY: the target is gone before the buffer is used again.
-        let mut target = unsafe { buf.data().target() };
-        let (len, room) = (bytes.len(), target.capacity());
-        target.write(0, bytes.into());
-        let error = (len > room).then(|| {
-            Error::new(Status::Truncated, format!("a payload of {len} bytes was given {room}"))
-        });
-        let done =
-            raw::Done { ticket: Ticket::NONE, error, value: 0, len, staged: target.into_staged() };
+        let done = unsafe { buf.data().target() }.fill(bytes.into(), Ticket::NONE);
         let place = self.ended(&mut self.state(), done);
         Request {
             place: ManuallyDrop::new(place),

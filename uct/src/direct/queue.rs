@@ -12,7 +12,7 @@ use zerocopy::{
     little_endian::{U16, U32},
 };
 
-use crate::verbs::{self, Ah, AhCache, Cq, Events, Port, PortAddress, Qp, sys};
+use crate::verbs::{self, Ah, Cq, Events, Port, PortAddress, Qp, sys};
 
 /// The most work requests in one post.
 pub(crate) const BATCH: usize = 16;
@@ -269,7 +269,7 @@ impl Queue {
         self.reach(peer)?;
         let ah = match self.handles.get(&peer.port) {
             Some(ah) => Arc::clone(ah),
-            None => AhCache::default().get(&self.port, &peer.port)?,
+            None => Arc::new(Ah::new(&self.port, &peer.port)?),
         };
         self.handles.insert(peer.port, Arc::clone(&ah));
         let (remote_qpn, remote_qkey) = (peer.number.get(), peer.qkey.get());

@@ -1,11 +1,7 @@
 //! Address handles. Making one may wait for a neighbour lookup, and devices have few.
 #![allow(unsafe_code)]
 
-use std::{
-    collections::HashMap,
-    io,
-    sync::{Arc, Weak},
-};
+use std::{io, sync::Arc};
 
 use ucs::{Error, Result, Status};
 
@@ -18,6 +14,18 @@ pub(crate) struct Ah {
 }
 
 impl Ah {
+    /// A handle from `port` to `peer`. A failure concerns that peer alone.
+    pub fn new(port: &Port, peer: &PortAddress) -> Result<Self> {
+        Self::create(&port.hca, port.path_to(peer)).map_err(|error| {
+            if error.raw_os_error() != Some(libc::ENOMEM) {
+                return no_path(port, peer, &error);
+            }
+            let (name, limit) = (&port.name, port.hca.attr.max_ah);
+            Error::new(Status::ExceedsLimit, format!("{name} has used its {limit} address handles"))
+                .with_remedy("close endpoints, or talk to fewer hosts through one device")
+        })
+    }
+
     pub(super) fn create(hca: &Arc<Hca>, mut path: sys::AhAttr) -> io::Result<Self> {
         let verbs = hca.verbs;
         // SAFETY: the protection domain outlives the handle.
@@ -30,32 +38,6 @@ impl Ah {
     #[inline(always)]
     pub fn as_ptr(&self) -> *mut sys::Ah {
         self.object.as_ptr()
-    }
-}
-
-/// One handle for each remote port, for as long as somebody holds it.
-#[derive(Default)]
-pub(crate) struct AhCache(HashMap<PortAddress, Weak<Ah>>);
-
-impl AhCache {
-    /// The handle from `port` to `peer`. A failure concerns that peer alone.
-    pub fn get(&mut self, port: &Port, peer: &PortAddress) -> Result<Arc<Ah>> {
-        if let Some(ah) = self.0.get(peer).and_then(Weak::upgrade) {
-            return Ok(ah);
-        }
-        let ah = Arc::new(Ah::create(&port.hca, port.path_to(peer)).map_err(|error| {
-            if error.raw_os_error() != Some(libc::ENOMEM) {
-                return no_path(port, peer, &error);
-            }
-            let (name, limit) = (&port.name, port.hca.attr.max_ah);
-            Error::new(Status::ExceedsLimit, format!("{name} has used its {limit} address handles"))
-                .with_remedy("close endpoints, or talk to fewer hosts through one device")
-        })?);
-        if self.0.len() == self.0.capacity() {
-            self.0.retain(|_, ah| ah.strong_count() > 0);
-        }
-        self.0.insert(*peer, Arc::downgrade(&ah));
-        Ok(ah)
     }
 }
 

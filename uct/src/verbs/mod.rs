@@ -18,7 +18,7 @@ mod port;
 mod qp;
 pub(crate) mod sys;
 
-pub(crate) use ah::{Ah, AhCache, no_path};
+pub(crate) use ah::{Ah, no_path};
 pub(crate) use component::Transport;
 pub(crate) use cq::Cq;
 pub(crate) use events::{DeviceEvent, Events};

@@ -447,7 +447,6 @@ constants! {
     QP_INIT_ATTR_SEND_OPS_FLAGS = 1 << 6,
     QP_EX_WITH_RDMA_WRITE = 1,
     QP_EX_WITH_SEND = 1 << 2,
-    QP_EX_WITH_SEND_WITH_IMM = 1 << 3,
     QP_EX_WITH_RDMA_READ = 1 << 4,
 
     WR_RDMA_WRITE = 0,
@@ -460,8 +459,6 @@ constants! {
     SEND_INLINE = 8,
 
     WC_RECV = 128,
-    WC_GRH = 1,
-    WC_WITH_IMM = 2,
     WC_SUCCESS = 0,
     WC_LOC_LEN_ERR = 1,
     WC_LOC_QP_OP_ERR = 2,
@@ -474,9 +471,7 @@ constants! {
     WC_REM_OP_ERR = 11,
     WC_RETRY_EXC_ERR = 12,
     WC_RNR_RETRY_EXC_ERR = 13,
-    WC_REM_INV_RD_REQ_ERR = 15,
     WC_REM_ABORT_ERR = 16,
-    WC_FATAL_ERR = 19,
     WC_RESP_TIMEOUT_ERR = 20,
 
     EVENT_CQ_ERR = 0,
