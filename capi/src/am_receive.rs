@@ -191,12 +191,12 @@ fn advance(worker: &Worker) {
 }
 
 fn fetch(worker: ucp_worker_h, first: Held, message: MessageId, len: usize) {
-    let mut room = Vec::<u8>::new();
-    if room.try_reserve_exact(len).is_err() {
+    // Zeroed, since a peer can claim to have written what it has not.
+    let Some(mut room) = crate::convert::zeroes(len) else {
         worker.raw.discard(message);
         status::refuse(crate::convert::no_memory(len).context("an active message is dropped"));
         return;
-    }
+    };
     let buffer = room.as_mut_ptr().cast();
     worker.inbox.held.borrow_mut().push_front(Held { payload: Payload::Coming(room), ..first });
     let mut param = ucp_request_param_t::none();
@@ -228,8 +228,7 @@ unsafe extern "C" fn fetched(
     if let (UCS_OK, Some(Held { id, header, payload: Payload::Coming(mut bytes), reply })) =
         (status, first)
     {
-        // SAFETY: a receive that succeeds has filled that much of its room.
-        unsafe { bytes.set_len(len) };
+        bytes.truncate(len);
         worker.inbox.held.borrow_mut().push_front(Held {
             id,
             header,

@@ -1,7 +1,7 @@
 //! Strings, socket addresses and packed bytes, between C and Rust.
 #![allow(unsafe_code)]
 
-use std::{ffi::CStr, net::SocketAddr, ptr, slice};
+use std::{alloc, ffi::CStr, net::SocketAddr, ptr, slice};
 
 use socket2::{SockAddr, SockAddrStorage};
 use ucp::raw;
@@ -104,7 +104,28 @@ pub fn allocated(bytes: &[u8], at_least: usize) -> Result<*mut c_void> {
     }
 }
 
+/// `len` zeroes that take memory only once they are written, or `None` if they cannot be had.
+pub fn zeroes(len: usize) -> Option<Vec<u8>> {
+    let layout = alloc::Layout::array::<u8>(len.max(1)).ok()?;
+    // SAFETY: the layout is not empty, and is that of a vector with this capacity.
+    unsafe {
+        let start = ptr::NonNull::new(alloc::alloc_zeroed(layout))?;
+        Some(Vec::from_raw_parts(start.as_ptr(), len, layout.size()))
+    }
+}
+
 #[cold]
 pub fn no_memory(len: usize) -> Error {
     Error::new(Status::NoMemory, format!("cannot allocate {len} bytes"))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn room_for_a_peers_length_is_zeroed_or_refused() {
+        drop(std::hint::black_box(vec![7_u8; 5000]));
+        assert_eq!(super::zeroes(5000), Some(vec![0; 5000]));
+        assert_eq!(super::zeroes(0), Some(Vec::new()));
+        assert_eq!(super::zeroes(std::hint::black_box(usize::MAX)), None);
+    }
 }

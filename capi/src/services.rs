@@ -44,9 +44,10 @@ static ucs_thread_mode_names: [Text; 3] = table(&[c"single", c"serialized", c"mu
 
 /// The program promises to report `events`. With unmaps among them, registrations are cached.
 #[unsafe(no_mangle)]
-extern "C" fn ucm_set_external_event(events: c_int) {
+unsafe extern "C" fn ucm_set_external_event(events: c_int) {
     if events & EVENT_VM_UNMAPPED != 0 {
-        ucp::raw::trust_unmap_reports();
+        // SAFETY: this call is that promise.
+        unsafe { ucp::raw::trust_unmap_reports() };
     }
 }
 

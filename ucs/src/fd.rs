@@ -3,7 +3,7 @@
 
 use std::{
     mem::ManuallyDrop,
-    ops::{Deref, DerefMut},
+    ops::Deref,
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
     sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
 };
@@ -57,12 +57,6 @@ impl<T: AsFd> Deref for Fd<T> {
     type Target = T;
     fn deref(&self) -> &T {
         &self.inner
-    }
-}
-
-impl<T: AsFd> DerefMut for Fd<T> {
-    fn deref_mut(&mut self) -> &mut T {
-        &mut self.inner
     }
 }
 

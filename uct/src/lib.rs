@@ -7,6 +7,9 @@
 //!
 //! A [`Worker`] drives interfaces for a program that uses this layer on its own. A transport in
 //! another crate implements the same three traits.
+//!
+//! A put on `cma` writes wherever its key says, like a write to `/proc/PID/mem`. Give it only keys
+//! that a peer made, to memory that is still registered.
 
 mod attr;
 mod cma;

@@ -8,7 +8,13 @@ use ucs::{Error, Result, Settings, Status};
 use crate::{Access, Identity, Iface, Medium, Memory, Placement, Rkey};
 
 /// A transport.
-pub trait Component: Send + Sync {
+///
+/// # Safety
+/// The layers above are safe only if the domains and interfaces that it opens keep their word about
+/// memory. An allocation is as long as was asked, and lives as long as its [`Memory`]. No span is
+/// used after its token has completed or its interface is dropped, and no registered byte after its
+/// registration is dropped.
+pub unsafe trait Component: Send + Sync {
     /// Its name in `UCX_TLS`.
     fn name(&self) -> &'static str;
 

@@ -309,7 +309,9 @@ mod tests {
 
     struct Invented(&'static str, Medium, &'static [&'static str]);
 
-    impl Component for Invented {
+    #[allow(unsafe_code)]
+    // SAFETY: it opens nothing.
+    unsafe impl Component for Invented {
         fn name(&self) -> &'static str {
             self.0
         }

@@ -50,7 +50,8 @@ fn map(old: Option<&'static [u8]>, seed: usize) -> &'static [u8] {
 impl Rig {
     fn new(reports: bool, extra: Extra<'_>) -> Self {
         if reports {
-            raw::trust_unmap_reports();
+            // SAFETY: these cases transfer only pages whose replacement they report.
+            unsafe { raw::trust_unmap_reports() };
         }
         let extra = [&[("RNDV_THRESH", "64K"), ("RNDV_SCHEME", "get_zcopy")], extra].concat();
         let (mut site, spy) = (Site::new(&extra), Spy::default());

@@ -36,7 +36,8 @@ impl Spy {
 
 struct Spied<T>(T, Spy);
 
-impl Component for Spied<Arc<dyn Component>> {
+// SAFETY: it passes every call on to a transport that keeps the rules.
+unsafe impl Component for Spied<Arc<dyn Component>> {
     fn name(&self) -> &'static str {
         self.0.name()
     }

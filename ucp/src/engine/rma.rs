@@ -316,7 +316,7 @@ impl State {
             access.fetched = value;
             return Ok(Step::Finished);
         }
-        let (link, address) = (conn.main, access.address + access.done as u64);
+        let (link, address) = (conn.main, access.address.wrapping_add(access.done as u64));
         let (len, limits) = (access.what.needs().0, self.ports.attr(link.iface).limits);
         let native =
             conn.native(&access.key, access.what.caps()).map(|key| Remote { address, key });

@@ -219,5 +219,9 @@ fn private_pages(len: NonZeroUsize, at: Option<Placement>) -> Result<Memory> {
     let start = unsafe { mmap_anonymous(hint, len, rights, MapFlags::MAP_PRIVATE | fixed) }
         .map_err(|errno| Error::os(format_args!("allocate {len} bytes"), errno))?;
     let pages = Pages(start.as_ptr().expose_provenance(), len.get());
+    // Old kernels, and valgrind, take the address as a hint.
+    if at.is_some_and(|at| at.address() != pages.0) {
+        return Err(Error::new(Status::Busy, "the address for the allocation is in use"));
+    }
     Ok(Memory::new(start.as_ptr().cast(), len.get(), LocalKey::default(), &[], pages))
 }

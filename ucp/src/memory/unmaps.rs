@@ -23,9 +23,13 @@ static RING: [Slot; SLOTS] = [const {
     Slot { number: AtomicUsize::new(0), start: AtomicUsize::new(0), end: AtomicUsize::new(0) }
 }; SLOTS];
 
-/// Promises that from now on every unmap in this process is passed to [`unmapped`] first, which
-/// turns the registration cache on for connections made afterwards.
-pub fn trust_unmap_reports() {
+/// Turns the registration cache on for connections made afterwards.
+///
+/// # Safety
+/// From now on, every range that this process unmaps or moves is passed to [`unmapped`] first.
+/// Otherwise a device could write to pages that have come to hold something else.
+#[allow(unsafe_code)] // The declaration only.
+pub unsafe fn trust_unmap_reports() {
     REPORTED.store(true, SeqCst);
 }
 

@@ -52,7 +52,8 @@ struct Address {
 
 pub(crate) struct Cma;
 
-impl Component for Cma {
+// SAFETY: every copy ends within its call, and it allocates nothing.
+unsafe impl Component for Cma {
     fn name(&self) -> &'static str {
         "cma"
     }

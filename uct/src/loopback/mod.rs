@@ -2,7 +2,7 @@
 //!
 //! Messages and events wait in one queue until `progress`. Puts, gets and atomics happen within
 //! the call, after their key is checked.
-#![allow(unsafe_code)] // `register` is only passed on.
+#![allow(unsafe_code)]
 
 mod queue;
 
@@ -38,7 +38,8 @@ const ATTR: IfaceAttr = IfaceAttr {
 
 pub(crate) struct Loopback;
 
-impl Component for Loopback {
+// SAFETY: every access ends within its call, under the lock of the registry.
+unsafe impl Component for Loopback {
     fn name(&self) -> &'static str {
         "self"
     }

@@ -30,7 +30,9 @@ use place::Place;
 
 pub(crate) struct Posix;
 
-impl Component for Posix {
+#[allow(unsafe_code)]
+// SAFETY: every access ends within its call, and an allocation owns its mapping.
+unsafe impl Component for Posix {
     fn name(&self) -> &'static str {
         "posix"
     }

@@ -2,7 +2,7 @@
 //!
 //! Everything travels as [`frame`]s, in order. Puts, gets and atomics are served by the target's
 //! interface from the registrations of its memory domain.
-#![allow(unsafe_code)] // `register` is only passed on.
+#![allow(unsafe_code)]
 
 mod buffer;
 mod conn;
@@ -50,7 +50,8 @@ struct Common {
 
 pub(crate) struct Tcp;
 
-impl Component for Tcp {
+// SAFETY: a span stays with its token, and registered bytes are reached under the registry's lock.
+unsafe impl Component for Tcp {
     fn name(&self) -> &'static str {
         "tcp"
     }

@@ -47,7 +47,8 @@ impl Transport {
     }
 }
 
-impl Component for Listed {
+// SAFETY: a token completes only after its work request, or once the queue pair has stopped.
+unsafe impl Component for Listed {
     fn name(&self) -> &'static str {
         self.transport.name
     }

@@ -21,7 +21,8 @@ pub struct Transport {
     pub device: u8,
 }
 
-impl Component for Transport {
+// SAFETY: a token completes only when no packet refers to its span any more.
+unsafe impl Component for Transport {
     fn name(&self) -> &'static str {
         match self.medium {
             Medium::Memory => "ring",
