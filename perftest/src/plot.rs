@@ -54,12 +54,16 @@ impl Panel {
                 .fold((f64::MAX, f64::MIN), |(low, high), it| (low.min(it), high.max(it)))
         };
         let ((left, right), (low, high)) = (bounds(|it| it.0), bounds(|it| it.1));
+        let (low, high) = (low / 1.5, high * 1.5);
         let mut chart = ChartBuilder::on(area)
             .caption(&self.title, ("sans-serif", 20))
             .margin(14)
             .x_label_area_size(42)
             .y_label_area_size(66)
-            .build_cartesian_2d(left - 0.5..right + 0.5, (low / 2.0..high * 2.0).log_scale())?;
+            .build_cartesian_2d(
+                left - 0.5..right + 0.5,
+                (low..high).log_scale().with_key_points(marks(low, high)),
+            )?;
         let size = |&power: &f64| match power.fract() == 0.0 {
             true => brief(power.exp2() as usize),
             false => String::new(),
@@ -77,12 +81,20 @@ impl Panel {
             (chart.draw_series(LineSeries::new(points, style).point_size(3))?.label(name))
                 .legend(move |(x, y)| PathElement::new([(x, y), (x + 18, y)], style));
         }
-        (chart.configure_series_labels().position(SeriesLabelPosition::UpperLeft))
+        (chart.configure_series_labels().position(SeriesLabelPosition::LowerRight))
             .label_font(("sans-serif", 14))
             .background_style(WHITE.mix(0.85))
             .draw()?;
         Ok(())
     }
+}
+
+/// The round values to label between `low` and `high`: more to a decade when there are few decades.
+fn marks(low: f64, high: f64) -> Vec<f64> {
+    let steps: &[f64] = if high / low < 1e4 { &[1.0, 2.0, 5.0] } else { &[1.0, 3.0] };
+    let decades = (low.log10().floor() as i32..=high.log10() as i32).map(|it| 10_f64.powi(it));
+    let all = decades.flat_map(|decade| steps.iter().map(move |step| step * decade));
+    all.filter(|mark| (low..=high).contains(mark)).collect()
 }
 
 /// Writes the panels that have points, side by side. With none it writes nothing.
@@ -102,5 +114,7 @@ pub fn write(path: &Path, panels: &[Panel]) -> Result<()> {
         Ok(root.present()?)
     };
     draw().map_err(|error| Error::new(Status::Io, format!("cannot draw the plot: {error}")))?;
+    // These only repeat SVG's defaults.
+    let svg = svg.replace(r#" opacity="1""#, "").replace(r#" stroke="none" stroke-width="2""#, "");
     std::fs::write(path, svg).map_err(|it| Error::os(format_args!("write {}", path.display()), it))
 }

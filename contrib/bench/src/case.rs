@@ -8,66 +8,127 @@ use perftest::plot::brief;
 pub enum Medium {
     Shm,
     Tcp,
+    /// On the mock fabric, where only counts mean anything.
+    Rc,
+    Ud,
 }
 
 impl Medium {
-    pub const ALL: [Self; 2] = [Self::Shm, Self::Tcp];
+    pub const TIMED: [Self; 2] = [Self::Shm, Self::Tcp];
 
     pub fn name(self) -> &'static str {
-        ["shm", "tcp"][self as usize]
+        ["shm", "tcp", "rc_verbs", "ud_verbs"][self as usize]
     }
 }
 
-/// One test of `perftest` at one size.
+/// What runs a test.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Program {
+    /// `rucx perftest` or `ucx_perftest`.
+    Perftest,
+    /// This one of `programs/`, on either library.
+    Ucp(&'static str),
+    /// `programs/mpi.c` on this MPI.
+    Mpi(&'static str),
+    /// The ping-pong that callgrind counts.
+    Callgrind,
+}
+
+/// What a figure is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unit {
+    Seconds,
+    /// Seconds for one message of a flood, which are shown and compared as a rate.
+    Rate,
+    Bytes,
+    Count,
+    /// A ratio that the program has taken itself.
+    Factor,
+    Share,
+}
+
+/// One test at one size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Case {
     pub medium: Medium,
+    /// A name, and perhaps a variant: `tag_lat` or `tag_lat/sleep`.
     pub test: &'static str,
     pub size: usize,
-    pub sleep: bool,
 }
 
 impl Case {
-    pub fn new(medium: Medium, test: &'static str, size: usize) -> Self {
-        Self { medium, test, size, sleep: false }
+    pub fn name(&self) -> &'static str {
+        self.test.split_once('/').map_or(self.test, |it| it.0)
+    }
+
+    pub fn variant(&self) -> &'static str {
+        self.test.split_once('/').map_or("", |it| it.1)
+    }
+
+    pub fn program(&self) -> Program {
+        match (self.name(), self.variant()) {
+            (_, mpi @ ("openmpi" | "mpich")) => Program::Mpi(mpi),
+            (_, "c" | "touched") => Program::Ucp("messages"),
+            ("idle_latency" | "idle_memory", _) => Program::Ucp("idle"),
+            (name @ ("startup" | "threads" | "overlap" | "doorbells"), _) => Program::Ucp(name),
+            ("instructions", _) => Program::Callgrind,
+            _ => Program::Perftest,
+        }
+    }
+
+    pub fn unit(&self) -> Unit {
+        match self.name() {
+            "idle_latency" | "threads" => Unit::Factor,
+            "idle_memory" => Unit::Bytes,
+            "overlap" => Unit::Share,
+            "instructions" | "doorbells" => Unit::Count,
+            "add_mr" | "ucp_add" => Unit::Rate,
+            name if name.ends_with("_bw") => Unit::Rate,
+            _ => Unit::Seconds,
+        }
+    }
+
+    /// Counts need one round, and what takes seconds to set up gets few.
+    pub fn most_rounds(&self) -> usize {
+        match self.name() {
+            "idle_memory" | "instructions" | "doorbells" => 1,
+            "idle_latency" | "alltoall16" | "overlap" => 3,
+            _ if self.size >= 64 << 20 => 3,
+            _ => usize::MAX,
+        }
     }
 
     pub fn is_ping_pong(&self) -> bool {
-        self.test.ends_with("_lat")
-    }
-
-    /// Whether it is judged by its time, rather than by its rate.
-    pub fn is_latency(&self) -> bool {
-        !(self.test.ends_with("_bw") || ["add_mr", "ucp_add"].contains(&self.test))
+        self.name().ends_with("_lat")
     }
 
     pub fn is_uct(&self) -> bool {
-        !["tag_", "ucp_", "stream_"].iter().any(|prefix| self.test.starts_with(prefix))
+        self.program() == Program::Perftest
+            && !["tag_", "ucp_", "stream_"].iter().any(|prefix| self.test.starts_with(prefix))
     }
 
-    /// Whether each word of `filter`, as in `shm/tag_bw`, is a word of the name.
-    pub fn matches(&self, filter: &str) -> bool {
-        let name = self.to_string();
-        filter.split('/').all(|word| name.split('/').any(|it| it.eq_ignore_ascii_case(word)))
-    }
-
-    /// A time for one message, in the unit that suits the case.
-    pub fn show(&self, seconds: f64) -> String {
-        let (value, unit) = match self.size {
-            _ if self.is_latency() && seconds < 1e-6 => (seconds * 1e9, "ns"),
-            _ if self.is_latency() => (seconds * 1e6, "us"),
-            ..256 => (1e-6 / seconds, "M/s"),
-            size => (size as f64 / seconds / f64::from(1 << 30), "GiB/s"),
+    /// A figure, in the unit that suits the case.
+    pub fn show(&self, figure: f64) -> String {
+        let (value, unit) = match self.unit() {
+            Unit::Seconds if figure < 1e-6 => (figure * 1e9, " ns"),
+            Unit::Seconds if figure < 1e-3 => (figure * 1e6, " µs"),
+            Unit::Seconds => (figure * 1e3, " ms"),
+            Unit::Rate if self.size < 256 => (1e-6 / figure, " M/s"),
+            Unit::Rate => (self.size as f64 / figure / f64::from(1 << 30), " GiB/s"),
+            Unit::Bytes => (figure / 1024.0, " KiB"),
+            Unit::Factor => (figure, "x"),
+            Unit::Count => return format!("{figure:.0}"),
+            Unit::Share => return format!("{:.0}%", (figure * 100.0).floor()),
         };
-        let decimals = (2 - value.log10().floor() as i32).clamp(0, 4) as usize;
-        format!("{value:.decimals$} {unit}")
+        let decimals = (2.0 - value.log10().floor()).clamp(0.0, 4.0) as usize;
+        format!("{value:.decimals$}{unit}")
     }
 }
 
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let sleep = if self.sleep { "/sleep" } else { "" };
-        f.pad(&format!("{}/{}/{}{sleep}", self.medium.name(), self.test, brief(self.size)))
+        let words = [self.medium.name(), self.name(), &brief(self.size), self.variant()];
+        f.pad(words.join("/").trim_end_matches('/'))
     }
 }
 
@@ -80,8 +141,10 @@ pub enum Party {
     Ucx,
     /// UCX with the best of several settings, its defaults among them
     Tuned,
-    /// libfabric, for latency
+    /// libfabric's providers shm and tcp
     Libfabric,
+    /// Open MPI's own shared memory
+    Sm,
     /// The machine with no library in the way
     Limit,
     /// The build that --before names
@@ -91,6 +154,6 @@ pub enum Party {
 
 impl Party {
     pub fn name(self) -> &'static str {
-        ["rucx", "UCX", "UCX tuned", "libfabric", "limit", "before"][self as usize]
+        ["rucx", "UCX", "UCX tuned", "libfabric", "Open MPI sm", "limit", "before"][self as usize]
     }
 }

@@ -1,207 +1,209 @@
-//! Running one contestant once, with its two ends pinned and all traffic on loopback.
+//! Who stands for a party, and the command that runs one case once. All traffic is on loopback.
 
-use std::{
-    env, fs,
-    net::{Ipv4Addr, TcpListener},
-    path::{Path, PathBuf},
-    process::{Child, Command, Stdio},
-    thread,
-    time::Duration,
-};
-
-use nix::{
-    sched::{CpuSet, sched_setaffinity},
-    sys::signal::{Signal, kill},
-    unistd::Pid,
-};
+use std::{env, ffi::OsStr, path::Path, process::Command};
 
 use crate::{
     Result,
-    case::{Case, Medium, Party},
+    case::{Case, Medium, Party, Program},
     limits::Limit,
+    stage::{Stage, free_port},
 };
 
-/// A run that takes this many seconds has hung.
-const PATIENCE: &str = "30";
+/// Runs a job where it has only loopback, and ends all that it started. It gets its own /dev/shm,
+/// where MPICH names files by process ids that are no longer unique.
+const ALONE: &str = r#"ip link set lo up && mount -t tmpfs shm /dev/shm && TMPDIR=/dev/shm "$@""#;
+/// Prints the instructions of one message of program `$1`, with the script `$2`.
+const CALLGRIND: &str = r#"counts=$(mktemp) && trap 'rm -f "$counts"' EXIT &&
+    said=$(timeout "$3" valgrind -q --tool=callgrind --fair-sched=yes --toggle-collect='*measured*' \
+        --compress-strings=no --compress-pos=no --callgrind-out-file="$counts" "$1") &&
+    messages=$(echo "$said" | sed -n 's/^\([0-9]*\) messages.*/\1/p') &&
+    echo figure $(awk -v messages="$messages" -f "$2" "$counts")"#;
 
-/// The programs, and the CPUs for a client and a server.
-pub struct Stage {
-    pub rucx: PathBuf,
-    pub before: Option<PathBuf>,
-    pub ucx: PathBuf,
-    /// Settings for rucx alone.
-    pub settings: Vec<String>,
-    pub cpus: [usize; 2],
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Contestant {
     Rucx,
     Before,
     /// With these settings.
     Ucx(&'static str),
-    /// With these flags.
-    Libfabric(&'static str),
+    Libfabric,
+    Sm,
     Limit(Limit),
+}
+
+/// What chooses a medium, in both libraries.
+pub fn settings_for(medium: Medium) -> &'static str {
+    match medium {
+        Medium::Shm => "UCX_NET_DEVICES=lo",
+        Medium::Tcp => "UCX_NET_DEVICES=lo UCX_TLS=tcp",
+        Medium::Rc => "UCX_NET_DEVICES=mock0:1 UCX_TLS=rc IBMOCK_PROFILE=ib",
+        Medium::Ud => "UCX_NET_DEVICES=mock0:1 UCX_TLS=ud IBMOCK_PROFILE=ib",
+    }
+}
+
+/// The settings under which UCX may be fastest.
+fn tunings(case: &Case) -> &'static [&'static str] {
+    const POSIX: &str = "UCX_TLS=posix";
+    match (case.medium, case.size < 16 << 10) {
+        _ if case.is_uct() => &[""],
+        (Medium::Shm, true) => &["", POSIX],
+        (Medium::Shm, false) => {
+            // With segments of 64 KiB it hangs.
+            &["", POSIX, "UCX_TLS=posix UCX_RNDV_THRESH=inf UCX_MM_SEG_SIZE=32k"]
+        }
+        (Medium::Tcp, false) => {
+            &["", "UCX_RNDV_THRESH=inf", "UCX_TCP_TX_SEG_SIZE=1m UCX_TCP_RX_SEG_SIZE=1m"]
+        }
+        _ => &[""],
+    }
 }
 
 impl Contestant {
     /// Those that stand for `party`, if it can run `case`.
     pub fn all(party: Party, case: &Case) -> Vec<Self> {
-        match (party, case.medium) {
-            (Party::Rucx, _) => vec![Self::Rucx],
-            (Party::Before, _) => vec![Self::Before],
-            (Party::Ucx, _) => vec![Self::Ucx("")],
-            (Party::Tuned, medium) => {
-                let (any_size, large) = match medium {
-                    Medium::Shm => {
-                        ("UCX_TLS=posix", "UCX_TLS=posix UCX_RNDV_THRESH=inf UCX_MM_SEG_SIZE=64k")
-                    }
-                    Medium::Tcp => {
-                        ("UCX_RNDV_THRESH=inf", "UCX_TCP_TX_SEG_SIZE=1m UCX_TCP_RX_SEG_SIZE=1m")
-                    }
-                };
-                let count =
-                    if case.size < 16 << 10 { 1 + usize::from(medium == Medium::Shm) } else { 3 };
-                ["", any_size, large][..count].iter().copied().map(Self::Ucx).collect()
+        match party {
+            Party::Rucx => vec![Self::Rucx],
+            Party::Before if case.program() == Program::Perftest => vec![Self::Before],
+            // A thousand of its workers would need gigabytes.
+            Party::Ucx if case.program() != Program::Ucp("idle") => vec![Self::Ucx("")],
+            Party::Tuned => tunings(case).iter().copied().map(Self::Ucx).collect(),
+            Party::Libfabric => vec![Self::Libfabric],
+            Party::Sm if case.medium == Medium::Shm && case.variant() == "openmpi" => {
+                vec![Self::Sm]
             }
-            // fi_pingpong is libfabric's only packaged benchmark.
-            (Party::Libfabric, _) if case.test != "tag_lat" || case.sleep => vec![],
-            (Party::Libfabric, Medium::Shm) => vec![Self::Libfabric("-p shm -e rdm -m tagged")],
-            // A tagged TCP endpoint would connect while the clock runs.
-            (Party::Libfabric, Medium::Tcp) => vec![Self::Libfabric("-p tcp -e msg")],
-            (Party::Limit, _) => Limit::all(case).into_iter().map(Self::Limit).collect(),
+            Party::Limit => Limit::all(case).into_iter().map(Self::Limit).collect(),
+            _ => vec![],
         }
     }
 
-    /// Runs `count` iterations, and returns the seconds for one message: one way, in a ping-pong.
+    /// Whether it must be told its iterations. The others fill a turn by themselves.
+    pub fn needs_count(self, case: &Case) -> bool {
+        case.program() == Program::Perftest && self != Self::Libfabric
+    }
+
+    /// Runs it once, and returns its figure. A time is for one message: one way, in a ping-pong.
     pub fn run(self, stage: &Stage, case: &Case, count: u64) -> Result<f64> {
-        match self {
-            Self::Rucx => perftest(stage, &stage.rucx, &stage.settings.join(" "), case, count),
-            Self::Before => {
-                perftest(stage, stage.before.as_ref().ok_or("no --before")?, "", case, count)
-            }
-            Self::Ucx(settings) => perftest(stage, &stage.ucx, settings, case, count),
-            Self::Libfabric(provider) => libfabric(stage, provider, case, count),
-            Self::Limit(limit) => limit.run(stage.cpus, case, count),
-        }
-    }
-}
-
-/// Confines this thread, and whatever it starts, to `cpu`.
-pub fn pin(cpu: usize) -> Result<()> {
-    let mut set = CpuSet::new();
-    (set.set(cpu).and_then(|()| sched_setaffinity(Pid::from_raw(0), &set)))
-        .map_err(|errno| format!("cannot run on CPU {cpu}: {errno}").into())
-}
-
-/// A command under a time limit, with `settings` as its only `UCX_` variables.
-fn command(program: &Path, settings: &str) -> Command {
-    let mut command = Command::new("timeout");
-    command.args(["--foreground", "-k", "1", PATIENCE]).arg(program);
-    for (name, _) in env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("UCX_")) {
-        command.env_remove(name);
-    }
-    command.envs(settings.split_whitespace().filter_map(|setting| setting.split_once('=')));
-    command.stdin(Stdio::null());
-    command
-}
-
-/// Both ucx_perftest and rucx get the same flags, as a server and a client.
-fn perftest(stage: &Stage, program: &Path, settings: &str, case: &Case, count: u64) -> Result<f64> {
-    let (tls, uct) = match case.medium {
-        Medium::Shm => ("", "-x posix -d memory"),
-        Medium::Tcp => ("UCX_TLS=tcp", "-x tcp -d lo"),
-    };
-    let (port, Case { test, size, .. }) = (free_port()?, case);
-    let mut flags = format!("-p {port} -t {test} -s {size} -n {count} -w {} -f -v", count / 4 + 1);
-    if case.is_uct() {
-        // The first layout that UCX has for the operation.
-        let layout = match (case.medium, &test[..3]) {
-            (Medium::Tcp, "put" | "get") => "zcopy",
-            (_, "get") => "bcopy",
-            _ => "short",
+        let own = match self {
+            Self::Rucx => &stage.settings,
+            Self::Ucx(settings) => settings,
+            _ => "",
         };
-        flags += &format!(" {uct} -D {layout}");
+        let settings = &format!("{} {own}", settings_for(case.medium));
+        let mut command = match (self, case.program()) {
+            (Self::Limit(limit), _) => {
+                let mut command = stage.command(env::current_exe()?, "");
+                command.args(limit.arguments(stage.cpus, case, count));
+                command
+            }
+            (Self::Libfabric, _) => libfabric(stage, case)?,
+            (_, Program::Perftest) => return self.perftest(stage, settings, case, count),
+            (_, Program::Mpi(mpi)) => self.mpi(stage, settings, case, mpi)?,
+            (_, Program::Ucp(name)) => {
+                let program = stage.file(&format!("programs/{name}"))?;
+                let mut command = self.on_library(stage, settings, case, &program)?;
+                command.args(arguments(stage, case));
+                command
+            }
+            (_, Program::Callgrind) => {
+                let mut command = self.on_library(stage, settings, case, "sh".as_ref())?;
+                command.args(["-c", CALLGRIND, "sh"]);
+                command.args([stage.file("programs/tagged")?, stage.file("programs/count.awk")?]);
+                command.arg(stage.patience.as_secs().to_string());
+                command
+            }
+        };
+        let output = stage.output(&mut command)?;
+        let figure = |line: &str| line.strip_prefix("figure ")?.split(' ').next()?.parse().ok();
+        let figure = output.lines().find_map(figure).filter(|it: &f64| it.is_finite());
+        figure.ok_or_else(|| format!("it printed no result: {output}").into())
     }
-    if case.sleep {
-        flags += " -E sleep";
-    }
-    let end = |_| {
-        let mut command = command(program, &format!("UCX_NET_DEVICES=lo {tls} {settings}"));
-        command.args((program != stage.ucx).then_some("perftest")).args(flags.split(' '));
-        command
-    };
-    let output = pair(stage, port, end)?;
-    let row =
-        |line: &str| line.split(',').map(|it| it.trim().parse().ok()).collect::<Option<Vec<f64>>>();
-    match output.lines().rev().find_map(row).as_deref() {
-        // Each column is rounded, so take the one that has more digits.
-        Some(&[_, _, _, micros, _, _, _, rate]) => {
-            Ok(if micros > 30.0 { micros / 1e6 } else { 1.0 / rate })
+
+    /// A command for which the loader finds this contestant's library, and the mock for verbs.
+    fn on_library(self, stage: &Stage, settings: &str, case: &Case, it: &Path) -> Result<Command> {
+        let mut paths =
+            vec![stage.file(if self == Self::Rucx { "rucx/lib" } else { "ucx/lib" })?];
+        let mut command = stage.command(it, settings);
+        if !Medium::TIMED.contains(&case.medium) {
+            // UCX's RPATH outranks LD_LIBRARY_PATH, and leads to the real libibverbs.
+            let preload = [stage.file("mock/libibverbs.so.1")?, stage.file("mock/nodes.so")?];
+            command.env("LD_PRELOAD", env::join_paths(preload)?);
+            paths.insert(0, stage.file("mock")?);
         }
-        _ => Err(format!("it printed no result: {output}").into()),
+        command.env("LD_LIBRARY_PATH", env::join_paths(paths)?);
+        Ok(command)
     }
-}
 
-fn libfabric(stage: &Stage, provider: &str, case: &Case, count: u64) -> Result<f64> {
-    // It has no warm-up, so it gets longer to make up for a cold start.
-    let (port, size, count) = (free_port()?, case.size, 3 * count);
-    let end = |serves| {
-        let flag = if serves { "-B" } else { "-P" };
-        let flags = format!("{provider} -S {size} -I {count} {flag} {port}");
-        let mut command = command(Path::new("fi_pingpong"), "FI_TCP_IFACE=lo");
-        command.args(flags.split(' '));
-        command
-    };
-    let output = pair(stage, port, end)?;
-    let mut columns = output.lines().last().unwrap_or_default().split_whitespace();
-    let micros = columns.nth(6).and_then(|it| it.parse::<f64>().ok()).filter(|&it| it > 0.0);
-    Ok(micros.ok_or_else(|| format!("it printed no result: {output}"))? / 1e6)
-}
+    /// The settings of `rucx run` serve rucx and UCX, and only the library differs.
+    fn mpi(self, stage: &Stage, settings: &str, case: &Case, mpi: &str) -> Result<Command> {
+        let settings = settings.replace("UCX_TLS=tcp", "UCX_TLS=tcp,self")
+            + " OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1";
+        let mut command = stage.command("unshare", &settings);
+        command.args(["-rnpf", "--mount-proc", "--kill-child", "sh", "-c", ALONE, "sh"]);
+        let (ranks, yields) = if case.name() == "alltoall16" { (16, 1) } else { (2, 0) };
+        let path = if self == Self::Sm { "btl self,sm --mca pml ob1" } else { "btl self" };
+        let flags = match mpi {
+            "openmpi" => format!(
+                "-n {ranks} --oversubscribe --bind-to none --mca mpi_yield_when_idle {yields} \
+                 --mca {path}"
+            ),
+            _ => format!("-n {ranks}"),
+        };
+        command.arg(stage.file(&format!("{mpi}/bin/mpiexec"))?).args(flags.split(' '));
+        if self != Self::Sm {
+            command.arg(stage.file("rucx/bin/rucx")?).arg("run");
+        }
+        if let Self::Ucx(_) = self {
+            command.args(["env", "-u", "LD_PRELOAD"]);
+        }
+        command.arg(stage.file(&format!("programs/{mpi}"))?).args(arguments(stage, case));
+        Ok(command)
+    }
 
-fn free_port() -> Result<u16> {
-    Ok(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port())
-}
-
-struct Server(Child);
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        if matches!(self.0.try_wait(), Ok(None)) {
-            let _may_have_ended = kill(Pid::from_raw(self.0.id() as i32), Signal::SIGTERM);
-            let _nothing_to_add = self.0.wait();
+    /// Both ucx_perftest and rucx get the same flags, as a server and a client.
+    fn perftest(self, stage: &Stage, settings: &str, case: &Case, count: u64) -> Result<f64> {
+        let (program, subcommand) = match (self, &stage.before) {
+            (Self::Ucx(_), _) => (stage.file("ucx/bin/ucx_perftest")?, None),
+            (Self::Before, Some(before)) => (before.clone(), Some(OsStr::new("perftest"))),
+            _ => (stage.file("rucx/bin/rucx")?, Some(OsStr::new("perftest"))),
+        };
+        let (port, test, size, warmup) = (free_port()?, case.name(), case.size, count / 4 + 1);
+        let mut flags = format!("-p {port} -t {test} -s {size} -n {count} -w {warmup} -f -v");
+        if case.is_uct() {
+            // The first layout that UCX has for the operation.
+            flags += match (case.medium, &test[..3]) {
+                (Medium::Tcp, "put" | "get") => " -x tcp -d lo -D zcopy",
+                (Medium::Tcp, _) => " -x tcp -d lo -D short",
+                (_, "get") => " -x posix -d memory -D bcopy",
+                _ => " -x posix -d memory -D short",
+            };
+        }
+        if case.variant() == "sleep" {
+            flags += " -E sleep";
+        }
+        let ends = [(); 2].map(|()| {
+            let mut command = stage.command(&program, settings);
+            command.args(subcommand).args(flags.split(' '));
+            command
+        });
+        let output = stage.pair(port, ends)?;
+        let row = |line: &str| line.split(',').map(|it| it.trim().parse().ok()).collect();
+        match output.lines().rev().find_map::<Vec<f64>, _>(row).as_deref() {
+            // Each column is rounded, so take the one that has more digits.
+            Some(&[_, _, _, micros, ..]) if micros > 30.0 && micros.is_finite() => Ok(micros / 1e6),
+            Some(&[_, _, _, _, _, _, _, rate]) if rate.is_normal() => Ok(1.0 / rate),
+            _ => Err(format!("it printed no result: {output}").into()),
         }
     }
 }
 
-/// Starts `end(true)` as the server, and then `end(false)` as its client, whose output it returns.
-fn pair(stage: &Stage, port: u16, end: impl Fn(bool) -> Command) -> Result<String> {
-    pin(stage.cpus[1])?;
-    let mut server = Server(end(true).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?);
-    pin(stage.cpus[0])?;
-    // A server that has ended leaves it to the client to say what is wrong.
-    while !is_listening(port) && server.0.try_wait()?.is_none() {
-        thread::sleep(Duration::from_millis(1));
-    }
-    let output = end(false).arg("127.0.0.1").output()?;
-    let (out, err) =
-        (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
-    if !output.status.success() {
-        let said = out.lines().find_map(|line| Some(line.split_once("ERROR ")?.1));
-        let said = said.or(err.lines().last()).unwrap_or("no message");
-        return Err(format!("{} ({})", said.trim(), output.status).into());
-    }
-    server.0.wait()?;
-    Ok(out.into())
+/// What each of `programs/` takes.
+fn arguments(stage: &Stage, case: &Case) -> [String; 5] {
+    let [client, server] = stage.cpus.map(|cpu| cpu.to_string());
+    [case.test.into(), case.size.to_string(), (stage.length * 1e3).to_string(), client, server]
 }
 
-/// Asks the kernel, since a server takes the first connection for its client.
-fn is_listening(port: u16) -> bool {
-    let address = format!(":{port:04X}");
-    ["/proc/net/tcp", "/proc/net/tcp6"].iter().flat_map(fs::read_to_string).any(|table| {
-        table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>()).any(
-            |fields| matches!(fields[..], [_, local, _, "0A", ..] if local.ends_with(&address)),
-        )
-    })
+fn libfabric(stage: &Stage, case: &Case) -> Result<Command> {
+    let settings = format!("FI_PROVIDER={} FI_TCP_IFACE=lo", case.medium.name());
+    let mut command = stage.command(stage.file("programs/fabric")?, &settings);
+    command.env("LD_LIBRARY_PATH", stage.kit.join("libfabric/lib")).args(arguments(stage, case));
+    Ok(command)
 }

@@ -1,165 +1,164 @@
-//! Measures rucx beside UCX, libfabric and the limits of the machine. `make bench` runs it.
+//! Measures rucx beside UCX, libfabric, Open MPI and the limits of the machine. `make bench` runs
+//! it, after `prepare.sh` has gathered those in a kit.
+//!
+//! `tables` lists each `case` with its goal, `schedule` plays `rounds` of them, in which each
+//! `contestant` runs once on the `stage`, and `output` writes what came of it.
 
 mod case;
+mod cliffs;
 mod contestant;
 mod goals;
 mod limits;
 mod output;
 mod rounds;
+mod schedule;
+mod stage;
+mod tables;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
-    env, fs,
+    fs,
     io::{self, Write},
-    path::PathBuf,
-    process::{Command, ExitCode},
+    path::{self, PathBuf},
+    process::ExitCode,
+    time::{Duration, Instant},
 };
 
-use clap::{CommandFactory, Parser, ValueEnum, error::ErrorKind};
+use clap::{CommandFactory, Parser, ValueEnum, error::ErrorKind, value_parser};
 
-use case::{Case, Party};
-use contestant::Stage;
-use goals::Table;
-use rounds::Timings;
+use case::Party;
+use schedule::Schedule;
+use stage::Stage;
+use tables::Table;
 
 type Result<T, E = Box<dyn std::error::Error + Send + Sync>> = std::result::Result<T, E>;
 
-/// Measures rucx beside UCX, libfabric and the limits of the machine
+/// Measures rucx beside UCX, libfabric, Open MPI and the limits of the machine
 #[derive(Parser)]
+#[command(disable_help_subcommand = true, args_conflicts_with_subcommands = true)]
 struct Args {
-    /// Measure only the cases that one of these matches: shm/tag_bw/8, tcp/1M or tag_lat
+    /// Measure only these cases, as in shm/tag_bw/8, or those with these words, as in tcp/1M
     filters: Vec<String>,
-    /// Print only these tables
+    /// Measure only these tables
     #[arg(long, value_delimiter = ',')]
     tables: Vec<Table>,
     /// Compare only with these
     #[arg(long, value_delimiter = ',')]
     against: Vec<Party>,
-    /// Turns that each contestant takes
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
-    rounds: u32,
+    /// The most turns that each contestant takes in a case
+    #[arg(long, default_value_t = 9, value_parser = value_parser!(u16).range(1..))]
+    rounds: u16,
     /// The length of one turn
-    #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..=10_000))]
-    millis: u32,
+    #[arg(long, default_value_t = 20, value_parser = value_parser!(u16).range(1..=10_000))]
+    millis: u16,
+    /// Start no round after this long
+    #[arg(long, default_value_t = 450)]
+    seconds: u32,
+    /// The seconds after which a child is taken to hang
+    #[arg(long, default_value_t = 20, value_parser = value_parser!(u32).range(1..))]
+    patience: u32,
     /// The CPUs of the client and the server [default: two different cores]
     #[arg(long, num_args = 2, value_names = ["CLIENT", "SERVER"])]
     cpus: Vec<usize>,
-    /// The rucx to measure [default: the one beside this program]
-    #[arg(long, value_name = "PROGRAM")]
-    rucx: Option<PathBuf>,
-    /// Compare with another build of rucx too
+    /// Compare with the perftest of another build of rucx too
     #[arg(long, value_name = "PROGRAM")]
     before: Option<PathBuf>,
     /// Give rucx a setting. Those in the environment reach nobody
     #[arg(long, value_name = "UCX_NAME=VALUE")]
     set: Vec<String>,
-    /// UCX's benchmark
-    #[arg(long, value_name = "PROGRAM", default_value = "ucx_perftest")]
-    ucx: PathBuf,
-    /// Where to put shm.svg and tcp.svg
+    /// What contrib/bench/prepare.sh has filled
+    #[arg(long, value_name = "FOLDER", default_value = "target/bench/kit")]
+    kit: PathBuf,
+    /// Where to write TABLE.md, shm.svg and tcp.svg [default: beside the kit, unless filtered]
     #[arg(long, value_name = "FOLDER")]
-    plots: Option<PathBuf>,
+    out: Option<PathBuf>,
+    #[command(subcommand)]
+    child: Option<Child>,
+}
+
+#[derive(clap::Subcommand)]
+enum Child {
+    #[command(hide = true)]
+    Limit(limits::Run),
 }
 
 impl Args {
-    fn tables(&self) -> &[Table] {
-        if self.tables.is_empty() { Table::value_variants() } else { &self.tables }
-    }
-
-    fn parties(&self, table: Table) -> Vec<Party> {
+    /// The tables that are wanted, each with its columns.
+    fn tables(&self) -> Vec<(Table, Vec<Party>)> {
         let wanted = |party: &Party| self.against.is_empty() || self.against.contains(party);
-        let others = table.columns().iter().copied().filter(wanted);
-        let before = self.before.is_some().then_some(Party::Before);
-        [Party::Rucx].into_iter().chain(others).chain(before).collect()
-    }
-
-    /// Each case to measure, with the parties that any table wants for it.
-    fn plan(&self) -> BTreeMap<Case, BTreeSet<Party>> {
-        let mut plan = BTreeMap::<_, BTreeSet<_>>::new();
-        for &table in self.tables() {
-            for case in table.rows().into_iter().map(|row| row.case) {
-                if self.filters.is_empty() || self.filters.iter().any(|it| case.matches(it)) {
-                    plan.entry(case).or_default().extend(self.parties(table));
-                }
-            }
-        }
-        if let Some(filter) =
-            self.filters.iter().find(|it| !plan.keys().any(|case| case.matches(it)))
-        {
-            let message = format!("no case matches {filter}; names look like shm/tag_bw/64K");
-            Self::command().error(ErrorKind::InvalidValue, message).exit();
-        }
-        plan
+        let with_parties = |&table: &Table| {
+            let others = table.columns().iter().copied().filter(wanted);
+            let before = self.before.is_some().then_some(Party::Before);
+            (table, [Party::Rucx].into_iter().chain(others).chain(before).collect())
+        };
+        let tables = if self.tables.is_empty() { Table::value_variants() } else { &self.tables };
+        tables.iter().map(with_parties).collect()
     }
 
     fn stage(&self) -> Result<Stage> {
         let cpus = if self.cpus.is_empty() { perftest::cores() } else { self.cpus.clone() };
-        Ok(Stage {
-            rucx: self.rucx.clone().unwrap_or(env::current_exe()?.with_file_name("rucx")),
+        let stage = Stage {
+            kit: path::absolute(&self.kit)?,
             before: self.before.clone(),
-            ucx: self.ucx.clone(),
-            settings: self.set.clone(),
+            settings: self.set.join(" "),
             cpus: *cpus.first_chunk().ok_or("the two ends need a CPU each")?,
-        })
+            length: f64::from(self.millis) / 1e3,
+            patience: Duration::from_secs(self.patience.into()),
+        };
+        stage.file("rucx/bin/rucx").map(|_| stage)
     }
-}
 
-/// The machine, the peers' versions and the method.
-fn preamble(args: &Args, stage: &Stage) -> String {
-    let after = |text: &str, label: &str| {
-        let line = text.lines().find(|line| line.contains(label))?;
-        Some(line.split_once([':', '='])?.1.split_whitespace().collect::<Vec<_>>().join(" "))
-    };
-    let version = |program: PathBuf, flag, label| {
-        let output = Command::new(program).arg(flag).output().ok();
-        let version = output.and_then(|it| after(&String::from_utf8_lossy(&it.stdout), label));
-        version.unwrap_or_else(|| "(version unknown)".into())
-    };
-    let read = |path| fs::read_to_string(path).unwrap_or_default();
-    format!(
-        "{}, CPUs {:?}, Linux {}; UCX {}; libfabric {}.\n\
-         {} rounds of {} ms. Each ratio is rucx over the other, in time for a latency and \
-         otherwise in rate:\nthe median over the rounds, with its quartiles.",
-        after(&read("/proc/cpuinfo"), "model name").unwrap_or_else(|| env::consts::ARCH.into()),
-        stage.cpus,
-        read("/proc/sys/kernel/osrelease").trim(),
-        version(stage.ucx.with_file_name("ucx_info"), "-v", "ersion"),
-        version("fi_info".into(), "--version", "libfabric"),
-        args.rounds,
-        args.millis,
-    )
+    /// A look at a few cases must not replace the results of a whole run.
+    fn out(&self) -> Option<PathBuf> {
+        let is_whole = self.filters.is_empty() && self.against.is_empty();
+        self.out.clone().or_else(|| is_whole.then(|| self.kit.with_file_name("results")))
+    }
 }
 
 fn run(args: &Args) -> Result<()> {
-    let (plan, stage, mut out) = (args.plan(), args.stage()?, io::stdout());
-    writeln!(out, "{}", preamble(args, &stage))?;
-    let (mut results, length) = (output::Results::new(), f64::from(args.millis) / 1e3);
-    for (index, (case, parties)) in plan.iter().enumerate() {
-        let parties = Vec::from_iter(parties.iter().copied());
-        let timings = Timings::measure(&stage, case, &parties, args.rounds, length);
-        writeln!(
-            io::stderr(),
-            "{:3}/{} {}",
-            index + 1,
-            plan.len(),
-            output::summary(case, &timings)
-        )?;
-        results.insert(*case, timings);
+    let (tables, stage, out) = (args.tables(), args.stage()?, args.out());
+    let mut schedule =
+        Schedule::new(&tables, &args.filters, stage.length).unwrap_or_else(|filter| {
+            let message = format!("no case matches {filter}; names look like shm/tag_bw/64K");
+            Args::command().error(ErrorKind::InvalidValue, message).exit()
+        });
+    let deadline = Instant::now() + Duration::from_secs(args.seconds.into());
+    let (preamble, mut texts) = (output::preamble(&stage), Vec::new());
+    out.iter().try_for_each(fs::create_dir_all)?;
+    // The files are written after every pass, so that an interrupted run leaves its results.
+    while schedule.play_pass(&stage, args.rounds.into(), deadline) {
+        let text =
+            |(it, parties): &(_, Vec<_>)| Some((*it, output::table(*it, parties, &schedule)?));
+        texts = tables.iter().filter_map(text).collect();
+        let Some(folder) = &out else { continue };
+        for (table, text) in &texts {
+            let name = table.to_possible_value().expect("none is skipped");
+            fs::write(
+                folder.join(name.get_name()).with_extension("md"),
+                format!("{preamble}{text}"),
+            )?;
+            if *table == Table::Sizes {
+                output::plots(folder, &schedule)?;
+            }
+        }
     }
-    let tables =
-        args.tables().iter().filter_map(|&it| output::table(it, &args.parties(it), &results));
-    tables.into_iter().try_for_each(|text| writeln!(out, "{text}"))?;
-    for file in args.plots.as_ref().map_or(Ok(vec![]), |folder| output::plots(folder, &results))? {
-        writeln!(out, "\nPlot: {file}")?;
+    let texts: String = texts.into_iter().map(|(_, text)| text).collect();
+    write!(io::stdout(), "{preamble}{texts}")?;
+    if let Some(folder) = out {
+        eprintln!("\nThe tables and the plots are in {}", folder.display());
     }
-    match results.values().filter(|timings| timings.failure(Party::Rucx).is_some()).count() {
+    match schedule.failures() {
         0 => Ok(()),
-        count => Err(format!("rucx could not run {count} of the cases").into()),
+        count => Err(format!("rucx failed in {count} of the cases").into()),
     }
 }
 
 fn main() -> ExitCode {
-    run(&Args::parse()).map_or_else(
+    let args = Args::parse();
+    let result = match &args.child {
+        Some(Child::Limit(limit)) => limit.time().map(|seconds| println!("figure {seconds}")),
+        None => run(&args),
+    };
+    result.map_or_else(
         |error| {
             eprintln!("rucx-bench: {error}");
             ExitCode::FAILURE

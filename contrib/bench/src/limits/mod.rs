@@ -6,16 +6,20 @@ mod ring;
 
 use std::{hint::black_box, io, thread, time::Instant};
 
+use clap::ValueEnum;
+
 use crate::{
     Result,
     case::{Case, Medium},
-    contestant::pin,
+    stage::pin,
 };
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 pub enum Limit {
-    /// A ring in shared memory with slots of at most this size, which both ends copy at once.
-    Ring(usize),
+    /// A ring in shared memory with slots of at most 8 KiB, which both ends copy at once.
+    Ring,
+    /// The same with 32 KiB.
+    WideRing,
     /// Each end moves half of the message with one kernel copy.
     SplitCopy,
     /// A socket, to which short messages are written one window at a time.
@@ -35,22 +39,45 @@ const FRAME: usize = 16;
 impl Limit {
     /// The ways that may be the fastest for `case`.
     pub fn all(case: &Case) -> Vec<Self> {
-        let fits = ["tag_lat", "tag_bw", "ucp_am_bw"].contains(&case.test) && !case.sleep;
+        let fits = ["tag_lat", "tag_bw", "ucp_am_bw"].contains(&case.test);
         match case.medium {
-            _ if !fits => vec![],
-            Medium::Tcp => vec![Self::Socket],
-            Medium::Shm if case.size <= 8 << 10 => vec![Self::Ring(8 << 10)],
-            Medium::Shm => vec![Self::Ring(8 << 10), Self::Ring(32 << 10), Self::SplitCopy],
+            Medium::Tcp if fits => vec![Self::Socket],
+            Medium::Shm if fits && case.size <= 8 << 10 => vec![Self::Ring],
+            Medium::Shm if fits => vec![Self::Ring, Self::WideRing, Self::SplitCopy],
+            _ => vec![],
         }
     }
 
-    /// Runs `count` iterations, and returns the seconds for one message.
-    pub fn run(self, cpus: [usize; 2], case: &Case, count: u64) -> Result<f64> {
-        let (size, turns) = (case.size, case.is_ping_pong());
-        match self {
-            Self::Ring(chunk) => time(ring::pair(size, chunk, turns), cpus, size, turns, count),
-            Self::SplitCopy => time(kernel::split_pair(), cpus, size, turns, count),
-            Self::Socket => {
+    /// The arguments with which this program measures it.
+    pub fn arguments(self, [client, server]: [usize; 2], case: &Case, count: u64) -> Vec<String> {
+        let way = self.to_possible_value().expect("none is skipped");
+        let (way, size, turns) = (way.get_name(), case.size, case.is_ping_pong());
+        let line = format!("limit {way} {size} {turns} {count} {client} {server}");
+        line.split(' ').map(String::from).collect()
+    }
+}
+
+/// One run of a limit. It has a process of its own, which a time limit can end.
+#[derive(clap::Args)]
+pub struct Run {
+    way: Limit,
+    size: usize,
+    #[arg(action = clap::ArgAction::Set)]
+    turns: bool,
+    count: u64,
+    client: usize,
+    server: usize,
+}
+
+impl Run {
+    /// The seconds for one message.
+    pub fn time(&self) -> Result<f64> {
+        let (&Self { size, turns, count, .. }, cpus) = (self, [self.client, self.server]);
+        match self.way {
+            Limit::Ring => time(ring::pair(size, 8 << 10, turns), cpus, size, turns, count),
+            Limit::WideRing => time(ring::pair(size, 32 << 10, turns), cpus, size, turns, count),
+            Limit::SplitCopy => time(kernel::split_pair(), cpus, size, turns, count),
+            Limit::Socket => {
                 let batch = if turns { 1 } else { ((1 << 20) / size.max(1)).clamp(1, WINDOW) };
                 let (len, count) = ((size + FRAME) * batch, count.div_ceil(batch as u64));
                 Ok(time(kernel::socket_pair()?, cpus, len, turns, count)? / batch as f64)
@@ -86,9 +113,9 @@ fn time<C: Channel>(
         Ok(round(count)? / count as f64 / if turns { 2.0 } else { 1.0 })
     };
     let [client, server] = ends;
-    pin(cpus[1])?;
+    pin(&cpus[1..])?;
     let server = thread::spawn(move || play(server, true));
-    pin(cpus[0])?;
+    pin(&cpus[..1])?;
     let result = play(client, false)?;
     server.join().map_err(|_| "the other thread panicked")?.and(Ok(result))
 }

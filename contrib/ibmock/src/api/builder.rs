@@ -67,6 +67,7 @@ extern "C" fn start(handle: Handle) {
 }
 
 extern "C" fn complete(handle: Handle) -> i32 {
+    super::control::count_doorbell();
     call(|nic| {
         let qp = lookup(&mut nic.qps, "QP", handle)?;
         let requests = qp.batch.take().ok_or_else(|| not_started(qp))??;

@@ -5,6 +5,19 @@ use crate::adapter::Settings;
 use crate::faults::Faults;
 use crate::{process, report};
 use std::ffi::{CStr, c_char};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+static DOORBELLS: AtomicU64 = AtomicU64::new(0);
+
+pub fn count_doorbell() {
+    DOORBELLS.fetch_add(1, Ordering::Relaxed);
+}
+
+/// How often this process has called `ibv_post_send` or `ibv_wr_complete`.
+#[unsafe(no_mangle)]
+pub extern "C" fn ibmock_doorbell_count() -> u64 {
+    DOORBELLS.load(Ordering::Relaxed)
+}
 
 /// Replaces this process's faults. Returns 0, or `EINVAL` after saying what is wrong with `text`.
 #[unsafe(no_mangle)]

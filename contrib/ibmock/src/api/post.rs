@@ -87,6 +87,7 @@ pub unsafe extern "C" fn post_send<'a>(
     first: Option<&'a SendWr<'a>>,
     bad: Option<Out<&'a SendWr<'a>>>,
 ) -> i32 {
+    super::control::count_doorbell();
     post_each(
         first,
         |wr| wr.next,
