@@ -11,6 +11,8 @@ as_written() {
     if [[ $1 =~ UCX_TLS=(rc|ud)|IBMOCK_|srd|direct_|--need ]]; then
         setup+=(LD_LIBRARY_PATH="$prefix/lib/rucx/ibmock")
         [[ $1 =~ srd|direct_|--need ]] || setup+=(IBMOCK_PROFILE=roce)
+        # The default million iterations take minutes on the mock when the machine is loaded.
+        [[ $1 == *' -n '* || $1 != *' -t '* ]] || set -- "${1/perftest /perftest -n 500 }"
     fi
     (cd "$scratch/home" && alone env "${setup[@]}" bash -ec "$1")
 }
