@@ -1,6 +1,7 @@
 //! Services shared by every layer of rucx: errors, settings, logging, byte spans, descriptors,
 //! and the engine lock with the async thread that borrows it.
 
+mod copy;
 pub mod engine;
 mod error;
 mod fd;
@@ -12,6 +13,8 @@ pub mod settings;
 mod span;
 mod time;
 
+#[doc(hidden)]
+pub use copy::Copier;
 pub use error::{Error, Result, Status};
 pub use fd::Fd;
 pub use poll::{Doorbell, Interest, Poller, Ready};

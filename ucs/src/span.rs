@@ -8,6 +8,8 @@ use std::{marker::PhantomData, mem::MaybeUninit, ptr};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::copy::copy;
+
 /// Readable bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Span<'a> {
@@ -194,78 +196,6 @@ impl<'a> From<&'a mut [MaybeUninit<u8>]> for SpanMut<'a> {
     }
 }
 
-/// `memmove`, with short lengths inline: the call costs more than copying a short message.
-///
-/// # Safety
-/// `from` must be readable and `to` writable for `count` bytes.
-#[inline(always)]
-unsafe fn copy(from: *const u8, to: *mut u8, count: usize) {
-    /// Moves `N..=2 * N` bytes as two blocks that may overlap.
-    #[inline(always)]
-    unsafe fn ends<const N: usize>(from: *const u8, to: *mut u8, count: usize) {
-        type Block<const N: usize> = MaybeUninit<[u8; N]>;
-        // SAFETY: both blocks lie within the first `count` bytes, and need no alignment.
-        unsafe {
-            let head = from.cast::<Block<N>>().read();
-            let tail = from.add(count - N).cast::<Block<N>>().read();
-            to.cast::<Block<N>>().write(head);
-            to.add(count - N).cast::<Block<N>>().write(tail);
-        }
-    }
-    // SAFETY: the caller vouches for `count` bytes, and each arm gets the lengths that it handles.
-    unsafe {
-        if count.wrapping_sub(8) <= 8 {
-            ends::<8>(from, to, count);
-        } else if count.wrapping_sub(16) <= 16 {
-            ends::<16>(from, to, count);
-        } else if count.wrapping_sub(4) <= 4 {
-            ends::<4>(from, to, count);
-        } else if count.wrapping_sub(32) <= 32 {
-            ends::<32>(from, to, count);
-        } else if count >= 2048 {
-            copy_long(from, to, count);
-        } else if count != 0 {
-            ptr::copy(from, to, count);
-        }
-    }
-}
-
-/// `memmove`. For these lengths the C library may use `rep movsb`, which on AMD processors runs up
-/// to four times slower between addresses that are not aligned alike, as behind a header.
-///
-/// # Safety
-/// As for [`copy`], with `count` at least 64.
-#[inline(never)]
-unsafe fn copy_long(from: *const u8, to: *mut u8, count: usize) {
-    #[cfg(target_arch = "x86_64")]
-    if (from.addr() ^ to.addr()) & 63 != 0
-        && count <= (1 << 20).min(from.addr().abs_diff(to.addr()))
-        && is_x86_feature_detected!("sse4a") // Only AMD has it.
-        && is_x86_feature_detected!("avx2")
-    {
-        use std::arch::x86_64::__m256i;
-
-        #[target_feature(enable = "avx2")]
-        unsafe fn by_lines(from: *const u8, to: *mut u8, count: usize) {
-            type Half = MaybeUninit<__m256i>;
-            // SAFETY: every line that is moved lies within the first `count` bytes.
-            let line = |at: usize| unsafe {
-                let (from, to) = (from.add(at).cast::<Half>(), to.add(at).cast::<Half>());
-                let (low, high) = (from.read_unaligned(), from.add(1).read_unaligned());
-                to.write_unaligned(low);
-                to.add(1).write_unaligned(high);
-            };
-            line(0);
-            (64 - to.addr() % 64..count - 64).step_by(64).for_each(line);
-            line(count - 64);
-        }
-        // SAFETY: the processor has AVX2, and the two ranges do not overlap.
-        return unsafe { by_lines(from, to, count) };
-    }
-    // SAFETY: the caller vouches for `count` bytes.
-    unsafe { ptr::copy(from, to, count) }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -281,17 +211,6 @@ mod tests {
                 assert_eq!(to[..count], from[..count]);
                 assert!(to[count..].iter().all(|&byte| byte == 0));
             }
-        }
-    }
-
-    #[test]
-    fn long_copies_are_exact_at_every_alignment() {
-        let from: Vec<u8> = (0..2300).map(|index| (index % 251 + 1) as u8).collect();
-        for (start, len) in (0..65).flat_map(|start| (2047..2115).map(move |len| (start, len))) {
-            let mut to = vec![0_u8; 2300];
-            SpanMut::from(&mut to[start..start + len]).copy_from(from[..].into());
-            assert_eq!(to[start..start + len], from[..len]);
-            assert!(to[..start].iter().chain(&to[start + len..]).all(|&byte| byte == 0));
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, mem::MaybeUninit, sync::Arc};
 
-use ucs::{Fd, Interest, Result, SpanMut};
+use ucs::{Copier, Fd, Interest, Result, SpanMut};
 
 use super::{
     home::{CHUNK, Chunks, Home, POOL},
@@ -64,6 +64,7 @@ pub(super) struct Link {
     /// Oldest first. Messages are packed one after another into the last, up to `filled`.
     loans: VecDeque<Loan>,
     filled: usize,
+    copier: Copier,
     /// The peer's tail when a send was last refused.
     pub stuck_at: Option<u32>,
     /// While this is above 0, the `FENCE` notice is up.
@@ -86,6 +87,7 @@ impl Link {
             wire,
             loans: VecDeque::new(),
             filled: 0,
+            copier: Copier::default(),
             stuck_at: None,
             fenced: FENCED_REPORTS,
             idle: None,
@@ -127,7 +129,7 @@ impl Link {
     pub fn send_pooled(&mut self, home: &Home, id: u8, len: usize, pack: impl FnOnce(SpanMut<'_>)) {
         let loan = self.loans.back_mut().expect("a chunk was lent");
         let at = loan.chunk as usize + self.filled;
-        pack(home.pool.write(at, len));
+        self.copier.run(len, || pack(home.pool.write(at, len)));
         loan.until = self.rings.push_pooled(id, at, len);
         self.filled += len.next_multiple_of(LINE);
         self.tell(RECORD);
