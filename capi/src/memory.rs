@@ -13,18 +13,22 @@ use crate::{
 /// Imports another process's mapping. The field lies past the end of our `ucp_mem_map_params_t`.
 const FIELD_EXPORTED_BUFFER: u64 = 1 << 5;
 
-/// Refuses the memory of a GPU. The number that means "unknown" differs between UCX releases, so
-/// only those that mean a GPU in every release that has them are refused.
+/// The number that means "unknown" differs between UCX releases, so only those count that mean a
+/// GPU in every release that has them.
 #[inline(always)]
-pub fn check_type(memory_type: ucs_memory_type_t) -> Result<()> {
+pub fn is_gpu(memory_type: ucs_memory_type_t) -> bool {
     const LEVEL_ZERO_DEVICE: u32 = 7;
     const LEVEL_ZERO_MANAGED: u32 = 8;
-    match memory_type {
-        UCS_MEMORY_TYPE_CUDA..=UCS_MEMORY_TYPE_ROCM_MANAGED
-        | LEVEL_ZERO_DEVICE
-        | LEVEL_ZERO_MANAGED => Err(unsupported("GPU memory")),
-        _ => Ok(()),
-    }
+    matches!(
+        memory_type,
+        UCS_MEMORY_TYPE_CUDA
+            ..=UCS_MEMORY_TYPE_ROCM_MANAGED | LEVEL_ZERO_DEVICE | LEVEL_ZERO_MANAGED
+    )
+}
+
+#[inline(always)]
+pub fn check_type(memory_type: ucs_memory_type_t) -> Result<()> {
+    if is_gpu(memory_type) { Err(unsupported("GPU memory")) } else { Ok(()) }
 }
 
 fn access(prot: ucp_mem_map_prot) -> Access {

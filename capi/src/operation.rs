@@ -62,10 +62,18 @@ impl Options {
         option!(self.reply_buffer, UCP_OP_ATTR_FIELD_REPLY_BUFFER)
     }
 
-    /// The length of `count` elements, if they lie in one piece of host memory.
+    /// The length of `count` elements, if they lie in one piece of host memory and none of the
+    /// flags in `without` is set.
     #[inline(always)]
-    pub fn contiguous(self, count: usize) -> Option<usize> {
-        datatype::contiguous(self.datatype(), count).filter(|_| self.check_memory().is_ok())
+    pub fn contiguous(self, count: usize, without: u32) -> Option<usize> {
+        if !self.has(without | UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_MEMORY_TYPE) {
+            return Some(count);
+        }
+        let memory = option!(self.memory_type, UCP_OP_ATTR_FIELD_MEMORY_TYPE);
+        if self.has(without) || memory.is_some_and(crate::memory::is_gpu) {
+            return None;
+        }
+        datatype::contiguous(self.datatype(), count)
     }
 
     #[inline(always)]
@@ -80,12 +88,9 @@ impl Options {
     /// The buffer keeps the contract.
     #[inline(always)]
     pub unsafe fn quick(self, buffer: *const c_void, count: usize) -> Option<Span<'static>> {
-        if self.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) || self.check_memory().is_err() {
-            return None;
-        }
+        let len = self.contiguous(count, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)?;
         // SAFETY: passed on from the caller.
-        datatype::contiguous(self.datatype(), count)
-            .map(|len| unsafe { Span::from_raw(buffer.cast(), len) })
+        Some(unsafe { Span::from_raw(buffer.cast(), len) })
     }
 
     /// Posts an operation that reads a buffer.
@@ -144,12 +149,37 @@ impl Options {
 
     #[inline(always)]
     pub fn start(self, worker: ucp_worker_h, kind: Kind, unpack: Option<Box<Unpack>>) -> Request {
+        // SAFETY: the storage keeps the contract.
+        unsafe { Request::start(worker, self.storage(), self.describe(kind, unpack)) }
+    }
+
+    /// Starts a request if `post`, which runs none of the program's code, takes its ticket.
+    #[inline(always)]
+    pub fn start_if(
+        self,
+        worker: ucp_worker_h,
+        kind: Kind,
+        post: impl FnOnce(Ticket) -> bool,
+    ) -> Option<Request> {
+        let storage = self.storage();
+        // SAFETY: the storage keeps the contract, and `post` leaves the pool alone.
+        unsafe {
+            let place = Request::next_place(worker, storage)?;
+            post(place.ticket()).then(|| place.occupy(worker, storage, self.describe(kind, None)))
+        }
+    }
+
+    #[inline(always)]
+    fn storage(self) -> Option<*mut c_void> {
+        option!(self.request, UCP_OP_ATTR_FIELD_REQUEST)
+    }
+
+    #[inline(always)]
+    fn describe(self, kind: Kind, unpack: Option<Box<Unpack>>) -> Start {
         let callback = option!(self.cb, UCP_OP_ATTR_FIELD_CALLBACK)
             .unwrap_or(ucp_request_callback_t { send: None });
         let user_data = option!(self.user_data, UCP_OP_ATTR_FIELD_USER_DATA).unwrap_or_default();
-        let storage = option!(self.request, UCP_OP_ATTR_FIELD_REQUEST);
-        // SAFETY: the storage keeps the contract.
-        unsafe { Request::start(worker, storage, Start { kind, callback, user_data, unpack }) }
+        Start { kind, callback, user_data, unpack }
     }
 
     /// Posts an operation under a new request, with the worker's lock held.

@@ -7,7 +7,7 @@ use std::{
     os::fd::{AsFd, AsRawFd},
 };
 
-use ucp::raw::{Done, Event, Events, Ticket};
+use ucp::raw::{Event, Events, Ticket};
 
 use crate::{
     abi::*, am_receive, endpoint, listener, operation::Options, request::Request, worker::Worker,
@@ -74,29 +74,25 @@ impl Worker {
 
     #[inline(always)]
     fn progress(&self) -> usize {
-        let _lock = self.lock();
         if self.queue.lending.get() {
             self.queue.set_aside();
         }
         // SAFETY: the worker is ours, and the engine runs none of the program's code.
-        let count = self.raw.progress(unsafe { &mut *self.queue.events.get() });
-        // SAFETY: as above; no borrow lasts across a callback.
-        while let Some((ticket, value, len)) = unsafe { (*self.queue.events.get()).pop_plain() } {
+        let (count, lone) = self.raw.poll(unsafe { &mut *self.queue.events.get() });
+        if let Some((ticket, value, len)) = lone {
             // SAFETY: every ticket is a request that has not ended.
-            let request = unsafe { Request::from_ticket(ticket) };
-            request.complete(request.absorb(Done {
-                ticket,
-                error: None,
-                value,
-                len,
-                staged: None,
-            }));
+            unsafe { Request::from_ticket(ticket) }.succeed(value, len);
         }
         if self.queue.is_empty() { count } else { count + self.report() }
     }
 
     #[inline(never)]
     fn report(&self) -> usize {
+        // SAFETY: the worker is ours, and no borrow lasts across a callback.
+        while let Some((ticket, value, len)) = unsafe { (*self.queue.events.get()).pop_plain() } {
+            // SAFETY: every ticket is a request that has not ended.
+            unsafe { Request::from_ticket(ticket) }.succeed(value, len);
+        }
         let mut count = 0;
         // SAFETY: the worker is ours. Only a message refers into the batch, and `lend` guards it.
         while let Some(event) = unsafe { (*self.queue.events.get()).pop() } {
@@ -133,7 +129,10 @@ impl Worker {
 /// Moves data and runs callbacks. It returns 0 if nothing happened.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_progress(worker: ucp_worker_h) -> c_uint {
-    worker.progress() as c_uint
+    worker.locked(
+        #[inline(always)]
+        move || worker.progress() as c_uint,
+    )
 }
 
 /// Gives the descriptor that becomes readable after `ucp_worker_arm` when there is work.

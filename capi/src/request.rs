@@ -12,6 +12,7 @@
 use std::{
     alloc::{self, Layout},
     cell::{Cell, RefCell},
+    mem::MaybeUninit,
     ptr::{self, NonNull},
     sync::atomic::{
         AtomicI8,
@@ -57,6 +58,8 @@ struct Header {
     kind: Kind,
     info: Cell<ucp_tag_recv_info_t>,
     unpack: Cell<Option<Box<Unpack>>>,
+    /// The next one in the pool, while it is there.
+    next: Cell<MaybeUninit<Option<Request>>>,
 }
 
 /// A request that is not in the pool. It is used under its worker's lock, but for its status.
@@ -78,10 +81,37 @@ impl Request {
     /// [`HEADER`] bytes before `storage` are aligned for a pointer, and ours until completion.
     #[inline(always)]
     pub unsafe fn start(worker: ucp_worker_h, storage: Option<*mut c_void>, start: Start) -> Self {
-        // SAFETY: passed on from the caller; the pool's objects have the same room.
+        // SAFETY: passed on from the caller.
+        let place = unsafe { Self::next_place(worker, storage) };
+        // SAFETY: it has just been found.
+        unsafe { place.unwrap_or_else(|| worker.pool.grow()).occupy(worker, storage, start) }
+    }
+
+    /// Where [`start`](Self::start) would put a request, unless the pool has to grow for it.
+    ///
+    /// # Safety
+    /// As for `start`. Only the result's ticket may be used, until it is occupied.
+    #[inline(always)]
+    pub unsafe fn next_place(worker: ucp_worker_h, storage: Option<*mut c_void>) -> Option<Self> {
+        // SAFETY: passed on from the caller.
+        storage.map_or(worker.pool.free.get(), |end| Some(unsafe { Self::from_c(end) }))
+    }
+
+    /// # Safety
+    /// This is the [`next_place`](Self::next_place) for the same `worker` and `storage`.
+    #[inline(always)]
+    pub unsafe fn occupy(
+        self,
+        worker: ucp_worker_h,
+        storage: Option<*mut c_void>,
+        start: Start,
+    ) -> Self {
+        // SAFETY: there is room for a header, and a request in the pool has its `next`.
         unsafe {
-            let request = storage.map_or_else(|| worker.pool.take(), |end| Self::from_c(end));
-            request.0.write(Header {
+            if storage.is_none() {
+                worker.pool.free.set((*self.0.as_ptr()).next.get().assume_init());
+            }
+            self.0.write(Header {
                 status: AtomicI8::new(UCS_INPROGRESS),
                 pooled: Cell::new(storage.is_none()),
                 released: Cell::new(false),
@@ -92,9 +122,10 @@ impl Request {
                 kind: start.kind,
                 info: Cell::new(ucp_tag_recv_info_t { sender_tag: 0, length: 0 }),
                 unpack: Cell::new(start.unpack),
+                next: Cell::new(MaybeUninit::uninit()),
             });
-            request
         }
+        self
     }
 
     /// # Safety
@@ -171,9 +202,34 @@ impl Request {
         }
     }
 
+    /// Completes an operation that has brought back nothing but these two.
+    #[inline(always)]
+    pub fn succeed(self, value: u64, len: usize) {
+        let header = self.header();
+        header.info.set(ucp_tag_recv_info_t { sender_tag: value, length: len });
+        if header.has_more { self.succeed_with_more() } else { self.complete(UCS_OK) }
+    }
+
+    #[inline(never)]
+    fn succeed_with_more(self) {
+        let ucp_tag_recv_info_t { sender_tag: value, length: len } = self.info();
+        let done = Done { ticket: self.ticket(), error: None, value, len, staged: None };
+        self.complete(self.absorb_more(done));
+    }
+
     /// Marks it complete and then calls back.
     #[inline(always)]
     pub fn complete(self, status: ucs_status_t) {
+        let header = self.header();
+        // SAFETY: every kind of callback is an optional function.
+        if unsafe { header.callback.get().send }.is_some() || header.released.get() {
+            return self.complete_and_call(status);
+        }
+        header.status.store(status, Release);
+    }
+
+    #[inline(never)]
+    fn complete_and_call(self, status: ucs_status_t) {
         let &Header { worker, user_data, kind, .. } = self.header();
         let (callback, released) = (self.header().callback.get(), self.header().released.get());
         let (request, info, length) =
@@ -205,8 +261,24 @@ impl Request {
 
     #[inline(always)]
     fn release(self, keep_callback: bool) {
+        self.header().worker.locked(
+            #[inline(always)]
+            move || {
+                let header = self.header();
+                if self.status() == UCS_INPROGRESS || !header.pooled.get() || header.released.get()
+                {
+                    return self.release_otherwise(keep_callback);
+                }
+                header.released.set(true);
+                header.worker.pool.give(self);
+            },
+        )
+    }
+
+    /// Releases a request that is pending, not the pool's, or released already.
+    #[inline(never)]
+    fn release_otherwise(self, keep_callback: bool) {
         let (header, worker) = (self.header(), self.header().worker);
-        let _lock = worker.lock();
         let pooled = header.pooled.get() || worker.pool.reclaim(self);
         // MPICH 5.0 releases some sends twice, and the pool must not hand one request out twice.
         let pooled = pooled && !header.released.get();
@@ -244,7 +316,8 @@ impl Shape {
 /// A worker's requests. The program's bytes in them survive reuse.
 pub struct Pool {
     shape: Shape,
-    free: RefCell<Vec<Request>>,
+    /// The first of a list.
+    free: Cell<Option<Request>>,
     all: RefCell<Vec<Request>>,
     /// From `ucp_request_alloc`. They come back as the program's own storage.
     lent: RefCell<Vec<Request>>,
@@ -252,20 +325,15 @@ pub struct Pool {
 
 impl Pool {
     pub fn new(shape: Shape) -> Self {
-        Self { shape, free: RefCell::default(), all: RefCell::default(), lent: RefCell::default() }
-    }
-
-    #[inline(always)]
-    fn take(&self) -> Request {
-        let reused = self.free.borrow_mut().pop();
-        reused.unwrap_or_else(|| self.grow())
+        Self { shape, free: Cell::new(None), all: RefCell::default(), lent: RefCell::default() }
     }
 
     #[inline(always)]
     fn give(&self, request: Request) {
-        self.free.borrow_mut().push(request);
+        request.header().next.set(MaybeUninit::new(self.free.replace(Some(request))));
     }
 
+    /// Puts a new request first in the list.
     #[cold]
     fn grow(&self) -> Request {
         let layout = self.shape.layout;
@@ -277,6 +345,9 @@ impl Pool {
             // SAFETY: the program gave the function for this.
             unsafe { init(request.to_c()) };
         }
+        let next = MaybeUninit::new(self.free.replace(Some(request)));
+        // SAFETY: the memory has room for a header.
+        unsafe { (&raw mut (*request.0.as_ptr()).next).write(Cell::new(next)) };
         request
     }
 

@@ -8,37 +8,42 @@ use ucp::raw::{SpanMut, Want};
 use crate::{abi::*, operation::Options, request::Kind, status};
 
 /// # Safety
-/// The arguments keep the contract, here and in the next two functions.
+/// The arguments keep the contract, here and in the next three functions.
 #[inline(always)]
 unsafe fn send(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
     tag: ucp_tag_t,
-    options: Options,
+    param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    let _lock = ep.worker.lock();
-    // SAFETY: passed on from the caller.
-    unsafe {
-        match options.quick(buffer, count) {
-            Some(data) if ep.worker.raw.tag_send_quick(ep.id, tag, data) => ptr::null_mut(),
-            _ => post_send(ep, buffer, count, tag, options, false),
-        }
-    }
+    let worker = ep.worker;
+    worker.locked(
+        // SAFETY: passed on from the caller.
+        #[inline(always)]
+        move || unsafe {
+            match Options::new(param).quick(buffer, count) {
+                Some(data) if worker.raw.tag_send_quick(ep.id, tag, data) => ptr::null_mut(),
+                _ => post_send(ep, buffer, count, tag, param, false),
+            }
+        },
+    )
 }
 
+/// Its arguments fit the registers that the entry point got them in, so it can be jumped to.
 #[inline(never)]
 unsafe fn post_send(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
     tag: ucp_tag_t,
-    options: Options,
+    param: *const ucp_request_param_t,
     sync: bool,
 ) -> ucs_status_ptr_t {
     let raw = &ep.worker.raw;
     // SAFETY: passed on from the caller.
     unsafe {
+        let options = Options::new(param);
         if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && !sync {
             match options.quick(buffer, count).map(|data| raw.try_tag_send(ep.id, tag, data)) {
                 Some(Ok(true)) => return ptr::null_mut(),
@@ -60,34 +65,35 @@ unsafe fn receive(
     buffer: *mut c_void,
     count: usize,
     want: Want,
-    options: Options,
+    param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    let _lock = worker.lock();
-    if !options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
-        && let Some(len) = options.contiguous(count)
-    {
-        // SAFETY: the caller keeps the buffer until the request has ended.
-        let room = unsafe { SpanMut::from_raw(buffer.cast(), len) };
-        let request = options.start(worker, Kind::Tag(Some(want)), None);
-        if worker.raw.tag_recv_quick(want, room, request.ticket()) {
-            return request.to_c();
-        }
-        request.retract(UCS_OK);
-    }
-    // SAFETY: passed on from the caller.
-    unsafe { post_receive(worker, buffer, count, want, options) }
+    worker.locked(
+        // SAFETY: passed on from the caller, who keeps the buffer until the request has ended.
+        #[inline(always)]
+        move || unsafe {
+            let options = Options::new(param);
+            if let Some(len) = options.contiguous(count, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
+                && let Some(request) = options.start_if(worker, Kind::Tag(Some(want)), |ticket| {
+                    worker.raw.tag_recv_quick(want, SpanMut::from_raw(buffer.cast(), len), ticket)
+                })
+            {
+                return request.to_c();
+            }
+            post_receive(worker, buffer, count, want, param)
+        },
+    )
 }
 
-/// # Safety
-/// As for [`receive`], whose lock is held.
 #[inline(never)]
 unsafe fn post_receive(
     worker: ucp_worker_h,
     buffer: *mut c_void,
     count: usize,
     want: Want,
-    options: Options,
+    param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
+    // SAFETY: passed on from the caller.
+    let options = unsafe { Options::new(param) };
     if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && worker.raw.tag_probe(want, false).is_none() {
         options.start(worker, Kind::Tag(Some(want)), None).retract(UCS_ERR_NO_RESOURCE);
         return status::pointer(UCS_ERR_NO_RESOURCE);
@@ -121,7 +127,7 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     // SAFETY: by the contract.
-    unsafe { send(ep, buffer, count, tag, Options::new(param)) }
+    unsafe { send(ep, buffer, count, tag, param) }
 }
 
 /// The older form of `ucp_tag_send_nbx`.
@@ -136,7 +142,7 @@ pub unsafe extern "C" fn ucp_tag_send_nb(
 ) -> ucs_status_ptr_t {
     let param = ucp_request_param_t::older_send(datatype, cb, 0);
     // SAFETY: by the contract.
-    unsafe { send(ep, buffer, count, tag, Options::new(&param)) }
+    unsafe { send(ep, buffer, count, tag, &param) }
 }
 
 /// The older form of `ucp_tag_send_nbx` with the caller's own request.
@@ -165,7 +171,7 @@ pub unsafe extern "C" fn ucp_tag_send_sync_nbx(
 ) -> ucs_status_ptr_t {
     let _lock = ep.worker.lock();
     // SAFETY: by the contract.
-    unsafe { post_send(ep, buffer, count, tag, Options::new(param), true) }
+    unsafe { post_send(ep, buffer, count, tag, param, true) }
 }
 
 /// The older form of `ucp_tag_send_sync_nbx`.
@@ -202,7 +208,7 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     // SAFETY: by the contract.
-    unsafe { receive(worker, buffer, count, Want { tag, mask: tag_mask }, Options::new(param)) }
+    unsafe { receive(worker, buffer, count, Want { tag, mask: tag_mask }, param) }
 }
 
 /// The older form of `ucp_tag_recv_nbx`. It always gives a request, and may call back at once.
@@ -218,7 +224,7 @@ pub unsafe extern "C" fn ucp_tag_recv_nb(
 ) -> ucs_status_ptr_t {
     let param = older_receive(datatype, cb);
     // SAFETY: by the contract.
-    unsafe { receive(worker, buffer, count, Want { tag, mask: tag_mask }, Options::new(&param)) }
+    unsafe { receive(worker, buffer, count, Want { tag, mask: tag_mask }, &param) }
 }
 
 /// The older form of `ucp_tag_recv_nbx` with the caller's own request, which tells the outcome.

@@ -56,6 +56,24 @@ impl Worker {
         self.lock.as_ref().map(ReentrantMutex::lock)
     }
 
+    /// Runs `call` under the lock. For the hottest calls: without a lock, nothing is left to do
+    /// after it, so no register need be saved.
+    #[inline(always)]
+    pub fn locked<R>(&self, call: impl FnOnce() -> R) -> R {
+        #[cold]
+        #[inline(never)]
+        fn under<R>(lock: &ReentrantMutex<()>, call: impl FnOnce() -> R) -> R {
+            let _guard = lock.lock();
+            call()
+        }
+        match &self.lock {
+            None => call(),
+            // A closure of its own keeps the other arm's captures out of memory.
+            #[allow(clippy::redundant_closure)]
+            Some(lock) => under(lock, move || call()),
+        }
+    }
+
     /// The status of a failed operation. Its cause is logged, but not once for every operation.
     #[cold]
     pub fn failure(&self, error: &Error) -> ucs_status_t {

@@ -57,6 +57,7 @@ pub(crate) struct Domain {
     pub resource: Resource,
     pub md: Arc<dyn Md>,
     pub attr: MdAttr,
+    pub medium: uct::Medium,
     pub usage: Usage,
     pub cache: Cache,
 }
@@ -101,9 +102,9 @@ impl Context {
                 Resource { transport: found.component.name().into(), device: found.device };
             match opened {
                 Ok((usage, md)) => {
-                    let attr = md.attr();
+                    let (attr, medium) = (md.attr(), found.component.medium());
                     let cache = Cache::new(settings.rcache_max_size.0);
-                    domains.push(Domain { resource, md, attr, usage, cache });
+                    domains.push(Domain { resource, md, attr, medium, usage, cache });
                 }
                 Err(error) => {
                     unused.push(Rejection::new(&resource.transport, &resource.device, error))

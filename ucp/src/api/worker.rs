@@ -131,12 +131,17 @@ impl<M: Mode> Worker<M> {
         if M::SHARED {
             self.seen = state.epoch;
         }
-        let count =
-            if let Some(raw) = &state.raw { raw.progress(&mut dispatcher.events) } else { 0 };
+        let Some(raw) = &state.raw else { return 0 };
+        let (count, lone) = raw.poll(&mut dispatcher.events);
         if count == 0 && dispatcher.events.is_empty() {
             return 0;
         }
         let slots = &mut state.slots;
+        if let Some((ticket, value, len)) = lone
+            && !slots.end_plainly(ticket, value, len)
+        {
+            dispatcher.events.push_plain(ticket, value, len);
+        }
         dispatcher.events.pop_successes(|ticket, value, len| slots.end_plainly(ticket, value, len));
         drop(state);
         let _turn = M::SHARED.then(|| Turn::take(handle));

@@ -277,7 +277,7 @@ impl State {
         for conn in self.conns.keys(|_| true) {
             self.end_conn(conn, &error);
         }
-        self.ports.0.iter_mut().for_each(|port| port.iface = None);
+        self.ports.close();
         self.links.chores.clear();
         self.links.lost.clear();
         for op in self.ops.keys(|_| true) {

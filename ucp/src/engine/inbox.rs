@@ -27,16 +27,11 @@ impl Tally {
 
 impl Sink for State {
     fn am(&mut self, ep: EpId, id: u8, data: Span<'_>) -> Flow {
-        if id == wire::TAG
-            && let Some((tag, payload)) = data.read()
-            && self.tally.link == (Link { iface: self.pace.delivering, ep })
-            && let Some(flow) = self.match_in_place(tag, payload)
-        {
-            self.tally.messages += 1;
-            self.tally.bytes += payload.len() as u64;
-            return flow;
+        // For these the compiler can see that no call is left but the last, and saves no register.
+        if data.len() <= 8 + 64 {
+            return self.deliver(ep, id, data);
         }
-        self.any_frame(ep, id, data)
+        self.deliver_long(ep, id, data)
     }
 
     fn event(&mut self, event: Event) {
@@ -53,6 +48,25 @@ impl Sink for State {
 }
 
 impl State {
+    #[inline(always)]
+    fn deliver(&mut self, ep: EpId, id: u8, data: Span<'_>) -> Flow {
+        if id == wire::TAG
+            && let Some((tag, payload)) = data.read()
+            && self.tally.link == (Link { iface: self.pace.delivering, ep })
+            && let Some(flow) = self.match_in_place(tag, payload)
+        {
+            self.tally.messages += 1;
+            self.tally.bytes += payload.len() as u64;
+            return flow;
+        }
+        self.any_frame(ep, id, data)
+    }
+
+    #[inline(never)]
+    fn deliver_long(&mut self, ep: EpId, id: u8, data: Span<'_>) -> Flow {
+        self.deliver(ep, id, data)
+    }
+
     /// Adds the tally to its connection's counters, and forgets its link.
     pub(super) fn settle_tally(&mut self) {
         let tally = std::mem::replace(&mut self.tally, Tally::NONE);

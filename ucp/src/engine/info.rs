@@ -26,11 +26,8 @@ impl State {
             connections: self.by_peer.keys().filter(|peer| !peer.mirror).count(),
             unexpected_messages: self.unexpected.len() - self.budget.gone,
             unexpected_bytes: self.budget.used,
-            retransmits: self
-                .ports
-                .0
-                .iter()
-                .flat_map(|port| &port.iface)
+            retransmits: (0..self.ports.0.len() as u8)
+                .filter_map(|port| self.ports.get(port))
                 .map(|it| it.retransmits())
                 .sum(),
         }
@@ -127,6 +124,13 @@ impl State {
     pub(super) fn announce(&self, key: Key, plan: &wireup::Plan) {
         let conn = &self.conns[key];
         let Some((wireup::PeerKey { mirror: false, .. }, peer)) = &conn.peer else { return };
+        // A device that failed to open is worth a warning only once a peer has to do with less.
+        let medium = self.ports.attr(conn.main.iface).medium;
+        for (port, domain) in self.ports.0.iter().zip(&self.context.0.domains) {
+            if let Some(failure) = port.missed.as_ref().filter(|_| domain.medium <= medium) {
+                ucs::log::once(ucs::log::Level::Warn, format_args!("doing without {failure}"));
+            }
+        }
         let mut text = format!("connected to {peer} over");
         for (place, lane) in plan.lanes.iter().enumerate().filter(|it| !is_idle(conn, plan, it.0)) {
             let resource = &self.context.0.domains[usize::from(lane.local)].resource;

@@ -97,7 +97,7 @@ impl State {
     pub(super) fn select(&self, peer: &Address, failures: &[Failure]) -> Selection {
         let name = peer.to_string();
         let reach = |local: u8, remote: &IfaceEntry| {
-            let iface = self.ports.0[usize::from(local)].iface.as_ref().ok_or_else(shut_down)?;
+            let iface = self.ports.get(local).ok_or_else(shut_down)?;
             iface.reach(Peer { identity: &peer.identity, address: &remote.address, name: &name })
         };
         let (address, settings, unused) = (&*self.own, self.context.settings(), &self.unused[..]);

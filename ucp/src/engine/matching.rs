@@ -54,6 +54,12 @@ impl<T> PostedQueue<T> {
         self.recent.push(|| (want, receive()));
     }
 
+    /// Like [`push`](Self::push), unless that would allocate.
+    #[inline(always)]
+    pub fn push_within(&mut self, want: Want, receive: impl FnOnce() -> T) -> bool {
+        self.recent.push_within(|| (want, receive()))
+    }
+
     /// Removes the oldest receive if it takes `tag` and `read` makes something of it. It is not
     /// dropped, nor moved, which would cost more than all the rest.
     #[inline(always)]

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use ucs::{Error, Interest, Result, Span, SpanMut, Status, engine::Watched};
-use uct::{Identity, Iface, IfaceAttr, Refused, Usage};
+use uct::{Armed, Identity, Iface, IfaceAttr, Refused, Usage};
 use wireup::{IfaceEntry, Link, Rejection};
 use zerocopy::{Immutable, IntoBytes};
 
@@ -27,16 +27,27 @@ pub enum Bound {
 }
 
 pub struct Port {
-    /// `None` if it did not open, and while it delivers.
-    pub iface: Option<Box<dyn Iface>>,
     pub attr: IfaceAttr,
     /// By endpoint.
     pub bound: Vec<Bound>,
     /// Lanes that carry data on it.
     pub lanes: usize,
+    /// Why it did not open, unless its device just lacks what the transport needs.
+    pub missed: Option<Rejection>,
 }
 
-pub struct Ports(pub Vec<Port>);
+/// What a message needs of a port.
+#[derive(Default)]
+pub struct Slot {
+    /// `None` if it did not open, and while it delivers.
+    pub iface: Option<Box<dyn Iface>>,
+    am_short: usize,
+}
+
+/// A power of two, so that finding a slot takes no load and no check.
+const SLOTS: usize = wireup::MAX_IFACES.next_power_of_two();
+
+pub struct Ports(pub Vec<Port>, [Slot; SLOTS]);
 
 impl Ports {
     pub fn open(
@@ -46,6 +57,7 @@ impl Ports {
         unused: &mut Vec<Rejection>,
     ) -> Result<(Self, Vec<IfaceEntry>)> {
         let (mut ports, mut entries, mut failures) = (Vec::new(), Vec::new(), Vec::new());
+        let mut slots = std::array::from_fn(|_| Slot::default());
         for (index, domain) in context.0.domains.iter().enumerate() {
             let opened = domain.md.open_iface(identity).and_then(|iface| {
                 for (set, fd) in
@@ -58,6 +70,7 @@ impl Ports {
             let (transport, device) =
                 (domain.resource.transport.clone(), domain.resource.device.clone());
             let attr = opened.as_ref().map(|iface| *iface.attr()).unwrap_or_default();
+            let mut missed = None;
             match &opened {
                 Ok(iface) => entries.push(IfaceEntry {
                     index: index as u8,
@@ -70,10 +83,13 @@ impl Ports {
                     address: iface.address(),
                 }),
                 Err(error) => {
-                    failures.push((Rejection::new(&transport, &device, error), error.status()))
+                    let failure = Rejection::new(&transport, &device, error);
+                    missed = (error.status() != Status::Unsupported).then(|| failure.clone());
+                    failures.push((failure, error.status()))
                 }
             }
-            ports.push(Port { iface: opened.ok(), attr, bound: Vec::new(), lanes: 0 });
+            slots[index] = Slot { iface: opened.ok(), am_short: attr.limits.am_short };
+            ports.push(Port { attr, bound: Vec::new(), lanes: 0, missed });
         }
         unused.extend(failures.iter().map(|(failure, _)| failure.clone()));
         if !entries.iter().any(|entry| entry.usage.contains(Usage::DATA)) {
@@ -83,21 +99,35 @@ impl Ports {
                 format!("no interface opens{}", Rejection::list(&*unused)),
             ));
         }
-        for (failure, status) in failures {
-            // A device that lacks what a transport needs is no fault of the host.
-            if status != Status::Unsupported {
-                ucs::log!(Warn, "doing without {failure}");
-            }
-        }
-        Ok((Self(ports), entries))
+        Ok((Self(ports, slots), entries))
+    }
+
+    #[inline(always)]
+    pub fn slot(&mut self, index: u8) -> &mut Slot {
+        &mut self.1[usize::from(index) % SLOTS]
+    }
+
+    pub fn get(&self, index: u8) -> Option<&dyn Iface> {
+        self.1[usize::from(index) % SLOTS].iface.as_deref()
     }
 
     #[inline(always)]
     pub fn iface(&mut self, index: u8) -> Result<&mut dyn Iface, Refused> {
-        match self.0.get_mut(usize::from(index)) {
-            Some(Port { iface: Some(iface), .. }) => Ok(&mut **iface),
-            _ => Err(Refused::Failed),
+        match &mut self.slot(index).iface {
+            Some(iface) => Ok(&mut **iface),
+            None => Err(Refused::Failed),
         }
+    }
+
+    /// Asks the interfaces of the ports that `pick` accepts for events.
+    pub fn arm(&mut self, exact: bool, pick: impl Fn(&Port) -> bool) -> Armed {
+        let picked = self.0.iter().zip(&mut self.1).filter(|(port, _)| pick(port));
+        let ifaces = picked.filter_map(|(_, slot)| slot.iface.as_mut());
+        ifaces.map(|iface| iface.arm(exact)).max().unwrap_or(Armed::Yes)
+    }
+
+    pub fn close(&mut self) {
+        self.1.fill_with(Slot::default);
     }
 
     #[inline]
@@ -157,8 +187,8 @@ impl Ports {
         word: u64,
         bytes: Span<'_>,
     ) -> Result<(), Refused> {
-        match self.0.get_mut(usize::from(link.iface)) {
-            Some(Port { iface: Some(iface), attr, .. }) if bytes.len() <= attr.limits.am_short => {
+        match self.slot(link.iface) {
+            Slot { iface: Some(iface), am_short } if bytes.len() <= *am_short => {
                 iface.am_short(link.ep, id, word, bytes)
             }
             _ => self.send_long_word(link, id, word, bytes),

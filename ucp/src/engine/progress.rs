@@ -8,8 +8,8 @@ use ucs::{
     settings::AsyncProgress,
 };
 
-use super::{State, deadline, listener, port::Port};
-use crate::raw::{Events, Signal};
+use super::{State, deadline, listener};
+use crate::raw::{Events, Signal, Ticket};
 
 /// Progress calls between two surveys, which poll every interface and choose those that the calls
 /// in between poll. A tick of the async thread, or a wakeup, brings the next one forward.
@@ -73,14 +73,18 @@ impl Pace {
 
 impl State {
     #[inline(always)]
-    pub fn progress(&mut self, ticked: bool, events: &mut Events) -> usize {
+    pub fn progress(
+        &mut self,
+        ticked: bool,
+        events: &mut Events,
+    ) -> (usize, Option<(Ticket, u64, usize)>) {
         let mut count = 0;
         self.pace.turn = self.pace.turn.wrapping_add(1);
         if !self.active.is_empty() {
             count += self.pump_all(true);
         }
         if ticked || self.pace.until_survey == 0 {
-            count += self.survey() + self.follow_up();
+            count += self.survey();
         } else {
             self.pace.until_survey -= 1;
             let mut hot = self.pace.hot;
@@ -92,14 +96,22 @@ impl State {
                 count += self.follow_up();
             }
         }
-        if !self.events.is_empty() {
-            count += 1;
-            if events.is_empty() {
-                self.events.hand_over(events);
-                self.release_queued_messages();
-            }
+        if self.events.len() == 0 {
+            return (count, None);
         }
-        count
+        if events.is_empty() {
+            if let Some(lone) = self.events.take_lone() {
+                return (count + 1, Some(lone));
+            }
+            self.hand_over(events);
+        }
+        (count + 1, None)
+    }
+
+    #[inline(never)]
+    fn hand_over(&mut self, events: &mut Events) {
+        self.events.hand_over(events);
+        self.release_queued_messages();
     }
 
     /// Does what deliveries have left to do.
@@ -120,12 +132,11 @@ impl State {
 
     #[inline(always)]
     fn poll(&mut self, port: u8) -> usize {
-        let Some(mut iface) = self.ports.0[usize::from(port)].iface.take() else { return 0 };
+        let Some(mut iface) = self.ports.slot(port).iface.take() else { return 0 };
         self.pace.delivering = port;
         let count = iface.progress(self);
-        let port = &mut self.ports.0[usize::from(port)];
         // The slot is empty, so there is nothing to drop.
-        std::mem::forget(port.iface.replace(iface));
+        std::mem::forget(self.ports.slot(port).iface.replace(iface));
         count
     }
 
@@ -134,10 +145,10 @@ impl State {
     }
 
     pub(super) fn control_port(&mut self, port: u8) {
-        if let Some(mut iface) = self.ports.0[usize::from(port)].iface.take() {
+        if let Some(mut iface) = self.ports.slot(port).iface.take() {
             self.pace.delivering = port;
             iface.control(self);
-            self.ports.0[usize::from(port)].iface = Some(iface);
+            self.ports.slot(port).iface = Some(iface);
         }
     }
 
@@ -164,7 +175,7 @@ impl State {
             (_, true) => 16,
             _ => SURVEY_EVERY,
         };
-        count
+        count + self.follow_up()
     }
 
     fn serve_control(&mut self) {
@@ -188,16 +199,6 @@ impl State {
         }
     }
 
-    fn arm_ports(&mut self, exact: bool, pick: impl Fn(&Port) -> bool) -> Armed {
-        let ifaces = self
-            .ports
-            .0
-            .iter_mut()
-            .filter(|port| pick(port))
-            .filter_map(|port| port.iface.as_mut());
-        ifaces.map(|iface| iface.arm(exact)).max().unwrap_or(Armed::Yes)
-    }
-
     pub fn arm(&mut self) -> Result<bool> {
         self.pace.survey_soon();
         if (self.pace.signal.take() | std::mem::take(&mut self.pace.moved))
@@ -206,7 +207,7 @@ impl State {
         {
             return Ok(false);
         }
-        let armed = self.arm_ports(true, |_| true);
+        let armed = self.ports.arm(true, |_| true);
         if let Some((timer, _)) = &mut self.pace.nap {
             timer.take();
         }
@@ -229,7 +230,7 @@ impl State {
     pub fn arm_quietly(&mut self) -> bool {
         self.pace.signal.take();
         self.pace.nap = None;
-        self.arm_ports(false, |_| true) != Armed::Busy
+        self.ports.arm(false, |_| true) != Armed::Busy
     }
 
     /// Ends a visit of the async thread. A first event always rings: one thread may still sleep
@@ -267,10 +268,10 @@ impl Driven for State {
                 (0..self.ports.0.len()).filter(|&port| self.ports.0[port].lanes == 0).collect();
             let polled: usize = unused.iter().map(|&port| self.poll(port as u8)).sum();
             if self.pump_all(true) + polled + self.follow_up() == 0 {
-                return self.arm_ports(self.pace.armed, |port| port.lanes == 0);
+                return self.ports.arm(self.pace.armed, |port| port.lanes == 0);
             }
         } else if self.work() == 0 {
-            return self.arm_ports(self.pace.armed, |_| true);
+            return self.ports.arm(self.pace.armed, |_| true);
         }
         self.pace.moved = true;
         self.rouse_owner(had_events);

@@ -105,11 +105,8 @@ impl Matched {
 impl State {
     #[inline(always)]
     pub fn tag_recv_quick(&mut self, want: Want, room: SpanMut<'static>, ticket: Ticket) -> bool {
-        let waits = self.unexpected.len() == 0;
-        if waits {
-            self.posted.push(want, || Receive { ticket, target: Target::span(room) });
-        }
-        waits
+        self.unexpected.len() == 0
+            && self.posted.push_within(want, || Receive { ticket, target: Target::span(room) })
     }
 
     #[inline(always)]
@@ -259,14 +256,15 @@ impl State {
     /// Completes the oldest receive with a whole message, if it takes it and has room in one piece.
     #[inline(always)]
     pub(super) fn match_in_place(&mut self, tag: u64, payload: Span<'_>) -> Option<Flow> {
+        let completion = self.events.vacancy()?;
         let (ticket, room) = self.posted.take_oldest(tag, |receive| {
             Some((
                 receive.ticket,
                 receive.target.whole().filter(|room| payload.len() <= room.len())?,
             ))
         })?;
+        completion.fill(ticket, tag, payload.len());
         room.put(payload);
-        self.events.push_plain(ticket, tag, payload.len());
         Some(self.flow())
     }
 

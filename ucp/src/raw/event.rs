@@ -259,6 +259,22 @@ impl Events {
         Some(done)
     }
 
+    /// Takes the only event, if it is a plain completion, in a batch from which none was taken.
+    #[inline(always)]
+    pub(crate) fn take_lone(&mut self) -> Option<(Ticket, u64, usize)> {
+        let [Entry { ticket: ticket @ Ticket(1..), value, len }] = self.entries[..] else {
+            return None;
+        };
+        self.entries.clear();
+        Some((ticket, value, len))
+    }
+
+    /// Room for one more plain completion, if that takes no allocation.
+    #[inline(always)]
+    pub(crate) fn vacancy(&mut self) -> Option<Vacancy<'_>> {
+        (self.entries.len() != self.entries.capacity()).then_some(Vacancy(&mut self.entries))
+    }
+
     /// Hands the events over to `owners`, which has been emptied, and keeps that one's memory.
     #[inline(always)]
     pub(crate) fn hand_over(&mut self, owners: &mut Self) {
@@ -267,19 +283,10 @@ impl Events {
         if self.soiled || owners.soiled || self.entries.len() > 1 << 14 {
             return self.hand_over_all(owners);
         }
-        // A lone completion is what a ping-pong waits for, and is quicker to copy than to swap.
-        match self.entries[..] {
-            [Entry { ticket, value, len }] if self.bytes.is_empty() => {
-                owners.entries.push(Entry { ticket, value, len });
-                self.entries.clear();
-            }
-            _ => {
-                owners.bytes.clear();
-                std::mem::swap(&mut self.entries, &mut owners.entries);
-                std::mem::swap(&mut self.bytes, &mut owners.bytes);
-                owners.soiled = owners.bytes.len() > 1 << 20;
-            }
-        }
+        owners.bytes.clear();
+        std::mem::swap(&mut self.entries, &mut owners.entries);
+        std::mem::swap(&mut self.bytes, &mut owners.bytes);
+        owners.soiled = owners.bytes.len() > 1 << 20;
     }
 
     /// Also gives back what a burst made the batch allocate.
@@ -292,6 +299,21 @@ impl Events {
         (owners.lent, owners.soiled) = (Vec::new(), false);
         self.soiled |= self.entries.len() > 1 << 14 || self.bytes.len() > 1 << 20;
         std::mem::swap(self, owners);
+    }
+}
+
+/// Entries with spare capacity.
+pub(crate) struct Vacancy<'a>(&'a mut Vec<Entry>);
+
+impl Vacancy<'_> {
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    pub fn fill(self, ticket: Ticket, value: u64, len: usize) {
+        // SAFETY: `Events::vacancy` has seen that. It leaves `push` without a call.
+        unsafe { std::hint::assert_unchecked(self.0.len() != self.0.capacity()) };
+        if ticket != Ticket::NONE {
+            self.0.push(Entry { ticket, value, len });
+        }
     }
 }
 

@@ -99,9 +99,17 @@ impl Worker {
 
     /// Moves data, and returns 0 only if nothing happened. If `events` is empty, everything that
     /// waits for the owner is moved into it.
-    #[inline(always)]
     pub fn progress(&self, events: &mut Events) -> usize {
-        let Ok(mut state) = self.engine.enter() else { return 0 };
+        let (count, lone) = self.poll(events);
+        lone.inspect(|&(ticket, value, len)| events.push_plain(ticket, value, len));
+        count
+    }
+
+    /// Like [`progress`](Self::progress), but if the only event is a success with nothing staged,
+    /// returns its ticket, value and length instead. That is what a ping-pong waits for.
+    #[inline(always)]
+    pub fn poll(&self, events: &mut Events) -> (usize, Option<(Ticket, u64, usize)>) {
+        let Ok(mut state) = self.engine.enter() else { return (0, None) };
         let ticked = state.note_progress();
         state.progress(ticked, events)
     }
@@ -195,7 +203,7 @@ impl Worker {
     /// otherwise nothing has happened, and the caller goes on to [`tag_send`](Self::tag_send).
     #[inline(always)]
     pub fn tag_send_quick(&self, endpoint: EndpointId, tag: u64, data: Span<'_>) -> bool {
-        let Ok(mut state) = self.engine.enter() else { return false };
+        let Some(mut state) = self.engine.try_enter() else { return false };
         state.tag_send_quick(endpoint, tag, data)
     }
 
@@ -222,7 +230,7 @@ impl Worker {
     /// the caller goes on to [`tag_recv`](Self::tag_recv).
     #[inline(always)]
     pub fn tag_recv_quick(&self, want: Want, room: SpanMut<'static>, ticket: Ticket) -> bool {
-        let Ok(mut state) = self.engine.enter() else { return false };
+        let Some(mut state) = self.engine.try_enter() else { return false };
         state.tag_recv_quick(want, room, ticket)
     }
 
@@ -250,7 +258,7 @@ impl Worker {
     /// Like [`tag_send_quick`](Self::tag_send_quick), before [`am_send`](Self::am_send).
     #[inline(always)]
     pub fn am_send_quick(&self, endpoint: EndpointId, am: AmSend<'_>, data: Span<'_>) -> bool {
-        let Ok(mut state) = self.engine.enter() else { return false };
+        let Some(mut state) = self.engine.try_enter() else { return false };
         state.am_send_quick(endpoint, am, data)
     }
 
@@ -310,7 +318,7 @@ impl Worker {
         to: u64,
         data: Span<'_>,
     ) -> bool {
-        let Ok(mut state) = self.engine.enter() else { return false };
+        let Some(mut state) = self.engine.try_enter() else { return false };
         state.put_quick(endpoint, key, to, data)
     }
 

@@ -117,6 +117,28 @@ impl<T: Driven> Lock<T> {
     /// Only one thread at a time may act as the owner, and not after [`close`](Self::close).
     #[inline(always)]
     pub unsafe fn enter(&self) -> Option<Entered<'_, T>> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.enter_or(|| self.queue()) }
+    }
+
+    /// Enters only through an open gate.
+    ///
+    /// # Safety
+    /// As for [`enter`](Self::enter).
+    #[inline(always)]
+    pub unsafe fn try_enter(&self) -> Option<Entered<'_, T>> {
+        let back_off = || {
+            self.gate().inside.store(false, Release);
+            false
+        };
+        // SAFETY: passed on from the caller.
+        unsafe { self.enter_or(back_off) }
+    }
+
+    /// # Safety
+    /// As for [`enter`](Self::enter). `shut` gets past a shut gate, or lowers `inside` and fails.
+    #[inline(always)]
+    unsafe fn enter_or(&self, shut: impl FnOnce() -> bool) -> Option<Entered<'_, T>> {
         let gate = self.gate();
         if gate.inside.load(Relaxed) {
             return None;
@@ -125,7 +147,7 @@ impl<T: Driven> Lock<T> {
         // Pairs with the `membarrier` in `borrow`. Only the owner opens the gate, under the
         // mutex, so an open gate also means that the borrower's last writes are visible.
         compiler_fence(SeqCst);
-        if !gate.open.load(Relaxed) && !self.queue() {
+        if !gate.open.load(Relaxed) && !shut() {
             return None;
         }
         compiler_fence(SeqCst);
@@ -305,7 +327,7 @@ mod tests {
             while Instant::now() < end {
                 for _ in 0..1000 {
                     // SAFETY: this thread is the only owner.
-                    unsafe { lock.enter() }.unwrap().bump();
+                    unsafe { lock.try_enter().or_else(|| lock.enter()) }.unwrap().bump();
                     count += 1;
                 }
             }

@@ -89,6 +89,15 @@ impl<T: Driven> Engine<T> {
         // SAFETY: `Engine` is neither `Sync` nor `Clone`, so one thread at a time gets here.
         unsafe { self.lock.enter() }.ok_or_else(cannot_enter)
     }
+
+    /// Enters the state if that takes no call, which spares the caller saving its registers.
+    /// After `None` it goes on to [`enter`](Self::enter).
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    pub fn try_enter(&self) -> Option<Entered<'_, T>> {
+        // SAFETY: as in `enter`.
+        unsafe { self.lock.try_enter() }
+    }
 }
 
 #[cold]

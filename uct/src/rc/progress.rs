@@ -1,7 +1,7 @@
 //! Reads the completion queue.
 #![allow(unsafe_code)]
 
-use ucs::{Error, Status};
+use ucs::{Error, Span, Status};
 
 use super::{
     RcIface,
@@ -24,11 +24,41 @@ fn is_arrival(wc: &sys::Wc) -> bool {
 impl RcIface {
     #[inline(always)]
     pub(super) fn poll(&mut self, sink: &mut dyn Sink) -> usize {
-        match self.cq.poll(&mut self.polled) {
+        let count = self.cq.poll(&mut self.polled);
+        if count == 1
+            && let Some((ep, id, data)) = self.take_lone()
+        {
+            sink.am(ep, id, data);
+            return 1;
+        }
+        match count {
             0 => 0,
-            count @ 1.. => self.deliver(0, count as usize, sink),
+            1.. => self.deliver(0, count as usize, sink),
             _ => self.cq_failed(sink),
         }
+    }
+
+    /// Takes the first of `polled` if it is a message that earns no grant and no refill. This is
+    /// one turn of `deliver_from`, for a lone message, which then pays for no loop.
+    #[inline(always)]
+    fn take_lone(&mut self) -> Option<(EpId, u8, Span<'_>)> {
+        let wc = &self.polled[0];
+        let immediate = u32::from_le(wc.imm_data);
+        let ep = self.eps.get_mut((immediate >> 8) as usize)?;
+        if !is_arrival(wc) || ep.accepts != wc.qp_num || ep.receiver.countdown == 1 {
+            return None;
+        }
+        let spare = match &mut self.shared {
+            Some(shared) if shared.countdown <= 1 => return None,
+            Some(shared) => {
+                shared.countdown -= 1;
+                &mut shared.spare
+            }
+            None => &mut ep.receiver.spare,
+        };
+        ep.receiver.countdown -= 1;
+        // SAFETY: a receive on this queue pair came from the pool chosen here.
+        Some((EpId(immediate >> 8), immediate as u8, unsafe { spare.push(wc) }))
     }
 
     #[cold]
@@ -40,7 +70,7 @@ impl RcIface {
     }
 
     /// Progress with leftovers, with chores, or without any queue pair to poll for.
-    #[inline]
+    #[inline(never)]
     pub(super) fn progress_by_detour(&mut self, sink: &mut dyn Sink) -> usize {
         if self.by_number.is_empty() { 0 } else { self.catch_up(sink) }
     }
