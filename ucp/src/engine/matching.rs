@@ -4,9 +4,13 @@
 //! Only when that fails do they index what they hold, by each mask in use, so that a match costs
 //! amortised constant time at any depth.
 
-use std::collections::{VecDeque, hash_map::Entry};
+use std::{
+    collections::{VecDeque, hash_map::Entry},
+    hash::BuildHasher,
+    hint::black_box,
+};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, fast::RandomState};
 
 use super::fifo::Fifo;
 use crate::raw::Want;
@@ -154,12 +158,73 @@ pub struct UnexpectedQueue<T> {
     indexes: Vec<Index>,
 }
 
-/// Chains of the entries with equal masked tags. It covers the first `next.len()` entries, and
-/// drops holes as it meets them.
+/// Rings of the entries with equal masked tags, in which the youngest leads to the oldest. It covers
+/// the first `next.len()` entries, and drops holes as it meets them.
+///
+/// A hole keeps its tag, so the table needs neither keys nor removal. That makes it a quarter of
+/// the size of a map, and a deep queue's speed is set by cache misses.
 struct Index {
     mask: u64,
-    ends: HashMap<u64, (u32, u32)>,
+    hasher: RandomState,
+    /// Open addressing, at most half full. Each is 0, or one more than the youngest of a ring, below
+    /// bits of its hash that spare most looks at other rings.
+    slots: Vec<u32>,
     next: Vec<u32>,
+}
+
+impl Index {
+    fn hash(&self, tag: u64) -> usize {
+        self.hasher.hash_one(tag & self.mask) as u32 as usize
+    }
+
+    /// The slot for `tag`, and the youngest entry there.
+    fn slot<T>(&self, entries: &[(u64, T)], tag: u64) -> (usize, Option<usize>) {
+        let (hash, low) = (self.hash(tag), self.slots.len() - 1);
+        let mut slot = hash & low;
+        loop {
+            let word = self.slots[slot] as usize;
+            let Some(last) = (word & low).checked_sub(1) else { return (slot, None) };
+            if (word ^ hash) & !low == 0 && (entries[last].0 ^ tag) & self.mask == 0 {
+                return (slot, Some(last));
+            }
+            slot = (slot + 1) & low;
+        }
+    }
+
+    fn catch_up<T>(&mut self, entries: &[(u64, Option<T>)]) {
+        if self.slots.len() < 2 * entries.len() {
+            self.slots = vec![0; (2 * entries.len()).next_power_of_two()];
+            self.next.clear();
+        }
+        let (low, fresh) = (self.slots.len() - 1, &entries[self.next.len()..]);
+        self.next.reserve(fresh.len());
+        for batch in fresh.chunks(32) {
+            // With no branch on what they load, these miss the cache together.
+            black_box(batch.iter().fold(0, |all, it| all | self.slots[self.hash(it.0) & low]));
+            for (tag, message) in batch {
+                let place = self.next.len();
+                self.next.push(place as u32);
+                if message.is_some() {
+                    let (slot, last) = self.slot(entries, *tag);
+                    self.next.swap(place, last.unwrap_or(place));
+                    self.slots[slot] = (self.hash(*tag) & !low | (place + 1)) as u32;
+                }
+            }
+        }
+    }
+
+    fn oldest<T>(&mut self, entries: &[(u64, Option<T>)], tag: u64) -> Option<usize> {
+        let last = self.slot(entries, tag).1?;
+        loop {
+            let first = self.next[last] as usize;
+            if entries[first].1.is_some() {
+                return Some(first);
+            } else if first == last {
+                return None;
+            }
+            self.next[last] = self.next[first];
+        }
+    }
 }
 
 impl<T> Default for UnexpectedQueue<T> {
@@ -196,32 +261,16 @@ impl<T> UnexpectedQueue<T> {
     fn look_up(&mut self, want: Want) -> Option<usize> {
         let Self { entries, indexes, .. } = self;
         if indexes.len() < MAX_INDEXES && indexes.iter().all(|index| index.mask != want.mask) {
-            indexes.push(Index { mask: want.mask, ends: HashMap::default(), next: Vec::new() });
+            let (mask, hasher) = (want.mask, RandomState::default());
+            indexes.push(Index { mask, hasher, slots: Vec::new(), next: Vec::new() });
         }
-        let Some(Index { mask, ends, next }) = indexes.iter_mut().find(|it| it.mask == want.mask)
-        else {
+        let Some(index) = indexes.iter_mut().find(|it| it.mask == want.mask) else {
             return entries
                 .iter()
                 .position(|(tag, message)| takes(want, *tag) && message.is_some());
         };
-        for (place, (tag, message)) in entries.iter().enumerate().skip(next.len()) {
-            next.push(0);
-            if message.is_some() {
-                let (_, last) = ends.entry(tag & *mask).or_insert((place as u32, place as u32));
-                next[*last as usize] = place as u32;
-                *last = place as u32;
-            }
-        }
-        let Entry::Occupied(mut chain) = ends.entry(want.tag & *mask) else { return None };
-        let (first, last) = chain.get_mut();
-        while entries[*first as usize].1.is_none() {
-            if first == last {
-                chain.remove();
-                return None;
-            }
-            *first = next[*first as usize];
-        }
-        Some(*first as usize)
+        index.catch_up(entries);
+        index.oldest(entries, want.tag)
     }
 
     /// The tag and message at a place from [`find`](Self::find).
