@@ -76,7 +76,10 @@ impl Error {
                 ))
             }
             libc::ENFILE => with(Status::ExceedsLimit).with_remedy("raise the sysctl fs.file-max"),
-            libc::ENOMEM | libc::ENOBUFS => with(Status::NoMemory),
+            libc::ENOMEM => with(Status::NoMemory).with_remedy(
+                "free some memory, or raise `ulimit -v` or the sysctl vm.max_map_count",
+            ),
+            libc::ENOBUFS => with(Status::NoMemory),
             libc::EADDRINUSE => with(Status::Busy),
             libc::ECONNRESET | libc::EPIPE | libc::ECONNABORTED => with(Status::ConnectionReset),
             libc::ECONNREFUSED | libc::EHOSTUNREACH | libc::ENETUNREACH => {

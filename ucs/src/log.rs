@@ -69,7 +69,8 @@ pub fn host_name() -> String {
 /// `text` with control characters escaped, so that a peer's words cannot forge a line.
 pub fn one_line(text: impl fmt::Display) -> String {
     text.to_string().chars().fold(String::new(), |mut line, c| {
-        if c.is_control() {
+        // Some viewers also break lines at U+2028 and U+2029, and reorder text after the others.
+        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
             line.extend(c.escape_default());
         } else {
             line.push(c);
@@ -95,7 +96,7 @@ pub fn emit(level: Level, text: fmt::Arguments<'_>) {
 
 fn write_line(level: Level, text: fmt::Arguments<'_>) {
     let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    let (host, pid) = (host_name(), std::process::id());
+    let (host, pid) = (one_line(host_name()), std::process::id());
     let level = format!("{level:?}").to_uppercase();
     let mut line = format!("[{}.{:06}] [{host}:{pid}] ", time.as_secs(), time.subsec_micros());
     let _infallible = writeln!(line, "rucx {level:5} {}", one_line(text));
@@ -131,5 +132,6 @@ mod tests {
     #[test]
     fn foreign_text_stays_on_one_line() {
         assert_eq!(super::one_line("a\nb\x1b[2J"), "a\\nb\\u{1b}[2J");
+        assert_eq!(super::one_line("é\u{2028}\u{202e}"), "é\\u{2028}\\u{202e}");
     }
 }

@@ -15,6 +15,8 @@ pub struct PartialAm {
     /// Laid out as the event needs it.
     bytes: Vec<u8>,
     left: usize,
+    /// What it has taken from the budget so far.
+    pub charged: usize,
 }
 
 /// Appends a piece of an active message's body to `bytes`, in which the message starts at
@@ -87,7 +89,8 @@ impl State {
             return self.queue_am(conn, am, body);
         }
         let bytes = Vec::with_capacity(left.min(MAX_RESERVE) + 16);
-        self.conns[conn].incoming = Incoming::Active(Box::new(PartialAm { am, bytes, left }));
+        self.conns[conn].incoming =
+            Incoming::Active(Box::new(PartialAm { am, bytes, left, charged: 0 }));
         self.on_more(conn, body)
     }
 
@@ -96,14 +99,13 @@ impl State {
         let Incoming::Active(partial) = incoming else { return Err(TOO_MUCH) };
         partial.left = partial.left.checked_sub(piece.len()).ok_or(TOO_MUCH)?;
         append_body(&partial.am, &mut partial.bytes, piece);
-        if partial.left > 0 {
-            return Ok(());
+        partial.charged += piece.len();
+        if partial.left == 0 {
+            let (am, bytes) = (partial.am, std::mem::take(&mut partial.bytes));
+            self.budget.queued += partial.charged;
+            *incoming = Incoming::Nothing;
+            self.events.push(Queued::LongAm(Box::new((am, bytes))));
         }
-        let (am, bytes) = (partial.am, std::mem::take(&mut partial.bytes));
-        *incoming = Incoming::Nothing;
-        let len = bytes.len();
-        self.events.push(Queued::LongAm(Box::new((am, bytes))));
-        self.budget.queued += len;
-        self.charge(conn, len)
+        self.charge(conn, piece.len())
     }
 }

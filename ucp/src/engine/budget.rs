@@ -1,10 +1,13 @@
 //! The one budget for data that nobody has asked for yet: tags, active messages and streams.
 //!
 //! Lanes are always read. Past the budget, each peer that goes on sending is told to hold its
-//! payloads back, until half of the budget is free again.
+//! payloads back, until half of the budget is free again. One that goes on far past it is cut off.
+
+use std::time::Duration;
 
 use super::{
     Key, State,
+    deadline::Due,
     wire::{Breach, Note},
 };
 
@@ -12,6 +15,16 @@ use super::{
 pub const TINY: usize = 64;
 /// The most messages that may wait. A peer that sends more is cut off.
 const MAX_MESSAGES: usize = 1 << 24;
+/// No threshold keeps a longer payload eager: once begun, it could not be held back.
+pub const LONGEST_EAGER: usize = 128 << 20;
+/// How far a worker goes past its budget before it counts what each peer adds, and the most that
+/// one may add then. So the peer that is cut off is one that floods.
+const OVERDRAFT: usize = 512 << 20;
+/// A sender that makes no progress call looks for the receiver's word after this many bytes.
+const LISTEN_EVERY: u64 = 1 << 20;
+/// How often a worker looks whether a flood has been received, if its budget is worth giving back.
+const EBB_EVERY: Duration = Duration::from_millis(250);
+const WORTH_GIVING_BACK: usize = 1 << 20;
 
 pub struct Budget {
     limit: usize,
@@ -22,11 +35,12 @@ pub struct Budget {
     pub gone: usize,
     pub exceeded: bool,
     warned: bool,
+    ebbing: bool,
 }
 
 impl Budget {
     pub fn new(limit: usize) -> Self {
-        Self { limit, used: 0, queued: 0, gone: 0, exceeded: false, warned: false }
+        Self { limit, used: 0, queued: 0, gone: 0, exceeded: false, warned: false, ebbing: false }
     }
 }
 
@@ -35,13 +49,42 @@ impl State {
     #[inline]
     pub(super) fn charge(&mut self, conn: Key, len: usize) -> Result<(), Breach> {
         self.budget.used += len;
-        if self.budget.used > self.budget.limit && !self.conns[conn].throttling {
-            self.throttle(conn);
+        if self.budget.used > self.budget.limit {
+            self.overdraw(conn, len)?;
         }
         if self.unexpected.len() + self.events.len() > MAX_MESSAGES {
             return Err("another message while 16,777,216 were waiting to be received");
         }
         Ok(())
+    }
+
+    #[cold]
+    fn overdraw(&mut self, key: Key, len: usize) -> Result<(), Breach> {
+        let (conn, far) = (&mut self.conns[key], self.budget.used - self.budget.limit > OVERDRAFT);
+        conn.overdraft = if far { conn.overdraft + len } else { 0 };
+        if conn.overdraft > OVERDRAFT {
+            return Err("1 GiB more than UCX_MAX_UNEXPECTED lets wait to be received");
+        }
+        if !conn.throttling {
+            self.throttle(key);
+        }
+        Ok(())
+    }
+
+    /// Reads the lanes in the middle of a long run of sends.
+    #[inline]
+    pub(super) fn listen_in_a_flood(&mut self, key: Key) {
+        let Some(conn) = self.conns.get_mut(key) else { return };
+        let (turn, since) = conn.listened;
+        if turn != self.pace.turn {
+            conn.listened = (self.pace.turn, conn.counters.bytes_sent);
+        } else if conn.counters.bytes_sent - since >= LISTEN_EVERY {
+            conn.listened.1 = conn.counters.bytes_sent;
+            if self.poll_every_port() > 0 {
+                // As after a visit of the async thread, the owner's last probe is out of date.
+                ucs::engine::Driven::control(self);
+            }
+        }
     }
 
     #[cold]
@@ -86,7 +129,21 @@ impl State {
             self.conns[conn].throttling = false;
             self.note(conn, Note::THROTTLE, 0, 0);
         }
+        if self.budget.limit >= WORTH_GIVING_BACK && !self.budget.ebbing {
+            self.ebb(false);
+        }
         self.pace.rouse();
+    }
+
+    /// Gives a flood's memory back to the system, once little has been left of it twice running.
+    pub(super) fn ebb(&mut self, was_low: bool) {
+        let is_low = self.budget.used + self.unexpected.len() * TINY <= self.budget.limit / 256;
+        self.budget.ebbing = !(was_low && is_low);
+        if self.budget.ebbing {
+            self.after(EBB_EVERY, Due::Ebb(is_low));
+        } else {
+            crate::memory::trim_heap();
+        }
     }
 
     pub(super) fn on_throttle(&mut self, key: Key, throttled: bool) {

@@ -83,6 +83,10 @@ pub struct Conn {
     pub throttled: bool,
     /// We have told the peer that we are over ours.
     pub throttling: bool,
+    /// What it has sent while we were far over ours.
+    pub overdraft: usize,
+    /// A turn, and the bytes that had been sent when the lanes were last read in it.
+    pub listened: (u32, u64),
     /// The peer's unmatched offers, by its id for them.
     pub offers: HashMap<u64, Key>,
 
@@ -125,6 +129,8 @@ impl Conn {
             touched: false,
             throttled: false,
             throttling: false,
+            overdraft: 0,
+            listened: (0, 0),
             offers: HashMap::default(),
             peer,
             channels: BTreeMap::new(),

@@ -17,8 +17,10 @@ pub enum Due {
     Close(Key),
     /// The flush fails.
     Flush(Key),
-    /// The socket is served again, or dropped if it has not introduced itself.
+    /// The socket is served again, replaced if it has not connected, or dropped if it has not introduced itself.
     Lobby(Key),
+    /// A flood may be over, and seemed so at the last look if this is true.
+    Ebb(bool),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -73,6 +75,7 @@ impl State {
                 }
                 Due::Flush(op) => self.give_up(op, late("the flush did not finish")),
                 Due::Lobby(socket) => self.lobby_is_due(socket),
+                Due::Ebb(was_low) => self.ebb(was_low),
             }
         }
     }

@@ -21,7 +21,7 @@ use crate::raw::{EndpointId, Queued};
 
 /// Marks the channels that a listener has introduced.
 pub const INTRODUCED: u64 = 1 << 63;
-/// Channels that a peer may open before the user has asked for them.
+/// Channels on one connection, past which a peer that opens another is cut off.
 const MAX_CHANNELS: usize = 1 << 20;
 
 /// Who knows of an endpoint.
@@ -222,8 +222,15 @@ impl State {
             self.move_endpoint(key, home);
             return Some(key);
         }
-        ((reopen || channel >= it.next_channel) && it.channels.len() < MAX_CHANNELS)
-            .then(|| self.add_endpoint(home, channel, Holder::Nobody))
+        if !reopen && channel < it.next_channel {
+            return None;
+        }
+        if it.channels.len() >= MAX_CHANNELS {
+            let link = self.conns[conn].main;
+            self.breach(conn, link, "data for another endpoint, while it had 1,048,576");
+            return None;
+        }
+        Some(self.add_endpoint(home, channel, Holder::Nobody))
     }
 
     pub(super) fn reply_endpoint(&mut self, conn: Key, channel: u64) -> Option<Key> {

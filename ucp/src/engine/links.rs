@@ -150,6 +150,10 @@ impl State {
     pub(super) fn breach(&mut self, conn: Key, link: Link, breach: Breach) {
         let error =
             self.loss(conn, link, Error::new(Status::Protocol, format!("it sent {breach}")));
+        // There may be no endpoint here to fail, and the peer sees only a hang-up.
+        if !self.context.clock().is_simulated() {
+            ucs::log!(Warn, "{error}");
+        }
         self.bind(link, Bound::Deaf);
         self.chore(Chore::End(conn, error));
     }

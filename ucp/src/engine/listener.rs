@@ -34,13 +34,21 @@ pub const FIRST_TOKEN: u64 = 1 << 32;
 const MAX_STRANGERS: usize = 512;
 /// The time that each of them has.
 const STRANGER_TIME: Duration = Duration::from_secs(10);
-/// The pause after `accept` has run out of something.
+/// Clients that wait for the application's verdict. Further ones stay in the kernel's backlog.
+const MAX_CALLERS: usize = 4096;
+/// The pause after that, or after `accept` has run out of something.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// A full backlog drops a connect, and the kernel repeats those of a crowd in step and ever more
+/// rarely. So a client starts afresh this often, after waits that double from about the first.
+const REDIALS: u32 = 9;
+const FIRST_WAIT: Duration = Duration::from_millis(100);
+
+const INTEREST: Interest = Interest::EPOLLIN.union(Interest::EPOLLOUT).union(Interest::EPOLLET);
 
 enum Part {
     Listener { warned: bool },
     Stranger { listener: Key },
-    Client { endpoint: Key, server: SocketAddr, unsent: Vec<u8> },
+    Client { endpoint: Key, server: SocketAddr, unsent: Vec<u8>, dials: u32 },
 }
 
 struct Guest {
@@ -54,6 +62,8 @@ struct Guest {
 pub struct Lobby {
     guests: Table<Guest>,
     strangers: usize,
+    /// Each [`Caller`] holds a clone.
+    callers: Arc<()>,
     /// Clients that wait for a verdict, by channel.
     pub dialing: HashMap<u64, Key>,
 }
@@ -66,6 +76,7 @@ pub struct Caller {
     channel: u64,
     client_id: u64,
     sockets: (SocketAddr, SocketAddr),
+    _counted: Arc<()>,
 }
 
 impl Caller {
@@ -155,9 +166,8 @@ impl State {
         self.lobby.strangers += usize::from(matches!(part, Part::Stranger { .. }));
         let key =
             self.lobby.guests.insert(Guest { socket, part, heard: Vec::new(), deadline: None });
-        let interest = Interest::EPOLLIN | Interest::EPOLLOUT | Interest::EPOLLET;
         let watched =
-            self.watched.control.add(&self.lobby.guests[key].socket, interest, key.bits());
+            self.watched.control.add(&self.lobby.guests[key].socket, INTEREST, key.bits());
         watched.map(|()| key).inspect_err(|_| drop(self.dismiss(key)))
     }
 
@@ -208,6 +218,26 @@ impl State {
         client_id: u64,
         limit: Option<Duration>,
     ) -> Result<EndpointId> {
+        let (socket, started) = self.start_call(server)?;
+        let channel = (ucs::random::<u64>()? | INTRODUCED) & !1;
+        let mut hello = Writer::new(Kind::Introduction);
+        hello.u64(channel).u64(client_id).raw(&self.own.pack());
+        let guest = self.admit(
+            socket,
+            Part::Client { endpoint: Key::NONE, server, unsent: hello.finish(), dials: 1 },
+        )?;
+        let key = self.unattached_endpoint(channel, limit);
+        self.lobby.dialing.insert(channel, key);
+        if let Part::Client { endpoint, .. } = &mut self.lobby.guests[guest].part {
+            *endpoint = key;
+        }
+        self.follow_call(guest, started);
+        self.pace.rouse();
+        Ok(EndpointId(key))
+    }
+
+    /// A new socket, and what its connect has said so far.
+    fn start_call(&self, server: SocketAddr) -> Result<(Fd<Socket>, io::Result<()>)> {
         let socket = open(server).map_err(|error| Error::os("open a socket", error))?;
         let idle = self
             .context
@@ -217,24 +247,52 @@ impl State {
         let _best_effort = socket
             .set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(idle).with_interval(idle));
         let started = socket.connect(&server.into());
-        let channel = (ucs::random::<u64>()? | INTRODUCED) & !1;
-        let mut hello = Writer::new(Kind::Introduction);
-        hello.u64(channel).u64(client_id).raw(&self.own.pack());
-        let guest = self
-            .admit(socket, Part::Client { endpoint: Key::NONE, server, unsent: hello.finish() })?;
-        let key = self.unattached_endpoint(channel, limit);
-        self.lobby.dialing.insert(channel, key);
-        if let Part::Client { endpoint, .. } = &mut self.lobby.guests[guest].part {
-            *endpoint = key;
-        }
+        Ok((socket, started))
+    }
+
+    fn follow_call(&mut self, key: Key, started: io::Result<()>) {
         match started {
             Err(error) if error.raw_os_error() != Some(nix::libc::EINPROGRESS) => {
-                self.judged(guest, Err(Error::os("connect", error)));
+                self.judged(key, Err(Error::os("connect", error)));
             }
-            _ => self.serve_lobby(guest.bits()),
+            _ => self.serve_lobby(key.bits()),
         }
-        self.pace.rouse();
-        Ok(EndpointId(key))
+        if let Some((_, dials @ ..=REDIALS)) = self.unanswered_call(key) {
+            let spread = 0.5 + f32::from(ucs::random::<u8>().unwrap_or(0)) / 256.0;
+            let wait = (FIRST_WAIT * (1 << (dials - 1).min(5))).mul_f32(spread);
+            self.lobby.guests[key].deadline = Some(self.after(wait, Due::Lobby(key)));
+        }
+    }
+
+    /// The server whose host has not taken a client's connect yet, and the number of tries.
+    fn unanswered_call(&self, key: Key) -> Option<(SocketAddr, u32)> {
+        let guest = self.lobby.guests.get(key)?;
+        match &guest.part {
+            Part::Client { server, unsent, dials, .. }
+                if !unsent.is_empty() && guest.socket.peer_addr().is_err() =>
+            {
+                Some((*server, *dials))
+            }
+            _ => None,
+        }
+    }
+
+    /// Gives a client a new socket. If that fails, it goes on with the old one.
+    fn redial(&mut self, key: Key) {
+        self.serve_lobby(key.bits());
+        let Some(Ok((socket, started))) =
+            self.unanswered_call(key).map(|(server, _)| self.start_call(server))
+        else {
+            return;
+        };
+        if self.watched.control.add(&socket, INTEREST, key.bits()).is_ok() {
+            let guest = &mut self.lobby.guests[key];
+            self.watched.control.remove(&std::mem::replace(&mut guest.socket, socket));
+            if let Part::Client { dials, .. } = &mut guest.part {
+                *dials += 1;
+            }
+            self.follow_call(key, started);
+        }
     }
 
     /// Drops the socket of a client whose endpoint has gone.
@@ -257,6 +315,7 @@ impl State {
     pub(super) fn lobby_is_due(&mut self, key: Key) {
         match self.lobby.guests.get(key).map(|guest| &guest.part) {
             Some(Part::Listener { .. }) => self.accept_all(key),
+            Some(Part::Client { .. }) => self.redial(key),
             _ => drop(self.dismiss(key)),
         }
     }
@@ -270,7 +329,7 @@ impl State {
                 let listener = ListenerId(*listener);
                 match guest.hear() {
                     Ok(false) => {}
-                    heard => match heard.and(self.dismiss(key).map(caller).transpose()) {
+                    heard => match self.end_introduction(key, heard) {
                         Ok(None) => {}
                         Ok(Some(caller)) => {
                             self.events.push(Queued::Connect(Box::new(ConnectRequest {
@@ -302,6 +361,17 @@ impl State {
         }
     }
 
+    /// Turns a stranger that has said all that it will into a caller, or drops it.
+    fn end_introduction(&mut self, key: Key, heard: Result<bool>) -> Result<Option<Caller>> {
+        let Some(guest) = self.dismiss(key) else { return Ok(None) };
+        if heard.as_ref().is_err_and(|error| error.status() == Status::Unsupported) {
+            // A rejection in our own version, so that the client can name both.
+            let _it_may_have_left =
+                write(&guest.socket, &mut Writer::new(Kind::Introduction).finish());
+        }
+        heard.and_then(|_| caller(guest, Arc::clone(&self.lobby.callers))).map(Some)
+    }
+
     fn judged(&mut self, key: Key, verdict: Result<Address>) {
         let Some(Part::Client { endpoint, server, .. }) = self.dismiss(key).map(|guest| guest.part)
         else {
@@ -329,7 +399,12 @@ impl State {
             else {
                 return;
             };
-            let socket = match socket.accept4(nix::libc::SOCK_CLOEXEC | nix::libc::SOCK_NONBLOCK) {
+            let accepted = if Arc::strong_count(&self.lobby.callers) > MAX_CALLERS {
+                Err(io::Error::other(format!("{MAX_CALLERS} are neither accepted nor rejected")))
+            } else {
+                socket.accept4(nix::libc::SOCK_CLOEXEC | nix::libc::SOCK_NONBLOCK)
+            };
+            let socket = match accepted {
                 Ok((socket, _)) => Fd::new(socket),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => continue,
@@ -362,13 +437,13 @@ impl State {
     }
 }
 
-fn caller(guest: Guest) -> Result<Caller> {
+fn caller(guest: Guest, _counted: Arc<()>) -> Result<Caller> {
     let mut hello = Reader::new(Kind::Introduction, &guest.heard)?;
     let (channel, client_id, address) =
         (hello.u64()?, hello.u64()?, Arc::new(Address::unpack(hello.rest())?));
     let sockets =
         guest.addresses().ok_or_else(|| Error::new(Status::ConnectionReset, "it has hung up"))?;
-    Ok(Caller { socket: Some(guest.socket), address, channel, client_id, sockets })
+    Ok(Caller { socket: Some(guest.socket), address, channel, client_id, sockets, _counted })
 }
 
 fn verdict(heard: &[u8]) -> Result<Address> {

@@ -3,7 +3,7 @@
 use ucs::{Settings, settings::RndvScheme};
 use uct::{Caps, IfaceAttr, MdAttr, Medium};
 
-use super::conn::Rail;
+use super::{budget::LONGEST_EAGER, conn::Rail};
 use crate::{Protocol, ProtocolRange};
 
 /// The nominal rate of a copy between cold buffers.
@@ -95,7 +95,9 @@ impl Protocols {
             short_below: main.limits.am_short + 1,
             frame_below,
             eager_zcopy: if eager_zcopy { zcopy.max(main.limits.am_short + 1) } else { usize::MAX },
-            rendezvous: threshold.map_or(by_cost.clamp(MIN_EAGER + 1, MAX_EAGER), |it| it.0.max(1)),
+            rendezvous: threshold.map_or(by_cost.clamp(MIN_EAGER + 1, MAX_EAGER), |it| {
+                it.0.clamp(1, LONGEST_EAGER + 1)
+            }),
             direct: match scheme {
                 Scheme::Copy => usize::MAX,
                 _ if forced && settings.zcopy_thresh.is_none() => 1,

@@ -20,6 +20,8 @@ const BURST_GAP: Duration = Duration::from_micros(20);
 const BATCH_BYTES: usize = 128 << 10;
 /// Steps of bulk transfers in one turn, so that arrivals and other peers get theirs.
 const BULK_STEPS: usize = 16;
+/// The same for the user's operations: a receiver that keeps up must still be heard.
+const ORDERED_STEPS: usize = 512;
 
 /// What one step of the operation at the head of a queue has achieved.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -88,6 +90,7 @@ impl State {
 
     #[inline(never)]
     fn pump_now(&mut self, key: Key) {
+        self.listen_in_a_flood(key);
         self.pump(key);
         if let Some(conn) = self.conns.get_mut(key).filter(|conn| conn.batches) {
             conn.detour.insert(Detour::BURST);
@@ -178,7 +181,7 @@ impl State {
             *count += 1;
         }
         // A lane can be full for one queue and not for the other: they may use different rails.
-        let ordered = self.pump_queue(key, false, usize::MAX, count);
+        let ordered = self.pump_queue(key, false, ORDERED_STEPS, count);
         self.pump_queue(key, true, BULK_STEPS, count).and(ordered)
     }
 

@@ -425,6 +425,7 @@ impl State {
             Incoming::Arrival(key) => doomed.push(*key),
             // Nobody has been told of its offer.
             Incoming::Active(partial) => {
+                self.refund(partial.charged);
                 drop(partial.am.rendezvous.map(|it| self.arrivals.remove(it.0)))
             }
             Incoming::Nothing | Incoming::Matched(_) => {}

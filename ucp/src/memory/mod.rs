@@ -1,11 +1,13 @@
 //! Memory that peers can reach, keys to theirs, and registrations for transfers.
 
 mod cache;
+mod heap;
 mod key;
 mod mapping;
 mod unmaps;
 
 pub(crate) use cache::{Cache, register};
+pub(crate) use heap::trim_heap;
 pub use key::RemoteKey;
 pub use mapping::Mapping;
 pub(crate) use mapping::{RegionId, Regions};

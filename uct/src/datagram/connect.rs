@@ -22,8 +22,9 @@ use crate::{
     verbs,
 };
 
-/// Connects that are remembered, so that a late copy of one makes no second endpoint.
-const REMEMBERED: usize = 1 << 16;
+/// Connects that are remembered beyond one for each endpoint, so that a late copy of one makes no
+/// second endpoint.
+const REMEMBERED: usize = 1 << 10;
 /// How long dropping an interface waits for its last packets to leave.
 const LAST_WORDS: Duration = Duration::from_millis(100);
 
@@ -78,10 +79,10 @@ impl Admissions {
         pairs.fold(0, |differ, (a, b)| differ | (a ^ b)) == 0 && hello.worker == self.identity.id
     }
 
-    fn remember(&mut self, nonce: u64, route: Route) {
+    fn remember(&mut self, nonce: u64, route: Route, endpoints: usize) {
         self.granted.insert(nonce, route);
         self.oldest_first.push_back(nonce);
-        if self.oldest_first.len() > REMEMBERED {
+        while self.oldest_first.len() > REMEMBERED + endpoints {
             self.oldest_first.pop_front().map(|nonce| self.granted.remove(&nonce));
         }
     }
@@ -172,14 +173,14 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
             Ok(to) => to,
             Err(error) => {
                 // With no way back, the peer can only time out. Its further tries go unlogged.
-                self.admissions.remember(hello.nonce.get(), Route::default());
+                self.admissions.remember(hello.nonce.get(), Route::default(), self.endpoints.len());
                 return ucs::log!(Warn, "{} cannot accept {name}: {error}", Self::NAME);
             }
         };
         let route = self.next_route();
         let link = Link::accept(self.config, route, connect, self.clock.now());
         self.add(link, to, format!("{name} ({address})"));
-        self.admissions.remember(hello.nonce.get(), route);
+        self.admissions.remember(hello.nonce.get(), route, self.endpoints.len());
         sink.event(Event::Accepted(EpId(route.slot)));
         self.settle(route.slot);
     }
