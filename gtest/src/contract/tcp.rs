@@ -5,7 +5,6 @@ use std::{
     io::{Read, Write},
     net::TcpListener,
     os::fd::AsRawFd,
-    process::Command,
     time::{Duration, Instant},
 };
 
@@ -20,7 +19,11 @@ use super::{
     op::{Call, Op},
     socket::{assert_names, knock, tcp_listener},
 };
-use crate::harness::{Patience, config, netns, pattern, skip};
+use crate::harness::{
+    Patience, config,
+    netns::{self, ip},
+    pattern, skip,
+};
 
 cases![
     a_registration_that_ends_stops_a_put,
@@ -120,17 +123,6 @@ fn listeners_keep_to_the_port_range() {
     assert_eq!(ends.map(|end| tcp_listener(&net[end].contact).port()), [7000, 7001]);
     let third = net[Net::FIRST].md.open_iface(&Identity::random().unwrap());
     assert_names(&third.err().unwrap(), &["UCX_TCP_PORT_RANGE=7000-7001"]);
-}
-
-/// Runs `ip` commands in the case's own network namespace.
-fn ip(commands: &str) {
-    for command in commands.split(';') {
-        let output = Command::new("ip").args(command.split_whitespace()).output();
-        let output = output.unwrap_or_else(|error| skip(format!("cannot run ip: {error}")));
-        if !output.status.success() {
-            skip(format!("ip {command}: {}", String::from_utf8_lossy(&output.stderr).trim()));
-        }
-    }
 }
 
 fn impatient_pair() -> (Net, End, End) {

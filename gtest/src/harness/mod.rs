@@ -7,6 +7,7 @@ pub mod netns;
 mod process;
 mod runner;
 mod seccomp;
+mod usage;
 mod wait;
 
 use std::{env, process::ExitCode};
@@ -16,6 +17,8 @@ pub use config::{Config, config, full_scale, is_slow, scaled};
 pub use mock::set_faults;
 pub use process::{Link, Process};
 pub use seccomp::forbid_cma;
+#[allow(unused_imports, reason = "the soak uses them")]
+pub use usage::{cap_memory, needs_descriptors, peak_resident, resident, size_in};
 pub use wait::{Patience, cpu_time, descriptors, patience, readable};
 
 /// The exit status of a case that did not run. Its reason is the last line of its output.

@@ -8,9 +8,13 @@ use std::{
 };
 
 use nix::{
+    ifaddrs::getifaddrs,
+    net::if_::InterfaceFlags,
     sched::{CloneFlags, unshare},
     unistd::{getgid, getuid},
 };
+
+use super::{Link, Patience, Process, skip};
 
 /// Moves this process, which must have one thread, to a new network that has only loopback.
 pub fn enter() -> Result<(), String> {
@@ -33,6 +37,45 @@ pub fn enter() -> Result<(), String> {
         })
     };
     enter().map_err(|error| format!("cannot make a network namespace: {error}"))
+}
+
+/// Runs `ip` commands, parted by semicolons, in a network that [`enter`] made. If one fails, the
+/// case is skipped.
+pub fn ip(commands: &str) {
+    for command in commands.split(';') {
+        let output = std::process::Command::new("ip").args(command.split_whitespace()).output();
+        let output = output.unwrap_or_else(|error| skip(format!("cannot run ip: {error}")));
+        if !output.status.success() {
+            skip(format!("ip {command}: {}", String::from_utf8_lossy(&output.stderr).trim()));
+        }
+    }
+}
+
+/// Gives the case and a new peer a network each, joined by links of these names that are still
+/// down. `role` must start with [`become_second_host`].
+pub fn second_host(links: &[&str], role: fn(&mut Link)) -> Process {
+    enter().unwrap_or_else(|why| skip(why));
+    let mut peer = Process::spawn(role);
+    peer.link.recv();
+    for name in links {
+        ip(&format!("link add {name} type veth peer name {name} netns {}", peer.pid()));
+    }
+    peer.link.send(b"linked");
+    peer
+}
+
+pub fn become_second_host(link: &mut Link) {
+    enter().unwrap();
+    link.send(b"moved");
+    link.recv();
+}
+
+/// Waits until both ends of a link are up.
+pub fn await_carrier(name: &str) {
+    let (mut patience, flag) = (Patience::new("a carrier"), InterfaceFlags::IFF_RUNNING);
+    while !getifaddrs().unwrap().any(|it| it.interface_name == name && it.flags.contains(flag)) {
+        patience.note(false);
+    }
 }
 
 /// Takes the IPv4 address from the loopback interface of a network that [`enter`] made.

@@ -4,7 +4,7 @@ use ucp::{Endpoint, Request, Tag};
 
 use super::{
     am::{ID, Inbox},
-    site::{Site, needs_peers, pair, payload, send},
+    site::{Site, is_rendezvous, needs_peers, pair, payload, send},
 };
 use crate::harness::{assert_same, scaled};
 
@@ -12,6 +12,7 @@ cases![
     a_flood_of_tags_stays_at_the_sender,
     a_flood_of_stream_bytes_stays_at_the_sender,
     a_flood_of_active_messages_waits_for_an_absent_owner,
+    a_very_long_payload_is_never_eager,
 ];
 
 const LEN: usize = 8000;
@@ -84,4 +85,10 @@ fn a_flood_of_active_messages_waits_for_an_absent_owner() {
     (0..sends.len()).for_each(|_| _ = inbox.expect(&mut site, &[], LEN));
     site.all_ok(sends);
     recovers(&mut site, &ab, &ba);
+}
+
+fn a_very_long_payload_is_never_eager() {
+    const LONGEST: usize = 128 << 20;
+    let (_site, ab, _ba) = pair(&[("RNDV_THRESH", "inf")]);
+    assert_eq!([LONGEST, LONGEST + 1].map(|len| is_rendezvous(&ab, len)), [false, true]);
 }

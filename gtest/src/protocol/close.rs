@@ -18,6 +18,7 @@ cases![
     both_sides_close_at_once,
     an_endpoint_closes_before_it_is_ready,
     the_last_messages_reach_a_late_receiver,
+    a_process_may_exit_as_soon_as_it_has_closed,
     workers_leave_in_any_order,
     nothing_is_left_behind,
 ];
@@ -140,6 +141,17 @@ fn the_last_messages_reach_a_late_receiver() {
     peer.join(|| false);
     (0..scaled(1000)).for_each(|len| site.expect(endpoint.handle(), len));
     assert_eq!(endpoint.handle().tag_probe(TagMatch::ANY), None);
+}
+
+fn a_process_may_exit_as_soon_as_it_has_closed() {
+    let (mut site, endpoint, peer) = Site::with_process(&[], |link| {
+        let (mut site, endpoint) = Site::over(link, &[]);
+        (0..scaled(200)).for_each(|len| drop(send(&endpoint, len)));
+        site.ok(endpoint.close());
+        std::process::exit(0);
+    });
+    peer.join(|| false);
+    (0..scaled(200)).for_each(|len| site.expect(endpoint.handle(), len));
 }
 
 fn workers_leave_in_any_order() {

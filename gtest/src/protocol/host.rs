@@ -14,18 +14,21 @@ use nix::{
 use ucp::Status;
 
 use super::site::{LARGE, Site, mixed, needs_peers, pair, send};
-use crate::harness::{config, descriptors, scaled, skip};
+use crate::harness::{config, descriptors, is_slow, scaled, skip};
 
 cases![
     a_fork_leaves_the_parent_unharmed,
     a_living_child_does_not_hide_a_death,
+    a_program_that_a_child_executes_inherits_nothing,
     signals_lose_no_operation,
+    our_threads_take_no_signal,
+    a_write_to_the_dead_raises_no_signal,
     running_out_of_descriptors_fails_one_connection,
     forbidding_cross_process_copies_loses_nothing,
 ];
 
 /// Runs `child` in a forked copy of this process.
-fn forked(child: impl FnOnce()) -> Pid {
+pub fn forked(child: impl FnOnce()) -> Pid {
     // SAFETY: the C library keeps its allocator usable across a fork, and the child never returns.
     match unsafe { fork() }.unwrap() {
         ForkResult::Parent { child } => child,
@@ -98,6 +101,60 @@ fn signals_lose_no_operation() {
         }
     }
     assert_eq!(handled(), before, "a signal handler was installed");
+}
+
+fn a_program_that_a_child_executes_inherits_nothing() {
+    if is_slow() {
+        skip("the tools have descriptors of their own");
+    }
+    let inherited = || {
+        let listing = std::process::Command::new("ls").arg("/proc/self/fd").output().unwrap();
+        String::from_utf8(listing.stdout).unwrap().lines().count()
+    };
+    let before = inherited();
+    let (mut site, ab, ba) = pair(&[]);
+    let (_region, lengths) = (ba.handle().expose(4096).unwrap(), mixed(&ab, 20));
+    let sends: Vec<_> = lengths.iter().map(|&len| send(&ab, len)).collect();
+    site.step();
+    assert_eq!(inherited(), before);
+    lengths.into_iter().for_each(|len| site.expect(ba.handle(), len));
+    site.all_ok(sends);
+}
+
+fn our_threads_take_no_signal() {
+    if is_slow() {
+        skip("the tools have masks of their own");
+    }
+    let (mut site, ab, ba) = pair(&[]);
+    site.passes(&ab, &ba);
+    let masks = || -> Vec<u64> {
+        let tasks = std::fs::read_dir("/proc/self/task").unwrap().flatten();
+        let states = tasks.filter_map(|it| std::fs::read_to_string(it.path().join("status")).ok());
+        let mask = |state: String| {
+            let mask = state.lines().find_map(|line| line.strip_prefix("SigBlk:")).unwrap();
+            u64::from_str_radix(mask.trim(), 16).unwrap()
+        };
+        states.filter(|state| state.starts_with("Name:\trucx-async")).map(mask).collect()
+    };
+    let blocked = site.until("the async thread", || masks().pop());
+    for signal in Signal::iterator().filter(|it| ![Signal::SIGKILL, Signal::SIGSTOP].contains(it)) {
+        assert_eq!(blocked >> (signal as u32 - 1) & 1, 1, "it takes {signal}");
+    }
+}
+
+fn a_write_to_the_dead_raises_no_signal() {
+    // Rust programs ignore this signal, and C programs die of it.
+    // SAFETY: no handler is installed.
+    unsafe { nix::sys::signal::signal(Signal::SIGPIPE, SigHandler::SigDfl) }.unwrap();
+    // With no stand-in, only writing finds out.
+    let extra = [&config().impatient()[..], &[("ASYNC_PROGRESS", "wireup")]].concat();
+    let (mut site, endpoint, peer) = Site::with_process(&extra, |link| {
+        let _connected = Site::over(link, &[]);
+        link.recv();
+    });
+    peer.kill();
+    (0..300).for_each(|round| drop(send(&endpoint, round * 100)));
+    site.failure(&endpoint);
 }
 
 fn running_out_of_descriptors_fails_one_connection() {

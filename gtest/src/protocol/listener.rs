@@ -1,7 +1,7 @@
 //! Clients and servers.
 
 use std::{
-    io::Write,
+    io::{Read, Write},
     net::{SocketAddr, TcpListener, TcpStream},
     time::Duration,
 };
@@ -9,7 +9,7 @@ use std::{
 use ucp::{Endpoint, Handle, Listener, Status};
 
 use super::site::{Site, pair, status};
-use crate::harness::{config, pattern, scaled};
+use crate::harness::{config, descriptors, needs_descriptors, pattern, scaled, skip};
 
 cases![
     a_client_gets_the_best_lanes,
@@ -21,6 +21,8 @@ cases![
     a_port_in_use_is_an_error,
     a_silent_server_meets_the_deadline,
     stray_connections_harm_nothing,
+    another_version_is_named_at_either_end,
+    silent_strangers_and_unjudged_clients_are_bounded,
 ];
 
 fn loopback() -> SocketAddr {
@@ -142,4 +144,55 @@ fn stray_connections_harm_nothing() {
     site.linger();
     assert!(listener.try_incoming().is_none());
     introduce(&mut site, &client, &server, &listener);
+}
+
+fn another_version_is_named_at_either_end() {
+    let (mut site, client, _server, listener) = serve();
+    let newer = b"rI\x63\x05\x00";
+    let mut stranger = TcpStream::connect(listener.address()).unwrap();
+    let mut answer = [0; 5];
+    stranger.write_all(newer).unwrap();
+    stranger.read_exact(&mut answer).unwrap();
+    assert_eq!(answer[..3], [b'r', b'I', client.address().unwrap()[2]]);
+
+    let server = TcpListener::bind(loopback()).unwrap();
+    let endpoint = client.dial(server.local_addr().unwrap()).unwrap();
+    let mut socket = server.accept().unwrap().0;
+    socket.write_all(newer).unwrap();
+    let (error, ours) = (site.failure(&endpoint).to_string(), answer[2]);
+    assert!(error.contains(&format!("version 99, and this process {ours}")), "{error}");
+}
+
+fn silent_strangers_and_unjudged_clients_are_bounded() {
+    if config().name != "posix" {
+        skip("a listener is the same on every transport");
+    }
+    needs_descriptors(9000);
+    let (mut site, client, server, listener) = serve();
+    let ([near, far], before) =
+        (introduce(&mut site, &client, &server, &listener), descriptors().len());
+    let knock = || TcpStream::connect(listener.address()).unwrap();
+    let silent: Vec<_> = (0..600).map(|_| (knock(), site.step())).collect();
+    assert_eq!((&silent[600 - 512 - 1].0).read(&mut [0]).unwrap(), 0, "the oldest are dropped");
+    assert!(descriptors().len() <= before + 600 + 512 + 2);
+    drop(silent);
+
+    let address = client.address().unwrap();
+    let len = (5 + 16 + address.len() as u16).to_le_bytes();
+    let hello = [&b"rI"[..], &address[2..3], &len, &[0; 16], &address].concat();
+    let call = || {
+        let mut socket = knock();
+        socket.write_all(&hello).map(|()| socket).unwrap()
+    };
+    let mut waiting = Vec::new();
+    for _ in 0..4096 / 64 {
+        let _sockets = [(); 64].map(|()| call());
+        waiting.extend([(); 64].map(|()| site.until("a client", || listener.try_incoming())));
+    }
+    let _one_too_many = call();
+    site.passes(&near, &far);
+    site.linger();
+    assert!(listener.try_incoming().is_none());
+    waiting.pop();
+    site.until("the next client", || listener.try_incoming());
 }

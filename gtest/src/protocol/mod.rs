@@ -1,15 +1,20 @@
 //! The protocol layer, through its safe API: one group of cases for each feature.
 
+mod access;
 mod am;
 mod atomic;
 mod budget;
 mod cancel;
 mod close;
+mod container;
 mod datatype;
 mod death;
+mod device;
 mod heap;
 mod host;
 mod listener;
+mod log;
+mod network;
 mod query;
 mod rails;
 mod rcache;
@@ -46,6 +51,16 @@ pub const SUITE: Suite = Suite {
         ("close::", close::CASES),
         ("death::", death::CASES),
         ("host::", host::CASES),
+        ("access::", access::CASES),
+        ("container::", container::CASES),
+        ("network::", network::CASES),
+        ("device::", device::CASES),
     ],
-    runs_on: |group, config| group != "rcache::" || config.profile.is_some(),
+    runs_on: |group, config| match group {
+        "rcache::" => config.profile.is_some(),
+        "device::" => config.is_mock() && config.faults.is_empty(),
+        "container::" => config.name == "cma",
+        "network::" => config.name == "tcp",
+        _ => true,
+    },
 };

@@ -1,16 +1,18 @@
 //! Striping over several devices.
 
-use std::process::Command;
-
 use ucp::{Endpoint, Protocol, Role};
 
 use super::{
-    site::{LARGE, Site, send, sizes},
+    site::{LARGE, Site, context, send, sizes},
     spy::Spy,
 };
-use crate::harness::{Process, config, netns, skip};
+use crate::harness::{config, netns, skip};
 
-cases![two_verbs_devices_share_a_transfer, two_veth_links_each_carry_a_fair_share];
+cases![
+    two_verbs_devices_share_a_transfer,
+    rails_listed_in_opposite_order_are_agreed_on,
+    two_veth_links_each_carry_a_fair_share
+];
 
 fn rails(endpoint: &Endpoint) -> Vec<String> {
     let lanes = endpoint.info().unwrap().lanes.into_iter();
@@ -45,32 +47,36 @@ fn two_verbs_devices_share_a_transfer() {
     }
 }
 
-const LINKS: [(&str, &str); 2] = [("rail0", "192.0.2"), ("rail1", "198.51.100")];
-const OVER_LINKS: &[(&str, &str)] = &[("NET_DEVICES", "rail0,rail1")];
-
-fn ip(arguments: &str) -> Result<(), String> {
-    let output = Command::new("ip").args(arguments.split(' ')).output();
-    match output.map_err(|error| format!("cannot run ip: {error}"))? {
-        output if output.status.success() => Ok(()),
-        output => {
-            Err(format!("ip {arguments}: {}", String::from_utf8_lossy(&output.stderr).trim()))
-        }
+fn rails_listed_in_opposite_order_are_agreed_on() {
+    let devices = config().devices();
+    if config().profile.is_none() || devices.len() < 2 {
+        skip("it has no two verbs devices");
+    }
+    for lead in 0..4 {
+        let mut site = Site::new(&[]);
+        let [a, b] = [[0, 1], [1, 0]].map(|[first, second]| {
+            let list = format!("lo,{},{}", devices[first], devices[second]);
+            site.add_in(&context(&[("NET_DEVICES", &list)]))
+        });
+        let ab = a.connect(&b.address().unwrap()).unwrap();
+        (0..lead).for_each(|_| _ = site.step());
+        let ba = b.connect(&a.address().unwrap()).unwrap();
+        site.passes(&ab, &ba);
+        site.passes(&ba, &ab);
+        assert_eq!(ab.info().unwrap().lanes, ba.info().unwrap().lanes);
+        assert_eq!([a, b].map(|it| it.info().unwrap().connections), [1, 1]);
     }
 }
+
+const LINKS: [(&str, &str); 2] = [("rail0", "192.0.2"), ("rail1", "198.51.100")];
+const OVER_LINKS: &[(&str, &str)] = &[("NET_DEVICES", "rail0,rail1")];
 
 /// Brings up this side's ends, and waits until the other side has done the same.
 fn raise_links(host: u8) {
     for (name, subnet) in LINKS {
-        ip(&format!("address add {subnet}.{host}/24 dev {name}")).unwrap();
-        ip(&format!("link set {name} up")).unwrap();
+        netns::ip(&format!("address add {subnet}.{host}/24 dev {name}; link set {name} up"));
     }
-    let running = |name| {
-        let mut all = nix::ifaddrs::getifaddrs().unwrap();
-        let flag = nix::net::if_::InterfaceFlags::IFF_RUNNING;
-        all.any(|it| it.interface_name == name && it.flags.contains(flag))
-    };
-    Site::new(&[("TLS", "tcp")])
-        .until("carrier", || LINKS.iter().all(|it| running(it.0)).then_some(()));
+    LINKS.iter().for_each(|(name, _)| netns::await_carrier(name));
 }
 
 fn bytes_received(link: &str) -> usize {
@@ -84,27 +90,14 @@ fn two_veth_links_each_carry_a_fair_share() {
     if config().name != "tcp" {
         skip("the links are for tcp over IPv4");
     }
-    netns::enter().unwrap_or_else(|why| skip(why));
-    let mut peer = Process::spawn(|link| {
-        netns::enter().unwrap();
-        link.send(b"moved");
-        link.recv();
+    let mut peer = netns::second_host(&LINKS.map(|(name, _)| name), |link| {
+        netns::become_second_host(link);
         raise_links(2);
         let (mut site, endpoint) = Site::over(link, OVER_LINKS);
         site.ok(send(&endpoint, LEN));
         // The links go with this namespace.
         site.note(link);
     });
-    peer.link.recv();
-    for (name, _) in LINKS {
-        if let Err(why) =
-            ip(&format!("link add {name} type veth peer name {name} netns {}", peer.pid()))
-        {
-            peer.kill();
-            skip(why);
-        }
-    }
-    peer.link.send(b"linked");
     raise_links(1);
     let (mut site, endpoint) = Site::over(&mut peer.link, OVER_LINKS);
     assert_eq!(rails(&endpoint), ["rail0", "rail1"]);

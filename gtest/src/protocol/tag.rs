@@ -5,7 +5,7 @@ use ucp::{Status, Tag, TagMatch, TrySendError};
 use super::site::{
     LARGE, Site, each_protocol, is_rendezvous, mixed, needs_peers, pair, payload, send, sizes,
 };
-use crate::harness::{assert_same, config, full_scale, is_slow, pattern, scaled, skip};
+use crate::harness::{assert_same, pattern, scaled};
 
 cases![
     an_expected_message_arrives_at_every_size,
@@ -19,7 +19,6 @@ cases![
     a_try_send_copies_or_refuses,
     a_completed_send_needs_no_further_call,
     a_burst_leaves_with_no_call_at_all,
-    a_message_may_exceed_4_gib,
 ];
 
 fn an_expected_message_arrives_at_every_size() {
@@ -222,26 +221,4 @@ fn a_burst_leaves_with_no_call_at_all() {
     }
     let _sent = send(&ab, LARGE);
     site.expect(ba.handle(), LARGE);
-}
-
-fn a_message_may_exceed_4_gib() {
-    const LEN: usize = (4 << 30) + 4097;
-    if !full_scale() && (is_slow() || config().name != "cma") {
-        skip("set GTEST_SCALE=full");
-    }
-    let memory = std::fs::read_to_string("/proc/meminfo").unwrap();
-    let free = memory.split_whitespace().skip_while(|&word| word != "MemAvailable:").nth(1);
-    if free.unwrap().parse::<usize>().unwrap() < 10 << 20 {
-        skip("less than 10 GiB of memory is free");
-    }
-    let (mut site, ab, ba) = pair(&[]);
-    // Pages that are never written cost the sender nothing.
-    let mut data = vec![0; LEN];
-    for at in (0..LEN - 8).step_by(1_000_003).chain([(1 << 31) - 4, (1 << 32) - 4, LEN - 8]) {
-        data[at..at + 8].copy_from_slice(&pattern(at as u64, 8));
-    }
-    let sent = ab.tag_send(Tag(1), data);
-    let (info, room) = site.ok(ba.handle().tag_recv(Tag(1), vec![0; LEN]));
-    assert_eq!(info.len, LEN);
-    assert_same(&room, &site.ok(sent).1, "the message");
 }

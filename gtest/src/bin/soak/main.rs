@@ -3,9 +3,12 @@
 //!
 //! `soak ROW [ARGUMENT...]` runs one row, which prints its figures and panics to fail.
 
+#[macro_use]
 #[path = "../../harness/mod.rs"]
 #[allow(dead_code, unused_imports, unused_macros, reason = "gtest uses the rest")]
 mod harness;
+
+mod cases;
 
 use std::{env, panic, process::ExitCode};
 
@@ -16,6 +19,10 @@ const ROWS: &[(&str, Row)] = &[];
 
 fn main() -> ExitCode {
     let arguments: Vec<_> = env::args().skip(1).collect();
+    if env::var_os("GTEST_CASE").is_some() || arguments.first().is_some_and(|it| it.contains("::"))
+    {
+        return harness::main(cases::SUITES);
+    }
     let Some((_, row)) = ROWS.iter().find(|row| arguments.first().is_some_and(|it| it == row.0))
     else {
         let names: Vec<_> = ROWS.iter().map(|row| row.0).collect();

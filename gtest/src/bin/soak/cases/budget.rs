@@ -1,0 +1,81 @@
+//! A flood of sends, many times the budget, at a receiver that posts nothing.
+
+use std::collections::VecDeque;
+
+use ucp::{Tag, TagMatch};
+
+use super::{
+    mib,
+    site::{Extra, Site},
+    sized, sleep_for,
+};
+use crate::harness::{Link, assert_same, cap_memory, pattern, peak_resident, resident};
+
+cases![a_flood_stays_within_the_budget];
+
+const LEN: usize = 4096;
+/// What the receiver may keep for each message whose payload stays at the sender.
+const RECORD: usize = 192;
+/// What a lane can hold, and a sender can add, before that has heard of the budget.
+const IN_FLIGHT: usize = 48 << 20;
+/// What the receiver may keep for later use, such as a transport's buffers.
+const KEPT: usize = 8 << 20;
+/// The sends take turns with this many buffers.
+const BUFFERS: usize = 61;
+
+fn budget() -> usize {
+    sized(64 << 20, 8 << 20)
+}
+
+fn count() -> usize {
+    sized(10 << 30, 128 << 20) / LEN
+}
+
+fn buffers() -> Vec<&'static [u8]> {
+    (0..BUFFERS).map(|seed| &*pattern(seed as u64, LEN).leak()).collect()
+}
+
+/// Posts everything before it makes a progress call.
+fn flood(link: &mut Link) {
+    let ((mut site, endpoint), buffers) = (Site::over(link, &[]), buffers());
+    site.note(link);
+    let post = |number| endpoint.tag_send(Tag(number as u64), buffers[number % BUFFERS]);
+    let sends: Vec<_> = (0..count()).map(post).collect();
+    let worker = site.worker(endpoint.handle());
+    sends.into_iter().for_each(|sent| _ = sleep_for(worker, sent));
+    site.note(link);
+}
+
+fn a_flood_stays_within_the_budget() {
+    cap_memory(sized(3 << 30, 1 << 30));
+    let (budget, count, buffers) = (budget(), count(), buffers());
+    let extra: Extra<'_> = &[("MAX_UNEXPECTED", &budget.to_string())];
+    let (mut site, endpoint, mut peer) = Site::with_process(extra, flood);
+    let (own, before) = (endpoint.handle(), resident());
+    peer.link.send(b"go");
+    let held = site.until("the flood", || {
+        own.info().ok().filter(|it| it.unexpected_messages == count).map(|it| it.unexpected_bytes)
+    });
+    let (grown, all) = (peak_resident() - before, mib(count * LEN));
+    let record = grown.saturating_sub(held) / count;
+    println!("{count} messages, {all} in all, under a budget of {}", mib(budget));
+    println!("it grew by {}: {} of payload, and {record} B a message", mib(grown), mib(held));
+
+    let (worker, mut window) = (site.worker(own), VecDeque::new());
+    for number in 0..count {
+        while window.len() < 64.min(count - number) {
+            window.push_back(own.tag_recv(TagMatch::ANY, vec![0; LEN]));
+        }
+        let (info, room) = sleep_for(worker, window.pop_front().unwrap());
+        assert_eq!((info.tag, info.len), (Tag(number as u64), LEN), "the order");
+        assert_same(&room, buffers[number % BUFFERS], format_args!("message {number}"));
+    }
+    site.until("the memory to be given back", || (resident() <= before + KEPT).then_some(()));
+    let kept = resident().saturating_sub(before);
+    println!("all arrived in order, and {} is left", mib(kept));
+    assert!((budget..=budget + IN_FLIGHT).contains(&held), "the payload held");
+    assert!(grown <= held + count * RECORD + KEPT, "the peak");
+    assert_eq!(own.info().unwrap().unexpected_bytes, 0);
+    peer.link.send(b"done");
+    peer.join(|| site.step());
+}
