@@ -196,8 +196,8 @@ impl State {
             let spare = opened.bits() >> 1 | INTRODUCED >> 1;
             conn.channels.insert(spare, opened);
             self.endpoints[opened].channel = spare;
+            self.take_over_stream(key, opened);
             if self.endpoints[opened].holder == Holder::Nobody {
-                self.take_over_stream(key, opened);
                 self.remove_endpoint(opened);
             }
         }

@@ -343,14 +343,21 @@ impl State {
         }
     }
 
-    /// Moves the bytes that came for `from` before `to` was given its channel.
+    /// Moves the unread bytes that came for `from` before `to` was given its channel. The user may
+    /// hold `from` to reply on, and its stream ends here.
     pub(super) fn take_over_stream(&mut self, to: Key, from: Key) {
-        let Some(old) = self.endpoints[from].stream.take() else { return };
-        self.endpoints[to].stream.get_or_insert_default().allowed = old.allowed;
-        self.refund(old.bytes.len() - old.head);
         let mut frame = self.endpoints[to].channel.to_le_bytes().to_vec();
-        frame.extend(&old.bytes[old.head..]);
+        let old = self.endpoints[from].stream.get_or_insert_default();
+        let unread = std::mem::take(&mut old.bytes).split_off(std::mem::take(&mut old.head));
+        let (allowed, ended) = (old.allowed, old.ended.clone());
+        let read = old.received - unread.len() as u64;
+        let cause = "the stream has passed to the endpoint that was made from the peer's address";
+        self.end_stream(from, &Error::new(Status::Canceled, cause));
+        let new = self.endpoints[to].stream.get_or_insert_default();
+        (new.allowed, new.received) = (allowed, read);
+        self.refund(unread.len());
+        frame.extend(unread);
         let _within_its_limits_before = self.on_stream(self.endpoints[to].conn, frame[..].into());
-        old.ended.inspect(|error| self.end_stream(to, error));
+        ended.inspect(|error| self.end_stream(to, error));
     }
 }
