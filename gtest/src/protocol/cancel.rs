@@ -89,7 +89,7 @@ fn receiver(link: &mut Link) {
 }
 
 /// A worker, and the address of a stopped process.
-fn with_stopped_peer() -> (Site, ucp::Handle, Vec<u8>, Process) {
+pub fn with_stopped_peer() -> (Site, ucp::Handle, Vec<u8>, Process) {
     needs_peers();
     let mut site = Site::new(&[]);
     let (own, mut peer) = (site.add(), Process::spawn(receiver));

@@ -15,6 +15,7 @@ mod host;
 mod listener;
 mod log;
 mod network;
+mod overlap;
 mod query;
 mod rails;
 mod rcache;
@@ -49,6 +50,7 @@ pub const SUITE: Suite = Suite {
         ("query::", query::CASES),
         ("budget::", budget::CASES),
         ("close::", close::CASES),
+        ("overlap::", overlap::CASES),
         ("death::", death::CASES),
         ("host::", host::CASES),
         ("access::", access::CASES),
@@ -61,6 +63,7 @@ pub const SUITE: Suite = Suite {
         "device::" => config.is_mock() && config.faults.is_empty(),
         "container::" => config.name == "cma",
         "network::" => config.name == "tcp",
+        "overlap::" => ["posix", "tcp"].contains(&config.name),
         _ => true,
     },
 };
