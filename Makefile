@@ -17,6 +17,7 @@ test: debug
 	$(CARGO) test --workspace
 	$(TARGET)/debug/gtest --quiet
 	timeout 300 $(TARGET)/debug/sim
+	timeout 300 $(TARGET)/debug/fuzz
 	$(MAKE) test-capi
 
 gtest: debug

@@ -17,6 +17,8 @@ mod datagram;
 pub mod direct;
 mod host;
 mod iface;
+#[cfg(feature = "internals")]
+pub mod internals;
 mod loopback;
 mod md;
 mod memory;

@@ -7,7 +7,8 @@
 mod connect;
 mod iface;
 mod inbox;
-mod link;
+#[doc(hidden)]
+pub(crate) mod link;
 mod outbox;
 mod pool;
 mod progress;

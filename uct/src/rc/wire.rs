@@ -56,6 +56,20 @@ pub(super) fn port_address(bytes: &[u8]) -> Result<PortAddress> {
     PortAddress::read_from_bytes(bytes).map_err(|_| malformed("interface"))
 }
 
+#[cfg(feature = "internals")]
+impl crate::internals::Parsers {
+    /// Reads the addresses of two ports, and gives the distance between them and the second's MTU.
+    pub fn port_distance(ours: &[u8], prefix: u32, theirs: &[u8]) -> Result<(u8, usize)> {
+        let (ours, theirs) = (port_address(ours)?, port_address(theirs)?);
+        Ok((ours.distance(prefix, &theirs)?, theirs.mtu()))
+    }
+
+    /// Reads the address of an endpoint, and gives its window.
+    pub fn rc_window(address: &[u8]) -> Result<u16> {
+        Ok(EpAddress::parse(address)?.window.get())
+    }
+}
+
 fn malformed(what: &str) -> Error {
     Error::new(Status::InvalidParam, format!("the peer's rc_verbs {what} address is malformed"))
 }

@@ -57,7 +57,7 @@ impl PortAddress {
     }
 
     /// 0 if `peer` is within our first `prefix` bits, 1 if a router lies between.
-    fn distance(&self, prefix: u32, peer: &Self) -> Result<u8> {
+    pub fn distance(&self, prefix: u32, peer: &Self) -> Result<u8> {
         let no_path = |cause: String, remedy: &str| {
             Err(Error::new(Status::Unreachable, cause).with_remedy(remedy))
         };

@@ -1,4 +1,4 @@
-//! Three transports on the simulated network, shaped like shared memory, a socket and RC.
+//! Four transports on the simulated network, shaped like shared memory, a socket, RC and UD.
 #![allow(unsafe_code)]
 
 use std::{ops::RangeInclusive, sync::Arc};
@@ -9,30 +9,60 @@ use uct::{
     LocalKey, Md, MdAttr, Medium, Memory, Peer, Posted, Refused, Remote, Rkey, Sink, Token, Window,
 };
 
-use crate::net::{Arrival, Packet, Port, Shared};
+use crate::{
+    net::{Arrival, Packet, Port, Shared},
+    pipe::Pipe,
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Shape {
+    Ring,
+    Nic,
+    Socket,
+    Datagram,
+}
+
+/// Transports on a network of their own, on which time stands still. They reach nothing real.
+pub fn transports() -> Vec<Arc<dyn Component>> {
+    let net = Shared::default();
+    net.lock().delay = 1;
+    on(&net, || false)
+}
+
+/// The transports of `net`. For each, `is_broken` tells whether nothing crosses its first device.
+pub fn on(net: &Shared, mut is_broken: impl FnMut() -> bool) -> Vec<Arc<dyn Component>> {
+    let transport = |shape| -> Arc<dyn Component> {
+        Arc::new(Transport { net: net.clone(), shape, first_is_broken: is_broken(), device: 0 })
+    };
+    [Shape::Ring, Shape::Nic, Shape::Socket, Shape::Datagram].map(transport).into()
+}
 
 /// A transport, and also each of its memory domains.
 #[derive(Clone)]
-pub struct Transport {
-    pub net: Shared,
-    pub medium: Medium,
-    /// Nothing crosses the first device.
-    pub first_is_broken: bool,
-    pub device: u8,
+struct Transport {
+    net: Shared,
+    shape: Shape,
+    first_is_broken: bool,
+    device: u8,
 }
 
 // SAFETY: a token completes only when no packet refers to its span any more.
 unsafe impl Component for Transport {
     fn name(&self) -> &'static str {
-        match self.medium {
-            Medium::Memory => "ring",
-            Medium::Rdma => "nic",
-            _ => "socket",
+        match self.shape {
+            Shape::Ring => "ring",
+            Shape::Nic => "nic",
+            Shape::Socket => "socket",
+            Shape::Datagram => "datagram",
         }
     }
 
     fn medium(&self) -> Medium {
-        self.medium
+        match self.shape {
+            Shape::Ring => Medium::Memory,
+            Shape::Nic | Shape::Datagram => Medium::Rdma,
+            Shape::Socket => Medium::Socket,
+        }
     }
 
     fn devices(&self, _: &Settings) -> Result<Vec<Device>> {
@@ -55,8 +85,9 @@ impl Drop for Registration {
 impl Md for Transport {
     fn attr(&self) -> MdAttr {
         let mut attr = MdAttr::default();
-        (attr.registers, attr.checks_keys) = (self.medium != Medium::Memory, true);
-        attr.pins = self.medium == Medium::Rdma;
+        (attr.registers, attr.checks_keys) =
+            (matches!(self.shape, Shape::Nic | Shape::Socket), true);
+        attr.pins = self.shape == Shape::Nic;
         attr
     }
 
@@ -71,10 +102,11 @@ impl Md for Transport {
         let atomics = Caps::ATOMIC_ALL | Caps::ATOMIC_CPU | Caps::RMA_ORDERED;
         attr.caps = Caps::AM_SHORT
             | Caps::AM_BCOPY
-            | match self.medium {
-                Medium::Memory => Caps::CONNECT_TO_IFACE | Caps::CB_ASYNC,
-                Medium::Rdma => Caps::CONNECT_TO_EP | Caps::BATCH | rma,
-                _ => {
+            | match self.shape {
+                Shape::Ring => Caps::CONNECT_TO_IFACE | Caps::CB_ASYNC,
+                Shape::Datagram => Caps::CONNECT_TO_IFACE | Caps::CB_ASYNC | Caps::BATCH,
+                Shape::Nic => Caps::CONNECT_TO_EP | Caps::BATCH | rma,
+                Shape::Socket => {
                     Caps::CONNECT_TO_IFACE
                         | Caps::CB_ASYNC
                         | Caps::BATCH
@@ -84,32 +116,34 @@ impl Md for Transport {
                 }
             };
         (attr.medium, attr.cost) =
-            (self.medium, Cost::new(100, 10, 1000 + 2000 * u32::from(self.device == 0)));
+            (self.medium(), Cost::new(100, 10, 1000 + 2000 * u32::from(self.device == 0)));
         let limits = &mut attr.limits;
         (limits.am_short, limits.am_bcopy, limits.am_zcopy) = (24, 512, 1500);
         (limits.put_short, limits.put_bcopy, limits.get_bcopy) = (16, 200, 200);
         (limits.put_zcopy, limits.get_zcopy) = (30_000, 30_000);
         let mut net = self.net.lock();
         let (broken, hangs_up) =
-            (self.first_is_broken && self.device == 0, self.medium != Medium::Rdma);
+            (self.first_is_broken && self.device == 0, self.shape != Shape::Nic);
         net.ports.push(Port {
             worker: identity.id,
             broken,
             hangs_up,
             alive: true,
             inbox: Default::default(),
+            ends: Vec::new(),
         });
         Ok(Box::new(Interface {
             net: self.net.clone(),
             attr,
             port: net.ports.len() - 1,
             device: self.device,
+            shape: self.shape,
         }))
     }
 
     unsafe fn register(&self, address: *mut u8, len: usize, access: Access) -> Result<Memory> {
         let mut net = self.net.lock();
-        let key = net.random.next();
+        let key = net.random.any();
         // SAFETY: the window leaves the table when the registration is dropped.
         net.regions
             .insert(key, unsafe { Window::new(address.addr() as u64, address, len, access, None) });
@@ -140,6 +174,7 @@ struct Interface {
     attr: IfaceAttr,
     port: usize,
     device: u8,
+    shape: Shape,
 }
 
 impl Interface {
@@ -169,7 +204,7 @@ impl Interface {
         let covers =
             |window: &Window| window.locate(address.addr() as u64, len, Access::empty()).is_some();
         let registered = self.net.lock().regions.get(&key.0).is_some_and(covers);
-        assert!(registered || self.attr.medium != Medium::Rdma, "a buffer is not registered");
+        assert!(registered || self.shape != Shape::Nic, "a buffer is not registered");
     }
 }
 
@@ -197,6 +232,11 @@ impl Iface for Interface {
         net.ports.get(number(peer.address)).ok_or_else(nowhere)?;
         let (ours, theirs) = (net.add_end(self.port), net.add_end(number(peer.address)));
         (net.ends[ours].other, net.ends[theirs].other) = (Some(theirs), Some(ours));
+        if self.shape == Shape::Datagram {
+            let (place, pipe) = (net.pipes.len(), Pipe::new(&mut net.random));
+            net.pipes.push(pipe);
+            (net.ends[ours].pipe, net.ends[theirs].pipe) = (Some((place, 0)), Some((place, 1)));
+        }
         net.launch(ours, Packet::Connect, None);
         Ok(EpId(ours as u32))
     }
@@ -375,8 +415,9 @@ impl Iface for Interface {
     fn arm(&mut self, _: bool) -> Armed {
         let mut net = self.net.lock();
         let mut busy = !net.ports[self.port].inbox.is_empty();
-        for end in 0..net.ends.len() {
-            if net.ends[end].port == self.port && net.has_room(end) {
+        for place in 0..net.ports[self.port].ends.len() {
+            let end = net.ports[self.port].ends[place];
+            if net.has_room(end) {
                 busy |= std::mem::take(&mut net.ends[end].refused);
             }
         }

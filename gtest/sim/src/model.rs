@@ -1,41 +1,55 @@
 //! What was asked for and what came of it, and the rules that the two must obey.
 #![allow(unsafe_code)]
 
-use std::{cell::Cell, collections::BTreeSet};
+use std::collections::BTreeSet;
 
 use ucp::{
     Status,
-    raw::{Done, EndpointId, RemoteKey, Source, Span, SpanMut, Target, Want},
+    raw::{Done, EndpointId, Probed, RemoteKey, Source, Span, SpanMut, Target, Want},
 };
 
 use crate::random::content;
 
 /// Memory that the engine may hold. It stays allocated for the whole run.
-#[derive(Default)]
-pub struct Buffer(Box<[Cell<u8>]>);
+pub struct Buffer(*mut [u8]);
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        // SAFETY: it came from a box, and every worker is gone.
+        drop(unsafe { Box::from_raw(self.0) });
+    }
+}
 
 impl Buffer {
     pub fn new(bytes: Vec<u8>) -> Self {
-        Self(bytes.into_iter().map(Cell::new).collect())
+        Self(Box::into_raw(bytes.into_boxed_slice()))
     }
 
     pub fn as_ptr(&self) -> *mut u8 {
-        self.0.as_ptr().cast::<u8>().cast_mut()
+        self.0.cast()
     }
 
     pub fn bytes(&self) -> Vec<u8> {
-        self.0.iter().map(Cell::get).collect()
+        self.span().to_vec()
     }
 
-    fn room(&self) -> SpanMut<'static> {
-        // SAFETY: the cells outlive every worker, and may be written through a shared reference.
+    fn poison(&self) -> Vec<u8> {
+        vec![POISON; self.0.len()]
+    }
+
+    pub fn room(&self) -> SpanMut<'static> {
+        // SAFETY: the bytes outlive every worker, and nothing makes a reference to them.
         unsafe { SpanMut::from_raw(self.as_ptr(), self.0.len()) }
+    }
+
+    pub fn span(&self) -> Span<'static> {
+        // SAFETY: as in `room`.
+        unsafe { Span::from_raw(self.as_ptr(), self.0.len()) }
     }
 
     /// The whole as one span, or as two that meet at `split`.
     pub fn source(&self, split: Option<usize>) -> Source {
-        // SAFETY: as in `room`.
-        let span = unsafe { Span::from_raw(self.as_ptr(), self.0.len()) };
+        let span = self.span();
         split.map_or(Source::span(span), |at| Source::list(vec![span.take(at), span.skip(at)]))
     }
 
@@ -84,7 +98,8 @@ pub enum Kind {
     },
     Put,
     Get(Vec<u8>),
-    Swap(u64),
+    /// It must find this value.
+    Atomic(u64),
     Add,
     Flush,
     Close {
@@ -100,6 +115,7 @@ pub struct Op {
     /// Whether it succeeded, and the number of operations at that time.
     pub outcome: Option<(bool, usize)>,
     pub may_cancel: bool,
+    pub may_time_out: bool,
     /// For a message, the operation that got it.
     pub received_by: Option<usize>,
 }
@@ -143,10 +159,12 @@ impl Model {
 
     fn has_excuse(&self, id: usize, done: &Done) -> bool {
         let op = &self.ops[id];
-        let canceled = done.error.as_ref().is_some_and(|error| error.status() == Status::Canceled);
+        let status = done.error.as_ref().map(ucp::Error::status);
+        let canceled = status == Some(Status::Canceled);
         let on_worker =
             |endpoint: usize| self.endpoints[endpoint].from == op.worker && self.may_fail(endpoint);
         (canceled && (op.may_cancel || self.gone.contains(&op.worker)))
+            || (op.may_time_out && status == Some(Status::TimedOut))
             || match (&op.kind, op.endpoint) {
                 (Kind::StreamRecv { .. }, _) => true,
                 (Kind::Recv(_), _) => self.ops[(done.value >> 32) as usize]
@@ -185,22 +203,17 @@ impl Model {
             "operation {id} completed twice"
         );
         let (bytes, endpoint) = (op.buffer.bytes(), op.endpoint);
-        op.buffer.0.iter().for_each(|cell| cell.set(POISON));
+        op.buffer.room().copy_from(op.buffer.poison()[..].into());
         let intact = endpoint.is_some_and(|it| !self.may_fail(it));
         match self.ops[id].kind.clone() {
             _ if self.garbled => {}
             Kind::StreamRecv { unit } => {
-                let endpoint = &mut self.endpoints[endpoint.unwrap()];
                 assert!(
                     !ok || (done.len > 0 && done.len.is_multiple_of(unit)),
                     "receive {id} got {}",
                     done.len
                 );
-                assert!(
-                    bytes[..done.len] == content(endpoint.to, endpoint.stream_received, done.len),
-                    "stream bytes of {id}"
-                );
-                endpoint.stream_received += done.len;
+                self.read_stream(endpoint.unwrap(), &bytes[..done.len]);
             }
             Kind::Recv(want) if done.error.is_none() || done.value != 0 => {
                 let message = (done.value >> 32) as usize;
@@ -217,11 +230,28 @@ impl Model {
             Kind::Get(expected) => {
                 assert!(!intact || bytes == expected, "get {id} read wrong bytes")
             }
-            Kind::Swap(expected) => {
-                assert!(!intact || done.value == expected, "swap {id} found a wrong value")
+            Kind::Atomic(expected) => {
+                assert!(!intact || done.value == expected, "atomic {id} found a wrong value")
             }
             _ => {}
         }
+    }
+
+    /// Records bytes that an endpoint has got from its stream.
+    pub fn read_stream(&mut self, endpoint: usize, bytes: &[u8]) {
+        let it = &mut self.endpoints[endpoint];
+        assert!(
+            self.garbled || bytes == content(it.to, it.stream_received, bytes.len()),
+            "the stream bytes of endpoint {endpoint}"
+        );
+        it.stream_received += bytes.len();
+    }
+
+    /// Checks what a probe for `want` has found.
+    pub fn check_probe(&self, want: Want, found: Probed) {
+        let sent = self.ops.get((found.tag >> 32) as usize).filter(|op| op.received_by.is_none());
+        let is_true = matches!(sent, Some(&Op { kind: Kind::Tag { tag, len, .. }, .. }) if (tag, len) == (found.tag, found.len));
+        assert!((found.tag ^ want.tag) & want.mask == 0 && (is_true || self.garbled), "{found:?}");
     }
 
     fn check_payload(&self, message: usize, bytes: &[u8], done: &Done, truncated: bool) {
@@ -240,9 +270,12 @@ impl Model {
     /// The rules that can be checked only when everything has been delivered.
     pub fn check_whole(&self) {
         let takes = |by: usize, tag: u64| matches!(self.ops[by].kind, Kind::Recv(want) if (want.tag ^ tag) & want.mask == 0);
+        let waits = |op: &Op| op.outcome.is_none() && !self.gone.contains(&op.worker);
+        let waiting: Vec<_> = (0..self.ops.len()).filter(|&id| waits(&self.ops[id])).collect();
+        // For each endpoint, its messages so far, each with its tag and its receive.
+        let mut matched = vec![Vec::new(); self.endpoints.len()];
         for (id, op) in self.ops.iter().enumerate() {
-            let untouched =
-                op.outcome.is_none() || op.buffer.0.iter().all(|cell| cell.get() == POISON);
+            let untouched = op.outcome.is_none() || op.buffer.bytes() == op.buffer.poison();
             assert!(untouched, "the buffer of {id} was written after it completed");
             let (Kind::Tag { .. } | Kind::Am { .. }, Some(endpoint)) = (&op.kind, op.endpoint)
             else {
@@ -266,19 +299,13 @@ impl Model {
                 !sync || op.outcome.is_none_or(|(ok, when)| !ok || when > by),
                 "send {id} did not wait for its receive"
             );
-            for (other, earlier) in self.ops.iter().enumerate() {
-                if let (Kind::Tag { tag, .. }, Some(later)) = (&earlier.kind, earlier.received_by) {
-                    let overtaken = other < id
-                        && earlier.endpoint == op.endpoint
-                        && later > by
-                        && takes(by, *tag);
-                    assert!(!overtaken, "message {id} overtook {other}");
-                }
-                let passed_over = other < by
-                    && earlier.worker == to
-                    && earlier.outcome.is_none()
-                    && takes(other, tag)
-                    && !self.gone.contains(&to);
+            let earlier = &mut matched[endpoint];
+            for &(other, tag, later) in earlier.iter() {
+                assert!(later < by || !takes(by, tag), "message {id} overtook {other}");
+            }
+            earlier.push((id, tag, by));
+            for &other in waiting.iter().take_while(|&&other| other < by) {
+                let passed_over = self.ops[other].worker == to && takes(other, tag);
                 assert!(!passed_over, "message {id} passed over receive {other}");
             }
         }

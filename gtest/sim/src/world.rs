@@ -1,7 +1,12 @@
 //! One run: workers on the simulated network, their events, and the ending that must come.
 #![allow(unsafe_code)]
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    cell::Cell,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    ops::Range,
+    time::Duration,
+};
 
 use ucp::{
     Config, Context, Settings,
@@ -11,13 +16,12 @@ use ucp::{
     },
 };
 use ucs::Clock;
-use uct::{Component, Medium};
 
 use crate::{
     model::{Buffer, Kind, Model, Op},
-    net::Shared,
+    net::{Net, Shared},
     random::{Random, content},
-    transport::Transport,
+    transport,
 };
 
 /// The bytes of a region that belong to one endpoint. The first part holds the shared counter.
@@ -29,6 +33,8 @@ const PATIENCE: usize = 200_000;
 pub struct Node {
     pub worker: Option<Worker>,
     pub id: u64,
+    /// Its places in `Net::ports`.
+    ports: Range<usize>,
     pub address: Vec<u8>,
     pub mapping: Mapping,
     pub region: Buffer,
@@ -36,6 +42,19 @@ pub struct Node {
     pub asleep: bool,
     /// It has closed its endpoints, and is destroyed once that is done.
     pub leaving: bool,
+    /// Its descriptor was not readable, and no call has been made since that could change that.
+    is_quiet: Cell<bool>,
+}
+
+impl Node {
+    /// Whether it has no reason to run.
+    fn rests(&self, net: &Net) -> bool {
+        let Some(worker) = &self.worker else { return true };
+        self.asleep && !net.wakes(self.ports.clone()) && {
+            self.is_quiet.update(|known| known || !worker.signal().wait(Some(Duration::ZERO)));
+            self.is_quiet.get()
+        }
+    }
 }
 
 pub struct World {
@@ -46,31 +65,48 @@ pub struct World {
     pub faulty: bool,
     config: Config,
     verbose: bool,
+    history: u64,
+}
+
+/// What a run did.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Summary {
+    /// The workers that it had, those that replaced others included.
+    pub workers: usize,
+    /// The operations that it checked.
+    pub operations: usize,
+    /// The packets that the datagram transport sent again.
+    pub resends: usize,
+    /// A digest of when and how each operation completed. A run with damaged frames has none: what
+    /// damage does to a secret depends on the secret, which no seed fixes.
+    pub history: Option<u64>,
+}
+
+/// Plays a seed, and with `verbose` prints each step. A violation panics.
+pub fn play(seed: u64, verbose: bool) -> Summary {
+    let mut world = World::new(Random::new(seed), verbose);
+    let crowd = if world.random.one_in(50) { 16 } else { 0 };
+    for _ in 0..2 + crowd + world.random.below(4) {
+        world.add_node();
+    }
+    let pace = 1 + world.random.below(6);
+    for _ in 0..30 + 30 * crowd + world.random.below(250) {
+        world.act();
+        for _ in 0..world.random.below(pace + 1) {
+            world.tick(false);
+        }
+    }
+    world.finish();
+    let resends = world.net.lock().pipes.iter().map(|pipe| pipe.resends).sum();
+    let history = (!world.model.garbled).then_some(world.history);
+    Summary { workers: world.nodes.len(), operations: world.model.ops.len(), resends, history }
 }
 
 impl World {
-    /// Plays a seed, and returns the number of operations. A violation panics.
-    pub fn play(seed: u64, verbose: bool) -> usize {
-        let mut world = Self::new(seed, verbose);
-        for _ in 0..2 + world.random.below(4) {
-            world.add_node();
-        }
-        let pace = 1 + world.random.below(6);
-        for _ in 0..30 + world.random.below(250) {
-            world.act();
-            for _ in 0..world.random.below(pace + 1) {
-                world.tick(false);
-            }
-        }
-        world.finish();
-        world.model.ops.len()
-    }
-
-    fn new(seed: u64, verbose: bool) -> Self {
-        let (mut random, net, mut settings) =
-            (Random(seed), Shared::default(), Settings::default());
+    pub fn new(mut random: Random, verbose: bool) -> Self {
+        let (net, mut settings) = (Shared::default(), Settings::default());
         for (name, values) in [
-            ("TLS", &["ring", "socket", "nic,socket", "nic,ring:aux", "all"][..]),
+            ("TLS", &["ring", "socket", "nic,socket", "nic,ring:aux", "datagram", "all"][..]),
             ("RNDV_THRESH", &["1", "700", "2000", "auto"]),
             ("RNDV_SCHEME", &["auto", "auto", "get_zcopy", "put_zcopy", "am"]),
             ("ZCOPY_THRESH", &["100", "600", "auto"]),
@@ -83,24 +119,16 @@ impl World {
             verbose.then(|| println!("UCX_{name}={value}"));
         }
         let mut config = Config::new(settings);
-        let transport = |medium| -> Arc<dyn Component> {
-            Arc::new(Transport {
-                net: net.clone(),
-                medium,
-                first_is_broken: random.one_in(5),
-                device: 0,
-            })
-        };
-        config.transports = [Medium::Memory, Medium::Rdma, Medium::Socket].map(transport).into();
+        config.transports = transport::on(&net, || random.one_in(5));
         config.clock = Clock::simulated();
         let mut shared = net.lock();
         (shared.window, shared.delay) = (random.pick(&[1, 3, 8, 64]), random.pick(&[1, 3, 12]));
-        shared.random = Random(random.next());
+        shared.random = Random::new(random.any());
         shared.garbles = random.one_in(5).then(|| random.pick(&[10, 60]));
         let model = Model::new(shared.garbles.is_some());
         drop(shared);
         let faulty = random.one_in(2);
-        Self { nodes: Vec::new(), model, random, net, faulty, config, verbose }
+        Self { nodes: Vec::new(), model, random, net, faulty, config, verbose, history: 0 }
     }
 
     pub fn say(&self, what: impl FnOnce() -> String) {
@@ -108,11 +136,12 @@ impl World {
     }
 
     pub fn add_node(&mut self) {
-        let id = self.random.next();
+        let id = self.net.lock().random.any();
         self.config.worker_id = Some(id);
+        let first_port = self.net.lock().ports.len();
         let context = Context::new(self.config.clone()).unwrap();
         let (worker, region) = (Worker::new(&context).unwrap(), Buffer::new(vec![0; PART * PARTS]));
-        // SAFETY: the node drops the mapping before the region, which is made of cells.
+        // SAFETY: the node drops the mapping before the region, and makes no reference to it.
         let mapping =
             unsafe { Mapping::new(&context, region.as_ptr(), PART * PARTS, Access::all()) }
                 .unwrap();
@@ -120,16 +149,19 @@ impl World {
         self.nodes.push(Node {
             worker: Some(worker),
             id,
+            ports: first_port..self.net.lock().ports.len(),
             address,
             mapping,
             region,
             parts: 1,
             asleep: false,
             leaving: false,
+            is_quiet: Cell::new(false),
         });
     }
 
     pub fn worker(&self, node: usize) -> &Worker {
+        self.nodes[node].is_quiet.set(false);
         self.nodes[node].worker.as_ref().unwrap()
     }
 
@@ -158,6 +190,7 @@ impl World {
             buffer,
             outcome: None,
             may_cancel: false,
+            may_time_out: false,
             received_by: None,
         });
         if let Posted::Done(done) =
@@ -175,6 +208,9 @@ impl World {
                 done.value, done.len, done.error
             )
         });
+        // Order within a tick does not count: a worker that ends cancels its receives in any.
+        let outcome = (self.net.lock().now, id, done.len, done.error.is_some());
+        self.history ^= BuildHasherDefault::<DefaultHasher>::default().hash_one(outcome);
         self.model.complete(worker, id, &done);
         let op = &self.model.ops[id];
         if !matches!(op.kind, Kind::Flush | Kind::Close { forced: false }) || done.error.is_some() {
@@ -228,12 +264,12 @@ impl World {
 
     /// One progress call, unless the worker sleeps. It may go to sleep afterwards.
     fn progress(&mut self, node: usize, may_spin: bool) {
-        let Node { worker: Some(worker), asleep, id, .. } = &mut self.nodes[node] else { return };
-        if *asleep && !self.net.lock().wakes(*id) && !worker.signal().wait(Some(Duration::ZERO)) {
+        if self.nodes[node].rests(&self.net.lock()) {
             return;
         }
-        let mut events = Events::default();
-        *asleep = worker.progress(&mut events) == 0 && !may_spin && worker.arm().unwrap();
+        let (worker, mut events) = (self.worker(node), Events::default());
+        self.nodes[node].asleep =
+            worker.progress(&mut events) == 0 && !may_spin && worker.arm().unwrap();
         while let Some(event) = events.pop() {
             match event {
                 Event::Done(done) => self.done(node, done),
@@ -279,7 +315,7 @@ impl World {
     }
 
     /// Moves time on and lets some workers run, or all. Tells whether everything is at rest.
-    fn tick(&mut self, all: bool) -> bool {
+    pub fn tick(&mut self, all: bool) -> bool {
         self.config.clock.advance(Duration::from_micros(3));
         self.net.lock().advance(1);
         for node in 0..self.nodes.len() {
@@ -290,20 +326,15 @@ impl World {
         }
         let mut net = self.net.lock();
         let flying = net.advance(0);
-        let rests = |node: &Node| {
-            node.worker.as_ref().is_none_or(|it| {
-                node.asleep && !net.wakes(node.id) && !it.signal().wait(Some(Duration::ZERO))
-            })
-        };
-        all && self.nodes.iter().all(rests) && !flying
+        all && !flying && self.nodes.iter().all(|node| node.rests(&net))
     }
 
-    fn settle(&mut self) {
+    pub fn settle(&mut self) {
         assert!((0..PATIENCE).any(|_| self.tick(true)), "the workers never come to rest");
     }
 
     /// Heals the network, receives all that was sent, and expects everything to end.
-    fn finish(&mut self) {
+    pub fn finish(&mut self) {
         self.net.lock().stalled.clear();
         loop {
             self.settle();

@@ -1,5 +1,7 @@
 //! The things that users and the network do, chosen by chance.
 
+use std::time::Duration;
+
 use ucp::raw::{
     AmSend, Atomic, AtomicOp, Cancel, Canceled, Close, Done, Posted, Ticket, Want, Width,
 };
@@ -9,6 +11,23 @@ use crate::{
     random::content,
     world::{PART, PARTS, World},
 };
+
+/// How a call ends that needs no ticket.
+fn at_once(ticket: Ticket) -> Posted {
+    Posted::Done(Done { ticket, error: None, value: 0, len: 0, staged: None })
+}
+
+/// What `atomic` leaves in a word that held `old`.
+fn outcome(atomic: Atomic, old: u64) -> u64 {
+    match atomic.op {
+        AtomicOp::Add => old.wrapping_add(atomic.value),
+        AtomicOp::And => old & atomic.value,
+        AtomicOp::Or => old | atomic.value,
+        AtomicOp::Xor => old ^ atomic.value,
+        AtomicOp::CompareSwap if old != atomic.compare => old,
+        AtomicOp::Swap | AtomicOp::CompareSwap => atomic.value,
+    }
+}
 
 impl World {
     pub fn act(&mut self) {
@@ -37,7 +56,7 @@ impl World {
             80..85 => self.flush(endpoint),
             85..90 => self.cancel(node),
             90..94 => self.connect(node),
-            94..98 => self.close(endpoint, Close::Flush),
+            94..98 => self.close(endpoint, Close::Flush, None),
             _ if self.faulty => self.fault(endpoint),
             _ => {}
         }
@@ -56,9 +75,31 @@ impl World {
         self.random.one_in(5).then(|| self.random.below(len + 1))
     }
 
+    /// A time limit that often passes.
+    fn limit(&mut self) -> Duration {
+        Duration::from_micros(self.random.pick(&[0, 10, 60, 400]))
+    }
+
     fn connect(&mut self, from: usize) {
         let to = self.random.below(self.nodes.len());
-        let id = match self.worker(from).connect(&self.nodes[to].address, None) {
+        let limit = (self.faulty && self.random.one_in(20)).then(|| self.limit());
+        if limit.is_some() {
+            self.model.trouble(from, to);
+        }
+        let (address, key) =
+            (self.nodes[to].address.clone(), self.nodes[to].mapping.key().to_vec());
+        self.connect_with([from, to], &address, &key, limit);
+    }
+
+    /// Makes an endpoint from what is given as the address and the key of worker `to`.
+    pub fn connect_with(
+        &mut self,
+        [from, to]: [usize; 2],
+        address: &[u8],
+        key: &[u8],
+        limit: Option<Duration>,
+    ) {
+        let id = match self.worker(from).connect(address, limit) {
             Err(_) if self.model.garbled => return,
             id => id.unwrap(),
         };
@@ -66,9 +107,7 @@ impl World {
             format!("endpoint {} goes from worker {from} to {to}", self.model.endpoints.len())
         });
         let part = self.nodes[to].parts;
-        let key = (part < PARTS)
-            .then(|| self.worker(from).import(id, self.nodes[to].mapping.key()).ok())
-            .flatten();
+        let key = (part < PARTS).then(|| self.worker(from).import(id, key).ok()).flatten();
         self.nodes[to].parts += 1;
         self.model.endpoints.push(Endpoint {
             from,
@@ -90,10 +129,10 @@ impl World {
         let (Endpoint { from, id, .. }, op) =
             (&self.model.endpoints[endpoint], self.model.ops.len());
         let (from, id, len, sync) = (*from, *id, self.size(), self.random.one_in(8));
-        let (tag, split, try_first) = (
+        let (tag, split, way) = (
             tag_of(op, from, 1 + self.random.below(3) as u64),
             self.split(len),
-            self.random.one_in(6),
+            self.random.below(6),
         );
         self.post(
             from,
@@ -101,19 +140,14 @@ impl World {
             Kind::Tag { tag, len, sync },
             content(op, 0, len),
             |it, data, ticket| {
-                if try_first
-                    && !sync
-                    && it.try_tag_send(id, tag, data.bytes()[..].into()).unwrap_or(false)
-                {
-                    return Posted::Done(Done {
-                        ticket,
-                        error: None,
-                        value: 0,
-                        len: 0,
-                        staged: None,
-                    });
+                let bytes = data.span();
+                match way {
+                    0 if !sync && it.try_tag_send(id, tag, bytes).unwrap_or(false) => {
+                        at_once(ticket)
+                    }
+                    1..4 if !sync && it.tag_send_quick(id, tag, bytes) => at_once(ticket),
+                    _ => it.tag_send(id, tag, data.source(split), sync, ticket),
                 }
-                it.tag_send(id, tag, data.source(split), sync, ticket)
             },
         );
     }
@@ -122,7 +156,10 @@ impl World {
         let tag = tag_of(0, self.random.below(self.nodes.len()), 1 + self.random.below(3) as u64);
         let want = Want { tag, mask: self.random.pick(&[0, 3, 0xff00, 0xffff]) };
         let room = if self.random.one_in(4) { self.size() } else { 3000 };
-        match self.random.one_in(5).then(|| self.worker(node).tag_probe(want, true)).flatten() {
+        let probe = self.random.pick(&[None, None, None, Some(false), Some(true)]);
+        let found = probe.and_then(|claim| self.worker(node).tag_probe(want, claim));
+        found.inspect(|found| self.model.check_probe(want, *found));
+        match found.filter(|found| found.claimed.is_some()) {
             Some(found) => self.post(
                 node,
                 None,
@@ -135,8 +172,11 @@ impl World {
     }
 
     pub fn recv(&mut self, node: usize, want: Want, room: usize) {
-        let split = self.split(room);
+        let (split, quick) = (self.split(room), self.random.one_in(2));
         self.post(node, None, Kind::Recv(want), vec![0; room], |it, room, ticket| {
+            if quick && it.tag_recv_quick(want, room.room(), ticket) {
+                return Posted::Pending;
+            }
             it.tag_recv(want, room.target(split), ticket)
         });
     }
@@ -154,13 +194,16 @@ impl World {
             reply: self.random.one_in(5),
             rendezvous,
         };
-        let split = self.split(len);
+        let (split, quick) = (self.split(len), self.random.one_in(2));
         self.post(
             from,
             Some(endpoint),
             Kind::Am { header, len },
             content(op, 0, len),
-            |it, data, ticket| it.am_send(id, am, data.source(split), ticket),
+            |it, data, ticket| match quick && it.am_send_quick(id, am, data.span()) {
+                true => at_once(ticket),
+                false => it.am_send(id, am, data.source(split), ticket),
+            },
         );
     }
 
@@ -181,8 +224,13 @@ impl World {
                 |it, data, ticket| it.stream_send(id, data.source(split), ticket),
             );
         } else if !self.is_reading(endpoint) {
-            let unit = self.random.pick(&[1, 4, len + 4]);
-            self.stream_recv(endpoint, len + 4, unit);
+            match self.random.pick(&[Some(1), Some(4), Some(len + 4), None]) {
+                Some(unit) => self.stream_recv(endpoint, len + 4, unit),
+                None => {
+                    let bytes = self.worker(from).stream_take(id).unwrap_or_default();
+                    self.model.read_stream(endpoint, &bytes);
+                }
+            }
         }
     }
 
@@ -232,56 +280,58 @@ impl World {
     }
 
     /// A put, get or atomic behind a fence, so that its result is known.
-    fn access(&mut self, endpoint: usize) {
+    pub fn access(&mut self, endpoint: usize) {
         let (op, it) = (self.model.ops.len(), &mut self.model.endpoints[endpoint]);
         let (Some(key), from, id) = (it.key.clone(), it.from, it.id) else { return };
         let start = self.random.below(4) * 8;
         let len = self.random.pick(&[0, 8, 100, 300, PART - start]);
-        let (address, range, split) = (
-            key.address() + (it.part + start) as u64,
-            start..start + len,
-            self.random.one_in(5).then_some(3),
-        );
+        let (address, shadow) =
+            (key.address().wrapping_add((it.part + start) as u64), &mut it.shadow[start..]);
+        let (split, quick) = (self.random.one_in(5).then_some(3), self.random.one_in(2));
+        let mut atomic = Atomic::new(AtomicOp::Add, Width::U64, 1);
         it.last_access = op;
-        let (kind, bytes) = match self.random.below(6) {
-            0..2 => (Kind::Put, content(op, 0, len)),
-            2..4 => (Kind::Get(it.shadow[range.clone()].into()), vec![0; len]),
-            4 => (
-                Kind::Swap(u64::from_le_bytes(it.shadow[start..start + 8].try_into().unwrap())),
-                (op as u64).to_le_bytes().into(),
-            ),
-            _ => (Kind::Add, Vec::new()),
+        let (kind, bytes) = match self.random.below(7) {
+            0..2 => {
+                shadow[..len].copy_from_slice(&content(op, 0, len));
+                (Kind::Put, shadow[..len].into())
+            }
+            2..4 => (Kind::Get(shadow[..len].into()), vec![0; len]),
+            4 => (Kind::Add, Vec::new()),
+            _ => {
+                let width = self.random.pick(&[Width::U32, Width::U64]);
+                let word = &mut shadow[..width.bytes()];
+                let old = word.iter().rfold(0, |old, byte| old << 8 | u64::from(*byte));
+                let value =
+                    (op as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - 8 * word.len());
+                let compare = old ^ self.random.below(2) as u64;
+                atomic = Atomic { op: self.random.pick(&AtomicOp::ALL), width, value, compare };
+                word.copy_from_slice(&outcome(atomic, old).to_le_bytes()[..width.bytes()]);
+                (Kind::Atomic(old), Vec::new())
+            }
         };
-        if matches!(kind, Kind::Put | Kind::Swap(_)) {
-            it.shadow[start..start + bytes.len()].copy_from_slice(&bytes);
-        }
-        let atomic = |code, value| Atomic::new(code, Width::U64, value);
         self.post(from, Some(endpoint), kind.clone(), bytes, |it, buffer, ticket| {
             it.fence();
             match kind {
+                Kind::Put if quick && it.put_quick(id, &key, address, buffer.span()) => {
+                    at_once(ticket)
+                }
                 Kind::Put => it.put(id, &key, address, buffer.source(split), ticket),
                 Kind::Get(_) => it.get(id, &key, address, buffer.target(split), ticket),
-                Kind::Swap(_) => {
-                    it.atomic(id, &key, address, atomic(AtomicOp::Swap, op as u64), true, ticket)
-                }
-                _ => it.atomic(
-                    id,
-                    &key,
-                    key.address(),
-                    atomic(AtomicOp::Add, 1),
-                    op % 2 == 0,
-                    ticket,
-                ),
+                Kind::Atomic(_) => it.atomic(id, &key, address, atomic, true, ticket),
+                _ => it.atomic(id, &key, key.address(), atomic, quick, ticket),
             }
         });
     }
 
     fn flush(&mut self, endpoint: usize) {
-        let Endpoint { from, id, .. } = self.model.endpoints[endpoint];
-        let only = self.random.one_in(2).then_some(endpoint);
+        let (Endpoint { from, id, .. }, op) =
+            (&self.model.endpoints[endpoint], self.model.ops.len());
+        let (from, id, only) = (*from, *id, self.random.one_in(2).then_some(endpoint));
+        let limit = self.random.one_in(4).then(|| self.limit());
         self.post(from, only, Kind::Flush, Vec::new(), |it, _, ticket| {
-            it.flush(only.map(|_| id), None, ticket)
+            it.flush(only.map(|_| id), limit, ticket)
         });
+        self.model.ops[op].may_time_out = limit.is_some();
     }
 
     fn cancel(&mut self, node: usize) {
@@ -309,12 +359,12 @@ impl World {
         }
     }
 
-    fn close(&mut self, endpoint: usize, how: Close) {
+    fn close(&mut self, endpoint: usize, how: Close, limit: Option<Duration>) {
         let it = &mut self.model.endpoints[endpoint];
         it.open = false;
         let (from, id, kind) = (it.from, it.id, Kind::Close { forced: how == Close::Force });
         self.post(from, Some(endpoint), kind, Vec::new(), |it, _, ticket| {
-            it.close(id, how, None, ticket)
+            it.close(id, how, limit, ticket)
         });
     }
 
@@ -333,7 +383,8 @@ impl World {
             }
             3 => {
                 self.model.trouble(from, to);
-                self.close(endpoint, Close::Force);
+                let (how, limit) = (self.random.pick(&[Close::Force, Close::Flush]), self.limit());
+                self.close(endpoint, how, Some(limit));
             }
             4 => {
                 (0..self.nodes.len()).for_each(|other| self.model.trouble(from, other));
@@ -346,7 +397,7 @@ impl World {
                     if self.model.endpoints[number].from == from
                         && self.model.endpoints[number].open
                     {
-                        self.close(number, Close::Flush);
+                        self.close(number, Close::Flush, None);
                     }
                 }
                 (self.nodes[from].leaving, self.nodes[from].asleep) = (true, false);

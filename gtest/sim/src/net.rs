@@ -1,22 +1,26 @@
 //! The simulated network: ordered pipes with delay, which stall under loss and break under faults.
+//! The messages of the datagram transport cross a [`Pipe`] instead, which really loses them.
 //!
 //! Zero-copy buffers are read and written only on arrival, so a buffer that is given back too
 //! early shows as wrong bytes.
 
 use std::{
     collections::{BTreeMap, VecDeque},
+    ops::Range,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
 use ucs::{Error, Span, SpanMut, Status};
 use uct::{Atomic, EpId, Event, Token, Window};
 
-use crate::random::Random;
+use crate::{pipe::Pipe, random::Random};
 
 pub enum Packet {
     Connect,
     Accepted,
     Message(u8, Vec<u8>, Span<'static>),
+    /// The next message that the end's pipe delivers.
+    Piped,
     Put(Vec<u8>, Span<'static>, [u64; 2]),
     Get(SpanMut<'static>, [u64; 2]),
     Atomic(Atomic, [u64; 2]),
@@ -38,6 +42,7 @@ pub struct Port {
     pub hangs_up: bool,
     pub alive: bool,
     pub inbox: VecDeque<Arrival>,
+    pub ends: Vec<usize>,
 }
 
 /// One end of a pipe. Its place in `Net::ends` is its id.
@@ -45,6 +50,8 @@ pub struct Port {
 pub struct End {
     pub port: usize,
     pub other: Option<usize>,
+    /// Its place in `Net::pipes`, and its side there.
+    pub pipe: Option<(usize, usize)>,
     pub connected: bool,
     pub closed: bool,
     pub failed: bool,
@@ -62,6 +69,7 @@ pub struct Net {
     pub now: u64,
     pub ports: Vec<Port>,
     pub ends: Vec<End>,
+    pub pipes: Vec<Pipe>,
     pub regions: BTreeMap<u64, Window>,
     pub window: usize,
     pub delay: usize,
@@ -86,6 +94,7 @@ fn lost() -> Error {
 
 impl Net {
     pub fn add_end(&mut self, port: usize) -> usize {
+        self.ports[port].ends.push(self.ends.len());
         self.ends.push(End { port, ..End::default() });
         self.ends.len() - 1
     }
@@ -100,6 +109,13 @@ impl Net {
     }
 
     pub fn launch(&mut self, end: usize, packet: Packet, token: Option<Token>) {
+        let packet = match (self.ends[end].pipe, packet) {
+            (Some((pipe, side)), Packet::Message(id, bytes, _)) => {
+                self.pipes[pipe].send(side, (id, bytes));
+                Packet::Piped
+            }
+            (_, packet) => packet,
+        };
         // A lost packet is sent again, and holds up those behind it.
         let delay = self.random.below(self.delay) * if self.random.one_in(40) { 30 } else { 1 };
         self.ends[end].flying.push_back((self.now + delay as u64, packet, token));
@@ -164,13 +180,46 @@ impl Net {
     pub fn advance(&mut self, by: u64) -> bool {
         self.now += by;
         for end in 0..self.ends.len() {
+            if self.ends[end].flying.is_empty() {
+                continue;
+            }
+            let stalled = self.workers(end).is_some_and(|pair| self.stalled.contains(&pair));
+            if let Some((pipe, _)) = self.ends[end].pipe.filter(|_| by > 0 && self.awaits_pipe(end))
+            {
+                let pipe = &mut self.pipes[pipe];
+                if stalled {
+                    pipe.partition();
+                } else {
+                    assert!(pipe.step(&mut self.random), "a lost message is never sent again");
+                }
+            }
             while self.ends[end].flying.front().is_some_and(|(due, ..)| *due <= self.now)
-                && self.workers(end).is_none_or(|pair| !self.stalled.contains(&pair))
+                && !stalled
+                && !self.awaits_pipe(end)
             {
                 self.arrive(end);
             }
         }
         self.ends.iter().any(|end| !end.flying.is_empty())
+    }
+
+    /// Whether what an end has in flight waits for a message that its pipe has not delivered.
+    fn awaits_pipe(&mut self, end: usize) -> bool {
+        let End { pipe: Some((pipe, side)), flying, .. } = &self.ends[end] else { return false };
+        matches!(flying.front(), Some((_, Packet::Piped, _)))
+            && self.pipes[*pipe].delivered(1 - side).is_empty()
+    }
+
+    fn deliver(&mut self, [end, other]: [usize; 2], mut kind: u8, mut bytes: Vec<u8>) {
+        if self.garbles.is_some_and(|count| self.random.one_in(count)) {
+            match self.random.below(6) {
+                0 => kind = self.random.below(14) as u8,
+                _ => self.random.damage(&mut bytes),
+            }
+        }
+        self.ends[end].untaken += 1;
+        let arrival = Arrival::Message(EpId(other as u32), kind, bytes);
+        self.ports[self.ends[other].port].inbox.push_back(arrival);
     }
 
     fn arrive(&mut self, end: usize) {
@@ -211,16 +260,15 @@ impl Net {
                 return self.fail(other);
             }
             Packet::HangUp | Packet::Flush => Some(0),
-            Packet::Message(mut kind, mut bytes, rest) => {
+            Packet::Message(kind, mut bytes, rest) => {
                 rest.append_to(&mut bytes);
-                if self.garbles.is_some_and(|count| self.random.one_in(count)) {
-                    self.random.garble(&mut kind, &mut bytes);
-                }
-                self.ends[end].untaken += 1;
-                self.ports[self.ends[other].port]
-                    .inbox
-                    .push_back(Arrival::Message(id, kind, bytes));
+                self.deliver([end, other], kind, bytes);
                 Some(0)
+            }
+            Packet::Piped => {
+                let (pipe, side) = self.ends[end].pipe.unwrap();
+                let (kind, bytes) = self.pipes[pipe].delivered(1 - side).pop_front().unwrap();
+                return self.deliver([end, other], kind, bytes);
             }
             Packet::Put(mut bytes, rest, [key, address]) => {
                 rest.append_to(&mut bytes);
@@ -243,12 +291,12 @@ impl Net {
         }
     }
 
-    /// Whether a sleeping worker's descriptor would be readable.
-    pub fn wakes(&self, worker: u64) -> bool {
-        let has_news = |port: &Port| port.worker == worker && !port.inbox.is_empty();
-        let has_room = |(id, end): (usize, &End)| {
-            end.refused && !end.closed && self.ports[end.port].worker == worker && self.has_room(id)
-        };
-        self.ports.iter().any(has_news) || self.ends.iter().enumerate().any(has_room)
+    /// Whether the descriptor of a sleeping worker with these ports would be readable.
+    pub fn wakes(&self, ports: Range<usize>) -> bool {
+        let has_room =
+            |&id: &usize| self.ends[id].refused && !self.ends[id].closed && self.has_room(id);
+        self.ports[ports]
+            .iter()
+            .any(|port| !port.inbox.is_empty() || port.ends.iter().any(has_room))
     }
 }
