@@ -100,6 +100,8 @@ impl Address {
                 address: bytes.bytes()?.to_vec(),
             });
         }
+        // A worker keeps one for every peer.
+        address.ifaces.shrink_to_fit();
         Ok(address)
     }
 }

@@ -8,7 +8,7 @@
 #include <sys/resource.h>
 
 /* The peers are workers in processes of their own, so that their memory does not count and their descriptors fit. */
-enum { HOLDERS = 10, PEERS_EACH = 100, CHATS = 64, CHAT_SIZE = 256, SLICES = 15 };
+enum { HOLDERS = 10, PEERS_EACH = 100, CHATS = 256, CHAT_SIZE = 256, SLICES = 15 };
 
 static void chat(link_t link, int starts)
 {

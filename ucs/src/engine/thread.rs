@@ -13,7 +13,14 @@ use std::{
     },
 };
 
-use nix::sys::signal::{SigSet, SigmaskHow};
+use nix::{
+    fcntl::{FcntlArg, fcntl},
+    sys::{
+        eventfd::{EfdFlags, EventFd},
+        resource::{Resource, getrlimit},
+        signal::{SigSet, SigmaskHow},
+    },
+};
 use tokio::runtime::{Builder, Handle};
 
 use crate::{Error, Result};
@@ -44,6 +51,7 @@ fn start() -> Result<Handle> {
     // The kernel registers a lone thread at once, but makes any other wait some 15 ms.
     if std::fs::metadata("/proc/self/task").is_ok_and(|tasks| tasks.nlink() <= 3) {
         register_barrier();
+        let _it_grows_on_demand_otherwise = grow_descriptor_table();
     } else {
         let _the_mutex_serves_otherwise = spawn("rucx-barrier", register_barrier);
     }
@@ -52,6 +60,14 @@ fn start() -> Result<Handle> {
     let handle = runtime.handle().clone();
     spawn("rucx-async", move || runtime.block_on(std::future::pending()))?;
     Ok(handle)
+}
+
+/// Makes room for descriptors. Once a process has a second thread, each doubling of its table,
+/// from 64 on, waits as long as a late registration does.
+fn grow_descriptor_table() -> nix::Result<()> {
+    let last = getrlimit(Resource::RLIMIT_NOFILE)?.0.min(1024) as i32 - 1;
+    let any = EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?;
+    nix::unistd::close(fcntl(&any, FcntlArg::F_DUPFD_CLOEXEC(last))?)
 }
 
 /// Starts a thread that takes none of the application's signals.
@@ -92,5 +108,19 @@ pub(super) fn barrier() {
         // and no store buffer holds a write for as long as this sleep.
         HAS_BARRIER.store(false, Release);
         std::thread::sleep(std::time::Duration::from_millis(10));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_descriptor_table_grows_ahead_of_use() {
+        grow_descriptor_table().unwrap();
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        let size =
+            status.lines().find_map(|line| line.strip_prefix("FDSize:")?.trim().parse().ok());
+        assert!(size >= Some(getrlimit(Resource::RLIMIT_NOFILE).unwrap().0.min(1024)), "{size:?}");
     }
 }

@@ -14,8 +14,10 @@ use zerocopy::{
 
 use crate::verbs::{self, Ah, Cq, Events, Port, PortAddress, Qp, sys};
 
-/// The most work requests in one post.
+/// The most completions in one poll, and receives in one post.
 pub(crate) const BATCH: usize = 16;
+/// The most sends that share a doorbell.
+const BURST: usize = 64;
 /// What precedes a received UD packet, with a route header or without.
 pub(crate) const UD_PREFIX: usize = 40;
 /// Larger inline sends would grow every entry of the send queue, for no gain.
@@ -133,7 +135,7 @@ impl Request {
 pub(crate) struct Queue {
     qp: Qp,
     lone: Request,
-    batch: Box<[Request; BATCH]>,
+    batch: Box<[Request; BURST]>,
     batched: usize,
     extended: Option<ptr::NonNull<sys::QpEx>>,
     /// A handle stays for as long as a send may name it.
@@ -305,9 +307,9 @@ impl Queue {
     /// As for `send`, and inline data stays in place until the post.
     #[inline(always)]
     pub unsafe fn queue(&mut self, to: &Destination, data: sys::Sge, flags: u32, id: u64) -> c_int {
-        self.batch[self.batched % BATCH].fill(to, data, flags, id);
+        self.batch[self.batched % BURST].fill(to, data, flags, id);
         self.batched += 1;
-        if self.batched == BATCH { self.ring() } else { 0 }
+        if self.batched == BURST { self.ring() } else { 0 }
     }
 
     /// Posts the queued sends with one doorbell, and returns 0 or an `errno`.

@@ -33,8 +33,10 @@ pub(crate) const RC_VERBS: Transport = Transport {
     open_iface: open::iface,
 };
 
-/// Completions taken in one poll, and requests given in one post.
-const BATCH: usize = 16;
+/// The most requests given in one post.
+const BATCH: usize = 64;
+/// The most completions taken in one poll.
+const POLLED: usize = 16;
 
 struct RcIface {
     attr: IfaceAttr,
@@ -49,7 +51,7 @@ struct RcIface {
     /// Without one: entries of the completion queue that new endpoints' receives may claim.
     receive_room: usize,
     cq: Cq,
-    polled: [sys::Wc; BATCH],
+    polled: [sys::Wc; POLLED],
     /// The part of `polled` that has not been handled.
     unread: std::ops::Range<usize>,
     /// Endpoints that have a request of their own to post: credits, or a marker.
