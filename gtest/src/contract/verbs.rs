@@ -11,7 +11,7 @@ use ucs::{Error, Interest, Poller, Settings, Status};
 use uct::{Access, Caps, Identity};
 
 use super::net::Net;
-use crate::harness::{config, patience, readable, set_faults, skip};
+use crate::harness::{config, doorbells, patience, readable, set_faults, skip};
 
 cases![
     an_unusable_device_says_why_and_spares_the_other,
@@ -20,6 +20,7 @@ cases![
     memory_that_cannot_be_pinned_is_explained,
     a_forked_child_leaves_the_parent_unharmed,
     a_device_serves_more_workers_than_one_descriptor_can_wake,
+    a_corked_burst_rings_one_doorbell,
 ];
 
 #[track_caller]
@@ -130,4 +131,23 @@ fn a_device_serves_more_workers_than_one_descriptor_can_wake() {
     assert!(!readable(&thread, Duration::ZERO));
     set_faults("port=down");
     assert!(readable(&thread, patience()), "nobody watches the device any more");
+}
+
+fn a_corked_burst_rings_one_doorbell() {
+    const BURST: usize = 30;
+    set_faults("");
+    let (mut net, a, b) = Net::pair(Caps::AM_SHORT);
+    let (mut next, mut bursts) = (0, Vec::new());
+    // A window may have to open first.
+    while !bursts.contains(&(BURST, 1)) {
+        assert!(bursts.len() < 50, "messages and doorbells of each burst: {bursts:?}");
+        let (first, before) = (next, doorbells());
+        net[a].with(|iface| iface.cork(a.ep));
+        next += (first..first + BURST).take_while(|&it| net.try_send(a, it).is_ok()).count();
+        net[a].with(|iface| iface.uncork(a.ep));
+        bursts.push((next - first, doorbells() - before));
+        net.expect(b, first..next);
+        net.flush(a);
+    }
+    net.finish_all(a);
 }

@@ -1,24 +1,40 @@
-//! Steers the mock fabric from inside a case.
+//! Steers and watches the mock fabric from inside a case.
 #![allow(unsafe_code)]
 
-use std::ffi::{CString, c_char, c_int};
+use std::{
+    ffi::{CStr, CString, c_char, c_int, c_void},
+    mem::transmute,
+};
 
 use super::{config, skip};
 
-/// Replaces the faults of this process. The case is skipped on real devices.
-pub fn set_faults(faults: &str) {
+/// A function of the mock's own. The case is skipped on real devices.
+fn function(name: &CStr) -> *mut c_void {
     if !config().is_mock() {
-        skip("only the mock has faults on demand");
+        skip(format_args!("only the mock has {}", name.to_string_lossy()));
     }
-    let text = CString::new(faults).unwrap();
-    // SAFETY: the library is the mock, is never unloaded, and gives the function this signature.
-    let status = unsafe {
+    // SAFETY: both names are C strings, and the library is never unloaded.
+    let function = unsafe {
         let library = libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_NOW);
         assert!(!library.is_null(), "the mock is missing");
-        let function = libc::dlsym(library, c"ibmock_set_faults".as_ptr());
-        let function: Option<unsafe extern "C" fn(*const c_char) -> c_int> =
-            std::mem::transmute(function);
-        function.expect("libibverbs is not the mock")(text.as_ptr())
+        libc::dlsym(library, name.as_ptr())
     };
+    assert!(!function.is_null(), "libibverbs is not the mock");
+    function
+}
+
+/// Replaces the faults of this process.
+pub fn set_faults(faults: &str) {
+    type SetFaults = unsafe extern "C" fn(*const c_char) -> c_int;
+    let (function, text) = (function(c"ibmock_set_faults"), CString::new(faults).unwrap());
+    // SAFETY: the mock gives the function this signature.
+    let status = unsafe { transmute::<*mut c_void, SetFaults>(function)(text.as_ptr()) };
     assert_eq!(status, 0, "the mock does not know the faults {faults:?}");
+}
+
+/// How often this process has posted sends.
+pub fn doorbells() -> u64 {
+    let function = function(c"ibmock_doorbell_count");
+    // SAFETY: the mock gives the function this signature.
+    unsafe { transmute::<*mut c_void, extern "C" fn() -> u64>(function)() }
 }
