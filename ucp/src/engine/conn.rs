@@ -70,6 +70,8 @@ pub struct Conn {
     pub held_bytes: usize,
     /// The transport had no room at the last try.
     pub stalled: bool,
+    /// Whether it is in `State::roomy`.
+    pub is_roomy: bool,
     /// Operations that refer to it.
     pub ops: usize,
 
@@ -122,6 +124,7 @@ impl Conn {
             burst_until: Duration::ZERO,
             held_bytes: 0,
             stalled: false,
+            is_roomy: false,
             ops: 0,
             rails: SmallVec::new(),
             protocols: Protocols::default(),

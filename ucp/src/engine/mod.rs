@@ -9,7 +9,7 @@
 //! |---|---|
 //! | `progress`, `port`, `deadline` | Polling, arming, standing in, timers |
 //! | `links`, `conn`, `endpoint`, `close`, `listener` | Connections and their life |
-//! | `wire`, `inbox`, `pump`, `op` | Frames in, frames out, operations in flight |
+//! | `wire`, `inbox`, `pump`, `op`, `room` | Frames in, frames out, operations in flight |
 //! | `protocols`, `send`, `receive`, `active`, `matching`, `rendezvous`, `budget` | Tags and active messages |
 //! | `stream`, `rma`, `serve`, `flush` | Streams and one-sided operations |
 
@@ -34,6 +34,7 @@ mod pump;
 mod receive;
 mod rendezvous;
 mod rma;
+mod room;
 mod send;
 mod serve;
 mod stream;
@@ -75,6 +76,7 @@ pub(crate) struct State {
     ops: Table<op::Op>,
     /// Connections with something queued, or in a burst.
     active: Vec<Key>,
+    roomy: room::Roomy,
     /// Connections that a flush or fence of the whole worker must look at.
     touched: Vec<Key>,
     /// Unflushed writes died with a connection, and no flush of the worker has said so yet.
@@ -112,6 +114,7 @@ impl State {
             endpoints: Table::default(),
             ops: Table::default(),
             active: Vec::new(),
+            roomy: room::Roomy::default(),
             touched: Vec::new(),
             lost_writes: None,
             tally: inbox::Tally::NONE,

@@ -148,7 +148,11 @@ impl State {
             conn.detour.remove(Detour::QUEUED);
             conn.ordered.shrink_to(1024);
         }
+        if !conn.is_roomy {
+            self.roomy.admit(&mut self.conns, key);
+        }
         if result == Err(Refused::Invalid) {
+            let conn = &mut self.conns[key];
             let (link, cause) =
                 (conn.main, "the transport refuses an operation within its stated limits");
             conn.detour.insert(Detour::CONNECTING);
