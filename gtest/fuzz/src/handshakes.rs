@@ -99,4 +99,6 @@ pub fn listener(mut random: Random) {
     peer::until("the client to hang up", || {
         hear("its last bytes", &client).is_empty().then_some(())
     });
+    // Before the listener in the middle, so that the worker never dials a port that is not ours.
+    drop(worker);
 }

@@ -262,7 +262,11 @@ impl Kind for Names {
     }
 
     fn is_default(&self, text: &str) -> bool {
-        word(text) == "auto" || (word(text).is_empty() && *self == Self::Transports)
+        self.parse(text).filter(|list| !list.negated).is_some_and(|list| match &list.names[..] {
+            [] => *self == Self::Transports,
+            [only] => only.eq_ignore_ascii_case("auto"),
+            _ => false,
+        })
     }
 }
 

@@ -27,7 +27,7 @@ fn every_way_to_type_a_value_gives_its_clean_form() {
         ),
         ("TLS", "^rc,ud", &["^rc,^ud", "^ rc, ud"]),
         ("TLS", "\\rc_verbs,tcp:aux", &["\\rc_verbs, TCP : AUX"]),
-        ("TLS", "all", &["", "ALL", "auto", "all,", ","]),
+        ("TLS", "all", &["", "ALL", "auto", "all,", ",", ",auto", "auto, ;", ", ,"]),
         ("NET_DEVICES", "mlx5_0:1,enP1s0", &["mlx5_0 : 1; enP1s0"]),
         ("SHM_DEVICES", "", &["\"\""]),
         ("RNDV_THRESH", "1K", &["1024", "1KiB", "1kb", "1 k", "0x400", "1024B", "1024.0", "1K,"]),
