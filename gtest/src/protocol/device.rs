@@ -10,6 +10,7 @@ use crate::harness::{Process, config, set_faults, skip};
 cases![
     what_a_device_can_do_is_used_in_silence,
     little_locked_memory_is_named_and_loses_nothing,
+    an_unused_device_makes_no_noise,
     a_connection_without_a_queue_pair_fails_alone,
     each_side_finds_its_own_gid,
 ];
@@ -32,6 +33,15 @@ fn little_locked_memory_is_named_and_loses_nothing() {
     site.passes(&ba, &ab);
     let text = log.text();
     assert!(text.contains("ulimit -l") && text.lines().count() <= 6, "{text}");
+}
+
+fn an_unused_device_makes_no_noise() {
+    set_faults("memlock=64k");
+    let log = Log::new();
+    let (mut site, ab, ba) =
+        pair(&[&log.at("warn")[..], &[("TLS", "^tcp"), ("NET_DEVICES", "all")]].concat());
+    site.passes(&ab, &ba);
+    assert_eq!((main_lane(&ab), log.text()), ("posix".into(), String::new()));
 }
 
 fn a_connection_without_a_queue_pair_fails_alone() {

@@ -287,7 +287,8 @@ impl State {
         };
         if self.watched.control.add(&socket, INTEREST, key.bits()).is_ok() {
             let guest = &mut self.lobby.guests[key];
-            self.watched.control.remove(&std::mem::replace(&mut guest.socket, socket));
+            self.watched.control.remove(&guest.socket);
+            guest.socket = socket;
             if let Part::Client { dials, .. } = &mut guest.part {
                 *dials += 1;
             }
