@@ -15,6 +15,9 @@ use uct::{Atomic, EpId, Event, Token, Window};
 
 use crate::{pipe::Pipe, random::Random};
 
+/// Far more ends than the calls of a run can ask for.
+const MOST_ENDS: usize = 20_000;
+
 pub enum Packet {
     Connect,
     Accepted,
@@ -94,6 +97,7 @@ fn lost() -> Error {
 
 impl Net {
     pub fn add_end(&mut self, port: usize) -> usize {
+        assert!(self.ends.len() < MOST_ENDS, "connections are made without end");
         self.ports[port].ends.push(self.ends.len());
         self.ends.push(End { port, ..End::default() });
         self.ends.len() - 1
