@@ -255,6 +255,8 @@ impl Request {
     pub fn retract(self, status: ucs_status_t) {
         self.header().status.store(status, Relaxed);
         if self.header().pooled.get() {
+            // A stale release of its earlier life must not put it in the pool again.
+            self.header().released.set(true);
             self.header().worker.pool.give(self);
         }
     }

@@ -154,6 +154,10 @@ CASE(a_request_that_is_released_twice_is_not_handed_out_twice)
     ucp_request_cancel(a.worker, request);
     ucp_request_release(request);
     ucp_request_release(request);
+    /* Nor after it has served an operation that ended within its call. */
+    ucp_request_param_t at_once = {UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL};
+    EQUAL(UCS_PTR_STATUS(ucp_tag_recv_nbx(a.worker, &got, 1, 1, ALL_BITS, &at_once)), UCS_ERR_NO_RESOURCE);
+    ucp_request_release(request);
     request = ucp_tag_recv_nbx(a.worker, &got, 1, 1, ALL_BITS, &plain);
     CHECK(ucp_tag_recv_nbx(a.worker, &got, 1, 1, ALL_BITS, &plain) != request);
 }

@@ -140,7 +140,7 @@ impl<M: Mode> Worker<M> {
         if let Some((ticket, value, len)) = lone
             && !slots.end_plainly(ticket, value, len)
         {
-            dispatcher.events.push_plain(ticket, value, len);
+            dispatcher.events.hold_lone((ticket, value, len));
         }
         dispatcher.events.pop_successes(|ticket, value, len| slots.end_plainly(ticket, value, len));
         drop(state);

@@ -99,19 +99,21 @@ impl State {
         if self.events.len() == 0 {
             return (count, None);
         }
-        if events.is_empty() {
-            if let Some(lone) = self.events.take_lone() {
-                return (count + 1, Some(lone));
-            }
-            self.hand_over(events);
+        if events.is_clean()
+            && let Some(lone) = self.events.take_lone()
+        {
+            return (count + 1, Some(lone));
         }
+        self.hand_over(events);
         (count + 1, None)
     }
 
     #[inline(never)]
     fn hand_over(&mut self, events: &mut Events) {
-        self.events.hand_over(events);
-        self.release_queued_messages();
+        if events.is_empty() {
+            self.events.hand_over(events);
+            self.release_queued_messages();
+        }
     }
 
     /// Does what deliveries have left to do.

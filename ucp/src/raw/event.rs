@@ -269,6 +269,19 @@ impl Events {
         Some((ticket, value, len))
     }
 
+    /// Whether every event has been taken, and nothing waits to be freed by the next hand-over.
+    #[inline(always)]
+    pub(crate) fn is_clean(&self) -> bool {
+        self.is_empty() && !self.soiled
+    }
+
+    /// Makes a lone completion the whole of an empty batch.
+    pub(crate) fn hold_lone(&mut self, (ticket, value, len): (Ticket, u64, usize)) {
+        self.entries.clear();
+        self.taken = 0;
+        self.push_plain(ticket, value, len);
+    }
+
     /// Room for one more plain completion, if that takes no allocation.
     #[inline(always)]
     pub(crate) fn vacancy(&mut self) -> Option<Vacancy<'_>> {
@@ -331,6 +344,20 @@ impl QueuedAm {
             header: &bytes[self.start..][..header_len],
             data,
             reply: self.reply,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lone_completions_do_not_pile_up() {
+        let mut events = Events::default();
+        for number in 1..100 {
+            events.hold_lone((Ticket(number), 0, 0));
+            assert_eq!((events.pop_plain(), events.len()), (Some((Ticket(number), 0, 0)), 1));
         }
     }
 }

@@ -101,7 +101,7 @@ impl Worker {
     /// waits for the owner is moved into it.
     pub fn progress(&self, events: &mut Events) -> usize {
         let (count, lone) = self.poll(events);
-        lone.inspect(|&(ticket, value, len)| events.push_plain(ticket, value, len));
+        lone.inspect(|&lone| events.hold_lone(lone));
         count
     }
 
