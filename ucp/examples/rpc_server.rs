@@ -80,8 +80,7 @@ async fn sum(server: Endpoint<Shared>, call: u64, argument: Vec<u8>) -> Result<u
 }
 
 /// Makes calls of 1 byte to 4 MiB at once, and returns the sum of the answers.
-#[tokio::main(flavor = "multi_thread", worker_threads = 4)]
-async fn run(context: &Context) -> Result<u64> {
+async fn call_many(context: &Context) -> Result<u64> {
     let mut tasks = JoinSet::new();
     let address = serve(context, &mut tasks)?;
 
@@ -94,6 +93,12 @@ async fn run(context: &Context) -> Result<u64> {
     server.close().await.result?;
     tasks.shutdown().await;
     total
+}
+
+fn run(context: &Context) -> Result<u64> {
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(4).enable_all().build()?;
+    runtime.block_on(call_many(context))
 }
 
 fn main() -> Result {
