@@ -116,6 +116,13 @@ pub struct Endpoint {
     operations: Slab<(Action, RegionId)>,
 }
 
+#[cold]
+fn report_broken_queue() {
+    let text = "a direct endpoint's completion queue has failed, so its operations will never end; \
+                see `dmesg` for the device's fault, and open a new endpoint";
+    ucs::log::once(ucs::log::Level::Error, text);
+}
+
 impl Endpoint {
     /// Opens the device of a direct [`Offer`](super::Offer).
     pub fn open(device: &str, settings: &Settings) -> Result<Self> {
@@ -348,6 +355,9 @@ impl Endpoint {
             None => {
                 let count = self.queue.cq.poll(&mut self.polled);
                 if count <= 0 {
+                    if count < 0 {
+                        report_broken_queue();
+                    }
                     return None;
                 }
                 self.unread = 1..count as usize;
