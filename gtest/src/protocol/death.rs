@@ -13,6 +13,7 @@ cases![
     a_death_inside_a_fragmented_message_fails_its_receive,
     a_death_inside_a_rendezvous_fails_its_receive,
     an_offer_from_the_dead_is_never_half_received,
+    a_death_leaves_no_silent_gap_among_messages,
     a_restarted_peer_is_reached_at_once,
     connecting_to_the_dead_fails,
     a_busy_peer_is_not_dead,
@@ -132,6 +133,22 @@ fn an_offer_from_the_dead_is_never_half_received() {
     if own.tag_probe(TagMatch::ANY).is_some() {
         assert!(site.wait(own.tag_recv(TagMatch::ANY, vec![0; LARGE])).result.is_err());
     }
+}
+
+fn a_death_leaves_no_silent_gap_among_messages() {
+    let (mut site, endpoint, peer) = with_process(&[], |link| {
+        let (mut site, endpoint) = as_peer(link, &[]);
+        let _sends = [LARGE, 8, LARGE + 1, LARGE + 2].map(|len| send(&endpoint, len));
+        site.note(link);
+    });
+    let own = endpoint.handle();
+    site.until("the last offer", || own.tag_probe(Tag(LARGE as u64 + 2)));
+    peer.kill();
+    site.failure(&endpoint);
+    let lost = site.wait(own.tag_recv(TagMatch::ANY, vec![0; LARGE])).result.unwrap_err();
+    assert!(lost.cause().contains("peer"), "{lost}");
+    site.expect(own, 8);
+    assert_eq!(own.tag_probe(TagMatch::ANY), None);
 }
 
 fn a_restarted_peer_is_reached_at_once() {

@@ -1,5 +1,7 @@
 //! Joining messages to receives, whether or not anybody has asked for them yet.
 
+use std::cmp::Reverse;
+
 use ucs::{Error, Result, Span, SpanMut, Status};
 use uct::Flow;
 
@@ -42,6 +44,8 @@ pub struct Arrival {
     bytes: Vec<u8>,
     /// It is in the unexpected queue.
     listed: bool,
+    /// How many messages its connection had brought, with this one.
+    number: u64,
     error: Option<Error>,
 }
 
@@ -177,6 +181,7 @@ impl State {
             envelope,
             bytes,
             listed: false,
+            number: 0,
             error: None,
         });
         Some(Probed { tag, len, claimed: Some(MessageId(key)) })
@@ -351,7 +356,10 @@ impl State {
             envelope.body_len().min(MAX_RESERVE)
         });
         first.append_to(&mut bytes);
-        let key = self.arrivals.insert(Arrival { conn, envelope, bytes, listed, error: None });
+        self.settle_tally();
+        let number = self.conns[conn].counters.messages_received;
+        let key =
+            self.arrivals.insert(Arrival { conn, envelope, bytes, listed, number, error: None });
         if offered {
             self.conns[conn].offers.insert(envelope.op, key);
         }
@@ -430,11 +438,18 @@ impl State {
             }
             Incoming::Nothing | Incoming::Matched(_) => {}
         }
+        // The last ones vanish, as if never sent. One that others followed stays to fail its
+        // receive, which would otherwise get the next message in its place.
+        doomed.sort_by_key(|key| Reverse(self.arrivals.get(*key).map(|it| it.number)));
+        let mut last = conn.counters.messages_received;
         for key in doomed {
-            match self.arrivals.get_mut(key) {
-                Some(Arrival { listed: true, .. }) => self.forget_arrival(key),
-                Some(arrival) => arrival.error = Some(error.clone()),
-                None => {}
+            let Some(arrival) = self.arrivals.get_mut(key) else { continue };
+            let is_last = arrival.number == last;
+            last -= u64::from(is_last);
+            if arrival.listed && (is_last || conn.peer_left) {
+                self.forget_arrival(key);
+            } else {
+                arrival.error = Some(error.clone());
             }
         }
     }
