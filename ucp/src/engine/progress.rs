@@ -96,7 +96,7 @@ impl State {
                 count += self.follow_up();
             }
         }
-        if self.events.len() == 0 {
+        if !self.events.has_any() {
             return (count, None);
         }
         if events.is_clean()

@@ -204,6 +204,12 @@ impl Events {
         }
     }
 
+    /// Whether there are any, in a batch from which none was taken.
+    #[inline(always)]
+    pub(crate) fn has_any(&self) -> bool {
+        !self.entries.is_empty()
+    }
+
     /// The number of events, in a batch from which none was taken.
     #[inline(always)]
     pub(crate) fn len(&self) -> usize {
