@@ -9,7 +9,9 @@
 //!                                       <----   echo, on that lane
 //!   ready, on the main lane             ---->
 //! ```
-//! When a lane fails, the caller closes them all and starts again without it.
+//! When a lane fails, the caller closes them all and starts again without it. If nobody answered
+//! on the first lane, the peer may be dead, and each other pair of devices would take a timeout of
+//! its own to say so. Scouts therefore call on all of them at once.
 //!
 //! A worker that gets a request gives up its own attempt, unless it has sent its request already
 //! and has the lower id. A request that it does not take stands by until its link closes or the
@@ -105,6 +107,8 @@ struct Peer {
     attempt: Option<Attempt>,
     failures: Vec<Failure>,
     standby: Vec<(Link, Box<Request>)>,
+    /// Unanswered calls on lanes that may become the first. One that is answered hangs up.
+    scouts: Vec<(Link, Lane)>,
 }
 
 /// How a lane gets its link.
@@ -171,6 +175,7 @@ impl Wireup {
         if let Some(peer) = self.peers.get_mut(&key) {
             peer.wanted = false;
             peer.failures.clear();
+            self.recall_scouts(fabric, key);
             self.abandon(fabric, key);
             self.go_on(fabric, key);
         }
@@ -178,7 +183,13 @@ impl Wireup {
 
     /// A link from [`Fabric::connect`] is up.
     pub fn connected(&mut self, fabric: &mut impl Fabric, link: Link) {
-        let Some((key, attempt, place)) = self.find(link) else { return };
+        let Some((key, attempt, place)) = self.find(link) else {
+            if self.take_scout(link).is_some() {
+                self.owners.remove(&link);
+                fabric.close(link);
+            }
+            return;
+        };
         match attempt.step {
             Step::Connecting => {
                 let result = self.request(fabric, key, link);
@@ -201,6 +212,9 @@ impl Wireup {
                 (Step::Refused, 1..) => {}
                 _ => self.settle(fabric, key, Err((place, error))),
             };
+        }
+        if let Some((peer, lane)) = self.take_scout(link) {
+            peer.failures.push(Failure { lane, error });
         }
         if let Some(peer) = self.owners.remove(&link).and_then(|key| self.peers.get_mut(&key)) {
             peer.standby.retain(|(other, _)| *other != link);
@@ -264,6 +278,7 @@ impl Wireup {
             attempt: None,
             failures: Vec::new(),
             standby: Vec::new(),
+            scouts: Vec::new(),
         })
     }
 
@@ -329,6 +344,8 @@ impl Wireup {
     /// On a fault, ends the attempt and goes on to the next.
     fn settle(&mut self, fabric: &mut impl Fabric, key: PeerKey, result: Result<(), Fault>) {
         let (Err((place, error)), Some(peer)) = (result, self.peers.get_mut(&key)) else { return };
+        let is_unanswered =
+            place == 0 && matches!(error.status(), Status::TimedOut | Status::Unreachable);
         if let Some(Attempt {
             step: Step::Connecting | Step::Requested | Step::Probing(_),
             plan,
@@ -339,7 +356,38 @@ impl Wireup {
                 .push(Failure { lane: *plan.lanes.get(place).unwrap_or(&plan.lanes[0]), error });
         }
         self.abandon(fabric, key);
+        if is_unanswered {
+            self.send_scouts(fabric, key);
+        }
         self.go_on(fabric, key);
+    }
+
+    fn send_scouts(&mut self, fabric: &mut impl Fabric, key: PeerKey) {
+        let peer = self.peers.get_mut(&key).filter(|it| it.wanted && it.scouts.is_empty());
+        let Some(peer) = peer else { return };
+        let mut passed = peer.failures.clone();
+        while let Ok(plan) = fabric.plan(&peer.address, &passed) {
+            let lane = plan.lanes[0];
+            passed.push(Failure { lane, error: Error::new(Status::Busy, "it has a scout") });
+            // If this fails, so will the attempt on that lane, and at once.
+            if let Ok(link) = fabric.connect(lane, &peer.address) {
+                peer.scouts.push((link, lane));
+                self.owners.insert(link, key);
+            }
+        }
+    }
+
+    fn take_scout(&mut self, link: Link) -> Option<(&mut Peer, Lane)> {
+        let peer = self.peers.get_mut(self.owners.get(&link)?)?;
+        let (_, lane) = peer.scouts.extract_if(.., |(it, _)| *it == link).next()?;
+        Some((peer, lane))
+    }
+
+    fn recall_scouts(&mut self, fabric: &mut impl Fabric, key: PeerKey) {
+        for (link, _) in self.peers.get_mut(&key).into_iter().flat_map(|it| it.scouts.drain(..)) {
+            self.owners.remove(&link);
+            fabric.close(link);
+        }
     }
 
     /// With no attempt under way: takes a waiting request, or calls, or forgets the peer.
@@ -356,7 +404,9 @@ impl Wireup {
                 }
                 None => break,
             };
-            match fabric.connect(plan.lanes[0], &peer.address) {
+            let scout = peer.scouts.extract_if(.., |(_, lane)| *lane == plan.lanes[0]).next();
+            match scout.map_or_else(|| fabric.connect(plan.lanes[0], &peer.address), |it| Ok(it.0))
+            {
                 Ok(link) => {
                     self.attempts = self.attempts.wrapping_add(1);
                     self.begin(key, Step::Connecting, self.attempts, plan);
@@ -365,6 +415,7 @@ impl Wireup {
                 Err(error) => peer.failures.push(Failure { lane: plan.lanes[0], error }),
             }
         }
+        self.recall_scouts(fabric, key);
         self.peers.remove(&key);
     }
 
@@ -509,6 +560,7 @@ impl Wireup {
 
     fn finish(&mut self, fabric: &mut impl Fabric, key: PeerKey) {
         self.advance(key, Step::Ready);
+        self.recall_scouts(fabric, key);
         let Some(Peer { address, attempt: Some(attempt), failures, .. }) = self.peers.get_mut(&key)
         else {
             return;

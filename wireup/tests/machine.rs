@@ -142,7 +142,10 @@ fn deliver(net: &mut Net, machines: &mut [Wireup; 2], choice: usize) -> bool {
             machines[side].end(net, PeerKey::of(&net.addresses[1 - side]));
         }
         _ if in_use => {}
-        Item::Failed => machines[side].failed(net, link, Error::new(Status::Io, "lost")),
+        Item::Failed => {
+            let status = if end % 3 == 2 { Status::Io } else { Status::TimedOut };
+            machines[side].failed(net, link, Error::new(status, "lost"));
+        }
         Item::Connected => machines[side].connected(net, link),
         Item::Message(message) => machines[side].message(net, link, &message),
     }
@@ -215,6 +218,27 @@ fn play(ifaces: &str, broken: u8, moves: Vec<Move>) -> Net {
         ready => assert!(ready.iter().all(Option::is_none), "half a connection"),
     }
     net
+}
+
+#[test]
+fn a_dead_peer_takes_two_timeouts_however_many_devices_there_are() {
+    let addresses = [1, 2].map(|id| Arc::new(common::address(id, "ud/a ud/ba ud/ca rc/a")));
+    let mut machine = Wireup::new(Arc::clone(&addresses[0]));
+    let (dead, waiting) = ([false, true], [true, false]);
+    let mut net = Net { addresses: addresses.to_vec(), dead, waiting, ..Net::default() };
+    machine.want(&mut net, &addresses[1]);
+    let mut calls = Vec::new();
+    while net.waiting[0] {
+        // The calls that are under way time out together.
+        let open: Vec<_> = (0..net.ends.len()).filter(|&end| net.ends[end].open).collect();
+        calls.push(open.len());
+        for end in open {
+            let link = Link { iface: net.ends[end].iface, ep: EpId(end as u32) };
+            machine.failed(&mut net, link, Error::new(Status::TimedOut, "silence"));
+        }
+    }
+    assert_eq!(calls, [1, 8]);
+    assert!(net.gave_up && !machine.is_busy());
 }
 
 const SITES: [&str; 4] =
