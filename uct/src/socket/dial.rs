@@ -10,7 +10,7 @@ use super::{Greeting, Hearing, Kind, Opened, Sets, Wire};
 use crate::{EpId, Identity};
 
 /// How long a host may ignore connection requests.
-const PATIENCE: Duration = Duration::from_secs(20);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(20);
 /// A crowded listener hangs up on callers that have not spoken yet, but not this often.
 const MAX_HANG_UPS: u32 = 8;
 /// How often to wait until the kernel lets descriptors pass: for about `PATIENCE` in all. It counts
@@ -121,7 +121,10 @@ impl Dial {
                     Ok(hearing) => hearing,
                     Err(wire) => {
                         self.stage = Stage::Connecting(wire);
-                        self.due = Some(now + Duration::from_millis(50 << self.attempts.min(6)));
+                        let wait =
+                            |attempts: u32| now + Duration::from_millis(50 << attempts.min(6));
+                        self.due =
+                            Some((self.started + PATIENCE).clamp(wait(0), wait(self.attempts)));
                         return Ok(None);
                     }
                 }

@@ -25,7 +25,7 @@ use self::{
     greeting::{Greeting, Kind, MAGIC},
 };
 pub(crate) use self::{
-    dial::{Call, Route},
+    dial::{Call, PATIENCE, Route},
     wire::{Sets, Wire},
 };
 use crate::{EpId, Identity, Refused};

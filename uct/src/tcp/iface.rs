@@ -407,12 +407,16 @@ impl Iface for TcpIface {
                         self.board.refuse(ep, wire, &error);
                         continue;
                     }
+                    // Keepalive rests until the welcome is acknowledged.
+                    self.board.remind(self.station.keepalive());
                     let name = Station::name_of(&wire.socket);
                     self.adopt(caller, name);
                     sink.event(Event::Accepted(ep));
                 }
                 Step::Answered(mut opened) => match opened.wire.watch(Interest::EPOLLIN) {
                     Ok(()) => {
+                        // From now on it would also end a peer that only does not read.
+                        let _as_it_was_set = opened.wire.socket.set_tcp_user_timeout(None);
                         sink.event(Event::Connected(opened.ep));
                         let name = std::mem::take(&mut opened.name);
                         self.adopt(opened, name);

@@ -19,7 +19,13 @@ use socket2::{Domain, Socket, TcpKeepalive, Type};
 use ucs::{Error, Fd, Result, Status};
 
 use super::device::{Net, is_link_local};
-use crate::{Peer, socket::Route};
+use crate::{
+    Peer,
+    socket::{PATIENCE, Route},
+};
+
+/// The kernel counts it in milliseconds, in an `int`.
+const LONGEST_TIMEOUT: Duration = Duration::from_millis(i32::MAX as u64);
 
 /// What the interfaces on one device have in common.
 pub(super) struct Site {
@@ -54,9 +60,11 @@ impl Site {
         socket.set_tcp_nodelay(true)?;
         if self.keepalive != Duration::MAX {
             let idle = self.keepalive.as_secs().clamp(1, i16::MAX as u64);
-            let probes = TcpKeepalive::new().with_time(Duration::from_secs(idle)).with_retries(4);
-            socket
-                .set_tcp_keepalive(&probes.with_interval(Duration::from_secs(idle.div_ceil(4))))?;
+            // The probes take about as long again, but are at least a second apart.
+            let count = idle.clamp(2, 4);
+            let probes = (TcpKeepalive::new().with_time(Duration::from_secs(idle)))
+                .with_interval(Duration::from_secs(idle.div_ceil(count)));
+            socket.set_tcp_keepalive(&probes.with_retries(count as u32))?;
         }
         if at.ip().is_loopback() {
             // There is no congestion here, and an algorithm that paces only slows us down.
@@ -194,6 +202,12 @@ impl Station {
             // With the port chosen at `connect`, it has to be free only toward this peer.
             let _any_port_serves = setsockopt(&socket, IpBindAddressNoPort, &true);
             socket.bind(&from.into())?;
+            // Keepalive rests while the greeting is unacknowledged, and the kernel would resend
+            // that for a quarter of an hour.
+            if site.keepalive != Duration::MAX {
+                let limit = site.keepalive.saturating_mul(2).clamp(PATIENCE, LONGEST_TIMEOUT);
+                let _best_effort = socket.set_tcp_user_timeout(Some(limit));
+            }
             Ok(socket)
         };
         Route { to: to.into(), name: to.to_string(), open: Box::new(open) }
@@ -228,4 +242,34 @@ fn parse(address: &[u8]) -> Option<(u64, Vec<(IpAddr, u16)>)> {
     }
     let is_sound = rest.is_empty() && (1..=2).contains(&listeners.len());
     is_sound.then_some((u64::from_le_bytes(*network), listeners))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use super::*;
+
+    #[test]
+    fn a_call_gives_up_on_a_silent_host_in_the_stated_times() {
+        for seconds in [1, 2, 3, 5, 20, 3600] {
+            let keepalive = Duration::from_secs(seconds);
+            let site = Site {
+                device: "lo".into(),
+                index: 1,
+                nets: vec![],
+                network: 0,
+                ports: 0..=0,
+                keepalive,
+            };
+            let station = Station { site: Arc::new(site), listening: vec![] };
+            let own = IpAddr::from(Ipv4Addr::LOCALHOST);
+            let socket = (station.route(own, (own, 0).into()).open)().unwrap();
+            let probing =
+                socket.tcp_keepalive_interval().unwrap() * socket.tcp_keepalive_retries().unwrap();
+            let idle = socket.tcp_keepalive_time().unwrap() + probing;
+            assert!((2 * keepalive..=3 * keepalive).contains(&idle), "{idle:?} for {seconds} s");
+            assert_eq!(socket.tcp_user_timeout().unwrap(), Some(PATIENCE.max(2 * keepalive)));
+        }
+    }
 }
