@@ -369,6 +369,7 @@ impl Drop for PosixIface {
     fn drop(&mut self) {
         if self.process.is_current() {
             self.place.remove(self.id);
+            self.place.sweep();
         }
     }
 }

@@ -30,7 +30,7 @@ fn stream() -> io::Result<Socket> {
 
 fn unusable(directory: &Path, error: io::Error) -> Error {
     Error::os(format_args!("keep a socket in {}", directory.display()), error)
-        .with_remedy("set UCX_POSIX_DIR to a writable directory with a path of at most 85 bytes")
+        .with_remedy("set UCX_POSIX_DIR to a writable directory with a path of at most 76 bytes")
 }
 
 impl Place {
@@ -63,8 +63,13 @@ impl Place {
         }
     }
 
+    /// Several hosts may share the directory, and to each the others' sockets look dead.
+    fn prefix(&self) -> String {
+        format!("rucx-{:08x}-", self.host as u32)
+    }
+
     fn file(&self, worker: u64) -> Option<PathBuf> {
-        Some(self.directory.as_ref()?.join(format!("rucx-{worker:016x}")))
+        Some(self.directory.as_ref()?.join(format!("{}{worker:016x}", self.prefix())))
     }
 
     fn socket(&self, worker: u64) -> io::Result<SockAddr> {
@@ -72,6 +77,7 @@ impl Place {
     }
 
     pub fn listen(&self, worker: u64) -> Result<Fd<Socket>> {
+        self.sweep();
         let listener = Fd::new(stream().map_err(|error| Error::os("open a socket", error))?);
         let bound = self.socket(worker).and_then(|name| listener.bind(&name));
         bound.and_then(|()| listener.listen(i32::MAX)).map_err(|error| match &self.directory {
@@ -92,11 +98,55 @@ impl Place {
 
     /// Removes the file of a worker that was killed before it could.
     pub fn remove_if_dead(&self, worker: u64) {
-        let knock = || Fd::new(stream()?).connect(&self.socket(worker)?);
-        if self.directory.is_some()
-            && knock().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
-        {
+        let is_refused = |kind: Type| {
+            let knock = || {
+                let socket = Fd::new(Socket::new(Domain::UNIX, kind.nonblocking(), None)?);
+                socket.connect(&self.socket(worker)?)
+            };
+            knock().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+        };
+        // Linux tells a datagram socket that a live one has the wrong type, even before that
+        // listens, and does not disturb its owner. The second knock is for other kernels.
+        if self.directory.is_some() && is_refused(Type::DGRAM) && is_refused(Type::STREAM) {
             self.remove(worker);
         }
+    }
+
+    /// Removes the files of all killed workers. One that had no connection has no peer to do it.
+    pub fn sweep(&self) {
+        let Some(Ok(entries)) = self.directory.as_ref().map(fs::read_dir) else { return };
+        let prefix = self.prefix();
+        let worker = |name: &str| u64::from_str_radix(name.strip_prefix(&prefix)?, 16).ok();
+        for entry in entries.flatten() {
+            if let Some(worker) = entry.file_name().to_str().and_then(worker) {
+                self.remove_if_dead(worker);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use nix::sys::stat::{Mode, SFlag, mknod};
+
+    use super::*;
+
+    #[test]
+    fn a_sweep_takes_only_the_dead_of_this_host_and_disturbs_nobody() {
+        let directory = nix::unistd::mkdtemp("/tmp/rucx.XXXXXX").unwrap();
+        let place = |host| Place { host, scope: 0, directory: Some(directory.clone()) };
+        let (here, elsewhere) = (place(1), place(2));
+        let (live, starting) = (here.listen(1).unwrap(), stream().unwrap());
+        starting.bind(&here.socket(2).unwrap()).unwrap();
+        // A file that no socket is bound to, as a killed worker leaves it.
+        let files =
+            [here.file(1), here.file(2), here.file(3), elsewhere.file(4)].map(Option::unwrap);
+        for dead in &files[2..] {
+            mknod(dead, SFlag::S_IFSOCK, Mode::S_IRWXU, 0).unwrap();
+        }
+        here.sweep();
+        assert_eq!(files.map(|file| file.exists()), [true, true, false, true]);
+        assert_eq!(live.accept().unwrap_err().kind(), io::ErrorKind::WouldBlock);
+        fs::remove_dir_all(directory).unwrap();
     }
 }
