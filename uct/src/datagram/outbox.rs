@@ -44,6 +44,9 @@ pub fn split(id: u64) -> (u64, u32) {
     (id % (1 << TAG_BITS), (id >> TAG_BITS) as u32)
 }
 
+/// New destinations between two searches for address handles that nobody uses.
+const RELEASE_EVERY: usize = 32;
+
 pub struct Outbox {
     // Dropped first, which stops the device.
     pub queue: Queue,
@@ -58,6 +61,8 @@ pub struct Outbox {
     /// EFA wants every send signalled.
     allows_runs: bool,
     corked: bool,
+    /// Destinations made since the handles of former peers were last released.
+    destinations: usize,
     /// Not 0 once the device has refused a post.
     pub errno: c_int,
 }
@@ -73,6 +78,7 @@ impl Outbox {
             in_run: false,
             allows_runs: hca.efa.is_none(),
             corked: false,
+            destinations: 0,
             errno: 0,
             queue,
         })
@@ -96,6 +102,13 @@ impl Outbox {
 
     /// The way to `peer`, for which the handles of former peers may have to make room.
     pub fn destination(&mut self, peer: &Address) -> Result<Destination> {
+        // Only an idle queue can release them, and it may be busy when the device runs out.
+        self.destinations += 1;
+        if self.destinations >= RELEASE_EVERY && self.credits == self.queue.sends {
+            self.destinations = 0;
+            // SAFETY: every slot is free.
+            unsafe { self.queue.release_handles() };
+        }
         match self.queue.destination(peer) {
             Err(error)
                 if error.status() == Status::ExceedsLimit && self.credits == self.queue.sends =>
