@@ -245,7 +245,9 @@ impl State {
     /// Stops using a lane without messages. The main lane copies instead.
     pub(super) fn give_up_rail(&mut self, conn: Key, link: Link, error: &Error) {
         let domain = &self.context.0.domains[usize::from(link.iface)];
-        if self.conns[conn].protocols.scheme == super::protocols::Scheme::Get {
+        // A peer that has gone is not a slow one.
+        let is_alive = error.status() != Status::ConnectionReset;
+        if is_alive && self.conns[conn].protocols.scheme == super::protocols::Scheme::Get {
             domain.warn_unregistered(error);
         }
         let rails = self.conns[conn].rails.iter_mut();

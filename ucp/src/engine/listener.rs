@@ -42,14 +42,20 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// rarely. So a client starts afresh this often, after waits that double from about the first.
 const REDIALS: u32 = 9;
 const FIRST_WAIT: Duration = Duration::from_millis(100);
+/// The least time for which a server's host may be silent toward one socket.
+const PATIENCE: Duration = Duration::from_secs(20);
 
 const INTEREST: Interest = Interest::EPOLLIN.union(Interest::EPOLLOUT).union(Interest::EPOLLET);
 
 enum Part {
     Listener { warned: bool },
     Stranger { listener: Key },
-    Client { endpoint: Key, server: SocketAddr, unsent: Vec<u8>, dials: u32 },
+    Client { endpoint: Key, server: SocketAddr, unsent: Vec<u8>, dials: u32, again: Option<Again> },
 }
+
+/// A client's hello, for one more call if the server hangs up at this time or later. It has then
+/// taken the client for a stranger, because one of the two was stopped.
+struct Again(Vec<u8>, Duration);
 
 struct Guest {
     socket: Fd<Socket>,
@@ -218,14 +224,15 @@ impl State {
         client_id: u64,
         limit: Option<Duration>,
     ) -> Result<EndpointId> {
+        let deaf_from = self.context.clock().now() + STRANGER_TIME;
         let (socket, started) = self.start_call(server)?;
         let channel = (ucs::random::<u64>()? | INTRODUCED) & !1;
         let mut hello = Writer::new(Kind::Introduction);
         hello.u64(channel).u64(client_id).raw(&self.own.pack());
-        let guest = self.admit(
-            socket,
-            Part::Client { endpoint: Key::NONE, server, unsent: hello.finish(), dials: 1 },
-        )?;
+        let unsent = hello.finish();
+        let again = Some(Again(unsent.clone(), deaf_from));
+        let guest = self
+            .admit(socket, Part::Client { endpoint: Key::NONE, server, unsent, dials: 1, again })?;
         let key = self.unattached_endpoint(channel, limit);
         self.lobby.dialing.insert(channel, key);
         if let Part::Client { endpoint, .. } = &mut self.lobby.guests[guest].part {
@@ -244,8 +251,12 @@ impl State {
             .settings()
             .keepalive_interval
             .clamp(Duration::from_secs(1), Duration::from_secs(32767));
-        let _best_effort = socket
-            .set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(idle).with_interval(idle));
+        let probes = socket2::TcpKeepalive::new().with_time(idle);
+        let interval = (idle / 4).max(Duration::from_secs(1));
+        let _best_effort = socket.set_tcp_keepalive(&probes.with_interval(interval));
+        // This ends the connect, the probes and an unacknowledged hello. The kernel of a server
+        // that is only slow answers all three.
+        let _best_effort = socket.set_tcp_user_timeout(Some(PATIENCE.max(2 * idle)));
         let started = socket.connect(&server.into());
         Ok((socket, started))
     }
@@ -294,6 +305,23 @@ impl State {
             }
             self.follow_call(key, started);
         }
+    }
+
+    /// Starts afresh for a client on which the server has hung up, if that is worth it.
+    fn call_again(&mut self, key: Key) -> Option<()> {
+        let now = self.context.clock().now();
+        let Part::Client { endpoint, server, again, .. } = &mut self.lobby.guests[key].part else {
+            return None;
+        };
+        let (endpoint, server) = (*endpoint, *server);
+        let Again(unsent, _) = again.take().filter(|again| again.1 <= now)?;
+        let (socket, started) = self.start_call(server).ok()?;
+        let part = Part::Client { endpoint, server, unsent, dials: 1, again: None };
+        let next = self.admit(socket, part).ok()?;
+        self.dismiss(key);
+        self.endpoints.get_mut(endpoint).into_iter().for_each(|it| it.sockets = None);
+        self.follow_call(next, started);
+        Some(())
     }
 
     /// Drops the socket of a client whose endpoint has gone.
@@ -355,7 +383,10 @@ impl State {
                     Ok(false) => {}
                     heard => {
                         let verdict = heard.and_then(|_| verdict(&guest.heard));
-                        self.judged(key, verdict);
+                        let hung_up = |error: &Error| error.status() == Status::ConnectionReset;
+                        if !verdict.as_ref().is_err_and(hung_up) || self.call_again(key).is_none() {
+                            self.judged(key, verdict);
+                        }
                     }
                 }
             }
