@@ -72,7 +72,7 @@ fn judge(name: &str, config: &Config, scratch: &Path, show: bool) -> Result<Comp
         // A peer that is about to be killed has no other way to fail.
         _ if output.contains(" panicked at ") => "panicked".into(),
         Some((_, Some(0))) => return Ok(Completion::Completed),
-        Some((_, Some(code))) if code == SKIPPED.into() => {
+        Some((_, Some(code))) if code == i32::from(SKIPPED) => {
             return Ok(Completion::ignored_with(output.lines().last().unwrap_or_default()));
         }
         Some((status, _)) => format!("ended with {status}"),
