@@ -105,7 +105,7 @@ impl Random {
                 0 => bytes.truncate(at),
                 1 => drop(bytes.drain(at..end)),
                 2 => drop(bytes.splice(at..at, self.bytes(40))),
-                3 => bytes.extend_from_within(at..),
+                3 if bytes.len() <= 1 << 16 => bytes.extend_from_within(at..),
                 4 | 5 => {
                     let step = self.pick(&[1, 255, 2, 254, 16, 128]);
                     bytes[at..].iter_mut().take(1).for_each(|it| *it = it.wrapping_add(step));
