@@ -1,18 +1,21 @@
 //! The limit on memory for data that nobody has asked for.
 
+use std::time::Duration;
+
 use ucp::{Endpoint, Request, Tag};
 
 use super::{
     am::{ID, Inbox},
     site::{Site, is_rendezvous, needs_peers, pair, payload, send},
 };
-use crate::harness::{assert_same, scaled};
+use crate::harness::{assert_same, config, scaled, skip};
 
 cases![
     a_flood_of_tags_stays_at_the_sender,
     a_flood_of_stream_bytes_stays_at_the_sender,
     a_flood_of_active_messages_waits_for_an_absent_owner,
     a_very_long_payload_is_never_eager,
+    what_a_flood_leaves_behind_lets_the_worker_sleep,
 ];
 
 const LEN: usize = 8000;
@@ -91,4 +94,21 @@ fn a_very_long_payload_is_never_eager() {
     const LONGEST: usize = 128 << 20;
     let (_site, ab, _ba) = pair(&[("RNDV_THRESH", "inf")]);
     assert_eq!([LONGEST, LONGEST + 1].map(|len| is_rendezvous(&ab, len)), [false, true]);
+}
+
+fn what_a_flood_leaves_behind_lets_the_worker_sleep() {
+    if config().transport != "posix" {
+        skip("one transport without timers of its own shows it");
+    }
+    let (mut site, ab, ba) = pair(&[("MAX_UNEXPECTED", "1M")]);
+    let _sends: Vec<_> = (0..140).map(|_| send(&ab, LEN)).collect();
+    site.until("the budget to be spent", || (held(&ba) > 1 << 20).then_some(()));
+    (0..120).for_each(|_| site.expect(ba.handle(), LEN));
+    site.linger();
+    let worker = site.worker(ba.handle());
+    let sleeps = |_| {
+        while worker.progress() > 0 {}
+        !worker.sleep(Some(Duration::from_millis(600))).unwrap()
+    };
+    assert!((0..30).any(sleeps), "something wakes the worker again and again");
 }

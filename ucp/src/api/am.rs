@@ -32,7 +32,8 @@ impl Am {
         Self { reply: true, ..self }
     }
 
-    /// Sends the payload along at any size, unless the receiver is over `UCX_MAX_UNEXPECTED`.
+    /// Sends the payload along at any size up to 128 MiB,
+    /// unless the receiver is over `UCX_MAX_UNEXPECTED`.
     pub const fn eager(self) -> Self {
         Self { rendezvous: Some(false), ..self }
     }

@@ -20,6 +20,8 @@ pub const LONGEST_EAGER: usize = 128 << 20;
 /// How far a worker goes past its budget before it counts what each peer adds, and the most that
 /// one may add then. So the peer that is cut off is one that floods.
 const OVERDRAFT: usize = 512 << 20;
+/// The end for any sender, since many may outrun the receiver together.
+const MOST_EXCESS: usize = 4 << 30;
 /// A sender that makes no progress call looks for the receiver's word after this many bytes.
 const LISTEN_EVERY: u64 = 1 << 20;
 /// How often a worker looks whether a flood has been received, if its budget is worth giving back.
@@ -35,12 +37,42 @@ pub struct Budget {
     pub gone: usize,
     pub exceeded: bool,
     warned: bool,
-    ebbing: bool,
+    /// All refunds so far.
+    refunded: usize,
+    ebb: Ebb,
+}
+
+/// The wait for a flood to be received.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Ebb {
+    Over,
+    /// A timer runs. This much was left at the last look.
+    Watching(usize),
+    /// Nothing was received between two looks, so the next refund starts the timer again.
+    Paused,
+}
+
+/// What a peer has added while its receiver was far past the budget, less what was received since.
+#[derive(Default)]
+pub struct Overdraft {
+    bytes: usize,
+    /// [`Budget::refunded`] at its last message.
+    refunded: usize,
 }
 
 impl Budget {
     pub fn new(limit: usize) -> Self {
-        Self { limit, used: 0, queued: 0, gone: 0, exceeded: false, warned: false, ebbing: false }
+        let (exceeded, warned) = (false, false);
+        Self { limit, used: 0, queued: 0, gone: 0, exceeded, warned, refunded: 0, ebb: Ebb::Over }
+    }
+}
+
+impl Overdraft {
+    /// Counts `len` bytes that leave the worker `excess` past its budget. True if that is too much.
+    fn add(&mut self, len: usize, excess: usize, refunded: usize) -> bool {
+        let received = refunded.wrapping_sub(std::mem::replace(&mut self.refunded, refunded));
+        self.bytes = if excess > OVERDRAFT { self.bytes.saturating_sub(received) + len } else { 0 };
+        self.bytes > OVERDRAFT || excess > MOST_EXCESS
     }
 }
 
@@ -60,9 +92,8 @@ impl State {
 
     #[cold]
     fn overdraw(&mut self, key: Key, len: usize) -> Result<(), Breach> {
-        let (conn, far) = (&mut self.conns[key], self.budget.used - self.budget.limit > OVERDRAFT);
-        conn.overdraft = if far { conn.overdraft + len } else { 0 };
-        if conn.overdraft > OVERDRAFT {
+        let (conn, excess) = (&mut self.conns[key], self.budget.used - self.budget.limit);
+        if conn.overdraft.add(len, excess, self.budget.refunded) {
             return Err("1 GiB more than UCX_MAX_UNEXPECTED lets wait to be received");
         }
         if !conn.throttling {
@@ -108,8 +139,11 @@ impl State {
     #[inline]
     pub(super) fn refund(&mut self, len: usize) {
         self.budget.used -= len;
+        self.budget.refunded = self.budget.refunded.wrapping_add(len);
         if self.budget.exceeded && self.budget.used <= self.budget.limit / 2 {
             self.unthrottle();
+        } else if self.budget.ebb == Ebb::Paused {
+            self.ebb(false);
         }
     }
 
@@ -129,21 +163,26 @@ impl State {
             self.conns[conn].throttling = false;
             self.note(conn, Note::THROTTLE, 0, 0);
         }
-        if self.budget.limit >= WORTH_GIVING_BACK && !self.budget.ebbing {
+        if self.budget.limit >= WORTH_GIVING_BACK && !matches!(self.budget.ebb, Ebb::Watching(_)) {
             self.ebb(false);
         }
         self.pace.rouse();
     }
 
     /// Gives a flood's memory back to the system, once little has been left of it twice running.
+    #[cold]
     pub(super) fn ebb(&mut self, was_low: bool) {
-        let is_low = self.budget.used + self.unexpected.len() * TINY <= self.budget.limit / 256;
-        self.budget.ebbing = !(was_low && is_low);
-        if self.budget.ebbing {
-            self.after(EBB_EVERY, Due::Ebb(is_low));
-        } else {
+        let left = self.budget.used + self.unexpected.len() * TINY;
+        let is_low = left <= self.budget.limit / 256;
+        self.budget.ebb = if was_low && is_low {
             crate::memory::trim_heap();
-        }
+            Ebb::Over
+        } else if !is_low && self.budget.ebb == Ebb::Watching(left) {
+            Ebb::Paused
+        } else {
+            self.after(EBB_EVERY, Due::Ebb(is_low));
+            Ebb::Watching(left)
+        };
     }
 
     pub(super) fn on_throttle(&mut self, key: Key, throttled: bool) {
@@ -156,5 +195,21 @@ impl State {
                 self.resume_stream(endpoint);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    #[test]
+    fn only_a_peer_that_outruns_the_receiver_is_cut_off() {
+        let (mut honest, mut flooder) = (Overdraft::default(), Overdraft::default());
+        assert!((0..10_000).all(|turn| !honest.add(MIB, 2 * OVERDRAFT, turn * MIB)));
+        let last = (1..).find(|turn| flooder.add(MIB, turn * MIB, 0));
+        assert_eq!(last, Some(2 * OVERDRAFT / MIB + 1));
+        assert!(honest.add(MIB, MOST_EXCESS + 1, 10_000 * MIB));
     }
 }

@@ -14,6 +14,7 @@ use wireup::{Address, Lane, Link, Parting, PeerKey, Plan};
 
 use super::{
     Key, State,
+    budget::Overdraft,
     flush::Unflushed,
     port::Bound,
     protocols::Protocols,
@@ -86,7 +87,7 @@ pub struct Conn {
     /// We have told the peer that we are over ours.
     pub throttling: bool,
     /// What it has sent while we were far over ours.
-    pub overdraft: usize,
+    pub overdraft: Overdraft,
     /// A turn, and the bytes that had been sent when the lanes were last read in it.
     pub listened: (u32, u64),
     /// The peer's unmatched offers, by its id for them.
@@ -132,7 +133,7 @@ impl Conn {
             touched: false,
             throttled: false,
             throttling: false,
-            overdraft: 0,
+            overdraft: Overdraft::default(),
             listened: (0, 0),
             offers: HashMap::default(),
             peer,

@@ -6,7 +6,7 @@ use zerocopy::IntoBytes;
 
 use super::{
     Key, State,
-    budget::TINY,
+    budget::{LONGEST_EAGER, TINY},
     conn::{Conn, Detour},
     op::{Kind, Op, canceled, done_now, token, track},
     port::{Ports, piece_of},
@@ -267,7 +267,7 @@ impl State {
         let Kind::Send(send) = &mut op.kind else { return Err(Refused::Invalid) };
         let (len, protocols) = (send.source.len(), &conn.protocols);
         let offer = send.rendezvous.unwrap_or(len >= protocols.rendezvous)
-            || (conn.throttled && len > TINY);
+            || len > if conn.throttled { TINY } else { LONGEST_EAGER };
         let whole = send.source.whole();
         if let Some(data) =
             whole.filter(|_| offer && protocols.scheme == Scheme::Get && len >= protocols.direct)

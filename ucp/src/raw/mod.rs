@@ -99,7 +99,7 @@ pub struct AmSend<'a> {
     pub header: Span<'a>,
     /// Gives the receiver an endpoint to reply on.
     pub reply: bool,
-    /// `Some(true)` forces rendezvous. `Some(false)` keeps the message eager at any size, unless
+    /// `Some(true)` forces rendezvous. `Some(false)` keeps the message eager up to 128 MiB, unless
     /// the receiver is over its budget.
     pub rendezvous: Option<bool>,
 }

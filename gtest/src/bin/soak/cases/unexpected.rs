@@ -54,7 +54,8 @@ fn under(masks: &[u64]) {
     round(&mut rig, deep, masks);
     let each = (peak_resident() - before) / deep;
     println!("{deep} messages took {each} B each at the peak, with their indexes");
-    assert!(each <= 128);
+    // A few huge pages would outweigh the quick form's messages.
+    assert!(each <= 128 + if full_scale() { 0 } else { (4 << 20) / deep });
     if full_scale() {
         let mut pair = |_| [deep / 10, deep].map(|depth| round(&mut rig, depth, masks));
         let mut pairs: Vec<_> = (0..9).map(&mut pair).collect();
