@@ -53,7 +53,8 @@ pub fn value(mut random: Random) {
     let mut settings = Settings::default();
     for _ in 0..=random.below(4) {
         let (name, value) = (name(&mut random), text(&mut random));
-        let set = random.pick(&[Settings::set, Settings::offer]);
+        let ways = [Settings::set, Settings::offer];
+        let set = random.pick(&ways);
         set(&mut settings, &name, &value).err().into_iter().for_each(assert_one_line);
     }
     check(&settings);
