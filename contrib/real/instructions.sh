@@ -70,7 +70,7 @@ while read -r transport tls profile device ceiling; do
     count "$scratch/tagged" "${fabric[@]}" LD_LIBRARY_PATH="$scratch/rucx/lib:$scratch/mock"
     judge "tagged send and receive on $transport" "UCX 1.22" "$ceiling"
 done <<'END'
-rc_verbs rc ib mock0:1 660
+rc_verbs rc ib mock0:1 645
 ud_verbs ud ib mock0:1 800
 END
 finish
