@@ -5,7 +5,7 @@ use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
 
 use super::skip;
 
-/// From now on, cross-process copies by this thread fail with `EPERM`, as in many containers.
+/// From now on, cross-process copies by any thread fail with `EPERM`, as in many containers.
 pub fn forbid_cma() {
     let step = |code: u32, jt, k| libc::sock_filter { code: code as u16, jt, jf: 0, k };
     let mut steps = [
@@ -17,9 +17,9 @@ pub fn forbid_cma() {
     ];
     let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
     nix::sys::prctl::set_no_new_privs().unwrap();
-    let mode = libc::c_ulong::from(libc::SECCOMP_MODE_FILTER);
+    let (mode, flags) = (libc::SECCOMP_SET_MODE_FILTER, libc::SECCOMP_FILTER_FLAG_TSYNC);
     // SAFETY: the kernel only reads the program.
-    if unsafe { libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program) } != 0 {
-        skip("this kernel has no seccomp filters");
+    if unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &raw const program) } != 0 {
+        skip(format!("cannot install a seccomp filter: {}", nix::Error::last()));
     }
 }

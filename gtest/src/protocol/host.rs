@@ -14,7 +14,7 @@ use nix::{
 use ucp::Status;
 
 use super::site::{LARGE, Site, mixed, needs_peers, pair, send};
-use crate::harness::{config, descriptors, is_slow, scaled, skip};
+use crate::harness::{config, descriptors, forbid_cma, is_slow, scaled, skip};
 
 cases![
     a_fork_leaves_the_parent_unharmed,
@@ -177,24 +177,6 @@ fn running_out_of_descriptors_fails_one_connection() {
     site.passes(&third.connect(&address).unwrap(), &ba);
 }
 
-/// Makes `process_vm_readv` fail with `EPERM` on every thread, as a container's filter may.
-fn forbid_reading_other_processes() {
-    let op = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
-    let mut filter = [
-        op(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        op(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, libc::SYS_process_vm_readv as u32),
-        op(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
-        op(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
-    ];
-    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
-    nix::sys::prctl::set_no_new_privs().unwrap();
-    let (mode, flags) = (libc::SECCOMP_SET_MODE_FILTER, libc::SECCOMP_FILTER_FLAG_TSYNC);
-    // SAFETY: the program outlives the call, which copies it.
-    if unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &program) } != 0 {
-        skip(format!("cannot install a seccomp filter: {}", nix::Error::last()));
-    }
-}
-
 fn forbidding_cross_process_copies_loses_nothing() {
     if config().transport != "cma" {
         skip("it copies nothing across processes");
@@ -206,7 +188,7 @@ fn forbidding_cross_process_copies_loses_nothing() {
             site.all_ok([(); 3].map(|()| send(&endpoint, LARGE)));
         });
         site.expect(endpoint.handle(), LARGE);
-        forbid_reading_other_processes();
+        forbid_cma();
         (0..2).for_each(|_| site.expect(endpoint.handle(), LARGE));
         peer.join(|| site.step());
     }

@@ -6,8 +6,8 @@ use std::{ffi::c_int, ptr, sync::Arc};
 use ucs::{Result, Span};
 
 use crate::{
-    direct::queue::{BATCH, Queue, sge},
-    verbs::{Buffers, Hca, sys},
+    direct::queue::{BATCH, Queue},
+    verbs::{Buffers, Hca, sge, sys},
 };
 
 /// The id of a receive is the address of its buffer, and so has zeroes in these bits.

@@ -9,10 +9,7 @@ use std::sync::Arc;
 use ucs::{Result, SpanMut};
 
 use super::link::{Route, Seq};
-use crate::{
-    direct::queue::sge,
-    verbs::{Buffers, Hca, sys},
-};
+use crate::verbs::{Buffers, Hca, sge, sys};
 
 const NONE: u32 = u32::MAX;
 /// The most buffers that one registration adds.

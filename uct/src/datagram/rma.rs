@@ -13,8 +13,8 @@ use super::{
 };
 use crate::{
     EpId, Event, LocalKey, Posted, Refused, Remote, Token,
-    direct::queue::{Rdma, sge},
-    verbs::{self, sys},
+    direct::queue::Rdma,
+    verbs::{self, sge, sys},
 };
 
 /// The most transfers in flight on one endpoint, which leaves the send queue open to the others.

@@ -11,10 +11,10 @@ use zerocopy::{
     little_endian::{U32, U64},
 };
 
-use super::queue::{Address, BATCH, Destination, Queue, Rdma, Service, sge};
+use super::queue::{Address, BATCH, Destination, Queue, Rdma, Service};
 use crate::{
     Access, Armed, Refused,
-    verbs::{self, Port, Region, sys},
+    verbs::{self, Port, Region, sge, sys},
 };
 
 const DEPTH: usize = 1024;

@@ -375,9 +375,3 @@ impl Queue {
             .with_remedy("look for the driver's messages in `dmesg`")
     }
 }
-
-/// The device's name for `len` bytes at `start`. The length is within some limit of [`Sizes`].
-#[inline(always)]
-pub(crate) fn sge(start: *const u8, len: usize, lkey: u32) -> sys::Sge {
-    sys::Sge { addr: start.expose_provenance() as u64, length: len as u32, lkey }
-}

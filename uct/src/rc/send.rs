@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     Atomic, AtomicOp, EpId, LocalKey, Posted, Refused, Remote, Token,
-    verbs::{Buffers, rkey, sys},
+    verbs::{Buffers, rkey, sge, sys},
 };
 
 /// The most that is sent inline: with it, a request of mlx5 fills four 64-byte blocks.
@@ -76,10 +76,6 @@ pub(super) enum Action<'a> {
     Credits(u8),
     /// An empty write, which needs no key and no buffer at the peer.
     Empty(Kind),
-}
-
-fn sge(address: *const u8, len: usize, lkey: u32) -> sys::Sge {
-    sys::Sge { addr: address.expose_provenance() as u64, length: len as u32, lkey }
 }
 
 impl Sender {

@@ -87,6 +87,12 @@ pub(crate) fn rkey(remote: Remote<'_>) -> u32 {
     remote.key.words[0] as u32
 }
 
+/// The device's name for `len` bytes of ours, which are no more than one request takes.
+#[inline(always)]
+pub(crate) fn sge(start: *const u8, len: usize, lkey: u32) -> sys::Sge {
+    sys::Sge { addr: start.expose_provenance() as u64, length: len as u32, lkey }
+}
+
 /// Pages of our own, so that pinning them affects nothing else at `fork`.
 struct Pages(NonNull<c_void>, usize, Process);
 

@@ -24,6 +24,6 @@ pub(crate) use cq::Cq;
 pub(crate) use events::{DeviceEvent, Events};
 pub(crate) use explain::{failed_completion, memlock_remedy, memlock_share, refused};
 pub(crate) use hca::{Hca, Object};
-pub(crate) use memory::{Buffers, Region, remote_flags, rkey};
+pub(crate) use memory::{Buffers, Region, remote_flags, rkey, sge};
 pub(crate) use port::{Link, Port, PortAddress};
 pub(crate) use qp::{Qp, Srq};
