@@ -17,7 +17,10 @@ pub use ucs::{Span, SpanMut};
 pub use uct::{Access, Atomic, AtomicOp, Placement, Width, Window};
 pub use worker::{Signal, Worker};
 
-pub use crate::memory::{Mapping, RemoteKey, trust_unmap_reports, unmapped};
+pub use crate::{
+    engine::Caller,
+    memory::{Mapping, RemoteKey, trust_unmap_reports, unmapped},
+};
 pub(crate) use event::{Queued, QueuedAm};
 
 /// The longest header of an active message.
@@ -62,9 +65,6 @@ pub struct EndpointId(pub(crate) crate::engine::Key);
 /// A listener of one worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ListenerId(pub(crate) crate::engine::Key);
-
-/// A client that waits for [`Worker::accept`] or [`Worker::reject`].
-pub use crate::engine::Caller;
 
 /// A message that has left matching and waits for [`Worker::receive`] or [`Worker::discard`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

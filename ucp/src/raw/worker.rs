@@ -77,11 +77,6 @@ impl Worker {
         Ok(Self { engine, signal, context: context.clone() })
     }
 
-    /// The context that it was made from.
-    pub fn context(&self) -> &Context {
-        &self.context
-    }
-
     /// Its descriptor, for sleeping and waking.
     pub fn signal(&self) -> &Arc<Signal> {
         &self.signal
@@ -170,11 +165,6 @@ impl Worker {
     /// Accepts a client, which may have called a listener of any worker.
     pub fn accept(&self, caller: Caller) -> Result<EndpointId> {
         self.engine.enter()?.accept(caller)
-    }
-
-    /// Turns a client down.
-    pub fn reject(&self, caller: Caller) {
-        drop(caller);
     }
 
     /// An endpoint's state, lanes, protocols and counters.
