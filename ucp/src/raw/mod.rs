@@ -15,6 +15,7 @@ pub use buffer::{Source, Target};
 pub use event::{AmData, AmMessage, ConnectRequest, Done, Event, Events};
 pub use ucs::{Span, SpanMut};
 pub use uct::{Access, Atomic, AtomicOp, Placement, Width, Window};
+pub use wireup::packed_len;
 pub use worker::{Signal, Worker};
 
 pub use crate::{
@@ -25,14 +26,6 @@ pub(crate) use event::{Queued, QueuedAm};
 
 /// The longest header of an active message.
 pub const MAX_AM_HEADER: usize = 8192;
-
-/// How many bytes of a packed address or key [`packed_len`] needs.
-pub const PACKED_PREFIX: usize = wireup::PREFIX;
-
-/// The whole length of a worker address or a key that starts with `prefix`.
-pub fn packed_len(prefix: [u8; PACKED_PREFIX]) -> crate::Result<usize> {
-    wireup::packed_len(prefix)
-}
 
 /// The [`WorkerInfo::id`](crate::WorkerInfo::id) of the worker at `address`.
 pub fn worker_id(address: &[u8]) -> crate::Result<u64> {
