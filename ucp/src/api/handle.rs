@@ -195,7 +195,7 @@ impl<M: Mode> Handle<M> {
             raw::Canceled::TooLate => return Canceled::TooLate,
             raw::Canceled::Asked => (Canceled::Asked, Default::default()),
             raw::Canceled::Now => {
-                let error = Error::new(Status::Canceled, "the operation was cancelled");
+                let error = crate::engine::canceled();
                 (Canceled::Now, state.slots.end(raw::Done::new(ticket, Some(error))))
             }
         };

@@ -49,6 +49,7 @@ use uct::Identity;
 use wireup::{Address, PeerKey, Rejection};
 
 pub use listener::Caller;
+pub(crate) use op::canceled;
 pub(crate) use table::Key;
 
 use crate::{
