@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::{
-    collections::BTreeMap,
+    collections::BTreeSet,
     num::NonZeroUsize,
     ptr::NonNull,
     sync::{Arc, PoisonError, RwLock},
@@ -35,7 +35,8 @@ struct Region {
 #[derive(Default)]
 struct Table {
     regions: Slab<Region>,
-    by_address: BTreeMap<(usize, usize), ()>,
+    /// The start of each region, with its index.
+    by_address: BTreeSet<(usize, usize)>,
 }
 
 /// The mapped regions of a context.
@@ -60,7 +61,7 @@ impl Regions {
         access: Access,
     ) -> Option<Arc<Memory>> {
         let table = self.0.read().unwrap_or_else(PoisonError::into_inner);
-        let (&(_, index), ()) = table.by_address.range(..=(address, usize::MAX)).next_back()?;
+        let &(_, index) = table.by_address.range(..=(address, usize::MAX)).next_back()?;
         let region = &table.regions[index];
         region.window.locate(address as u64, len, access)?;
         region.registrations[domain].clone()
@@ -157,7 +158,7 @@ impl Mapping {
         let window = unsafe { Window::new(start as u64, address, len, access, None) };
         let mut table = context.0.regions.0.write().unwrap_or_else(PoisonError::into_inner);
         let index = table.regions.insert(Region { secret, window, registrations });
-        table.by_address.insert((start, index), ());
+        table.by_address.insert((start, index));
         let id = RegionId { index: index as u64, secret };
         Ok(Self {
             key: key::pack(context, id, start as u64, len as u64, access, &keys),
