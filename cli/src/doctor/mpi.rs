@@ -9,7 +9,7 @@ use std::{
 use ucs::{Error, Result, Status};
 
 use super::{Finding, Level, Report};
-use crate::run::inspect::{component, find, obstacles};
+use crate::run::inspect::{component, dependency, find, obstacles};
 
 pub fn check(program: Option<&Path>, report: &mut Report) -> Result<()> {
     // These tools link their MPI's library, which the launchers do not.
@@ -61,12 +61,4 @@ fn ucx_of(program: &Path) -> Option<PathBuf> {
     let linked = dependency(program, "libucp.so")
         .or_else(|| dependency(&component(&dependency(program, "libmpi.so")?)?, "libucp.so"))?;
     Some(preloaded.map_or(linked, PathBuf::from))
-}
-
-/// Where the loader finds the library `name` for `file`.
-fn dependency(file: &Path, name: &str) -> Option<PathBuf> {
-    let listed = Command::new("ldd").arg(file).env_remove("LD_PRELOAD").output().ok()?;
-    let listing = String::from_utf8_lossy(&listed.stdout);
-    let line = listing.lines().find(|line| line.trim_start().starts_with(name))?;
-    Some(line.split_once("=> ")?.1.rsplit_once(" (")?.0.into())
 }

@@ -7,7 +7,7 @@ use std::{
     io::Read,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    process::Command,
+    process::{Command, Output},
 };
 
 /// Names of the main library of Open MPI, of MPICH and its relatives, and of OpenSHMEM.
@@ -31,18 +31,33 @@ pub fn find(word: &OsStr) -> Option<PathBuf> {
     env::split_paths(&env::var_os("PATH")?).map(|dir| dir.join(word)).find(runs)
 }
 
+/// What `ldd` says of `file`, with nothing preloaded.
+fn ldd(file: &Path) -> Option<Output> {
+    Command::new("ldd").arg(file).env_remove("LD_PRELOAD").env("LC_ALL", "C").output().ok()
+}
+
+/// The path in the line `name => path (address)` of such a listing, which may be `not found`.
+fn listed_path<'a>(listing: &'a str, name: &str) -> Option<&'a Path> {
+    let line = listing.lines().find(|line| line.trim_start().starts_with(name))?;
+    let (_, rest) = line.split_once("=> ")?;
+    Some(Path::new(rest.rsplit_once(" (").map_or(rest, |it| it.0)))
+}
+
+/// Where the loader finds the library `name` for `file`.
+pub fn dependency(file: &Path, name: &str) -> Option<PathBuf> {
+    let listed = ldd(file)?;
+    let listing = String::from_utf8_lossy(&listed.stdout);
+    let path = listed_path(&listing, name)?;
+    (path != Path::new("not found")).then(|| path.to_path_buf())
+}
+
 fn obstacle(program: &Path) -> Option<String> {
     let mut magic = [0; 4];
     File::open(program).and_then(|mut file| file.read_exact(&mut magic)).ok()?;
     if &magic != b"\x7fELF" {
         return None;
     }
-    let listed = Command::new("ldd")
-        .arg(program)
-        .env_remove("LD_PRELOAD")
-        .env("LC_ALL", "C")
-        .output()
-        .ok()?;
+    let listed = ldd(program)?;
     let (name, listing) = (program.display(), String::from_utf8_lossy(&listed.stdout));
     if listing.contains("statically linked")
         || String::from_utf8_lossy(&listed.stderr).contains("not a dynamic")
@@ -51,12 +66,7 @@ fn obstacle(program: &Path) -> Option<String> {
             "{name} is linked statically, so it cannot load rucx; link it dynamically"
         ));
     }
-    // Each line is `name => path (address)`.
-    let path_of = |wanted: &str| {
-        let line = listing.lines().find(|line| line.trim_start().starts_with(wanted))?;
-        line.split_once("=> ")
-            .map(|(_, rest)| Path::new(rest.rsplit_once(" (").map_or(rest, |it| it.0)))
-    };
+    let path_of = |wanted: &str| listed_path(&listing, wanted);
     let mpi = MPI_LIBRARIES.into_iter().find_map(path_of).filter(|path| path.is_absolute())?;
     let open_mpi = path_of("libopen-pal").is_some() || path_of("libopen-rte").is_some();
     if path_of("libucp.so").is_none() && !(open_mpi && component(mpi).is_some()) {
