@@ -1,8 +1,8 @@
 //! The benchmarks of rucx, with the flags and the output of `ucx_perftest`.
 //!
 //! `plan` turns the command line into tests, and `session` runs them with the other end, which it
-//! reaches through `meet` and `link`. For each test a layer (`uct` or `ucp`) connects and offers
-//! its operation as a `Side`, on which the loops in `drive` run.
+//! reaches through `meet` and `link`. For each test a layer (`uct`, `ucp` or `direct`) connects
+//! and offers its operation as a `Side`, on which the loops in `drive` run.
 
 mod args;
 mod buffer;

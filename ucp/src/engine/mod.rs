@@ -12,6 +12,8 @@
 //! | `wire`, `inbox`, `pump`, `op`, `room` | Frames in, frames out, operations in flight |
 //! | `protocols`, `send`, `receive`, `active`, `matching`, `rendezvous`, `budget` | Tags and active messages |
 //! | `stream`, `rma`, `serve`, `flush` | Streams and one-sided operations |
+//! | `info` | Answers to queries |
+//! | `table`, `fifo` | Containers |
 
 mod active;
 mod budget;
