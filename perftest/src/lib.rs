@@ -3,6 +3,8 @@
 //! `plan` turns the command line into tests, and `session` runs them with the other end, which it
 //! reaches through `meet` and `link`. For each test a layer (`uct`, `ucp` or `direct`) connects
 //! and offers its operation as a `Side`, on which the loops in `drive` run.
+//!
+//! This crate serves the `rucx` command and the comparisons in `contrib`. It is not a stable API.
 
 mod args;
 mod buffer;

@@ -17,9 +17,11 @@ pub struct Config {
     /// The transports from which `UCX_TLS` chooses. Add your own here.
     pub transports: Vec<Arc<dyn Component>>,
     /// With a simulated clock, workers have no async thread and `progress` does its work too.
+    /// It is not a stable API.
     #[doc(hidden)]
     pub clock: Clock,
     /// The id of the context's one worker, which a simulation must fix to be repeatable.
+    /// It is not a stable API.
     #[doc(hidden)]
     pub worker_id: Option<u64>,
 }

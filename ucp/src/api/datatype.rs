@@ -9,13 +9,13 @@ use super::{Buf, BufMut, Lent, scope::Loan};
 use crate::raw::{Source, Target};
 
 /// What can be sent: a [`Buf`], an [`Iov`] of them or a [`Generic`] value, which either borrows
-/// nothing or is [`Lent`] to a scope.
+/// nothing or is [`Lent`] to a scope. The items of its sealing supertraits are not a stable API.
 pub trait SendBuf: Held<Data: Gather> {}
 
 impl<B: Held<Data: Gather>> SendBuf for B {}
 
 /// What can be received into: a [`BufMut`], an [`Iov`] of them or a [`Generic`] value, which
-/// either borrows nothing or is [`Lent`] to a scope.
+/// either borrows nothing or is [`Lent`] to a scope. It is sealed as [`SendBuf`] is.
 pub trait RecvBuf: Held<Data: Scatter> {}
 
 impl<B: Held<Data: Scatter>> RecvBuf for B {}

@@ -16,7 +16,7 @@ pub enum Local {}
 #[derive(Debug)]
 pub enum Shared {}
 
-/// [`Local`] or [`Shared`].
+/// [`Local`] or [`Shared`]. The items of its sealing supertrait are not a stable API.
 pub trait Mode: Sharing {}
 
 impl Mode for Local {}

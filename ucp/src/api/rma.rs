@@ -40,7 +40,7 @@ pub enum Atomic<W> {
     },
 }
 
-/// `u32` or `u64`.
+/// `u32` or `u64`. The items of its sealing supertrait are not a stable API.
 pub trait Word: Bits {}
 
 impl Word for u32 {}
