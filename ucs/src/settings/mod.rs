@@ -145,15 +145,11 @@ fn variables(all: &[(String, String)], prefix: &str) -> Vec<Entry> {
 impl Settings {
     /// The defaults, overridden by each `ucx.conf` and then by the environment.
     pub fn from_env() -> Result<Self> {
-        Self::read(None)
+        Self::read_with(None, None)
     }
 
-    /// Like [`from_env`](Self::from_env), but `PREFIX_UCX_NAME` wins over `UCX_NAME`.
-    pub fn read(prefix: Option<&str>) -> Result<Self> {
-        Self::read_with(prefix, None)
-    }
-
-    /// Like [`read`](Self::read), but `file`, if it exists, wins over every `ucx.conf`.
+    /// Like [`from_env`](Self::from_env), but `PREFIX_UCX_NAME` wins over `UCX_NAME`, and `file`,
+    /// if it exists, wins over every `ucx.conf`.
     pub fn read_with(prefix: Option<&str>, file: Option<&Path>) -> Result<Self> {
         let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
         let environment: Vec<_> =
