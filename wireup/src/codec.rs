@@ -14,7 +14,7 @@ const MAGIC: u8 = b'r';
 /// The length of the prefix.
 pub const PREFIX: usize = 5;
 /// The most that anything packed may have.
-pub const MAX_PACKED: usize = 16 << 10;
+const MAX_PACKED: usize = 16 << 10;
 
 /// What a packed value is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -103,7 +103,7 @@ impl Writer {
         self.bytes(text.as_bytes())
     }
 
-    /// The packed value. A reader refuses it if it is over [`MAX_PACKED`].
+    /// The packed value. A reader refuses it if it is over 16 KiB.
     pub fn finish(mut self) -> Vec<u8> {
         let len = u16::try_from(self.0.len()).unwrap_or(u16::MAX);
         self.0[3..PREFIX].copy_from_slice(&len.to_le_bytes());
@@ -132,7 +132,7 @@ impl<'a> Reader<'a> {
     }
 
     /// The error for content that makes no sense.
-    pub fn damaged(&self) -> Error {
+    pub(crate) fn damaged(&self) -> Error {
         invalid(format!("the {} is cut short or damaged", self.kind.noun()))
     }
 

@@ -15,7 +15,7 @@ mod parting;
 mod select;
 
 pub use address::{Address, IfaceEntry, MAX_IFACES};
-pub use codec::{Kind, MAX_PACKED, PREFIX, Reader, Writer, packed_len};
+pub use codec::{Kind, PREFIX, Reader, Writer, packed_len};
 pub use machine::{Fabric, Link, PeerKey, Wireup};
 pub use parting::{Parting, PartingStep, PartingWord};
 pub use select::{Failure, Lane, Plan, Rejection, Role, Selection, Site, select};
