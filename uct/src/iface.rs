@@ -268,6 +268,11 @@ pub trait Iface: Send {
     }
 }
 
+/// The error of a token whose endpoint was closed.
+pub(crate) fn closed() -> Error {
+    Error::new(Status::Canceled, "the endpoint was closed")
+}
+
 /// The remaining puts and gets of an interface whose `put_short` and `get_bcopy` take any size.
 macro_rules! copies_serve_for_zcopy {
     () => {

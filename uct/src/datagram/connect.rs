@@ -6,7 +6,7 @@ use std::{
 };
 
 use smallvec::SmallVec;
-use ucs::{Error, Result, Span, Status};
+use ucs::{Result, Span};
 use zerocopy::IntoBytes;
 
 use super::{
@@ -19,6 +19,7 @@ use super::{
 use crate::{
     EpId, Event, Flow, Identity, Peer, Sink,
     direct::queue::{Address, Destination},
+    iface::closed,
     verbs,
 };
 
@@ -207,11 +208,6 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
         endpoint.stage = Stage::Closed;
         self.settle(slot);
     }
-}
-
-/// The error of a token whose endpoint was closed.
-pub fn closed() -> Error {
-    Error::new(Status::Canceled, "the endpoint was closed")
 }
 
 struct Deaf;

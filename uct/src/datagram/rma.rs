@@ -6,7 +6,6 @@ use std::collections::VecDeque;
 use ucs::{Error, Span, SpanMut, Status};
 
 use super::{
-    connect::closed,
     iface::{Datagram, Stage},
     link::{Route, Seq},
     pool::Packet,
@@ -14,6 +13,7 @@ use super::{
 use crate::{
     EpId, Event, LocalKey, Posted, Refused, Remote, Token,
     direct::queue::Rdma,
+    iface::closed,
     verbs::{self, sge, sys},
 };
 

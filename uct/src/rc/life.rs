@@ -18,6 +18,7 @@ use super::{
 };
 use crate::{
     Access, EpId, Event, Peer, Sink,
+    iface::closed,
     verbs::{Buffers, DeviceEvent, no_path, refused, remote_flags, sys},
 };
 
@@ -182,9 +183,7 @@ impl RcIface {
         if ep.qp.is_none() || matches!(ep.phase, Phase::New) {
             self.destroy(index);
         } else if matches!(ep.phase, Phase::Live) {
-            self.stop(index, Cause::Call, |_| {
-                Error::new(Status::Canceled, "the endpoint was closed")
-            });
+            self.stop(index, Cause::Call, |_| closed());
         }
     }
 

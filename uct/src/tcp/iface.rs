@@ -5,7 +5,7 @@ use std::{
     os::fd::{AsFd, BorrowedFd},
 };
 
-use ucs::{Error, Interest, Ready, Result, Span, SpanMut, Status};
+use ucs::{Error, Interest, Ready, Result, Span, SpanMut};
 
 use super::{
     Common,
@@ -18,6 +18,7 @@ use super::{
 use crate::{
     Armed, Atomic, EpId, Event, Iface, IfaceAttr, Limits, LocalKey, Peer, Posted, Refused, Remote,
     Sink, Token,
+    iface::closed,
     socket::{Call, Opened, Step, Switchboard},
 };
 
@@ -264,7 +265,7 @@ impl Iface for TcpIface {
     }
 
     fn close(&mut self, ep: EpId) {
-        self.end(ep, &Error::new(Status::Canceled, "the endpoint was closed"));
+        self.end(ep, &closed());
         self.board.release(ep);
     }
 
