@@ -179,7 +179,7 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
     fn on_broken_cq(&mut self) -> usize {
         let name = &self.out.queue.port.name;
         let error = Error::new(Status::Io, format!("a completion queue of {name} is broken"));
-        self.break_down(&error.with_remedy("look for the driver's messages in `dmesg`"));
+        self.break_down(&error.with_remedy(verbs::DRIVER_LOG));
         0
     }
 

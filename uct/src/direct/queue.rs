@@ -372,6 +372,6 @@ impl Queue {
     pub fn refusal(&self, errno: c_int) -> Error {
         let error = io::Error::from_raw_os_error(errno.abs());
         Error::new(Status::Io, format!("{} refused a work request: {error}", self.port.name))
-            .with_remedy("look for the driver's messages in `dmesg`")
+            .with_remedy(verbs::DRIVER_LOG)
     }
 }

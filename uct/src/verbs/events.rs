@@ -140,7 +140,7 @@ impl Events {
         let device = &self.port.hca.name;
         let fatal = |what: &str| {
             let error = Error::new(Status::Io, format!("{device} reports {what}"));
-            DeviceEvent::Fatal(error.with_remedy("look for the driver's messages in `dmesg`"))
+            DeviceEvent::Fatal(error.with_remedy(explain::DRIVER_LOG))
         };
         let of_qp = |event: &dyn Fn(u32) -> DeviceEvent| {
             let qp = raw.element.cast::<sys::Qp>();

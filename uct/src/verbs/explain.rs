@@ -112,7 +112,7 @@ pub(super) fn port_state(name: &str, attr: &sys::PortAttr, is_efa: bool) -> Opti
 /// A status, what happened, and what to check.
 type Meaning = (Status, &'static str, &'static str);
 
-const DRIVER_LOG: &str = "look for the driver's messages in `dmesg`";
+pub(crate) const DRIVER_LOG: &str = "look for the driver's messages in `dmesg`";
 const PEER_LOG: &str = "look at the peer's output";
 const BAD_KEY: Meaning = (
     Status::RemoteAccess,

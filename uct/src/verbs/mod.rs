@@ -22,7 +22,7 @@ pub(crate) use ah::{Ah, no_path};
 pub(crate) use component::Transport;
 pub(crate) use cq::Cq;
 pub(crate) use events::{DeviceEvent, Events};
-pub(crate) use explain::{failed_completion, memlock_remedy, memlock_share, refused};
+pub(crate) use explain::{DRIVER_LOG, failed_completion, memlock_remedy, memlock_share, refused};
 pub(crate) use hca::{Hca, Object};
 pub(crate) use memory::{Buffers, Region, remote_flags, rkey, sge};
 pub(crate) use port::{Link, Port, PortAddress};
