@@ -175,11 +175,11 @@ impl Queue {
                 max_inline_data,
             };
             if service == Service::Ud {
-                return Qp::new(&events, sys::QPT_UD, [&cq; 2], None, cap);
+                return Qp::new(&events, sys::QPT_UD, &cq, None, cap);
             }
             let read = if sizes.read > 0 { sys::QP_EX_WITH_RDMA_READ } else { 0 };
             let write = if sizes.write > 0 { sys::QP_EX_WITH_RDMA_WRITE } else { 0 };
-            Qp::new_srd(&events, [&cq; 2], cap, sys::QP_EX_WITH_SEND | read | write)
+            Qp::new_srd(&events, &cq, cap, sys::QP_EX_WITH_SEND | read | write)
         };
         // Only EFA states its inline limit; the others refuse what is over it.
         let qp = match hca.efa {

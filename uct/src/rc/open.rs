@@ -73,7 +73,7 @@ impl Tuning {
             max_recv_sge: srq.is_none().into(),
             max_inline_data: self.inline,
         };
-        Qp::new(events, sys::QPT_RC, [cq, cq], srq, cap).map_err(|error| no_qp(&events.port, error))
+        Qp::new(events, sys::QPT_RC, cq, srq, cap).map_err(|error| no_qp(&events.port, error))
     }
 
     /// Finds the inline limit, which no attribute reports.

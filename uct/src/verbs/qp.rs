@@ -44,24 +44,24 @@ pub(crate) struct Qp {
     /// The sizes that the device granted.
     pub cap: sys::QpCap,
     _srq: Option<Arc<(Object<sys::Srq>, Arc<Hca>)>>,
-    _cqs: [Arc<cq::Shared>; 2],
+    _cq: Arc<cq::Shared>,
     hca: Arc<Hca>,
 }
 
 impl Qp {
-    /// An RC or UD queue pair in the reset state. `cqs` are for sends and receives, and may be one.
+    /// An RC or UD queue pair in the reset state. Sends and receives both complete on `cq`.
     pub fn new(
         events: &Events,
         kind: u32,
-        cqs: [&Cq; 2],
+        cq: &Cq,
         srq: Option<&Srq>,
         cap: sys::QpCap,
     ) -> io::Result<Self> {
         let hca = &events.port.hca;
         let mut init = sys::QpInitAttr {
             qp_context: events.tag(),
-            send_cq: cqs[0].as_ptr(),
-            recv_cq: cqs[1].as_ptr(),
+            send_cq: cq.as_ptr(),
+            recv_cq: cq.as_ptr(),
             srq: srq.map_or(ptr::null_mut(), |srq| srq.shared.0.as_ptr()),
             cap,
             qp_type: kind,
@@ -70,23 +70,18 @@ impl Qp {
         // SAFETY: `adopt` keeps everything that `init` names alive.
         unsafe {
             let raw = (hca.verbs.ibv_create_qp)(hca.pd(), &mut init);
-            Self::adopt(raw, hca, cqs, srq, init.cap)
+            Self::adopt(raw, hca, cq, srq, init.cap)
         }
     }
 
     /// An SRD queue pair in the reset state, whose [`extended`](Self::extended) form has the
     /// operations `send_ops` (`QP_EX_WITH_*`).
-    pub fn new_srd(
-        events: &Events,
-        cqs: [&Cq; 2],
-        cap: sys::QpCap,
-        send_ops: u32,
-    ) -> io::Result<Self> {
+    pub fn new_srd(events: &Events, cq: &Cq, cap: sys::QpCap, send_ops: u32) -> io::Result<Self> {
         let (hca, efa) = (&events.port.hca, library::efa().map_err(io::Error::other)?);
         let mut init = sys::QpInitAttrEx {
             qp_context: events.tag(),
-            send_cq: cqs[0].as_ptr(),
-            recv_cq: cqs[1].as_ptr(),
+            send_cq: cq.as_ptr(),
+            recv_cq: cq.as_ptr(),
             cap,
             qp_type: sys::QPT_DRIVER,
             comp_mask: sys::QP_INIT_ATTR_PD | sys::QP_INIT_ATTR_SEND_OPS_FLAGS,
@@ -100,7 +95,7 @@ impl Qp {
         unsafe {
             let size = size_of::<sys::EfadvQpInitAttr>() as u32;
             let raw = (efa.efadv_create_qp_ex)(hca.context(), &mut init, &mut srd, size);
-            Self::adopt(raw, hca, cqs, None, init.cap)
+            Self::adopt(raw, hca, cq, None, init.cap)
         }
     }
 
@@ -109,7 +104,7 @@ impl Qp {
     unsafe fn adopt(
         raw: *mut sys::Qp,
         hca: &Arc<Hca>,
-        cqs: [&Cq; 2],
+        cq: &Cq,
         srq: Option<&Srq>,
         cap: sys::QpCap,
     ) -> io::Result<Self> {
@@ -123,7 +118,7 @@ impl Qp {
             number,
             cap,
             _srq: srq.map(|srq| Arc::clone(&srq.shared)),
-            _cqs: cqs.map(|cq| Arc::clone(&cq.shared)),
+            _cq: Arc::clone(&cq.shared),
             hca: Arc::clone(hca),
         })
     }
