@@ -411,7 +411,7 @@ impl RcIface {
         match ep.window.flush() {
             _ if !matches!(ep.phase, Phase::Live) => return Err(ep.refusal()),
             Flush::Now => return Ok(Posted::Done(0)),
-            Flush::With(_) => ep.hold(Some(token), None, Fetch::Nothing),
+            Flush::WithLast => ep.hold(Some(token), None, Fetch::Nothing),
             Flush::AfterAnother => {
                 let action = Action::Empty(Kind::Flush);
                 return self.send_in_place(id, action, &[], Span::EMPTY, LocalKey(0), token);

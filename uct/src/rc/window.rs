@@ -45,8 +45,8 @@ pub(super) struct Window {
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Flush {
     Now,
-    /// With the signalled request of this number.
-    With(u32),
+    /// With the last request, which is signalled.
+    WithLast,
     /// Only with a further signalled request.
     AfterAnother,
 }
@@ -152,7 +152,7 @@ impl Window {
     pub fn flush(&self) -> Flush {
         match self.posted() {
             last if last == self.settled => Flush::Now,
-            last if last == self.signalled => Flush::With(last),
+            last if last == self.signalled => Flush::WithLast,
             _ => Flush::AfterAnother,
         }
     }
@@ -256,6 +256,6 @@ mod tests {
         assert!(window.take_quiet(true));
         assert_eq!(window.flush(), Flush::AfterAnother);
         assert!(window.take_for_credits(&mut budget));
-        assert_eq!(window.flush(), Flush::With(window.posted()));
+        assert_eq!(window.flush(), Flush::WithLast);
     }
 }
