@@ -1,6 +1,6 @@
 //! A worker's state, shared between its owner and the process's async thread.
 //!
-//! The owner [enters](Engine::enter) for each call, at the price of two plain stores and a load,
+//! The owner [enters](Engine::enter) for each call, at the price of two plain stores and two loads,
 //! and leaves before any user code runs. The async thread borrows the state for two jobs:
 //!
 //! - [`Driven::control`], whenever a descriptor in [`Watched::control`] is ready;

@@ -7,7 +7,6 @@
 mod connect;
 mod iface;
 mod inbox;
-#[doc(hidden)]
 pub(crate) mod link;
 mod outbox;
 mod pool;

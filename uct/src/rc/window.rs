@@ -23,7 +23,7 @@ impl Budget {
     }
 }
 
-/// One endpoint's account. Sequence numbers count requests from 1, and wrap.
+/// One endpoint's account. Sequence numbers count requests, and wrap.
 #[derive(Default)]
 pub(super) struct Window {
     quota: u32,
