@@ -4,7 +4,7 @@
 //! new on the connection until it has ended or one of them has said no.
 
 /// What the two sides tell each other, in order with their data.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum PartingWord {
     /// May we part? Questions are numbered, because a no makes earlier ones void.
     Ask(u32),
@@ -26,7 +26,7 @@ pub enum PartingStep {
 }
 
 /// One side's state.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Parting {
     questions: u32,
     asking: bool,
@@ -50,9 +50,9 @@ impl Parting {
     /// Takes the peer's word. `unused` tells whether this side has no use for the connection.
     pub fn hear(&mut self, word: PartingWord, unused: bool) -> PartingStep {
         match word {
-            PartingWord::Yes(number) if !self.asking || number != self.questions => {
-                PartingStep::Wait
-            }
+            // A no has crossed the question, and the peer must hear that it waits in vain.
+            PartingWord::Yes(_) if !self.asking => PartingStep::Say(PartingWord::No),
+            PartingWord::Yes(number) if number != self.questions => PartingStep::Wait,
             PartingWord::Yes(_) if unused => PartingStep::End,
             PartingWord::Ask(number) if unused => {
                 self.agreed = true;
@@ -72,60 +72,94 @@ impl Parting {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::VecDeque;
-
-    use proptest::prelude::*;
+    use std::collections::{HashSet, VecDeque};
 
     use super::*;
 
-    #[derive(Default)]
+    /// How many endpoints each side opens, one after another.
+    const OPENS: u8 = 4;
+
+    #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
     struct Side {
         parting: Parting,
+        opened: u8,
         endpoint: bool,
+        has_sent: bool,
+        /// It has closed an endpoint, and not asked since.
+        may_part: bool,
         /// Holds stream bytes from the peer that nobody has read.
         unread: bool,
         /// `None` is stream data.
         inbox: VecDeque<Option<PartingWord>>,
     }
 
-    /// Delivers one item, and tells whether that ended the connection.
-    fn deliver(me: &mut Side, peer: &mut Side) -> bool {
-        match me.inbox.pop_front() {
-            Some(Some(word)) => match me.parting.hear(word, !me.endpoint && !me.unread) {
-                PartingStep::Wait => {}
-                PartingStep::Say(answer) => peer.inbox.push_back(Some(answer)),
-                PartingStep::End => return true,
-            },
-            Some(None) => me.unread = true,
-            None => {}
-        }
-        false
+    #[derive(Clone, Copy)]
+    enum Move {
+        Open,
+        Send,
+        Close,
+        Deliver,
     }
 
-    proptest! {
-        #![proptest_config(ProptestConfig::with_cases(20_000))]
-        #[test]
-        fn ends_only_when_unused_and_never_hangs(moves in prop::collection::vec((any::<bool>(), 0..6_u8), 0..40)) {
-            let [mut a, mut b] = [Side::default(), Side::default()];
-            let drain = (0..200).map(|turn| (turn % 2 == 0, 5));
-            for (first, action) in moves.into_iter().chain(drain) {
-                let (me, peer) = if first { (&mut a, &mut b) } else { (&mut b, &mut a) };
-                match action {
-                    0 if !me.parting.is_under_way() => (me.endpoint, me.unread) = (true, false),
-                    1 if me.endpoint => peer.inbox.push_back(None),
-                    2 if me.endpoint => {
-                        (me.endpoint, me.unread) = (false, false);
-                        peer.inbox.extend(me.parting.ask().map(Some));
-                    }
-                    3.. if deliver(me, peer) => {
-                        prop_assert!(!peer.endpoint && !peer.unread && !peer.inbox.contains(&None));
-                        prop_assert!(peer.parting.is_under_way());
-                        return Ok(());
-                    }
-                    _ => {}
-                }
-            }
-            prop_assert!(!a.parting.is_under_way() && !b.parting.is_under_way());
+    impl Side {
+        fn is_unused(&self) -> bool {
+            !self.endpoint && !self.unread
         }
+    }
+
+    /// The two sides after a move of the first, if it can be made and the connection stays.
+    fn play([mut me, mut peer]: [Side; 2], action: Move) -> Option<[Side; 2]> {
+        match action {
+            Move::Open if !me.endpoint && !me.parting.is_under_way() && me.opened < OPENS => {
+                (me.endpoint, me.unread, me.opened) = (true, false, me.opened + 1);
+            }
+            Move::Send if me.endpoint && !me.has_sent => {
+                me.has_sent = true;
+                peer.inbox.push_back(None);
+            }
+            Move::Close if me.endpoint => {
+                (me.endpoint, me.has_sent, me.unread, me.may_part) = (false, false, false, true);
+            }
+            Move::Deliver => match me.inbox.pop_front()? {
+                None => me.unread = true,
+                Some(word) => match me.parting.hear(word, me.is_unused()) {
+                    PartingStep::Wait => {}
+                    PartingStep::Say(answer) => peer.inbox.push_back(Some(answer)),
+                    PartingStep::End => {
+                        let is_idle = peer.is_unused() && !peer.inbox.contains(&None);
+                        assert!(is_idle && peer.parting.is_under_way(), "{me:?} left {peer:?}");
+                        return None;
+                    }
+                },
+            },
+            _ => return None,
+        }
+        if me.may_part
+            && me.is_unused()
+            && let Some(word) = me.parting.ask()
+        {
+            me.may_part = false;
+            peer.inbox.push_back(Some(word));
+        }
+        Some([me, peer])
+    }
+
+    #[test]
+    fn in_every_order_it_ends_only_when_unused_and_never_hangs() {
+        let (mut seen, mut open) = (HashSet::new(), vec![<[Side; 2]>::default()]);
+        while let Some(sides) = open.pop() {
+            if !seen.insert(sides.clone()) {
+                continue;
+            }
+            let is_quiet = sides.iter().all(|side| side.inbox.is_empty());
+            let waits = sides.iter().any(|side| side.parting.is_under_way());
+            assert!(!(is_quiet && waits), "nothing more will come: {sides:?}");
+            for action in [Move::Open, Move::Send, Move::Close, Move::Deliver] {
+                open.extend(play(sides.clone(), action));
+            }
+            let [first, second] = sides;
+            open.push([second, first]);
+        }
+        assert!(seen.len() > 10_000, "only {} states were reached", seen.len());
     }
 }
