@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ucp::{Endpoint, Request, Tag};
+use ucp::{Endpoint, Generic, Request, Tag};
 
 use super::{
     am::{ID, Inbox},
@@ -13,6 +13,7 @@ use crate::harness::{assert_same, config, scaled, skip};
 cases![
     a_flood_of_tags_stays_at_the_sender,
     a_flood_of_stream_bytes_stays_at_the_sender,
+    a_stream_receive_without_a_bound_lets_the_sender_go_on,
     a_flood_of_active_messages_waits_for_an_absent_owner,
     a_very_long_payload_is_never_eager,
     what_a_flood_leaves_behind_lets_the_worker_sleep,
@@ -76,6 +77,19 @@ fn a_flood_of_stream_bytes_stays_at_the_sender() {
     assert_same(&all, &payload(LEN).repeat(sends.len()), "the stream");
     site.all_ok(sends);
     recovers(&mut site, &ab, &ba);
+}
+
+fn a_stream_receive_without_a_bound_lets_the_sender_go_on() {
+    let (mut site, ab, ba) = pair(BUDGET);
+    let sends = flood(&mut site, &ba, || ab.stream_send(payload(LEN)));
+    // Unread messages keep the receiver past its budget when the stream's bytes are taken.
+    let _unread: Vec<_> = (0..1100).map(|_| send(&ab, 64)).collect();
+    site.ok(ba.stream_recv_all(vec![0; LEN]));
+    let rest = ba.stream_recv_all(Generic(Vec::new()));
+    let left = (sends.len() - 1) * LEN;
+    site.all_ok(sends);
+    site.ok(ab.close());
+    assert_eq!(site.wait(rest).partial, Some(left));
 }
 
 fn a_flood_of_active_messages_waits_for_an_absent_owner() {

@@ -191,7 +191,8 @@ impl State {
         else {
             return;
         };
-        let pulled = stream.received + (reader.unit - reader.got).max(MIN_PULL) as u64;
+        let pulled =
+            stream.received.saturating_add((reader.unit - reader.got).max(MIN_PULL) as u64);
         stream.pulled = pulled;
         self.note(conn, Note::PULL, channel, pulled);
     }
@@ -199,7 +200,8 @@ impl State {
     pub(super) fn on_stream(&mut self, conn: Key, frame: Span<'_>) -> Result<Flow, Breach> {
         let (channel, mut bytes) = read::<u64>(frame)?;
         let len = bytes.len() as u64;
-        self.conns[conn].counters.bytes_received += len;
+        let counters = &mut self.conns[conn].counters;
+        counters.bytes_received = counters.bytes_received.wrapping_add(len);
         let open =
             self.channel(conn, channel, false).filter(|key| self.endpoints[*key].closing.is_none());
         let Some(key) = open else {
