@@ -155,12 +155,13 @@ pub fn refuse_missing_features(flags: &Flags) -> Result<()> {
 }
 
 fn refuse_misplaced(flags: &Flags, test: &Test) -> Result<()> {
-    let ucp = test.layer == Layer::Ucp;
-    let (tag, am) = (matches!(test.op, Op::Tag | Op::TagSync), test.op == Op::Am);
+    let (ucp, uct) = (test.layer == Layer::Ucp, test.layer == Layer::Uct);
+    let tag = matches!(test.op, Op::Tag | Op::TagSync);
+    let am = test.op == Op::Am && (ucp || uct);
     let rules = [
         ("-x", flags.transport.is_some(), !ucp, "UCT tests; set UCX_TLS instead"),
         ("-d", flags.device.is_some(), !ucp, "UCT tests; set UCX_NET_DEVICES instead"),
-        ("-W", flags.credits.is_some(), !ucp, "UCT tests; -O sets the window"),
+        ("-W", flags.credits.is_some(), uct, "UCT tests; -O sets the window"),
         ("-T", flags.threads.as_ref().is_some_and(|count| count != "1"), ucp, "UCP tests"),
         ("-M", flags.thread_mode.is_some(), ucp, "UCP tests"),
         ("-H", flags.header.is_some(), am, "active message tests"),

@@ -28,6 +28,8 @@ fn wrong_usage_is_refused_by_name() {
         ("-l -t tag_lat -c 999", "-c "),
         ("-l -t tag_lat --plot no/such/folder.svg", "--plot no/such/folder.svg"),
         ("-l -t stream_bw -C", "-C cannot apply to stream_bw"),
+        ("-l -t direct_bw -W 4", "-W cannot apply to direct_bw"),
+        ("-l -t direct_lat -H 8", "-H cannot apply to direct_lat"),
         ("-l -t am_lat -A signal", "-A signal cannot apply"),
         ("-l -t am_lat -D shortiov", "-D shortiov cannot apply"),
         ("-l -t am_lat -x warp", "-x warp is not a transport"),
