@@ -4,6 +4,8 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 FILTER ?=
 # Runs only these rows of the soak.
 ROWS ?=
+# Picks the inputs of the property tests.
+export PROPTEST_RNG_SEED ?= 1
 
 .PHONY: all debug docs test gtest test-loom test-valgrind test-real soak soak-quick
 
