@@ -39,7 +39,7 @@ pub fn enter() -> Result<(), String> {
     enter().map_err(|error| format!("cannot make a network namespace: {error}"))
 }
 
-/// Runs `ip` commands, parted by semicolons, in a network that [`enter`] made. If one fails, the
+/// Runs `ip` commands, parted by semicolons, in a network of the case's own. If one fails, the
 /// case is skipped.
 pub fn ip(commands: &str) {
     for command in commands.split(';') {

@@ -8,20 +8,7 @@ use std::{
     process::Command,
 };
 
-use crate::harness::{Patience, netns, skip};
-
-/// Runs `ip` commands, parted by semicolons, and returns the output of the last. A kernel that
-/// lacks bridges or veth links skips the row.
-fn ip(commands: &str) -> Vec<u8> {
-    let run = |command: &str| {
-        let output = Command::new("ip").args(command.split_whitespace()).output().unwrap();
-        if !output.status.success() {
-            skip(format!("ip {command}: {}", String::from_utf8_lossy(&output.stderr).trim()));
-        }
-        output.stdout
-    };
-    commands.split(';').fold(Vec::new(), |_, command| run(command))
-}
+use crate::harness::netns::{self, ip};
 
 /// Takes down the link that [`plug_in`] made.
 pub fn unplug() {
@@ -70,8 +57,5 @@ pub fn plug_in(address: IpAddr) {
 fn raise(link: &str, address: IpAddr) {
     ip(&format!("address add {address}/16 dev {link}"));
     ip(&format!("link set {link} addrgenmode none; link set {link} up"));
-    let mut patience = Patience::new("a carrier");
-    while !String::from_utf8_lossy(&ip(&format!("link show {link}"))).contains("state UP") {
-        patience.note(false);
-    }
+    netns::await_carrier(link);
 }
