@@ -94,7 +94,9 @@ impl State {
     fn overdraw(&mut self, key: Key, len: usize) -> Result<(), Breach> {
         let (conn, excess) = (&mut self.conns[key], self.budget.used - self.budget.limit);
         if conn.overdraft.add(len, excess, self.budget.refunded) {
-            return Err("1 GiB more than UCX_MAX_UNEXPECTED lets wait to be received");
+            return Err(
+                "another message while gigabytes more than UCX_MAX_UNEXPECTED were waiting",
+            );
         }
         if !conn.throttling {
             self.throttle(key);
