@@ -1,5 +1,8 @@
 //! Services shared by every layer of rucx: errors, settings, logging, byte spans, descriptors,
 //! and the engine lock with the async thread that borrows it.
+//!
+//! The errors, settings, spans, [`Fd`] and [`engine::Armed`] are a stable interface. The rest
+//! serves rucx's own crates.
 
 mod copy;
 pub mod engine;

@@ -7,6 +7,7 @@
 mod connect;
 mod iface;
 mod inbox;
+#[doc(hidden)]
 pub(crate) mod link;
 mod outbox;
 mod pool;
