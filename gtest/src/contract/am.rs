@@ -175,16 +175,19 @@ fn corked_sends_leave_at_uncork() {
     let mut next = 0;
     for burst in [0, 1, 2, 8, 100, scaled(3000), 1] {
         let first = next;
-        net[a].with(|iface| iface.cork(a.ep));
-        while next < first + burst {
-            match net.try_send(a, next) {
-                Err(Refused::Full) => break,
-                posted => _ = posted.unwrap(),
+        // A flush does not wait for the credits that the last burst has earned.
+        net.until("room in an idle endpoint", |net| {
+            net[a].with(|iface| iface.cork(a.ep));
+            while next < first + burst {
+                match net.try_send(a, next) {
+                    Err(Refused::Full) => break,
+                    posted => _ = posted.unwrap(),
+                }
+                next += 1;
             }
-            next += 1;
-        }
-        net[a].with(|iface| iface.uncork(a.ep));
-        assert!(burst == 0 || next > first, "an idle endpoint had no room");
+            net[a].with(|iface| iface.uncork(a.ep));
+            (burst == 0 || next > first).then_some(())
+        });
         if burst <= 8 && config().faults.is_empty() {
             let arrived =
                 |net: &mut Net| (net.seen(b).messages.len() == next - first).then_some(());
