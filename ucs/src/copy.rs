@@ -1,9 +1,10 @@
 //! Copying bytes, and finding out which way of doing so is the faster one here and now.
 //!
-//! On x86 a long copy is a string instruction or a loop of vectors. The first writes whole lines
-//! without fetching them, which makes it four times as fast into memory that a far core has read.
-//! The second is twice as fast beside some near cores, and on some AMD processors four times as
-//! fast between addresses that are not aligned alike.
+//! On x86 a long copy is a string instruction, a loop of vectors, or a loop that streams them past
+//! the caches. Into memory that a far core has read, the first is four times as fast as the second
+//! on some processors, and on others only the third escapes the wait for each line, at eight times
+//! the speed. Beside a near core the second may be twice as fast as either, and on some AMD
+//! processors it is four times as fast as the first between addresses that are not aligned alike.
 #![allow(unsafe_code)]
 
 use std::{
@@ -16,7 +17,7 @@ use std::{
 
 /// From this length on, the way matters.
 const LONG: usize = 2048;
-/// Bytes between two contests. The loser's turn then costs under a hundredth of the time.
+/// Bytes between two contests. The losers' turns then cost a few hundredths of the time at worst.
 const CONTEST_EVERY: usize = 16 << 20;
 /// Before the first contest, while new pages still fault.
 const WARM_UP: usize = 2 << 20;
@@ -25,11 +26,16 @@ const WARM_UP: usize = 2 << 20;
 enum Way {
     String,
     Vectors,
+    Streaming,
 }
 
 impl Way {
-    fn other(self) -> Self {
-        if self == Self::String { Self::Vectors } else { Self::String }
+    /// The order in which they take their turns in a contest.
+    const ALL: [Self; 3] = [Self::Vectors, Self::String, Self::Streaming];
+
+    /// What its time is multiplied by. Streaming also sends the reader to main memory.
+    fn handicap(self) -> f32 {
+        if self == Self::Streaming { 1.5 } else { 1.0 }
     }
 }
 
@@ -43,15 +49,19 @@ thread_local! {
 pub struct Copier {
     way: Way,
     until_contest: usize,
-    /// The length and nanoseconds of the contest's first copy, which went `way`.
-    holder: Option<(usize, u64)>,
-    /// The other way has won the last contest. An interrupt can decide one, so it must win two.
+    /// How many copies of the contest have been made, and the length of its first.
+    turn: u8,
+    first_len: u32,
+    /// The way that leads it, and its cost for each byte.
+    leader: (Way, f32),
+    /// Another way has won the last contest. An interrupt can decide one, so it must win two.
     challenged: bool,
 }
 
 impl Default for Copier {
     fn default() -> Self {
-        Self { way: Way::String, until_contest: WARM_UP, holder: None, challenged: false }
+        let (way, until_contest) = (Way::Vectors, WARM_UP);
+        Self { way, until_contest, turn: 0, first_len: 0, leader: (way, 0.0), challenged: false }
     }
 }
 
@@ -74,21 +84,30 @@ impl Copier {
 
     #[inline]
     fn next_way(&self) -> Way {
-        if self.holder.is_some() { self.way.other() } else { self.way }
+        if self.until_contest == 0 { Way::ALL[usize::from(self.turn)] } else { self.way }
     }
 
     #[cold]
     fn judge(&mut self, len: usize, nanos: u64) {
-        let Some((held_len, held_nanos)) = self.holder.take() else {
-            return self.holder = Some((len, nanos));
-        };
-        if len.max(held_len) > 2 * len.min(held_len) {
-            // Fixed costs would decide. Another pair soon will be more alike.
-            return self.until_contest = CONTEST_EVERY / 32;
+        let (way, first_len) = (self.next_way(), self.first_len as usize);
+        // The holder stays unless another is a fifth cheaper.
+        let favour = if way == self.way { 0.8 } else { 1.0 };
+        let cost = nanos as f32 / len as f32 * way.handicap() * favour;
+        if self.turn == 0 {
+            (self.first_len, self.leader) = (len as u32, (way, cost));
+        } else if len.max(first_len) > 2 * len.min(first_len) {
+            // Fixed costs would decide. Other copies soon will be more alike.
+            return (self.turn, self.until_contest) = (0, CONTEST_EVERY / 32);
+        } else if cost < self.leader.1 {
+            self.leader = (way, cost);
         }
-        let won = 5.0 * nanos as f64 / (len as f64) < 4.0 * held_nanos as f64 / held_len as f64;
+        self.turn = (self.turn + 1) % Way::ALL.len() as u8;
+        if self.turn > 0 {
+            return;
+        }
+        let won = self.leader.0 != self.way;
         if won && self.challenged {
-            self.way = self.way.other();
+            self.way = self.leader.0;
         }
         self.challenged = won && !self.challenged;
         self.until_contest = if self.challenged { 0 } else { CONTEST_EVERY };
@@ -158,6 +177,7 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, count: usize) {
                 Some(Way::Vectors) if is_x86_feature_detected!("avx2") => {
                     return x86::by_vectors(from, to, count);
                 }
+                Some(Way::Streaming) => return x86::by_streaming(from, to, count),
                 _ => {}
             }
         }
@@ -166,11 +186,14 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, count: usize) {
     unsafe { ptr::copy(from, to, count) }
 }
 
-/// Both functions need what [`copy_long`] does, and ranges that do not overlap.
+/// These functions need what [`copy_long`] does, and ranges that do not overlap.
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::{
-        arch::{asm, x86_64::__m256i},
+        arch::{
+            asm,
+            x86_64::{__m256i, _mm_sfence},
+        },
         mem::MaybeUninit,
     };
 
@@ -202,6 +225,32 @@ mod x86 {
         (64 - to.addr() % 64..count - 64).step_by(64).for_each(line);
         line(count - 64);
     }
+
+    /// No line gets both kinds of store, which would flush it twice.
+    pub unsafe fn by_streaming(from: *const u8, to: *mut u8, count: usize) {
+        let start = to.addr().wrapping_neg() % 64;
+        let end = count - (count - start) % 64;
+        // SAFETY: all of it lies within the first `count` bytes, and the lines are aligned. The
+        // fence puts the streamed stores before any later one.
+        unsafe {
+            to.copy_from_nonoverlapping(from, start);
+            to.add(end).copy_from_nonoverlapping(from.add(end), count - end);
+            for at in (start..end).step_by(64) {
+                // Not intrinsics, since the bytes may be uninitialised.
+                asm!(
+                    ".irp at, 0, 16, 32, 48",
+                    r"movdqu {part}, [{from} + \at]",
+                    r"movntdq [{to} + \at], {part}",
+                    ".endr",
+                    from = in(reg) from.add(at),
+                    to = in(reg) to.add(at),
+                    part = out(xmm_reg) _,
+                    options(nostack, preserves_flags),
+                );
+            }
+            _mm_sfence();
+        }
+    }
 }
 
 #[cfg(test)]
@@ -212,7 +261,7 @@ mod tests {
     #[test]
     fn long_copies_are_exact_in_every_way_and_at_every_alignment() {
         let from: Vec<u8> = (0..2300).map(|index| (index % 251 + 1) as u8).collect();
-        for way in [Some(Way::String), Some(Way::Vectors), None] {
+        for way in Way::ALL.map(Some).into_iter().chain([None]) {
             CHOSEN.set(way);
             for (start, len) in (0..65).flat_map(|start| (2047..2115).map(move |len| (start, len)))
             {
@@ -236,11 +285,15 @@ mod tests {
     #[test]
     fn the_faster_way_takes_over_but_not_through_one_slow_copy() {
         let copier = &mut Copier::default();
-        for fast in [Way::String, Way::Vectors, Way::Vectors, Way::String] {
+        for fast in [Way::String, Way::Streaming, Way::Vectors, Way::Vectors, Way::String] {
             assert_eq!(contest(copier, |way| if way == fast { 100 } else { 200 }), fast);
         }
-        let mut interrupted = [9000, 200, 100, 200].into_iter();
+        let mut interrupted = [200, 9000, 200, 200, 100, 200].into_iter();
         assert_eq!(contest(copier, |_| interrupted.next().unwrap()), Way::String);
+        assert_eq!(
+            contest(copier, |way| if way == Way::Streaming { 70 } else { 100 }),
+            Way::String
+        );
         assert_eq!(contest(copier, |way| if way == Way::String { 100 } else { 90 }), Way::String);
     }
 }
