@@ -1,4 +1,4 @@
-//! Copying bytes, and finding out which way of doing so is the faster one here and now.
+//! Copying bytes.
 //!
 //! On x86 a long copy is a string instruction, a loop of vectors, or a loop that streams them past
 //! the caches. Into memory that a far core has read, the first is four times as fast as the second
@@ -7,118 +7,32 @@
 //! processors it is four times as fast as the first between addresses that are not aligned alike.
 #![allow(unsafe_code)]
 
-use std::{
-    cell::Cell,
-    mem::MaybeUninit,
-    ptr,
-    sync::atomic::{Ordering::SeqCst, fence},
-    time::Instant,
-};
+use std::{cell::Cell, mem::MaybeUninit, ptr};
 
 /// From this length on, the way matters.
-const LONG: usize = 2048;
-/// Bytes between two contests. The losers' turns then cost a few hundredths of the time at worst.
-const CONTEST_EVERY: usize = 16 << 20;
-/// Before the first contest, while new pages still fault.
-const WARM_UP: usize = 2 << 20;
+pub(crate) const LONG: usize = 2048;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Way {
+pub(crate) enum Way {
     String,
     Vectors,
     Streaming,
 }
 
-impl Way {
-    /// The order in which they take their turns in a contest.
-    const ALL: [Self; 3] = [Self::Vectors, Self::String, Self::Streaming];
-
-    /// What its time is multiplied by. Streaming also sends the reader to main memory.
-    fn handicap(self) -> f32 {
-        if self == Self::Streaming { 1.5 } else { 1.0 }
-    }
-}
-
 thread_local! {
-    /// Set while a [`Copier`] runs.
     static CHOSEN: Cell<Option<Way>> = const { Cell::new(None) };
 }
 
-/// Chooses how to copy toward one destination, by timing a copy of each kind now and then.
-#[derive(Debug)]
-pub struct Copier {
-    way: Way,
-    until_contest: usize,
-    /// How many copies of the contest have been made, and the length of its first.
-    turn: u8,
-    first_len: u32,
-    /// The way that leads it, and its cost for each byte.
-    leader: (Way, f32),
-    /// Another way has won the last contest. An interrupt can decide one, so it must win two.
-    challenged: bool,
-}
+impl Way {
+    pub const ALL: [Self; 3] = [Self::String, Self::Vectors, Self::Streaming];
 
-impl Default for Copier {
-    fn default() -> Self {
-        let (way, until_contest) = (Way::Vectors, WARM_UP);
-        Self { way, until_contest, turn: 0, first_len: 0, leader: (way, 0.0), challenged: false }
-    }
-}
-
-impl Copier {
-    /// Runs `fill`, which copies `len` bytes through spans.
+    /// Makes the long copies of `fill` go this way.
     #[inline(always)]
-    pub fn run(&mut self, len: usize, fill: impl FnOnce()) {
-        if len < LONG || cfg!(not(target_arch = "x86_64")) {
-            return fill();
-        }
-        self.until_contest = self.until_contest.saturating_sub(len);
-        let started = (self.until_contest == 0).then(settled_time);
-        CHOSEN.set(Some(self.next_way()));
+    pub fn during(self, fill: impl FnOnce()) {
+        CHOSEN.set(Some(self));
         fill();
         CHOSEN.set(None);
-        if let Some(started) = started {
-            self.judge(len, (settled_time() - started).as_nanos() as u64);
-        }
     }
-
-    #[inline]
-    fn next_way(&self) -> Way {
-        if self.until_contest == 0 { Way::ALL[usize::from(self.turn)] } else { self.way }
-    }
-
-    #[cold]
-    fn judge(&mut self, len: usize, nanos: u64) {
-        let (way, first_len) = (self.next_way(), self.first_len as usize);
-        // The holder stays unless another is a fifth cheaper.
-        let favour = if way == self.way { 0.8 } else { 1.0 };
-        let cost = nanos as f32 / len as f32 * way.handicap() * favour;
-        if self.turn == 0 {
-            (self.first_len, self.leader) = (len as u32, (way, cost));
-        } else if len.max(first_len) > 2 * len.min(first_len) {
-            // Fixed costs would decide. Other copies soon will be more alike.
-            return (self.turn, self.until_contest) = (0, CONTEST_EVERY / 32);
-        } else if cost < self.leader.1 {
-            self.leader = (way, cost);
-        }
-        self.turn = (self.turn + 1) % Way::ALL.len() as u8;
-        if self.turn > 0 {
-            return;
-        }
-        let won = self.leader.0 != self.way;
-        if won && self.challenged {
-            self.way = self.leader.0;
-        }
-        self.challenged = won && !self.challenged;
-        self.until_contest = if self.challenged { 0 } else { CONTEST_EVERY };
-    }
-}
-
-/// The time, once earlier stores have left the processor.
-#[cold]
-fn settled_time() -> Instant {
-    fence(SeqCst);
-    Instant::now()
 }
 
 /// `memmove`, with lengths up to 64 inline: the call costs more than copying a short message.
@@ -271,29 +185,5 @@ mod tests {
                 assert!(to[..start].iter().chain(&to[start + len..]).all(|&byte| byte == 0));
             }
         }
-    }
-
-    /// Holds contests until the copier rests, where a copy takes what `nanos` says.
-    fn contest(copier: &mut Copier, mut nanos: impl FnMut(Way) -> u64) -> Way {
-        copier.until_contest = 0;
-        while copier.until_contest == 0 {
-            copier.judge(LONG, nanos(copier.next_way()));
-        }
-        copier.next_way()
-    }
-
-    #[test]
-    fn the_faster_way_takes_over_but_not_through_one_slow_copy() {
-        let copier = &mut Copier::default();
-        for fast in [Way::String, Way::Streaming, Way::Vectors, Way::Vectors, Way::String] {
-            assert_eq!(contest(copier, |way| if way == fast { 100 } else { 200 }), fast);
-        }
-        let mut interrupted = [200, 9000, 200, 200, 100, 200].into_iter();
-        assert_eq!(contest(copier, |_| interrupted.next().unwrap()), Way::String);
-        assert_eq!(
-            contest(copier, |way| if way == Way::Streaming { 70 } else { 100 }),
-            Way::String
-        );
-        assert_eq!(contest(copier, |way| if way == Way::String { 100 } else { 90 }), Way::String);
     }
 }

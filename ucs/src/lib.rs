@@ -4,6 +4,7 @@
 //! The errors, settings, spans, [`Fd`] and [`engine::Armed`] are a stable interface. The rest
 //! serves rucx's own crates.
 
+mod copier;
 mod copy;
 pub mod engine;
 mod error;
@@ -17,7 +18,7 @@ mod span;
 mod time;
 
 #[doc(hidden)]
-pub use copy::Copier;
+pub use copier::Copier;
 pub use error::{Error, Result, Status};
 pub use fd::Fd;
 pub use poll::{Doorbell, Interest, Poller, Ready};

@@ -16,8 +16,8 @@ pub(super) const POOL: usize = CHUNKS * CHUNK;
 /// Far enough from the bell that a fault there maps none of the pool with it.
 const POOL_AT: usize = 128 << 10;
 /// A chunk rests until this many others have been returned. Writing to lines that are still in
-/// the reader's own cache costs a third of the bandwidth.
-const REST: usize = 32;
+/// the reader's own cache, of 1 or 2 MiB, costs up to two thirds of the bandwidth.
+const REST: usize = 96;
 
 /// The mapped segment, our own or a peer's. Only pages that were used take memory.
 pub(super) struct Home {

@@ -12,7 +12,7 @@ use std::{
     },
 };
 
-use ucs::{Error, Fd, Ready, Result, Span, SpanMut, Status, fork::Process};
+use ucs::{Copier, Error, Fd, Ready, Result, Span, SpanMut, Status, fork::Process};
 
 use super::{
     home::{CHUNK, Chunks, Home},
@@ -42,6 +42,7 @@ pub(super) struct PosixIface {
     /// Made with the first connection.
     home: Option<(Home, Arc<Fd>)>,
     chunks: Chunks,
+    copier: Copier,
     /// Closed links whose peers have yet to read from our pool, until they hang up.
     closing: Vec<(EpId, Box<Link>)>,
     /// A send was refused for want of chunks that other peers hold.
@@ -61,6 +62,7 @@ impl PosixIface {
             links: Links::default(),
             home: None,
             chunks: Chunks::default(),
+            copier: Copier::default(),
             closing: Vec::new(),
             starved: false,
             put_unfenced: false,
@@ -158,7 +160,10 @@ impl PosixIface {
             self.chunks.take()
         });
         match chunk {
-            Some(chunk) => self.link(ep)?.lend(chunk),
+            Some(chunk) => {
+                self.copier.begin(chunk);
+                self.link(ep)?.lend(chunk);
+            }
             None if held > 0 => return Err(self.full(ep)),
             None => {}
         }
@@ -239,7 +244,7 @@ impl Iface for PosixIface {
             if (self.with_room(ep, 0)?.chunk_has_room(len) || self.lend(ep)?)
                 && let (Some(link), Some((home, _))) = (self.links.get(ep), &self.home)
             {
-                link.send_pooled(home, id, len, pack);
+                link.send_pooled(home, &mut self.copier, id, len, pack);
                 return Ok(len);
             }
             len = len.min(MAX_INLINE);

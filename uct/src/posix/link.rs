@@ -64,7 +64,6 @@ pub(super) struct Link {
     /// Oldest first. Messages are packed one after another into the last, up to `filled`.
     loans: VecDeque<Loan>,
     filled: usize,
-    copier: Copier,
     /// The peer's tail when a send was last refused.
     pub stuck_at: Option<u32>,
     /// While this is above 0, the `FENCE` notice is up.
@@ -87,7 +86,6 @@ impl Link {
             wire,
             loans: VecDeque::new(),
             filled: 0,
-            copier: Copier::default(),
             stuck_at: None,
             fenced: FENCED_REPORTS,
             idle: None,
@@ -126,10 +124,17 @@ impl Link {
 
     /// Sends through the last chunk. It and the ring have room.
     #[inline]
-    pub fn send_pooled(&mut self, home: &Home, id: u8, len: usize, pack: impl FnOnce(SpanMut<'_>)) {
+    pub fn send_pooled(
+        &mut self,
+        home: &Home,
+        copier: &mut Copier,
+        id: u8,
+        len: usize,
+        pack: impl FnOnce(SpanMut<'_>),
+    ) {
         let loan = self.loans.back_mut().expect("a chunk was lent");
         let at = loan.chunk as usize + self.filled;
-        self.copier.run(len, || pack(home.pool.write(at, len)));
+        copier.run(loan.chunk, len, || pack(home.pool.write(at, len)));
         loan.until = self.rings.push_pooled(id, at, len);
         self.filled += len.next_multiple_of(LINE);
         self.tell(RECORD);
