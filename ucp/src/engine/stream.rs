@@ -22,6 +22,10 @@ use crate::raw::{Done, EndpointId, Posted, Source, Target, Ticket};
 /// The least that one pull asks for.
 const MIN_PULL: usize = 64 << 10;
 
+/// After a frame of up to this length, those behind it are taken even if no receive waits: a
+/// second copy costs less than a progress call for each.
+const READ_AHEAD: u64 = 256;
+
 /// A stream send.
 pub struct Append {
     source: Source,
@@ -219,7 +223,7 @@ impl State {
             bytes = bytes.skip(count);
             if let Some(reader) = stream.readers.pop_front_if(|_| finished) {
                 self.report(reader.done(None));
-                flow = if stream.readers.is_empty() && !self.pace.draining {
+                flow = if stream.readers.is_empty() && !self.pace.draining && len > READ_AHEAD {
                     Flow::Enough
                 } else {
                     Flow::More
