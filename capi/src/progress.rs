@@ -162,6 +162,9 @@ pub unsafe extern "C" fn ucp_worker_arm(worker: ucp_worker_h) -> ucs_status_t {
 /// Sleeps until there may be work, or until `ucp_worker_signal`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_wait(worker: ucp_worker_h) -> ucs_status_t {
+    if !worker.is_shared() && worker.queue.is_empty() && worker.raw.linger(None) {
+        return UCS_OK;
+    }
     // SAFETY: by the contract.
     match unsafe { ucp_worker_arm(worker) } {
         UCS_OK => _ = worker.signal.wait(None),

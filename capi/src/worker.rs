@@ -51,6 +51,11 @@ pub struct Worker {
 }
 
 impl Worker {
+    /// Whether several threads may be in it at once.
+    pub fn is_shared(&self) -> bool {
+        self.lock.is_some()
+    }
+
     #[inline(always)]
     pub fn lock(&self) -> Option<ReentrantMutexGuard<'_, ()>> {
         self.lock.as_ref().map(ReentrantMutex::lock)

@@ -155,7 +155,8 @@ impl<M: Mode> Worker<M> {
     }
 
     /// Sleeps until there may be work for [`progress`](Self::progress), or a [`Signal::wake`].
-    /// It returns false if `limit` passed first.
+    /// It returns false if `limit` passed first. While messages come in quick succession, a local
+    /// worker polls for up to 60 µs first.
     ///
     /// ```
     /// # use ucp::{Context, Tag, Worker};
@@ -172,7 +173,8 @@ impl<M: Mode> Worker<M> {
     /// # Ok::<(), ucp::Error>(())
     /// ```
     pub fn sleep(&mut self, limit: Option<Duration>) -> Result<bool> {
-        let woken = self.doze(limit);
+        let found = !M::SHARED && self.state().raw()?.linger(limit);
+        let woken = if found { Ok(true) } else { self.doze(limit) };
         self.alarm.take();
         woken
     }

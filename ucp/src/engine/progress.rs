@@ -87,11 +87,7 @@ impl State {
             count += self.survey();
         } else {
             self.pace.until_survey -= 1;
-            let mut hot = self.pace.hot;
-            while hot != 0 {
-                count += self.poll(hot.trailing_zeros() as u8);
-                hot &= hot - 1;
-            }
+            count += self.poll_hot();
             if self.pace.has_work {
                 count += self.follow_up();
             }
@@ -139,6 +135,16 @@ impl State {
         let count = iface.progress(self);
         // The slot is empty, so there is nothing to drop.
         std::mem::forget(self.ports.slot(port).iface.replace(iface));
+        count
+    }
+
+    #[inline(always)]
+    fn poll_hot(&mut self) -> usize {
+        let (mut hot, mut count) = (self.pace.hot, 0);
+        while hot != 0 {
+            count += self.poll(hot.trailing_zeros() as u8);
+            hot &= hot - 1;
+        }
         count
     }
 
@@ -201,12 +207,24 @@ impl State {
         }
     }
 
-    pub fn arm(&mut self) -> Result<bool> {
-        self.pace.survey_soon();
-        if (self.pace.signal.take() | std::mem::take(&mut self.pace.moved))
+    /// Whether the owner has reason to stay awake, without a look at the transports.
+    fn has_news(&mut self) -> bool {
+        (self.pace.signal.take() | std::mem::take(&mut self.pace.moved))
             || self.pump_all(true) + self.follow_up() > 0
             || !self.events.is_empty()
-        {
+    }
+
+    /// The same with such a look. What it finds waits for the next progress call.
+    pub fn finds_work(&mut self, ticked: bool) -> bool {
+        if ticked {
+            self.pace.survey_soon();
+        }
+        self.poll_hot() + self.follow_up() > 0 || self.has_news()
+    }
+
+    pub fn arm(&mut self) -> Result<bool> {
+        self.pace.survey_soon();
+        if self.has_news() {
             return Ok(false);
         }
         let armed = self.ports.arm(true, |_| true);

@@ -9,6 +9,7 @@
 
 mod buffer;
 mod event;
+mod linger;
 mod worker;
 
 pub use buffer::{Source, Target};

@@ -18,7 +18,7 @@ use uct::Atomic;
 
 use super::{
     AmSend, Caller, Cancel, Canceled, Close, Done, EndpointId, Events, ListenerId, MessageId,
-    Posted, Probed, RemoteKey, Source, Target, Ticket, Want,
+    Posted, Probed, RemoteKey, Source, Target, Ticket, Want, linger::Linger,
 };
 use crate::{Context, EndpointInfo, WorkerInfo, engine::State};
 
@@ -63,6 +63,7 @@ pub struct Worker {
     engine: Engine<State>,
     signal: Arc<Signal>,
     context: Context,
+    linger: Linger,
 }
 
 impl Worker {
@@ -74,7 +75,7 @@ impl Worker {
         let signal = Arc::new(Signal { events, bell, rung: AtomicBool::new(false) });
         let state = State::new(context, watched.clone(), Arc::clone(&signal))?;
         let engine = Engine::new(state, (!context.clock().is_simulated()).then_some(watched))?;
-        Ok(Self { engine, signal, context: context.clone() })
+        Ok(Self { engine, signal, context: context.clone(), linger: Linger::default() })
     }
 
     /// Its descriptor, for sleeping and waking.
@@ -107,6 +108,17 @@ impl Worker {
         let Ok(mut state) = self.engine.enter() else { return (0, None) };
         let ticked = state.note_progress();
         state.progress(ticked, events)
+    }
+
+    /// Polls for a moment before a sleep of at most `limit`, as long as that has paid lately. True
+    /// if there is work now, or a signal came. No other thread may make progress meanwhile.
+    pub fn linger(&self, limit: Option<Duration>) -> bool {
+        self.linger.poll(limit, || {
+            self.engine.enter().is_ok_and(|mut state| {
+                let ticked = state.note_progress();
+                state.finds_work(ticked)
+            })
+        })
     }
 
     /// Asks for the descriptor to become readable when there is work. False if there is work now,
