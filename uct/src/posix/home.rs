@@ -58,12 +58,14 @@ impl Chunks {
     }
 
     /// Any chunk.
-    pub fn take(&mut self) -> Option<u32> {
+    pub fn take(&mut self, home: &Home) -> Option<u32> {
         if self.returned.len() > REST || self.touched == CHUNKS {
             return self.reuse().or_else(|| self.returned.pop());
         }
+        let chunk = self.touched * CHUNK;
         self.touched += 1;
-        Some(((self.touched - 1) * CHUNK) as u32)
+        home.pool.populate(chunk, CHUNK);
+        Some(chunk as u32)
     }
 
     pub fn give_back(&mut self, chunk: u32) {

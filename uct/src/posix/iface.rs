@@ -157,7 +157,7 @@ impl PosixIface {
         }
         let chunk = self.chunks.reuse().or_else(|| {
             self.links.all().for_each(|link| _ = link.reclaim(&mut self.chunks));
-            self.chunks.take()
+            self.chunks.take(&self.home.as_ref()?.0)
         });
         match chunk {
             Some(chunk) => {

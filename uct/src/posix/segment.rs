@@ -113,6 +113,16 @@ impl<const SIZE: usize> Region<SIZE> {
         Self { start: mapping.start + at, _mapping: Arc::clone(mapping) }
     }
 
+    /// Has the pages of a range made in one call, which spares a fault for each on both sides.
+    pub fn populate(&self, at: usize, len: usize) {
+        let start = self.bytes(at, len);
+        let skew = start.addr() % 4096;
+        // SAFETY: the pages are mapped, and this advice changes no byte.
+        let _old_kernels_fault = unsafe {
+            libc::madvise(start.wrapping_sub(skew).cast(), len + skew, libc::MADV_POPULATE_WRITE)
+        };
+    }
+
     #[inline(always)]
     fn bytes(&self, at: usize, len: usize) -> *mut u8 {
         assert!(len <= SIZE && at <= SIZE - len);
