@@ -128,21 +128,21 @@ static inline double median(double *values, int count)
     return values[count / 2];
 }
 
-/* The seconds of one step of `loop`, on rank 0. Growing runs warm up and find the count that fills `length`.
+/* The seconds of one step of `loop`, on rank 0. Growing runs find the count that fills `length`, and one such warms up.
  * `share` returns rank 0's count on every rank, once all are ready. */
 static inline double measure(void (*loop)(long), long (*share)(long))
 {
     double step = 0;
     long count = 1;
-    for (int is_final = 0; (count = share(count));) {
+    for (int full_runs = 0, is_full = 0; (count = share(count));) {
         double start = now();
         loop(count);
         step = (now() - start) / count;
         long wanted = length / step + 1;
-        if (is_final && count * 3 >= wanted)
+        if (is_full && count * 3 >= wanted && ++full_runs == 2)
             count = 0;
         else
-            count = (is_final = wanted <= count * 16) ? wanted : count * 16;
+            count = (is_full = wanted <= count * 16) ? wanted : count * 16;
     }
     return step;
 }
