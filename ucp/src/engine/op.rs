@@ -182,14 +182,33 @@ impl State {
     }
 
     pub(super) fn complete(&mut self, key: Key) {
+        match self.ops.get(key) {
+            // These bring nothing back, and so need not be moved.
+            Some(&Op {
+                kind: Kind::Send(_) | Kind::Push(_) | Kind::Stream(_),
+                error: None,
+                ticket,
+                conn,
+                endpoint,
+                ..
+            }) => {
+                self.ops.discard(key);
+                self.events.push_plain(ticket, 0, 0);
+                let may_part = self.count_off(conn);
+                self.go_on_without(endpoint, may_part.then_some(conn));
+            }
+            _ => self.complete_with_result(key),
+        }
+    }
+
+    #[inline(never)]
+    fn complete_with_result(&mut self, key: Key) {
         let Some(Op { kind, ticket, conn, endpoint, error, aborted, .. }) = self.ops.remove(key)
         else {
             return;
         };
-        let mut done = Done::new(ticket, error);
-        let mut may_part = false;
+        let (mut done, may_part) = (Done::new(ticket, error), self.count_off(conn));
         if let Some(conn) = self.conns.get_mut(conn) {
-            conn.ops -= 1;
             match &kind {
                 Kind::Access(access) => conn.rma.settled(access.reading),
                 Kind::Receive(receive) if receive.is_get => {
@@ -197,7 +216,6 @@ impl State {
                 }
                 _ => {}
             }
-            may_part = conn.may_part && conn.ops == 0;
         }
         match kind {
             Kind::Receive(receive) => done = receive.finish(done),
@@ -212,13 +230,28 @@ impl State {
             );
         }
         self.report(done);
+        self.go_on_without(endpoint, may_part.then_some(conn));
+    }
+
+    /// Takes an operation from its connection's count. True if a parting has waited for that.
+    #[inline(always)]
+    fn count_off(&mut self, conn: Key) -> bool {
+        self.conns.get_mut(conn).is_some_and(|conn| {
+            conn.ops -= 1;
+            conn.may_part && conn.ops == 0
+        })
+    }
+
+    /// Lets a close or a parting go on, if it waited for the operation that has just ended.
+    #[inline(always)]
+    fn go_on_without(&mut self, endpoint: Key, parting: Option<Key>) {
         if let Some(owner) = self.endpoints.get_mut(endpoint) {
             owner.ops -= 1;
             if owner.ops == 0 && owner.closing.is_some() {
                 self.go_on_closing(endpoint);
             }
         }
-        if may_part {
+        if let Some(conn) = parting {
             self.part_if_unused(conn);
         }
     }

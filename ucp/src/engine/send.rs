@@ -194,14 +194,11 @@ impl State {
                 .map(|()| conn.count_sent(data.len()))
         });
         if sent {
-            let send = Send {
-                sync: true,
-                unanswered: true,
-                sent: data.len(),
-                envelope,
-                ..Send::new(envelope, Source::span(Span::EMPTY))
-            };
-            let mut op = Op::new(Kind::Send(send), ticket, self.endpoints[to.0].conn, to.0);
+            let conn = self.endpoints[to.0].conn;
+            let mut send = Send::new(envelope, Source::span(Span::EMPTY));
+            (send.envelope, send.sent, send.sync, send.unanswered) =
+                (envelope, data.len(), true, true);
+            let mut op = Op::new(Kind::Send(send), ticket, conn, to.0);
             op.started = true;
             self.add_op(op);
         }

@@ -1,8 +1,12 @@
 //! A slab whose keys are not reused, so that a stale or forged one finds nothing.
+//!
+//! Unlike the crate `slab`, it lets a value be built and dropped in its slot. Moving an operation
+//! through the stack makes a load wait for every earlier store, a ring's among them.
 
-use std::num::NonZeroU32;
-
-use slab::Slab;
+use std::{
+    mem::{self, ManuallyDrop},
+    num::NonZeroU32,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Key {
@@ -27,15 +31,25 @@ impl Key {
     }
 }
 
+struct Slot<T> {
+    /// In a free slot, the next free one.
+    serial_or_next: u32,
+    value: Option<T>,
+}
+
 pub(super) struct Table<T> {
-    slots: Slab<(NonZeroU32, T)>,
+    slots: Vec<Slot<T>>,
+    /// The first free slot, which is one past the end if there is none.
+    free: u32,
+    len: usize,
     serial: NonZeroU32,
 }
 
 impl<T> Default for Table<T> {
     fn default() -> Self {
         // Starting near the end makes every test cross the wrap.
-        Self { slots: Slab::new(), serial: const { NonZeroU32::new(u32::MAX - 9).unwrap() } }
+        let serial = const { NonZeroU32::new(u32::MAX - 9).unwrap() };
+        Self { slots: Vec::new(), free: 0, len: 0, serial }
     }
 }
 
@@ -43,49 +57,73 @@ impl<T> Table<T> {
     /// The key that the next value will get.
     #[inline(always)]
     pub fn next_key(&self) -> Key {
-        let serial = self.serial.checked_add(1).unwrap_or(NonZeroU32::MIN);
-        Key { serial, index: self.slots.vacant_key() as u32 }
+        Key { serial: self.serial.checked_add(1).unwrap_or(NonZeroU32::MIN), index: self.free }
     }
 
     #[inline(always)]
     pub fn insert(&mut self, value: T) -> Key {
-        let key = self.next_key();
-        self.serial = key.serial;
-        self.slots.insert((key.serial, value));
+        // With nothing to drop in a panic, the value needs no address.
+        let (value, key) = (ManuallyDrop::new(value), self.next_key());
+        if key.index as usize == self.slots.len() {
+            self.grow();
+        }
+        let slot = &mut self.slots[key.index as usize];
+        self.free = mem::replace(&mut slot.serial_or_next, key.serial.get());
+        mem::forget(slot.value.replace(ManuallyDrop::into_inner(value)));
+        (self.serial, self.len) = (key.serial, self.len + 1);
         key
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        self.slots.push(Slot { serial_or_next: self.free + 1, value: None });
     }
 
     #[inline(always)]
     pub fn get(&self, key: Key) -> Option<&T> {
-        self.slots.get(key.index as usize).filter(|slot| slot.0 == key.serial).map(|slot| &slot.1)
+        let slot = self.slots.get(key.index as usize)?;
+        slot.value.as_ref().filter(|_| slot.serial_or_next == key.serial.get())
     }
 
     #[inline(always)]
     pub fn get_mut(&mut self, key: Key) -> Option<&mut T> {
-        self.slots
-            .get_mut(key.index as usize)
-            .filter(|slot| slot.0 == key.serial)
-            .map(|slot| &mut slot.1)
+        let slot = self.slots.get_mut(key.index as usize)?;
+        slot.value.as_mut().filter(|_| slot.serial_or_next == key.serial.get())
     }
 
     #[inline]
     pub fn remove(&mut self, key: Key) -> Option<T> {
+        self.vacate(key, Option::take)?
+    }
+
+    /// Drops a value where it lies.
+    #[inline(always)]
+    pub fn discard(&mut self, key: Key) {
+        self.vacate(key, |value| *value = None);
+    }
+
+    #[inline(always)]
+    fn vacate<R>(&mut self, key: Key, empty: impl FnOnce(&mut Option<T>) -> R) -> Option<R> {
         self.get(key)?;
-        let (_, value) = self.slots.remove(key.index as usize);
-        if self.slots.is_empty() && self.slots.capacity() > 4096 {
-            self.slots = Slab::new();
+        let slot = &mut self.slots[key.index as usize];
+        slot.serial_or_next = mem::replace(&mut self.free, key.index);
+        let result = empty(&mut slot.value);
+        self.len -= 1;
+        if self.len == 0 && self.slots.capacity() > 4096 {
+            (self.slots, self.free) = (Vec::new(), 0);
         }
-        Some(value)
+        Some(result)
     }
 
     pub fn len(&self) -> usize {
-        self.slots.len()
+        self.len
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Key, &T)> {
-        self.slots
-            .iter()
-            .map(|(index, (serial, value))| (Key { serial: *serial, index: index as u32 }, value))
+        self.slots.iter().zip(0..).filter_map(|(slot, index)| {
+            let value = slot.value.as_ref()?;
+            Some((Key { serial: NonZeroU32::new(slot.serial_or_next)?, index }, value))
+        })
     }
 
     /// The keys of the values that `pick` accepts.
@@ -106,5 +144,35 @@ impl<T> std::ops::IndexMut<Key> for Table<T> {
     #[inline(always)]
     fn index_mut(&mut self, key: Key) -> &mut T {
         self.get_mut(key).expect("the engine holds no stale key here")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn a_key_finds_its_own_value_until_that_is_gone(moves: Vec<(u8, prop::sample::Index)>) {
+            let (mut table, mut live, mut stale) = (Table::default(), Vec::new(), vec![Key::NONE]);
+            for (value, (action, pick)) in moves.into_iter().enumerate() {
+                if action % 4 < 2 || live.is_empty() {
+                    live.push((table.next_key(), value));
+                    prop_assert_eq!(table.insert(value), live[live.len() - 1].0);
+                } else {
+                    let (key, value) = live.swap_remove(pick.index(live.len()));
+                    match action % 2 {
+                        0 => prop_assert_eq!(table.remove(key), Some(value)),
+                        _ => table.discard(key),
+                    }
+                    stale.push(key);
+                }
+                prop_assert!(live.iter().all(|(key, value)| table.get(*key) == Some(value)));
+                prop_assert!(stale.iter().all(|key| table.remove(*key).is_none()));
+                prop_assert_eq!((table.len(), table.iter().count()), (live.len(), live.len()));
+            }
+        }
     }
 }
