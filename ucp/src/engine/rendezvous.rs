@@ -28,6 +28,9 @@ use crate::{Context, memory, raw::Source};
 /// A rail gets no less of a transfer than this.
 const MIN_STRIPE: usize = 32 << 10;
 
+/// A copied payload is cut no finer than this by choice.
+const MIN_PIECE: usize = 8 << 10;
+
 /// A buffer's address and length, and the access that a transfer needs.
 type Buffer = (*const u8, usize, Access);
 
@@ -295,8 +298,12 @@ impl State {
             return Err(Refused::Invalid);
         };
         let Some(data) = push.source.whole().filter(|_| !push.stripes.is_empty()) else {
-            let (header, left) =
-                (Data { op: push.receive, offset: push.copied as u64 }, push.len - push.copied);
+            // With no transfer behind it, short pieces let the receiver start and finish sooner.
+            let is_lone = self.conns[conn].ops == 1;
+            let most =
+                if is_lone { (push.len / 8).next_multiple_of(MIN_PIECE) } else { usize::MAX };
+            let left = (push.len - push.copied).min(most.max(MIN_PIECE));
+            let header = Data { op: push.receive, offset: push.copied as u64 };
             let fill = |room: ucs::SpanMut<'_>| push.source.read(push.copied, room);
             push.copied += send_data(&mut self.ports, self.conns[conn].main, header, left, fill)?;
             return Step::finished_if(push.copied == push.len);

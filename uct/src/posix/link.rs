@@ -133,10 +133,11 @@ impl Link {
         pack: impl FnOnce(SpanMut<'_>),
     ) {
         let loan = self.loans.back_mut().expect("a chunk was lent");
-        let at = loan.chunk as usize + self.filled;
+        // It ends on a line. Behind any header, a payload of a round size then starts on one.
+        self.filled += len.next_multiple_of(LINE);
+        let at = loan.chunk as usize + self.filled - len;
         copier.run(loan.chunk, len, || pack(home.pool.write(at, len)));
         loan.until = self.rings.push_pooled(id, at, len);
-        self.filled += len.next_multiple_of(LINE);
         self.tell(RECORD);
     }
 
