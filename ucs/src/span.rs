@@ -88,7 +88,7 @@ impl<'a> Span<'a> {
     }
 
     /// Appends a copy of the bytes to `out`.
-    #[inline]
+    #[inline(always)]
     pub fn append_to(self, out: &mut Vec<u8>) {
         out.reserve(self.len);
         SpanMut::from(out.spare_capacity_mut()).copy_from(self);

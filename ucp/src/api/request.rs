@@ -126,7 +126,7 @@ impl<T, B, M: Mode> Request<T, B, M> {
     /// The buffer must not have been taken, and the engine must have let go of it.
     #[inline(always)]
     unsafe fn take_buf(&mut self) -> B {
-        let _last_use_of_the_worker = mem::replace(&mut *self.place, Place::Taken);
+        *self.place = Place::Taken;
         // SAFETY: it was initialised, and is now marked as taken.
         unsafe { self.buf.assume_init_read() }
     }

@@ -11,7 +11,7 @@ impl<M: Mode> Endpoint<M> {
         self.handle.send(
             Kind::On(self.id),
             buf,
-            |_, _| false,
+            |raw, bytes| raw.stream_send_quick(self.id, bytes),
             |raw, source, ticket| raw.stream_send(self.id, source, ticket),
         )
     }

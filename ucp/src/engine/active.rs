@@ -54,7 +54,7 @@ impl State {
     fn queue_am(&mut self, conn: Key, mut am: QueuedAm, body: Span<'_>) -> Result<(), Breach> {
         let bytes = &mut self.events.bytes;
         am.start = bytes.len().next_multiple_of(16);
-        bytes.extend_from_slice(&[0; 16]);
+        Span::from(&[0; 16][..]).append_to(bytes);
         bytes.truncate(am.start);
         append_body(&am, bytes, body);
         self.events.push_am(am);

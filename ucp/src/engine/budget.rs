@@ -78,7 +78,7 @@ impl Overdraft {
 
 impl State {
     /// Accounts for `len` bytes from `conn` that are being kept.
-    #[inline]
+    #[inline(always)]
     pub(super) fn charge(&mut self, conn: Key, len: usize) -> Result<(), Breach> {
         self.budget.used += len;
         if self.budget.used > self.budget.limit {

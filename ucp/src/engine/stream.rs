@@ -62,33 +62,54 @@ pub struct Stream {
 impl Reader {
     /// Takes whole units from `bytes`, or all of them if they do not complete one. Returns how many
     /// bytes it took, and whether it is finished.
-    #[inline]
+    #[inline(always)]
     fn take(&mut self, bytes: Span<'_>) -> (usize, bool) {
         let reach = (self.got + bytes.len()).min(self.target.capacity());
         let finished = reach >= self.unit;
-        let count =
-            if finished && self.unit > 1 { reach - reach % self.unit } else { reach } - self.got;
+        // A division is slow, and most receives want one unit, or units of one byte.
+        let spare = if reach > self.unit && self.unit > 1 { reach % self.unit } else { 0 };
+        let count = reach - spare - self.got;
         self.target.write(self.got, bytes.take(count));
         self.got += count;
         (count, finished)
     }
 
-    #[inline]
+    #[inline(always)]
     fn done(self, error: Option<Error>) -> Done {
         Done { len: self.got, staged: self.target.into_staged(), ..Done::new(self.ticket, error) }
     }
 }
 
 impl State {
+    #[inline(always)]
     fn stream(&mut self, key: Key) -> Option<&mut Stream> {
         self.endpoints.get_mut(key)?.stream.as_deref_mut()
     }
 
     /// The stream of an endpoint that the user may still read.
+    #[inline(always)]
     fn users_stream(&mut self, id: EndpointId) -> Result<&mut Stream> {
         let endpoint =
             self.endpoints.get_mut(id.0).filter(|it| it.closing.is_none()).ok_or_else(closed)?;
         Ok(endpoint.stream.get_or_insert_default())
+    }
+
+    #[inline(always)]
+    pub fn stream_send_quick(&mut self, id: EndpointId, data: Span<'_>) -> bool {
+        let Some(endpoint) = self.endpoints.get(id.0) else { return false };
+        let (channel, len) = (endpoint.peer_channel(), data.len() as u64);
+        let sent = endpoint.stream.as_ref().is_some_and(|stream| stream.parked.is_empty())
+            && len > 0
+            && self.send_quick(id, data.len(), |ports, conn| {
+                (!conn.throttled).then_some(()).ok_or(Refused::Full)?;
+                ports
+                    .send_word(conn.main, wire::STREAM, channel, data)
+                    .map(|()| conn.counters.bytes_sent += len)
+            });
+        if let Some(stream) = self.stream(id.0).filter(|_| sent) {
+            stream.sent += len;
+        }
+        sent
     }
 
     pub fn stream_send(
@@ -98,19 +119,8 @@ impl State {
         ticket: Ticket,
     ) -> Result<Posted> {
         let (conn, len) = (self.route(id)?, source.len());
-        let endpoint = &mut self.endpoints[id.0];
-        let (channel, parked) =
-            (endpoint.peer_channel(), !endpoint.stream.get_or_insert_default().parked.is_empty());
-        let quick = |data| {
-            self.send_quick(id, len, |ports, conn| {
-                (!conn.throttled).then_some(()).ok_or(Refused::Full)?;
-                ports
-                    .send_word(conn.main, wire::STREAM, channel, data)
-                    .map(|()| conn.counters.bytes_sent += len as u64)
-            })
-        };
-        if len == 0 || (!parked && source.whole().is_some_and(quick)) {
-            self.users_stream(id)?.sent += len as u64;
+        self.users_stream(id)?;
+        if len == 0 || source.whole().is_some_and(|data| self.stream_send_quick(id, data)) {
             return done_now(ticket);
         }
         self.post(Op::new(Kind::Stream(Append { source, sent: 0 }), ticket, conn, id.0), len)
@@ -184,11 +194,16 @@ impl State {
     }
 
     /// Lets a throttled sender go on if a receive waits for it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn pull(&mut self, key: Key) {
-        let Some(endpoint) = self.endpoints.get_mut(key).filter(|_| self.budget.exceeded) else {
-            return;
-        };
+        if self.budget.exceeded {
+            self.pull_past_budget(key);
+        }
+    }
+
+    #[cold]
+    fn pull_past_budget(&mut self, key: Key) {
+        let Some(endpoint) = self.endpoints.get_mut(key) else { return };
         let (conn, channel) = (endpoint.conn, endpoint.peer_channel());
         let Some(stream) = endpoint.stream.as_deref_mut() else { return };
         let Some(reader) = stream.readers.front().filter(|_| stream.pulled <= stream.received)
@@ -283,6 +298,7 @@ impl State {
         Ok(bytes)
     }
 
+    #[inline(always)]
     fn after_reading(&mut self, key: Key, count: usize) {
         self.refund(count);
         self.note_readable(key);

@@ -275,6 +275,13 @@ impl Worker {
         self.post(ticket, |state| state.am_send(endpoint, am, source, ticket))
     }
 
+    /// Like [`tag_send_quick`](Self::tag_send_quick), before [`stream_send`](Self::stream_send).
+    #[inline(always)]
+    pub fn stream_send_quick(&self, endpoint: EndpointId, data: Span<'_>) -> bool {
+        let Some(mut state) = self.engine.try_enter() else { return false };
+        state.stream_send_quick(endpoint, data)
+    }
+
     /// Appends bytes to the stream toward the paired endpoint.
     pub fn stream_send(&self, endpoint: EndpointId, source: Source, ticket: Ticket) -> Posted {
         self.post(ticket, |state| state.stream_send(endpoint, source, ticket))
