@@ -17,6 +17,7 @@ use crate::harness::{Patience, config, readable, scaled, set_faults, skip};
 cases![
     stopping_many_full_endpoints_overruns_no_queue,
     idle_endpoints_starve_nobody,
+    stalled_endpoints_starve_nobody,
     closing_under_traffic_leaks_no_buffer_or_queue,
     a_device_event_reaches_the_interface_that_it_concerns,
     a_receiver_that_is_not_ready_only_delays,
@@ -68,6 +69,18 @@ fn idle_endpoints_starve_nobody() {
     for &(a, b) in [ends[0], ends[ends.len() - 1]].iter() {
         net.send(a, 0..400);
         net.expect(b, 0..400);
+    }
+}
+
+/// Without progress no request is seen to complete, as toward a peer that is stopped or cut off.
+fn stalled_endpoints_starve_nobody() {
+    let (mut net, ends) = connections(scaled(150));
+    let len = net.attr.limits.am_bcopy;
+    for (number, &(a, _)) in ends.iter().enumerate() {
+        let mut send = || net[a].with(|iface| iface.am_bcopy(a.ep, 1, len..=len, &mut |_| {}));
+        let accepted = (0..1000).take_while(|_| send().is_ok()).count();
+        assert!(accepted > 0, "{number} stalled endpoints have left the next one nothing");
+        fill_short(&mut net, a, 1000);
     }
 }
 

@@ -12,6 +12,7 @@ mod pinned;
 mod progress;
 mod receive;
 mod send;
+mod stock;
 mod window;
 mod wire;
 

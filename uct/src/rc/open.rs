@@ -8,6 +8,7 @@ use super::{
     RcIface,
     receive::{FOR_CREDITS, LEAST_BUFFERS, Shared},
     send::{MAX_INLINE, Sender},
+    stock::Stock,
     window::Budget,
     wire::{self, BUFFER},
 };
@@ -152,7 +153,10 @@ fn with_sends(port: &Arc<Port>, settings: &Settings, sends: usize) -> Result<RcI
         attr: attributes(port, &cq, tuning.inline as usize),
         eps: Default::default(),
         by_number: Default::default(),
-        sender: Sender::new(buffers, tuning.inline as usize),
+        sender: Sender::new(
+            Stock::new(buffers, (sends == SENDS).then(|| Arc::clone(hca))),
+            tuning.inline as usize,
+        ),
         budget: Budget::new((cq.entries() - for_receives) as u32),
         receive_room: if shared.is_some() { 0 } else { for_receives },
         shared,

@@ -12,12 +12,13 @@ use super::{
     BATCH, Endpoint, RcIface,
     life::{Cause, Phase},
     pinned::Pinned,
+    stock::Stock,
     window::Flush,
     wire::{CREDIT, Kind},
 };
 use crate::{
     Atomic, AtomicOp, EpId, LocalKey, Posted, Refused, Remote, Token,
-    verbs::{Buffers, rkey, sge, sys},
+    verbs::{rkey, sge, sys},
 };
 
 /// The most that is sent inline: with it, a request of mlx5 fills four 64-byte blocks.
@@ -46,16 +47,14 @@ pub(super) struct Sender {
     count: usize,
     corked: bool,
     inline: usize,
-    /// The addresses of the free buffers.
-    free: Vec<u64>,
-    buffers: Buffers,
+    stock: Stock,
 }
 
 /// An operation that holds a buffer or a token until request `sequence` has completed.
 pub(super) struct InFlight {
     pub sequence: u32,
     pub token: Option<Token>,
-    buffer: Option<u64>,
+    buffer: Option<sys::Sge>,
     fetch: Fetch,
 }
 
@@ -79,7 +78,7 @@ pub(super) enum Action<'a> {
 }
 
 impl Sender {
-    pub fn new(buffers: Buffers, inline: usize) -> Self {
+    pub fn new(stock: Stock, inline: usize) -> Self {
         let (short, staged) = (Pinned::<Request>::new(1), Pinned::<Request>::new(BATCH));
         for request in (0..BATCH).map(|index| staged.at(index)).chain([short.at(0)]) {
             // SAFETY: the indices are in bounds.
@@ -95,11 +94,8 @@ impl Sender {
                 };
             }
         }
-        let free = (0..buffers.count())
-            .map(|index| buffers.at(index).expose_provenance() as u64)
-            .collect();
         let mut sender =
-            Self { short, short_below: 0, staged, count: 0, corked: false, inline, free, buffers };
+            Self { short, short_below: 0, staged, count: 0, corked: false, inline, stock };
         sender.set_corked(false);
         sender
     }
@@ -114,8 +110,8 @@ impl Sender {
     #[inline]
     pub fn finish(&mut self, operation: InFlight, succeeded: bool) -> u64 {
         let Some(buffer) = operation.buffer else { return 0 };
-        self.free.push(buffer);
-        let data = ptr::with_exposed_provenance::<u8>(buffer as usize);
+        self.stock.give_back(buffer);
+        let data = ptr::with_exposed_provenance::<u8>(buffer.addr as usize);
         match operation.fetch {
             // SAFETY: buffers are aligned, and the device has written the word.
             Fetch::Word if succeeded => return unsafe { data.cast::<u64>().read() },
@@ -131,11 +127,10 @@ impl Sender {
     /// Takes a buffer that `admit` has found free, as the first `len` bytes of a request.
     #[inline]
     fn take_buffer(&mut self, len: usize) -> (sys::Sge, SpanMut<'_>) {
-        let addr = self.free.pop().expect("admit has seen a free buffer");
+        let buffer = self.stock.take(len);
+        let start = ptr::with_exposed_provenance_mut(buffer.addr as usize);
         // SAFETY: the buffer is unused, and callers keep within the limits, which it holds.
-        let room =
-            unsafe { SpanMut::from_raw(ptr::with_exposed_provenance_mut(addr as usize), len) };
-        (sys::Sge { addr, length: len as u32, lkey: self.buffers.lkey() }, room)
+        (buffer, unsafe { SpanMut::from_raw(start, len) })
     }
 
     /// The inline room of the next request to be staged.
@@ -235,7 +230,7 @@ impl Endpoint {
     }
 
     #[inline]
-    fn hold(&mut self, token: Option<Token>, buffer: Option<u64>, fetch: Fetch) {
+    fn hold(&mut self, token: Option<Token>, buffer: Option<sys::Sge>, fetch: Fetch) {
         self.in_flight.push_back(InFlight { sequence: self.window.posted(), token, buffer, fetch });
     }
 }
@@ -302,12 +297,11 @@ impl RcIface {
         signalled: bool,
     ) -> Result<(&mut Endpoint, &mut Sender, u32), Refused> {
         let ep = self.eps.get_mut(id.0 as usize).ok_or(Refused::Invalid)?;
-        let (is_message, free) = (matches!(action, Action::Message(_)), self.sender.free.len());
-        // A quiet request may keep its buffer for good, so such requests get only half of them.
-        let quiet = !signalled && (!buffered || free > self.sender.buffers.count().div_ceil(2));
-        if quiet && ep.window.take_quiet(is_message) {
+        let (is_message, stock) = (matches!(action, Action::Message(_)), &mut self.sender.stock);
+        if !signalled && (!buffered || stock.is_ample()) && ep.window.take_quiet(is_message) {
             Ok((ep, &mut self.sender, 0))
-        } else if (free > 0 || !buffered) && ep.window.take_signalled(is_message, &mut self.budget)
+        } else if (!buffered || stock.can_spare(ep.in_flight.len(), ep.window.awaits_completion()))
+            && ep.window.take_signalled(is_message, &mut self.budget)
         {
             Ok((ep, &mut self.sender, sys::SEND_SIGNALED))
         } else {
@@ -352,7 +346,7 @@ impl RcIface {
         let (sge, room) = if buffered { sender.take_buffer(len) } else { sender.inline_room(len) };
         fill(room);
         if buffered {
-            ep.hold(None, Some(sge.addr), Fetch::Nothing);
+            ep.hold(None, Some(sge), Fetch::Nothing);
         } else {
             flags |= sys::SEND_INLINE;
         }
@@ -377,7 +371,7 @@ impl RcIface {
         if !header.is_empty() {
             let (sge, room) = sender.take_buffer(header.len());
             room.put(header.into());
-            (sges[0], count, buffer) = (sge, 1, Some(sge.addr));
+            (sges[0], count, buffer) = (sge, 1, Some(sge));
         }
         if !data.is_empty() {
             sges[count] = sge(data.as_ptr(), data.len(), key.0 as u32);
@@ -400,7 +394,7 @@ impl RcIface {
         let (ep, sender, flags) = self.admit(id, action, true, true)?;
         let len = into.as_ref().map_or(size_of::<u64>(), SpanMut::len);
         let (sge, _) = sender.take_buffer(len);
-        ep.hold(token, Some(sge.addr), into.map_or(Fetch::Word, Fetch::Bytes));
+        ep.hold(token, Some(sge), into.map_or(Fetch::Word, Fetch::Bytes));
         sender.stage(id.0 as usize, ep, action, flags, ([sge], usize::from(len > 0)));
         self.submit(id);
         Ok(if token.is_some() { Posted::Pending } else { Posted::Done(0) })

@@ -67,6 +67,12 @@ impl Window {
         self.reserved.wrapping_sub(self.quota)
     }
 
+    /// Whether a signalled request is in flight.
+    #[inline]
+    pub fn awaits_completion(&self) -> bool {
+        self.signalled != self.retired
+    }
+
     /// Admits a request that is not signalled.
     #[inline(always)]
     pub fn take_quiet(&mut self, is_message: bool) -> bool {
@@ -80,8 +86,13 @@ impl Window {
     #[inline]
     pub fn take_signalled(&mut self, is_message: bool, budget: &mut Budget) -> bool {
         self.return_quota(budget);
-        let slots = self.depth.saturating_sub(self.reserved.wrapping_sub(self.retired));
-        if slots == 0 || budget.free <= FOR_MARKERS || self.credits < is_message.into() {
+        let held = self.reserved.wrapping_sub(self.retired);
+        let slots = self.depth.saturating_sub(held);
+        // Stalled peers must leave entries for the others.
+        let is_greedy =
+            budget.free <= budget.half && held > budget.free / 32 && self.awaits_completion();
+        if slots == 0 || is_greedy || budget.free <= FOR_MARKERS || self.credits < is_message.into()
+        {
             return false;
         }
         self.credits -= u32::from(is_message);
