@@ -22,9 +22,11 @@ use crate::raw::{Done, EndpointId, Posted, Source, Target, Ticket};
 /// The least that one pull asks for.
 const MIN_PULL: usize = 64 << 10;
 
-/// After a frame of up to this length, those behind it are taken even if no receive waits: a
-/// second copy costs less than a progress call for each.
-const READ_AHEAD: u64 = 256;
+/// Frames of up to this length are taken in batches even if no receive waits: a second copy costs
+/// less than a progress call for each.
+const SHORT_FRAME: u64 = 256;
+/// A batch ends at this many unread bytes, so that a slow reader slows its sender.
+const READ_AHEAD: usize = 4 << 10;
 
 /// A stream send.
 pub struct Append {
@@ -230,29 +232,28 @@ impl State {
             }
             return Ok(Flow::More);
         };
-        let (mut stream, mut flow) =
-            (self.endpoints[key].stream.take().unwrap_or_default(), Flow::More);
+        let (mut stream, mut has_served) =
+            (self.endpoints[key].stream.take().unwrap_or_default(), false);
         stream.received += len;
         while let Some(reader) = stream.readers.front_mut().filter(|_| !bytes.is_empty()) {
             let (count, finished) = reader.take(bytes);
             bytes = bytes.skip(count);
             if let Some(reader) = stream.readers.pop_front_if(|_| finished) {
                 self.report(reader.done(None));
-                flow = if stream.readers.is_empty() && !self.pace.draining && len > READ_AHEAD {
-                    Flow::Enough
-                } else {
-                    Flow::More
-                };
+                has_served = true;
             }
         }
         bytes.append_to(&mut stream.bytes);
+        let unread = stream.bytes.len() - stream.head;
+        let is_enough = if len > SHORT_FRAME { has_served } else { unread >= READ_AHEAD };
+        let stops = is_enough && stream.readers.is_empty() && !self.pace.draining;
         self.endpoints[key].stream = Some(stream);
         self.pull(key);
         if !bytes.is_empty() {
             self.note_readable(key);
             self.charge(conn, bytes.len())?;
         }
-        Ok(flow)
+        Ok(if stops { Flow::Enough } else { Flow::More })
     }
 
     pub fn stream_recv(
