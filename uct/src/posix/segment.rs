@@ -19,6 +19,7 @@ use nix::{
         stat::fstat,
         statfs::{TMPFS_MAGIC, fstatfs},
     },
+    unistd::{SysconfVar, sysconf},
 };
 use ucs::{Error, Fd, Result, Span, SpanMut, Status};
 
@@ -116,7 +117,8 @@ impl<const SIZE: usize> Region<SIZE> {
     /// Has the pages of a range made in one call, which spares a fault for each on both sides.
     pub fn populate(&self, at: usize, len: usize) {
         let start = self.bytes(at, len);
-        let skew = start.addr() % 4096;
+        let page = sysconf(SysconfVar::PAGE_SIZE).ok().flatten().map_or(4096, |it| it as usize);
+        let skew = start.addr() % page;
         // SAFETY: the pages are mapped, and this advice changes no byte.
         let _old_kernels_fault = unsafe {
             libc::madvise(start.wrapping_sub(skew).cast(), len + skew, libc::MADV_POPULATE_WRITE)
