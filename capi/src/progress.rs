@@ -159,7 +159,8 @@ pub unsafe extern "C" fn ucp_worker_arm(worker: ucp_worker_h) -> ucs_status_t {
     }
 }
 
-/// Sleeps until there may be work, or until `ucp_worker_signal`.
+/// Sleeps until there may be work, or until `ucp_worker_signal`. While messages come in quick
+/// succession it polls for up to 60 microseconds first, except in `UCS_THREAD_MODE_MULTI`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_wait(worker: ucp_worker_h) -> ucs_status_t {
     if !worker.is_shared() && worker.queue.is_empty() && worker.raw.linger(None) {

@@ -834,7 +834,8 @@ ucs_status_t ucp_worker_get_efd(ucp_worker_h worker, int *fd);
 // is work now: make progress, and ask again.
 ucs_status_t ucp_worker_arm(ucp_worker_h worker);
 
-// Sleeps until there may be work, or until `ucp_worker_signal`.
+// Sleeps until there may be work, or until `ucp_worker_signal`. While messages come in quick
+// succession it polls for up to 60 microseconds first, except in `UCS_THREAD_MODE_MULTI`.
 ucs_status_t ucp_worker_wait(ucp_worker_h worker);
 
 // Pauses for a moment in a loop that watches `address`.
