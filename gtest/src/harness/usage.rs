@@ -17,7 +17,18 @@ pub fn resident() -> usize {
     size_in("/proc/self/status", "VmRSS")
 }
 
-/// The most that they have been.
+/// The bytes that the allocator has handed out. It also gives its free pages back to the system.
+#[allow(unsafe_code)]
+pub fn heap() -> usize {
+    // SAFETY: neither call has a precondition.
+    let heap = unsafe {
+        libc::malloc_trim(0);
+        libc::mallinfo2()
+    };
+    heap.uordblks + heap.hblkhd
+}
+
+/// The most that have been in memory.
 pub fn peak_resident() -> usize {
     size_in("/proc/self/status", "VmHWM")
 }

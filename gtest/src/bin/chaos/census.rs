@@ -1,12 +1,11 @@
 //! What a process holds.
-#![allow(unsafe_code)]
 
 use std::{collections::BTreeMap, fs};
 
 use serde::{Deserialize, Serialize};
 use ucp::Handle;
 
-use crate::harness::descriptors;
+use crate::harness::{descriptors, heap};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Census {
@@ -31,11 +30,7 @@ struct Things {
 
 impl Census {
     pub fn take(worker: &Handle) -> Self {
-        // SAFETY: neither call has a precondition.
-        let heap = unsafe {
-            libc::malloc_trim(0);
-            libc::mallinfo2()
-        };
+        let heap = heap();
         let mut kinds = BTreeMap::new();
         for (_, target) in descriptors() {
             *kinds.entry(target.replace(|it: char| it.is_ascii_digit(), "")).or_default() += 1;
@@ -58,7 +53,7 @@ impl Census {
             unexpected_bytes: info.unexpected_bytes,
         };
         let resident = (field("RssAnon:") + field("RssShmem:")) << 10;
-        Self { things, descriptors, timers, heap: heap.uordblks + heap.hblkhd, resident }
+        Self { things, descriptors, timers, heap, resident }
     }
 
     /// A worker makes one timer only when it first has to nap.

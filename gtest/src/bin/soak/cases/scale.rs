@@ -10,7 +10,7 @@ use super::{
     sized, sleep_for,
 };
 use crate::harness::{
-    Link, Process, assert_same, cap_memory, config, descriptors, needs_descriptors, pattern,
+    Link, Process, assert_same, cap_memory, config, descriptors, heap, needs_descriptors, pattern,
     peak_resident, resident,
 };
 
@@ -178,13 +178,18 @@ fn connections_come_and_go() {
         (0..20).for_each(|_| site.linger());
         let mappings =
             std::fs::read_to_string("/proc/self/maps").unwrap().matches("memfd:").count();
-        (resident(), descriptors().len(), mappings)
+        (heap(), resident(), descriptors().len(), mappings)
     });
     println!("{cycles} cycles in {:.1?}", start.elapsed());
-    for (when, (bytes, files, mappings)) in [("half way", early), ("at the end", late)] {
-        println!("{when}: {} KiB, {files} descriptors, {mappings} shared mappings", bytes >> 10);
+    for (when, (heap, bytes, files, mappings)) in [("half way", early), ("at the end", late)] {
+        let (heap, bytes) = (heap >> 10, bytes >> 10);
+        println!(
+            "{when}: {heap} KiB of heap, {bytes} KiB resident, {files} descriptors, {mappings} shared mappings"
+        );
     }
-    // A short run ends before every pooled buffer has been touched.
-    assert!(late.0 <= early.0 + sized(1 << 20, 32 << 20), "memory has grown");
-    assert!(late.1 <= early.1 && late.2 <= early.2, "descriptors or mappings have grown");
+    // Pools are still filling, and so is each datagram interface's list of its last 1,024 connects.
+    assert!(late.0 <= early.0 + sized(2 << 20, 32 << 20), "the heap has grown");
+    // How much of a pooled buffer is resident depends on where the allocator has found it.
+    assert!(late.1 <= early.1 + sized(16 << 20, 32 << 20), "the resident set has grown");
+    assert!(late.2 <= early.2 && late.3 <= early.3, "descriptors or mappings have grown");
 }
