@@ -34,7 +34,7 @@ deb:
 	cd "$(STAGE)/usr/share" && gzip -9n man/man1/* && \
 		mv zsh/site-functions/_rucx zsh/vendor-completions && rmdir zsh/site-functions
 	install -Dm 644 LICENSE "$(STAGE)/usr/share/doc/rucx/copyright"
-	install -m 644 docs/*.md "$(STAGE)/usr/share/doc/rucx"
+	install -m 644 docs/*.md docs/*.svg "$(STAGE)/usr/share/doc/rucx"
 	sed -e 's/@VERSION@/$(VERSION)/; s/@ARCH@/$(DEB_ARCH)/' \
 		-e "s/@SIZE@/$$(du -sk "$(STAGE)" | cut -f1)/" \
 		-e "s/@GLIBC@/$$(find "$(STAGE)/usr/lib" -type f -perm -u+x -exec objdump -p {} + | \
