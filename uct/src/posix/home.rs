@@ -1,6 +1,6 @@
 //! The segment that a worker shows to all its peers: its bell, and the pool from which it sends.
 
-use std::sync::Arc;
+use std::{ops::RangeInclusive, sync::Arc};
 
 use ucs::{Fd, Result};
 
@@ -8,6 +8,7 @@ use super::{
     bell::{self, Bell},
     segment::{self, Mapping, Region},
 };
+use crate::EpId;
 
 /// A chunk holds 32 KiB of the user's bytes and the headers of the layers above.
 pub(super) const CHUNK: usize = (32 << 10) + 128;
@@ -15,9 +16,10 @@ const CHUNKS: usize = 256;
 pub(super) const POOL: usize = CHUNKS * CHUNK;
 /// Far enough from the bell that a fault there maps none of the pool with it.
 const POOL_AT: usize = 128 << 10;
-/// A chunk rests until this many others have been returned. Writing to lines that are still in
-/// the reader's own cache, of 1 or 2 MiB, costs up to two thirds of the bandwidth.
-const REST: usize = 96;
+/// A chunk rests until so many others have been returned. Writing to lines that are still in the
+/// reader's own cache, of 1 or 2 MiB, costs up to two thirds of the bandwidth. But each reader
+/// must map every chunk in use, so only a long run of loans to one of them earns the longest rest.
+const REST: RangeInclusive<usize> = 32..=96;
 
 /// The mapped segment, our own or a peer's. Only pages that were used take memory.
 pub(super) struct Home {
@@ -42,6 +44,8 @@ impl Home {
 pub(super) struct Chunks {
     returned: Vec<u32>,
     touched: usize,
+    /// Who last asked for one, and how often in a row.
+    run: Option<(EpId, usize)>,
 }
 
 impl Chunks {
@@ -51,15 +55,25 @@ impl Chunks {
         if self.returned.len() + (CHUNKS - self.touched) > CHUNKS / 2 { 16 } else { 2 }
     }
 
+    /// Notes who is about to get one.
+    pub fn ask(&mut self, ep: EpId) {
+        let before = self.run.filter(|(last, _)| *last == ep).map_or(0, |(_, count)| count);
+        self.run = Some((ep, (before + 1).min(*REST.end())));
+    }
+
+    fn rest(&self) -> usize {
+        self.run.map_or(0, |(_, count)| count).max(*REST.start())
+    }
+
     /// A chunk that has rested.
     pub fn reuse(&mut self) -> Option<u32> {
-        let index = self.returned.len().checked_sub(REST + 1)?;
+        let index = self.returned.len().checked_sub(self.rest() + 1)?;
         Some(self.returned.remove(index))
     }
 
     /// Any chunk.
     pub fn take(&mut self, home: &Home) -> Option<u32> {
-        if self.returned.len() > REST || self.touched == CHUNKS {
+        if self.returned.len() > self.rest() || self.touched == CHUNKS {
             return self.reuse().or_else(|| self.returned.pop());
         }
         let chunk = self.touched * CHUNK;
@@ -70,5 +84,25 @@ impl Chunks {
 
     pub fn give_back(&mut self, chunk: u32) {
         self.returned.push(chunk);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_run_of_loans_to_one_peer_goes_round_many_chunks() {
+        let (home, _file) = Home::create().unwrap();
+        let touched = [1, 15].map(|peers| {
+            let mut chunks = Chunks::default();
+            for loan in 0..1000 {
+                chunks.ask(EpId(loan % peers));
+                let chunk = chunks.take(&home).unwrap();
+                chunks.give_back(chunk);
+            }
+            chunks.touched
+        });
+        assert_eq!(touched, [97, 33]);
     }
 }

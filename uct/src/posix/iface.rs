@@ -155,6 +155,7 @@ impl PosixIface {
         if held >= self.chunks.share() {
             return Err(self.full(ep));
         }
+        self.chunks.ask(ep);
         let chunk = self.chunks.reuse().or_else(|| {
             self.links.all().for_each(|link| _ = link.reclaim(&mut self.chunks));
             self.chunks.take(&self.home.as_ref()?.0)
