@@ -134,7 +134,7 @@ mod tests {
     struct Pool(Copier, Vec<Way>);
 
     impl Pool {
-        /// Goes round 100 blocks for two contests. `nanos` gets a copy's way and the one before.
+        /// Goes round 100 blocks for four contests. `nanos` gets a copy's way and the one before.
         /// Returns the share of the last half that went the way `expected`.
         fn share(&mut self, expected: Way, nanos: impl Fn(Way, Way) -> u64) -> f64 {
             self.1.resize(100, Way::Vectors);

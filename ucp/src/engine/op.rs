@@ -194,8 +194,8 @@ impl State {
             }) => {
                 self.ops.discard(key);
                 self.events.push_plain(ticket, 0, 0);
-                let may_part = self.count_off(conn);
-                self.go_on_without(endpoint, may_part.then_some(conn));
+                let parting = self.count_off(conn);
+                self.go_on_without(endpoint, parting);
             }
             _ => self.complete_with_result(key),
         }
@@ -207,7 +207,7 @@ impl State {
         else {
             return;
         };
-        let (mut done, may_part) = (Done::new(ticket, error), self.count_off(conn));
+        let (mut done, parting) = (Done::new(ticket, error), self.count_off(conn));
         if let Some(conn) = self.conns.get_mut(conn) {
             match &kind {
                 Kind::Access(access) => conn.rma.settled(access.reading),
@@ -230,16 +230,15 @@ impl State {
             );
         }
         self.report(done);
-        self.go_on_without(endpoint, may_part.then_some(conn));
+        self.go_on_without(endpoint, parting);
     }
 
-    /// Takes an operation from its connection's count. True if a parting has waited for that.
+    /// Takes an operation from its connection's count. Gives `key` back if a parting waited for it.
     #[inline(always)]
-    fn count_off(&mut self, conn: Key) -> bool {
-        self.conns.get_mut(conn).is_some_and(|conn| {
-            conn.ops -= 1;
-            conn.may_part && conn.ops == 0
-        })
+    fn count_off(&mut self, key: Key) -> Option<Key> {
+        let conn = self.conns.get_mut(key)?;
+        conn.ops -= 1;
+        (conn.may_part && conn.ops == 0).then_some(key)
     }
 
     /// Lets a close or a parting go on, if it waited for the operation that has just ended.

@@ -299,10 +299,10 @@ impl State {
         };
         let Some(data) = push.source.whole().filter(|_| !push.stripes.is_empty()) else {
             // With no transfer behind it, short pieces let the receiver start and finish sooner.
-            let is_lone = self.conns[conn].ops == 1;
-            let most =
-                if is_lone { (push.len / 8).next_multiple_of(MIN_PIECE) } else { usize::MAX };
-            let left = (push.len - push.copied).min(most.max(MIN_PIECE));
+            let mut left = push.len - push.copied;
+            if self.conns[conn].ops == 1 {
+                left = left.min((push.len / 8).max(1).next_multiple_of(MIN_PIECE));
+            }
             let header = Data { op: push.receive, offset: push.copied as u64 };
             let fill = |room: ucs::SpanMut<'_>| push.source.read(push.copied, room);
             push.copied += send_data(&mut self.ports, self.conns[conn].main, header, left, fill)?;

@@ -121,6 +121,7 @@ impl State {
         ticket: Ticket,
     ) -> Result<Posted> {
         let (conn, len) = (self.route(id)?, source.len());
+        // The quick way needs the stream to exist.
         self.users_stream(id)?;
         if len == 0 || source.whole().is_some_and(|data| self.stream_send_quick(id, data)) {
             return done_now(ticket);
