@@ -98,6 +98,13 @@ impl Case {
         }
     }
 
+    /// Whether its time depends on where the cores are, and its ends never leave them idle.
+    pub fn polls(&self) -> bool {
+        self.most_rounds() > 1
+            && self.variant() != "sleep"
+            && !["startup", "alltoall16", "overlap"].contains(&self.name())
+    }
+
     pub fn is_ping_pong(&self) -> bool {
         self.name().ends_with("_lat")
     }

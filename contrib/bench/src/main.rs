@@ -7,6 +7,7 @@
 mod case;
 mod cliffs;
 mod contestant;
+mod cores;
 mod goals;
 mod limits;
 mod output;
@@ -59,6 +60,9 @@ struct Args {
     /// The CPUs of the client and the server [default: two different cores]
     #[arg(long, num_args = 2, value_names = ["CLIENT", "SERVER"])]
     cpus: Vec<usize>,
+    /// Play only while a cache line takes this long between them, and until then let them move
+    #[arg(long, num_args = 2, value_names = ["LEAST_NS", "MOST_NS"])]
+    line: Vec<u32>,
     /// Compare with the perftest of another build of rucx too
     #[arg(long, value_name = "PROGRAM")]
     before: Option<PathBuf>,
@@ -101,6 +105,10 @@ impl Args {
             before: self.before.clone(),
             settings: self.set.join(" "),
             cpus: *cpus.first_chunk().ok_or("the two ends need a CPU each")?,
+            line: match self.line[..] {
+                [least, most] => f64::from(least) / 1e9..=f64::from(most) / 1e9,
+                _ => 0.0..=f64::INFINITY,
+            },
             length: f64::from(self.millis) / 1e3,
             patience: Duration::from_secs(self.patience.into()),
         };
@@ -125,7 +133,7 @@ fn run(args: &Args) -> Result<()> {
     let (preamble, mut texts) = (output::preamble(&stage), Vec::new());
     out.iter().try_for_each(fs::create_dir_all)?;
     // The files are written after every pass, so that an interrupted run leaves its results.
-    while schedule.play_pass(&stage, args.rounds.into(), deadline) {
+    while schedule.play_pass(&stage, args.rounds.into(), deadline)? {
         let text =
             |(it, parties): &(_, Vec<_>)| Some((*it, output::table(*it, parties, &schedule)?));
         texts = tables.iter().filter_map(text).collect();

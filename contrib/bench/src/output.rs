@@ -10,7 +10,7 @@ use crate::{
     case::{Medium, Party, Unit},
     cliffs::Sweep,
     goals::{Goal, Verdict},
-    rounds::Contest,
+    rounds::{Contest, Spread},
     schedule::Schedule,
     stage::Stage,
     tables::Table,
@@ -80,6 +80,7 @@ fn markdown(head: &[&str], rows: Vec<(Vec<String>, Verdict)>) -> String {
 pub fn table(table: Table, parties: &[Party], schedule: &Schedule) -> Option<String> {
     let (mut head, mut rows) = (vec!["What", "Case"], Vec::new());
     let (mut rounds, mut failures, mut last_title) = (Vec::new(), String::new(), "");
+    let mut lines = Vec::new();
     head.extend(parties.iter().map(|party| party.name()).chain(["Goal"]));
     for row in table.rows() {
         let Some(contest) = schedule.contest(&row.case) else { continue };
@@ -95,6 +96,7 @@ pub fn table(table: Table, parties: &[Party], schedule: &Schedule) -> Option<Str
         cells.push(row.goal.describe(&row.case));
         rows.push((cells, row.goal.verdict(contest)));
         rounds.push(contest.rounds);
+        lines.extend(&contest.lines);
         for (party, why) in parties.iter().filter_map(|&it| Some((it, contest.failure(it)?))) {
             failures += &format!("\n- {} failed in `{}`: {why}", party.name(), row.case);
         }
@@ -111,7 +113,11 @@ pub fn table(table: Table, parties: &[Party], schedule: &Schedule) -> Option<Str
         (least, most) => format!("{least} to {most}"),
     };
     let title = table.to_possible_value()?.get_help()?.to_string();
-    let text = format!("## {title}\n\n{}. Rounds: {rounds}.\n{failures}", markdown(&head, rows));
+    let line = Spread::of(lines.iter().map(|line: &f64| line * 1e9)).map_or(String::new(), |it| {
+        format!(" A cache line took {:.0} ns ({:.0}–{:.0}).", it.median, it.low, it.high)
+    });
+    let text =
+        format!("## {title}\n\n{}. Rounds: {rounds}.{line}\n{failures}", markdown(&head, rows));
     Some(format!("\n{}\n", text.trim_end()))
 }
 

@@ -4,8 +4,11 @@
 use std::collections::BTreeMap;
 
 use crate::{
+    Result,
     case::{Case, Medium, Party, Unit},
     contestant::Contestant,
+    cores,
+    limits::line_time,
     stage::{Stage, TOO_LONG},
 };
 
@@ -13,6 +16,8 @@ use crate::{
 const MAX_FAILURES: usize = 2;
 /// The hangs after which a peer leaves a medium, so that it cannot use up everybody's time.
 const MAX_HANGS: usize = 4;
+/// How often a round starts again because the cores have moved.
+const MAX_REPLAYS: usize = 3;
 
 pub type Hangs = BTreeMap<(Contestant, Medium), usize>;
 
@@ -99,13 +104,15 @@ fn filling(length: f64, case: &Case, time: f64) -> u64 {
 pub struct Contest {
     pub case: Case,
     pub rounds: usize,
+    /// The seconds that a cache line took between the cores, by round, if the case polls.
+    pub lines: Vec<f64>,
     parties: Vec<Party>,
     runners: Vec<Runner>,
 }
 
 impl Contest {
     pub fn new(case: Case) -> Self {
-        Self { case, rounds: 0, parties: Vec::new(), runners: Vec::new() }
+        Self { case, rounds: 0, lines: Vec::new(), parties: Vec::new(), runners: Vec::new() }
     }
 
     /// Lets `party` take part, if it can, with turns of `length` seconds.
@@ -120,14 +127,31 @@ impl Contest {
         }
     }
 
-    pub fn play_round(&mut self, stage: &Stage, hangs: &mut Hangs) {
-        for runner in &mut self.runners {
-            let hangs = hangs.entry((runner.who, self.case.medium)).or_default();
-            let figure = runner.take_turn(stage, &self.case, hangs);
-            runner.figures.push(figure);
+    pub fn play_round(&mut self, stage: &Stage, hangs: &mut Hangs) -> Result<()> {
+        for replays in (0..=MAX_REPLAYS).rev() {
+            let settled = self.case.polls().then(|| cores::settle(stage.cpus, &stage.line));
+            let (settled, mut figures) = (settled.transpose()?, Vec::new());
+            for runner in &mut self.runners {
+                let hangs = hangs.entry((runner.who, self.case.medium)).or_default();
+                figures.push(runner.take_turn(stage, &self.case, hangs));
+                if let Some((_, before)) = settled
+                    && replays > 0
+                    && figures.iter().all(Result::is_ok)
+                    && cores::have_moved(before, line_time(stage.cpus)?)
+                {
+                    figures.clear();
+                    break;
+                }
+            }
+            if !figures.is_empty() {
+                self.runners.iter_mut().zip(figures).for_each(|(it, new)| it.figures.push(new));
+                self.lines.extend(settled.map(|(_, line)| line));
+                break;
+            }
         }
         self.runners.reverse();
         self.rounds += 1;
+        Ok(())
     }
 
     pub fn parties(&self) -> &[Party] {

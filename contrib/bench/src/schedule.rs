@@ -4,9 +4,10 @@
 use std::time::Instant;
 
 use crate::{
+    Result,
     case::{Case, Medium, Party},
     cliffs::Sweep,
-    output,
+    cores, output,
     rounds::{Contest, Hangs},
     stage::Stage,
     tables::Table,
@@ -78,14 +79,14 @@ impl Schedule {
 
     /// Gives each case that has had fewer than `rounds` its share of a pass, until `deadline`.
     /// Returns whether there was anything to do.
-    pub fn play_pass(&mut self, stage: &Stage, rounds: usize, deadline: Instant) -> bool {
+    pub fn play_pass(&mut self, stage: &Stage, rounds: usize, deadline: Instant) -> Result<bool> {
         let (mut has_played, has_time) = (false, || Instant::now() < deadline);
         for turn in 0..2 {
             for (contest, per_pass) in &mut self.contests {
                 let most = rounds.min(contest.case.most_rounds());
                 if turn < *per_pass && contest.rounds < most && has_time() {
                     let start = Instant::now();
-                    contest.play_round(stage, &mut self.hangs);
+                    contest.play_round(stage, &mut self.hangs)?;
                     let (round, seconds) = (contest.rounds, start.elapsed().as_secs_f64());
                     eprintln!("round {round}, {seconds:4.1} s: {}", output::summary(contest));
                     has_played = true;
@@ -93,10 +94,11 @@ impl Schedule {
             }
         }
         for sweep in self.sweeps.iter_mut().filter(|it| it.rounds.len() < rounds && has_time()) {
+            let _vigil = cores::settle(stage.cpus, &stage.line)?;
             sweep.play_round(stage);
             has_played = true;
         }
-        has_played
+        Ok(has_played)
     }
 
     /// The cases in which rucx has failed.

@@ -6,6 +6,7 @@ use std::{
     ffi::OsStr,
     fs,
     net::{Ipv4Addr, TcpListener},
+    ops::RangeInclusive,
     path::PathBuf,
     process::{Child, Command, Stdio},
     thread,
@@ -33,6 +34,8 @@ pub struct Stage {
     pub settings: String,
     /// For a client and a server.
     pub cpus: [usize; 2],
+    /// The seconds that a cache line may take between them.
+    pub line: RangeInclusive<f64>,
     /// The seconds of one turn.
     pub length: f64,
     /// A child that takes this long has hung.

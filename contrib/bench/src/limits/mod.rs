@@ -11,6 +11,7 @@ use clap::ValueEnum;
 use crate::{
     Result,
     case::{Case, Medium},
+    rounds::Spread,
     stage::pin,
 };
 
@@ -84,6 +85,12 @@ impl Run {
             }
         }
     }
+}
+
+/// The seconds that a cache line takes from one core to the other: the median of a few tries.
+pub fn line_time(cpus: [usize; 2]) -> Result<f64> {
+    let times = [(); 3].map(|()| time(ring::pair(8, 8, true), cpus, 8, true, 1000));
+    Ok(Spread::of(times.into_iter().collect::<Result<Vec<_>>>()?).map_or(0.0, |it| it.median))
 }
 
 /// With `turns` a ping-pong, and otherwise a flood that ends with a short reply.
