@@ -19,7 +19,7 @@ pub use process::{Link, Process};
 pub use seccomp::forbid_cma;
 #[allow(unused_imports, reason = "the soak uses them")]
 pub use usage::{cap_memory, heap, needs_descriptors, peak_resident, resident, size_in};
-pub use wait::{Patience, cpu_time, descriptors, patience, readable};
+pub use wait::{Patience, cpu_time, descriptors, patience, readable, wakeups};
 
 /// The exit status of a case that did not run. Its reason is the last line of its output.
 const SKIPPED: u8 = 77;

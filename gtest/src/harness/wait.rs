@@ -7,6 +7,7 @@ use std::{
 
 use nix::{
     poll::{PollFd, PollFlags, ppoll},
+    sys::resource::{UsageWho, getrusage},
     time::ClockId,
 };
 
@@ -59,6 +60,11 @@ pub fn readable(fd: impl AsFd, limit: Duration) -> bool {
 /// The processor time that all threads of this process have used.
 pub fn cpu_time() -> Duration {
     ClockId::CLOCK_PROCESS_CPUTIME_ID.now().unwrap().into()
+}
+
+/// How often the threads of this process have gone to sleep.
+pub fn wakeups() -> u64 {
+    getrusage(UsageWho::RUSAGE_SELF).unwrap().voluntary_context_switches() as u64
 }
 
 /// This process's descriptors, each with what it refers to.

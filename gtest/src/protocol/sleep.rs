@@ -7,6 +7,7 @@ use ucp::{Endpoint, Request, Tag, Worker};
 use super::site::{LARGE, Site, needs_peers, pair, payload, send};
 use crate::harness::{
     Link, assert_same, config, cpu_time, full_scale, is_slow, patience, readable, scaled, skip,
+    wakeups,
 };
 
 cases![
@@ -136,24 +137,24 @@ fn an_idle_sleeper_uses_no_processor() {
     });
     site.ok(send(&endpoint, 8));
     let worker = site.worker(endpoint.handle());
-    let mut share = |time: Duration| {
-        let (start, used) = (Instant::now(), cpu_time());
+    // Gives the share of a core, and the wakeups of all threads.
+    let mut idle = |time: Duration| {
+        let (start, used, woken) = (Instant::now(), cpu_time(), wakeups());
         while let Some(left) = time.checked_sub(start.elapsed()) {
             if worker.progress() == 0 {
                 worker.sleep(Some(left)).unwrap();
             }
         }
-        (cpu_time() - used).div_duration_f64(start.elapsed())
+        ((cpu_time() - used).div_duration_f64(start.elapsed()), wakeups() - woken)
     };
-    // The async thread ticks for a while after the last call, and the end of a sleep is one.
-    let window = Duration::from_secs(if full_scale() { 30 } else { 2 });
-    share(Duration::from_millis(300));
-    // A device that raises no events is polled on a timer.
-    let most = if config().profile == Some("efa-gen1") { 0.02 } else { 0.001 };
-    // On a loaded machine those ticks cost more, which a longer window makes up for.
-    assert!([1, 4].into_iter().any(|times| {
-        let share = share(times * window);
-        println!("an idle worker used {:.3}% of a core", share * 100.0);
-        share < most
-    }));
+    idle(Duration::from_millis(300));
+    let seconds = if full_scale() { 30 } else { 2 };
+    let (share, woken) = idle(Duration::from_secs(seconds));
+    println!("an idle worker used {:.3}% of a core, and woke {woken} times", share * 100.0);
+    // The async thread ticks 250 times a second, for a moment after the last call. A device that
+    // raises no events keeps it ticking, and is polled on a timer.
+    let is_polled = config().profile == Some("efa-gen1");
+    assert!(woken < if is_polled { 600 * seconds } else { 100 });
+    // What a wakeup costs is up to the machine, so a short window can show only that nothing spins.
+    assert!(share < if full_scale() && !is_polled { 0.001 } else { 0.25 });
 }
