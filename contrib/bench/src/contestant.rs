@@ -165,7 +165,8 @@ impl Contestant {
             (Self::Before, Some(before)) => (before.clone(), Some(OsStr::new("perftest"))),
             _ => (stage.file("rucx/bin/rucx")?, Some(OsStr::new("perftest"))),
         };
-        let (port, test, size, warmup) = (free_port()?, case.name(), case.size, count / 4 + 1);
+        // In a process with threads, rucx takes a mutex for each call of its first 15 to 25 ms.
+        let (port, test, size, warmup) = (free_port()?, case.name(), case.size, 2 * count);
         let mut flags = format!("-p {port} -t {test} -s {size} -n {count} -w {warmup} -f -v");
         if case.is_uct() {
             // The first layout that UCX has for the operation.

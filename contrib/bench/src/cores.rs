@@ -30,10 +30,12 @@ impl Vigil {
         let is_over = Arc::new(AtomicBool::new(false));
         let watch = |cpu| {
             let is_over = Arc::clone(&is_over);
-            // No spin hint, at which a host may take the core away.
             thread::spawn(move || {
                 if pin(&[cpu]).is_ok() && take_idle_priority() {
-                    while !is_over.load(Relaxed) {}
+                    // Even this priority gets a turn now and then, which must not last.
+                    while !is_over.load(Relaxed) {
+                        thread::yield_now();
+                    }
                 }
             })
         };

@@ -58,7 +58,8 @@ struct Runner {
 impl Runner {
     fn new(who: Contestant, case: &Case, length: f64) -> Self {
         let guess = match case.medium {
-            Medium::Shm => 100e-9 + case.size as f64 / 10e9,
+            Medium::Shm if !case.is_ping_pong() => 20e-9 + case.size as f64 / 20e9,
+ Medium::Shm => 100e-9 + case.size as f64 / 10e9,
             _ => 5e-6 + case.size as f64 / 2e9,
         };
         Self { who, count: filling(length, case, guess), figures: Vec::new() }
@@ -87,7 +88,7 @@ impl Runner {
             })?;
             let ran = std::mem::replace(&mut self.count, filling(stage.length, case, figure));
             // A run that was far too short has served only to find the count.
-            if !self.who.needs_count(case) || ran >= self.count / 3 {
+            if !self.who.needs_count(case) || ran >= self.count / 2 {
                 return Ok(figure);
             }
         }
