@@ -35,11 +35,19 @@ pub struct Copier {
 
 impl Default for Copier {
     fn default() -> Self {
-        Self { way: Way::Vectors, until_contest: 0, trials: [Trial::Waiting; 3], blocks_seen: 0 }
+        Self { way: Way::String, until_contest: 0, trials: [Trial::Waiting; 3], blocks_seen: 0 }
     }
 }
 
 impl Copier {
+    /// It leaves copies below this length to plain stores.
+    pub const LONG: usize = LONG;
+
+    /// Whether its copies fetch each line before they write it.
+    pub fn fetches_lines(&self) -> bool {
+        self.way == Way::Vectors
+    }
+
     /// Notes that `block` is about to be filled afresh.
     #[inline]
     pub fn begin(&mut self, block: u32) {
@@ -137,7 +145,7 @@ mod tests {
         /// Goes round 100 blocks for four contests. `nanos` gets a copy's way and the one before.
         /// Returns the share of the last half that went the way `expected`.
         fn share(&mut self, expected: Way, nanos: impl Fn(Way, Way) -> u64) -> f64 {
-            self.1.resize(100, Way::Vectors);
+            self.1.resize(100, Way::String);
             let (copies, mut count) = (4 * CONTEST_EVERY / BLOCK, 0);
             for copy in 0..copies {
                 let block = copy % self.1.len();
@@ -156,7 +164,7 @@ mod tests {
     #[test]
     fn the_fastest_way_takes_over_even_if_its_first_copy_is_slow() {
         let mut pool = Pool::default();
-        for fast in [Way::String, Way::Streaming, Way::Vectors, Way::Streaming, Way::String] {
+        for fast in [Way::Vectors, Way::Streaming, Way::String, Way::Streaming, Way::Vectors] {
             let nanos = |way, before| match (way == fast, way == before) {
                 (true, true) => 100,
                 (true, false) => 900,
@@ -169,17 +177,17 @@ mod tests {
     #[test]
     fn a_slight_gain_changes_nothing() {
         let nanos = |way, _| match way {
-            Way::Vectors => 100,
-            Way::String => 90,
+            Way::String => 100,
+            Way::Vectors => 90,
             Way::Streaming => 60,
         };
-        assert!(Pool::default().share(Way::Vectors, nanos) > 0.99);
+        assert!(Pool::default().share(Way::String, nanos) > 0.99);
     }
 
     #[test]
     fn a_block_that_never_returns_does_not_end_all_contests() {
         let mut pool = Pool::default();
         pool.0.begin(1000);
-        assert!(pool.share(Way::String, |way, _| if way == Way::String { 1 } else { 9 }) > 0.99);
+        assert!(pool.share(Way::Vectors, |way, _| if way == Way::Vectors { 1 } else { 9 }) > 0.99);
     }
 }

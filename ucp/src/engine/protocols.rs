@@ -84,6 +84,8 @@ impl Protocols {
             _ if offers(&rails[..1], Scheme::Get) => Scheme::Get,
             _ => Scheme::Copy,
         };
+        // One that copies too saves nothing on an expected message, and two frames overlap.
+        let by_cost = if scheme == Scheme::Copy { by_cost.max(2 * frame_below) } else { by_cost };
         let forced = matches!(settings.rndv_scheme, RndvScheme::Get | RndvScheme::Put);
         let eager_zcopy =
             !md.pins && main.caps.contains(Caps::AM_ZCOPY) && main.limits.am_zcopy > zcopy;

@@ -285,6 +285,9 @@ impl State {
         let keys = Span::from(&exposure[..envelope.exposure_len.into()]);
         let zcopy = whole.is_some() && len >= protocols.eager_zcopy;
         let most = if zcopy { send.header.len() } else { envelope.body_len() };
+        // A body is cut after whole cache lines, between which copies run fastest.
+        let fits = self.ports.attr(conn.main.iface).limits.am_bcopy - size_of::<Envelope>() - keys.len();
+        let most = if most > fits { fits & !63 } else { most };
         let room = keys.len() + most.min(64)..=keys.len() + most;
         let sent = self
             .ports

@@ -16,9 +16,10 @@ const CHUNKS: usize = 256;
 pub(super) const POOL: usize = CHUNKS * CHUNK;
 /// Far enough from the bell that a fault there maps none of the pool with it.
 const POOL_AT: usize = 128 << 10;
-/// A chunk rests until so many others have been returned. Writing to lines that are still in the
-/// reader's own cache, of 1 or 2 MiB, costs up to two thirds of the bandwidth. But each reader
-/// must map every chunk in use, so only a long run of loans to one of them earns the longest rest.
+/// A chunk rests until so many others have been returned. Fetching lines that are still in the
+/// reader's own cache, of 1 or 2 MiB, costs up to two thirds of the bandwidth. But every chunk in
+/// use takes cache, and each reader must map it. So only a long run of loans to one of them earns
+/// the longest rest, and not if its copies replace whole lines.
 const REST: RangeInclusive<usize> = 32..=96;
 
 /// The mapped segment, our own or a peer's. Only pages that were used take memory.
@@ -55,9 +56,9 @@ impl Chunks {
         if self.returned.len() + (CHUNKS - self.touched) > CHUNKS / 2 { 16 } else { 2 }
     }
 
-    /// Notes who is about to get one.
-    pub fn ask(&mut self, ep: EpId) {
-        let before = self.run.filter(|(last, _)| *last == ep).map_or(0, |(_, count)| count);
+    /// Notes who is about to get one, and whether filling it `fetches` many of its lines first.
+    pub fn ask(&mut self, ep: EpId, fetches: bool) {
+        let before = self.run.filter(|(last, _)| *last == ep && fetches).map_or(0, |(_, count)| count);
         self.run = Some((ep, (before + 1).min(*REST.end())));
     }
 
@@ -94,15 +95,15 @@ mod tests {
     #[test]
     fn only_a_run_of_loans_to_one_peer_goes_round_many_chunks() {
         let (home, _file) = Home::create().unwrap();
-        let touched = [1, 15].map(|peers| {
+        let touched = [(1, true), (15, true), (1, false)].map(|(peers, fetches)| {
             let mut chunks = Chunks::default();
             for loan in 0..1000 {
-                chunks.ask(EpId(loan % peers));
+                chunks.ask(EpId(loan % peers), fetches);
                 let chunk = chunks.take(&home).unwrap();
                 chunks.give_back(chunk);
             }
             chunks.touched
         });
-        assert_eq!(touched, [97, 33]);
+        assert_eq!(touched, [97, 33, 33]);
     }
 }

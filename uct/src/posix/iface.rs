@@ -150,12 +150,12 @@ impl PosixIface {
     }
 
     /// Lends the link a new chunk. False if it holds none, and none is to be had.
-    fn lend(&mut self, ep: EpId) -> Result<bool, Refused> {
+    fn lend(&mut self, ep: EpId, len: usize) -> Result<bool, Refused> {
         let held = self.links.get(ep).map_or(0, |link| link.reclaim(&mut self.chunks));
         if held >= self.chunks.share() {
             return Err(self.full(ep));
         }
-        self.chunks.ask(ep);
+        self.chunks.ask(ep, len <= CHUNK / 2 || self.copier.fetches_lines());
         let chunk = self.chunks.reuse().or_else(|| {
             self.links.all().for_each(|link| _ = link.reclaim(&mut self.chunks));
             self.chunks.take(&self.home.as_ref()?.0)
@@ -242,7 +242,7 @@ impl Iface for PosixIface {
     ) -> Result<usize, Refused> {
         let (least, mut len) = (*len.start(), Limits::longest(len, CHUNK)?);
         if !self.link(ep)?.prefers_ring(len) {
-            if (self.with_room(ep, 0)?.chunk_has_room(len) || self.lend(ep)?)
+            if (self.with_room(ep, 0)?.chunk_has_room(len) || self.lend(ep, len)?)
                 && let (Some(link), Some((home, _))) = (self.links.get(ep), &self.home)
             {
                 link.send_pooled(home, &mut self.copier, id, len, pack);

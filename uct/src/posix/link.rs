@@ -139,6 +139,11 @@ impl Link {
         copier.run(loan.chunk, len, || pack(home.pool.write(at, len)));
         loan.until = self.rings.push_pooled(id, at, len);
         self.tell(RECORD);
+        // The next is probably alike. Of a long one, only the header's line would be fetched.
+        if self.chunk_has_room(len) {
+            let fetched = if len < Copier::LONG { len } else { 1 };
+            (0..fetched).step_by(LINE).for_each(|line| home.pool.claim(at + len + line));
+        }
     }
 
     /// Takes back the chunks that the peer has read, and returns how many it still holds.
@@ -190,14 +195,16 @@ impl Link {
     ) -> Result<usize, Scribbled> {
         let mut count = 0;
         while let Some(record) = self.rings.peek() {
+            match count {
+                0 => self.rings.hear(record),
+                1 | 2 => {}
+                _ => self.rings.look_ahead(record),
+            }
             let data = match self.rings.payload(record) {
                 Payload::Inline(data) => data,
                 Payload::Pooled { at, len } if at <= POOL - len => self.peer.pool.read(at, len),
                 _ => return Err(Scribbled),
             };
-            if count > 2 {
-                self.rings.look_ahead(record);
-            }
             let flow = sink.am(ep, record.id(), data);
             count += 1;
             if self.rings.pop(record) {
@@ -207,6 +214,7 @@ impl Link {
                 return Ok(count);
             }
         }
+        self.rings.listen();
         if self.rings.has_borrowed() {
             self.report();
         }

@@ -40,11 +40,14 @@ pub(super) const START: u32 = LAP + FIRST as u32;
 const POOLED: u64 = 1 << 24;
 
 /// The reader reports its tail after this many bytes of records, since each report takes a line
-/// from a writer that waits. A pooled payload counts for an eighth of its length.
+/// from a writer that waits. A pooled payload counts for a 32nd of its length.
 const REPORT_AFTER: u32 = 2048;
 
 /// Fetching this many bytes ahead raises the rate of short messages by more than half.
 const LOOK_AHEAD: usize = 512;
+/// A store waits for its line, and few can wait at once. Asking this many bytes ahead raises the
+/// rate of short messages between far cores by half.
+const CLAIM_AHEAD: u32 = 6 * LINE as u32;
 
 /// A notice: ring my bell after the next record.
 pub(super) const RECORD: u64 = 1;
@@ -90,6 +93,9 @@ pub(super) struct Rings<S> {
     /// Where the next record comes.
     tail: u32,
     unreported: u32,
+    /// The head when records last began to arrive, and the size of the first.
+    head_when_heard: u32,
+    size_heard: u32,
     /// The peer cannot reuse a chunk until the tail is reported.
     borrowed: bool,
 }
@@ -111,6 +117,12 @@ fn after(position: u32, size: u32) -> u32 {
     if offset(next) < END { next } else { (next & !(LAP - 1)).wrapping_add(LAP + FIRST as u32) }
 }
 
+/// Where the lines after the first lie in `size` bytes, as far as they are worth a hint.
+#[inline(always)]
+fn further_lines(size: u32) -> impl Iterator<Item = usize> {
+    (1..size.min(CLAIM_AHEAD).div_ceil(LINE as u32) as usize).map(|line| line * LINE)
+}
+
 /// Makes a zeroed half ready for a reader and a writer at `start`.
 pub(super) fn prepare(half: &impl Shared, start: u32) {
     half.store(TAIL, start.into(), Relaxed);
@@ -119,8 +131,7 @@ pub(super) fn prepare(half: &impl Shared, start: u32) {
 
 impl<S: Shared> Rings<S> {
     pub fn new(outgoing: S, incoming: S, start: u32) -> Self {
-        let limit = start.wrapping_add(LAP);
-        Self { outgoing, incoming, head: start, limit, tail: start, unreported: 0, borrowed: false }
+        Self { outgoing, incoming, head: start, limit: start.wrapping_add(LAP), tail: start, unreported: 0, head_when_heard: start, size_heard: 0, borrowed: false }
     }
 
     /// Whether a record of `len` bytes is known to fit.
@@ -179,6 +190,18 @@ impl<S: Shared> Rings<S> {
         // Release: pairs with `peek`.
         self.outgoing.store(offset(head), word | u64::from(head) << 32, Release);
         self.head = after(head, size);
+        // Only in a flood, and only free lines: others would be taken from the reader too early.
+        if head.wrapping_sub(self.head_when_heard) >= CLAIM_AHEAD
+            && self.limit.wrapping_sub(head) > 2 * CLAIM_AHEAD
+        {
+            self.claim(offset(head) + CLAIM_AHEAD as usize, size);
+        }
+    }
+
+    #[inline(always)]
+    fn claim(&self, at: usize, size: u32) {
+        self.outgoing.claim(at);
+        further_lines(size).for_each(|line| self.outgoing.claim(at + line));
     }
 
     #[inline(always)]
@@ -205,7 +228,7 @@ impl<S: Shared> Rings<S> {
     pub fn pop(&mut self, record: Record) -> bool {
         let mut size = SLOT as u32;
         if record.0 & POOLED != 0 {
-            self.unreported += record.len() as u32 / 8;
+            self.unreported += record.len() as u32 / 32;
             self.borrowed = true;
         } else if record.len() > SLOT - HEADER {
             size = record_size(self.tail, record.len());
@@ -236,6 +259,29 @@ impl<S: Shared> Rings<S> {
         self.incoming.prefetch(at);
         if record.len() > LINE - HEADER {
             self.incoming.prefetch(at + LINE);
+        }
+    }
+
+    /// Notes the first of some records. If we spoke since the last ones we will probably answer at
+    /// the same length, so the lines for that can travel while the record is dealt with.
+    #[inline(always)]
+    pub fn hear(&mut self, record: Record) {
+        let said = self.head.wrapping_sub(self.head_when_heard);
+        if said > 0 {
+            self.claim(offset(self.head), said);
+            self.head_when_heard = self.head;
+            let len = if record.0 & POOLED == 0 { record.len() } else { 0 };
+            self.size_heard = (HEADER + len) as u32;
+        }
+    }
+
+    /// While an answer is due, polls every line that it will probably take. They then come at
+    /// once, instead of after the first.
+    #[inline(always)]
+    pub fn listen(&self) {
+        if self.size_heard as usize > LINE && self.head != self.head_when_heard {
+            let at = offset(self.tail);
+            further_lines(self.size_heard).for_each(|line| self.incoming.prefetch(at + line));
         }
     }
 

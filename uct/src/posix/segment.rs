@@ -98,6 +98,8 @@ pub(super) trait Shared {
     fn fence(&self);
     /// A hint, which may point anywhere.
     fn prefetch(&self, _at: usize) {}
+    /// The same for a line that will be written.
+    fn claim(&self, _at: usize) {}
     fn read(&self, at: usize, len: usize) -> Span<'_>;
     fn write(&self, at: usize, len: usize) -> SpanMut<'_>;
 }
@@ -164,6 +166,19 @@ impl<const SIZE: usize> Shared for Region<SIZE> {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         // SAFETY: a prefetch cannot fault.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(self.start + at)) }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn claim(&self, at: usize) {
+        // SAFETY: as above. The intrinsic would fetch the line only for reading.
+        unsafe {
+            std::arch::asm!(
+                "prefetchw [{}]",
+                in(reg) self.start + at,
+                options(nostack, readonly, preserves_flags),
+            );
+        }
     }
 
     #[inline(always)]
