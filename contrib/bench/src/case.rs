@@ -98,10 +98,10 @@ impl Case {
         }
     }
 
-    /// Whether its time depends on where the cores are, and its ends never leave them idle.
+    /// Whether its time depends on where the cores are, and its ends neither sleep nor yield.
     pub fn polls(&self) -> bool {
         self.most_rounds() > 1
-            && self.variant() != "sleep"
+            && !["sleep", "mpich"].contains(&self.variant())
             && !["startup", "alltoall16", "overlap"].contains(&self.name())
     }
 

@@ -59,7 +59,7 @@ impl Runner {
     fn new(who: Contestant, case: &Case, length: f64) -> Self {
         let guess = match case.medium {
             Medium::Shm if !case.is_ping_pong() => 20e-9 + case.size as f64 / 20e9,
- Medium::Shm => 100e-9 + case.size as f64 / 10e9,
+            Medium::Shm => 100e-9 + case.size as f64 / 10e9,
             _ => 5e-6 + case.size as f64 / 2e9,
         };
         Self { who, count: filling(length, case, guess), figures: Vec::new() }
