@@ -40,6 +40,8 @@ pub(super) struct Conn {
     pub outbox: Outbox,
     /// The socket did not take everything, and is watched for room.
     pub clogged: bool,
+    /// Unless it is clogged, it is read without asking epoll, and not watched.
+    pub muted: bool,
     /// Why writing failed. What has arrived is delivered before the endpoint fails.
     pub broken: Option<Error>,
     pub awaited: VecDeque<Awaited>,
@@ -67,6 +69,7 @@ impl Conn {
             name,
             outbox: Outbox::default(),
             clogged: false,
+            muted: false,
             broken: None,
             awaited: VecDeque::new(),
             lazy_gets: 0,
@@ -100,11 +103,18 @@ impl Conn {
         let written = self.outbox.write(&self.wire.socket, common);
         if self.clogged == self.outbox.is_empty() {
             self.clogged = !self.clogged;
-            let room = if self.clogged { Interest::EPOLLOUT } else { Interest::empty() };
-            self.wire.rewatch(Interest::EPOLLIN | room);
+            self.rewatch();
         }
         let failed = |error| Error::os(format_args!("send to {}", self.name), error);
         written.map_err(|error| self.broken = Some(failed(error))) != Ok(0)
+    }
+
+    pub fn rewatch(&self) {
+        self.wire.rewatch(match (self.clogged, self.muted) {
+            (true, _) => Interest::EPOLLIN | Interest::EPOLLOUT,
+            (false, true) => Interest::empty(),
+            (false, false) => Interest::EPOLLIN,
+        });
     }
 
     /// Admits an operation that changes the target's memory. It must not overtake a get whose

@@ -34,6 +34,7 @@ pub(super) struct TcpIface {
     /// Endpoints that every progress call serves.
     restless: Vec<EpId>,
     pace: Pace,
+    muted: Option<EpId>,
     corked: bool,
     /// After a refusal: whether progress has done anything since.
     relieved: Option<bool>,
@@ -51,6 +52,7 @@ impl TcpIface {
             common,
             restless,
             pace,
+            muted: None,
             corked: false,
             relieved: None,
             board,
@@ -207,6 +209,20 @@ impl TcpIface {
         }
     }
 
+    /// Has epoll watch every socket but the one that the pace has muted.
+    #[inline]
+    fn follow_pace(&mut self) {
+        let muted = self.pace.muted();
+        if muted != self.muted {
+            for ep in std::mem::replace(&mut self.muted, muted).into_iter().chain(muted) {
+                if let Some(Some(conn)) = self.conns.get_mut(ep.0 as usize) {
+                    conn.muted = muted == Some(ep);
+                    conn.rewatch();
+                }
+            }
+        }
+    }
+
     #[inline(never)]
     fn poll(&mut self, sink: &mut dyn Sink) -> usize {
         let mut count = 0;
@@ -214,6 +230,7 @@ impl TcpIface {
         for index in 0..self.restless.len() {
             count += self.serve(self.restless[index], false, sink);
         }
+        self.follow_pace();
         let conn = |ep: EpId| self.conns.get(ep.0 as usize)?.as_deref();
         self.restless.retain(|&ep| conn(ep).is_some_and(Conn::is_restless));
         // Epoll reports room only when there is enough of it to be worth a write.
@@ -221,6 +238,9 @@ impl TcpIface {
         if let Some(ep) = hot {
             if count == 0 {
                 count = self.serve(ep, true, sink);
+                if count > 0 {
+                    self.pace.reported(ep);
+                }
             }
         } else if self.open > 0 {
             let had_backlog = count > 0;
@@ -436,11 +456,8 @@ impl Iface for TcpIface {
     }
 
     fn arm(&mut self, _: bool) -> Armed {
-        if self.open == 1 {
-            self.pace.wake()
-        } else {
-            self.pace.reset()
-        }
+        self.pace.arm(self.open);
+        self.follow_pace();
         let conn = |ep: &EpId| self.conns[ep.0 as usize].as_deref();
         if self.relieved.take_if(|relieved| *relieved).is_some()
             || !self.common.events.is_empty()

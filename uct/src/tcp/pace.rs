@@ -10,6 +10,9 @@ use crate::EpId;
 const HOT_AFTER: u8 = 4;
 /// The other sockets are then looked at once in this many calls.
 const OTHERS_EVERY: u32 = 16;
+/// After this many more with no sleep among them, epoll stops watching it, which spares each
+/// packet a twentieth of its time.
+const MUTE_AFTER: u8 = 64;
 /// After this many polls in vain, a caller that spins is spared most of them: it is probably busy
 /// with another transport, where one system call takes longer than a message.
 const DOZE_AFTER: u32 = 2048;
@@ -42,14 +45,22 @@ impl Pace {
     pub fn hot(&mut self, sockets: usize) -> Option<EpId> {
         self.polls = self.polls.wrapping_add(1);
         let (ep, streak) = self.last?;
-        let is_hot = streak == HOT_AFTER && self.in_vain < DOZE_AFTER;
+        let is_hot = streak >= HOT_AFTER && self.in_vain < DOZE_AFTER;
         (is_hot && (sockets == 1 || !self.polls.is_multiple_of(OTHERS_EVERY))).then_some(ep)
     }
 
-    /// Notes that epoll reported a socket.
+    /// The socket that epoll need not watch, since it is read anyway.
+    #[inline]
+    pub fn muted(&self) -> Option<EpId> {
+        let (ep, streak) = self.last?;
+        (streak == HOT_AFTER + MUTE_AFTER && self.in_vain < DOZE_AFTER).then_some(ep)
+    }
+
+    /// Notes that a socket had something.
+    #[inline]
     pub fn reported(&mut self, ep: EpId) {
         let streak = self.last.filter(|&(last, _)| last == ep).map_or(0, |(_, streak)| streak);
-        self.last = Some((ep, HOT_AFTER.min(streak + 1)));
+        self.last = Some((ep, (HOT_AFTER + MUTE_AFTER).min(streak + 1)));
     }
 
     /// Ends a poll that did `count` things.
@@ -68,6 +79,13 @@ impl Pace {
     #[inline(always)]
     pub fn wake(&mut self) {
         (self.in_vain, self.skip) = (0, 0);
+    }
+
+    /// Every socket must be watched. A lone one may stay hot.
+    pub fn arm(&mut self, sockets: usize) {
+        self.wake();
+        let last = self.last.filter(|_| sockets == 1);
+        self.last = last.map(|(ep, streak)| (ep, streak.min(HOT_AFTER)));
     }
 
     /// The next call must ask epoll.
