@@ -1,7 +1,8 @@
 #!/bin/bash
-# Counts with callgrind what an 8-byte message costs outside the verbs library, on the mock fabric:
+# Counts with callgrind what an 8-byte message costs outside the kernel and the verbs library, which is the mock:
 #   - a direct send with its completion, against a bare verbs loop (at most 40 instructions more);
-#   - a tagged send and receive through the C API, beside UCX running the same program (each within a ceiling).
+#   - a tagged send and receive through the C API on each transport, alone and in bursts, beside UCX running the same
+#     program (each within a ceiling).
 # Only the calling thread is counted. docs/instructions.md has the figures.
 set -u
 cd "$(dirname "$0")/../.." || exit 1
@@ -22,15 +23,17 @@ must() {
     stop
 }
 
-# count PROGRAM VARIABLE=VALUE...: sets `instructions` and `calls`, for each message.
+# count 'PROGRAM [ARGUMENT]' VARIABLE=VALUE...: sets `instructions` and `calls`, for each message.
 count() {
+    local command messages
+    read -ra command <<<"$1"
     must env "${@:2}" timeout 120 valgrind -q --tool=callgrind --fair-sched=yes --toggle-collect='*measured*' \
-        --compress-strings=no --compress-pos=no --callgrind-out-file="$scratch/counts" "$1"
-    local messages
+        --compress-strings=no --compress-pos=no --callgrind-out-file="$scratch/counts" "${command[@]}"
     messages=$(sed -n 's/^\([0-9]*\) messages.*/\1/p' "$scratch/log")
     read -r instructions calls < <(awk -v messages="$messages" -f $here/count.awk "$scratch/counts")
-    # A message takes a post and a poll at least. With less, the wrong thing was counted.
-    must test "${calls%.*}" -ge 2
+    # With less, the wrong thing was counted.
+    must test "$instructions" -ge 10
+    [[ $* == *UCX_NET_DEVICES=lo* ]] || must test "$calls" != 0.00
 }
 
 # judge TITLE OTHER CEILING: checks the last count, and prints it beside the one in `theirs`.
@@ -61,16 +64,22 @@ must cc -O2 -Wall -Werror -I"$prefix/include" -o "$scratch/tagged" $here/tagged.
     -Wl,-rpath-link,"$prefix/lib"
 must cargo build --release -p rucx-capi
 must install -D "$target/release/libcapi.so" "$scratch/rucx/lib/libucp.so.0"
-while read -r transport tls profile device ceiling; do
-    fabric=(UCX_TLS="$tls" IBMOCK_PROFILE="$profile" UCX_NET_DEVICES="$device")
+while read -r transport tls device ceiling bursts; do
+    fabric=(UCX_TLS="$tls" IBMOCK_PROFILE=ib UCX_NET_DEVICES="$device")
     # UCX's RPATH outranks LD_LIBRARY_PATH, and leads to the real libibverbs.
-    count "$scratch/tagged" "${fabric[@]}" LD_LIBRARY_PATH="$prefix/lib" \
+    count "$scratch/tagged $bursts" "${fabric[@]}" LD_LIBRARY_PATH="$prefix/lib" \
         LD_PRELOAD="$scratch/conda/libibverbs.so.1 $scratch/nodes.so"
     theirs=("$instructions" "$calls")
-    count "$scratch/tagged" "${fabric[@]}" LD_LIBRARY_PATH="$scratch/rucx/lib:$scratch/mock"
-    judge "tagged send and receive on $transport" "UCX 1.22" "$ceiling"
+    count "$scratch/tagged $bursts" "${fabric[@]}" LD_LIBRARY_PATH="$scratch/rucx/lib:$scratch/mock"
+    judge "tagged send and receive on $transport${bursts:+, in bursts}" "UCX 1.22" "$ceiling"
 done <<'END'
-rc_verbs rc ib mock0:1 645
-ud_verbs ud ib mock0:1 800
+posix posix lo 999
+posix posix lo 999 bursts
+tcp tcp lo 999
+tcp tcp lo 999 bursts
+rc_verbs rc mock0:1 645
+rc_verbs rc mock0:1 999 bursts
+ud_verbs ud mock0:1 800
+ud_verbs ud mock0:1 999 bursts
 END
 finish

@@ -1,11 +1,12 @@
-/* Two workers of one process pass a tagged 8-byte message back and forth. It runs on any libucp. */
+/* Two workers of one process pass tagged 8-byte messages back and forth: one at a time, or with any argument in bursts.
+ * It runs on any libucp. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <ucp/api/ucp.h>
 
 #define MUST(condition) ((condition) ? (void)0 : (fprintf(stderr, "failed: %s\n", #condition), exit(1)))
 
-enum { WARM_UP = 1000, MESSAGES = 4000, TAG = 5 };
+enum { WARM_UP = 1000, MESSAGES = 4000, BURST = 40, TAG = 5 };
 
 static ucp_worker_h workers[2];
 static ucp_ep_h endpoints[2];
@@ -29,6 +30,15 @@ static inline void finish(void *request, int side)
     ucp_request_free(request);
 }
 
+/* The same with no progress if it has ended already. */
+static inline void settle(void *request, int side)
+{
+    if (UCS_PTR_IS_PTR(request) && ucp_request_check_status(request) == UCS_OK)
+        ucp_request_free(request);
+    else
+        finish(request, side);
+}
+
 static inline __attribute__((always_inline)) void exchange(uint64_t count)
 {
     const ucp_request_param_t plain = {.op_attr_mask = 0};
@@ -42,13 +52,35 @@ static inline __attribute__((always_inline)) void exchange(uint64_t count)
     }
 }
 
-__attribute__((noinline, noclone)) void measured(void)
+static inline __attribute__((always_inline)) void exchange_bursts(uint64_t count)
 {
-    exchange(MESSAGES);
+    const ucp_request_param_t plain = {.op_attr_mask = 0};
+    for (uint64_t first = 0; first < count; first += BURST) {
+        int from = first / BURST % 2;
+        uint64_t sent[BURST], got[BURST];
+        void *sends[BURST], *receives[BURST];
+        for (int i = 0; i < BURST; i++) {
+            sent[i] = first + i, got[i] = ~sent[i];
+            receives[i] = ucp_tag_recv_nbx(workers[!from], &got[i], sizeof *got, TAG, UINT64_MAX, &plain);
+            sends[i] = ucp_tag_send_nbx(endpoints[from], &sent[i], sizeof *sent, TAG, &plain);
+        }
+        for (int i = 0; i < BURST; i++)
+            settle(sends[i], from);
+        for (int i = 0; i < BURST; i++) {
+            settle(receives[i], !from);
+            MUST(got[i] == sent[i]);
+        }
+    }
 }
 
-int main(void)
+__attribute__((noinline, noclone)) void measured(int in_bursts)
 {
+    in_bursts ? exchange_bursts(MESSAGES) : exchange(MESSAGES);
+}
+
+int main(int argc, char **argv)
+{
+    (void)argv;
     ucp_context_h context;
     ucp_params_t features = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG};
     MUST(ucp_init(&features, NULL, &context) == UCS_OK);
@@ -64,8 +96,10 @@ int main(void)
         ucp_worker_release_address(workers[!side], address);
     }
     exchange(WARM_UP);
+    if (argc > 1)
+        exchange_bursts(WARM_UP);
     turns = 0;
-    measured();
+    measured(argc > 1);
     printf("%d messages in %ld turns of progress\n", MESSAGES, turns);
     fflush(stdout);
     _Exit(0);
