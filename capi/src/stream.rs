@@ -18,7 +18,12 @@ pub unsafe extern "C" fn ucp_stream_send_nbx(
     let _lock = ep.worker.lock();
     // SAFETY: by the contract.
     unsafe {
-        Options::new(param).send(ep.worker, buffer, count, |source, ticket| {
+        let options = Options::new(param);
+        if options.quick(buffer, count).is_some_and(|it| ep.worker.raw.stream_send_quick(ep.id, it))
+        {
+            return std::ptr::null_mut();
+        }
+        options.send(ep.worker, buffer, count, |source, ticket| {
             ep.worker.raw.stream_send(ep.id, source, ticket)
         })
     }

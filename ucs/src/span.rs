@@ -91,9 +91,12 @@ impl<'a> Span<'a> {
     #[inline(always)]
     pub fn append_to(self, out: &mut Vec<u8>) {
         out.reserve(self.len);
-        SpanMut::from(out.spare_capacity_mut()).copy_from(self);
-        // SAFETY: the copy has just initialised that many reserved bytes.
-        unsafe { out.set_len(out.len() + self.len) }
+        let len = out.len();
+        // SAFETY: that many bytes are reserved, and the copy initialises them.
+        unsafe {
+            copy(self.ptr, out.as_mut_ptr().add(len), self.len);
+            out.set_len(len + self.len);
+        }
     }
 
     /// A copy of the bytes.

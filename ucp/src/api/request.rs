@@ -307,22 +307,29 @@ impl<M: Mode> Handle<M> {
         let (place, buf) = if sent {
             (Place::Here(0, 0), MaybeUninit::new(buf))
         } else {
-            self.post_send(kind, buf, post)
+            let (loan, mut buf) = (buf.loan().cloned(), MaybeUninit::new(buf));
+            // SAFETY: the request leaves the buffer alone until the end, and `Held` covers a leak.
+            let source = unsafe { buf.assume_init_mut().data().source() };
+            match self.post_send(kind, loan, |raw, ticket| post(raw, source, ticket)) {
+                Ticket::NONE => (Place::Here(0, 0), buf),
+                ticket => (Place::Slot(self.clone(), ticket), buf),
+            }
         };
         Request { place: ManuallyDrop::new(place), convert: |_, _| (), unstage: |_, _| Ok(()), buf }
     }
 
+    /// Gives the slot, if the send needs one. More than a word would come back through the stack.
     #[inline(never)]
-    fn post_send<B: SendBuf>(
+    fn post_send(
         &self,
         kind: Kind,
-        buf: B,
-        post: impl FnOnce(&raw::Worker, Source, Ticket) -> Posted,
-    ) -> (Place<M>, MaybeUninit<B>) {
-        let (loan, mut buf) = (buf.loan().cloned(), MaybeUninit::new(buf));
-        // SAFETY: the request leaves the buffer alone until the end, and `Held` covers a leak.
-        let source = unsafe { buf.assume_init_mut().data().source() };
-        (self.post(kind, loan, |raw, ticket| post(raw, source, ticket)), buf)
+        loan: Option<Arc<Loan>>,
+        post: impl FnOnce(&raw::Worker, Ticket) -> Posted,
+    ) -> Ticket {
+        match self.post(kind, loan, post) {
+            Place::Slot(_, ticket) => ticket,
+            _ => Ticket::NONE,
+        }
     }
 
     /// Posts an operation that fills `buf`.
@@ -335,7 +342,7 @@ impl<M: Mode> Handle<M> {
         post: impl FnOnce(&raw::Worker, Target, Ticket) -> Posted,
     ) -> Request<T, B, M> {
         let (loan, mut buf) = (buf.loan().cloned(), MaybeUninit::new(buf));
-        // SAFETY: as in `post_send`.
+        // SAFETY: as in `send`.
         let target = unsafe { buf.assume_init_mut().data().target() };
         let place = self.post(kind, loan, |raw, ticket| post(raw, target, ticket));
         Request { place: ManuallyDrop::new(place), convert, unstage: unstage::<B>, buf }
@@ -350,7 +357,7 @@ impl<M: Mode> Handle<M> {
         convert: fn(u64, usize) -> T,
     ) -> Request<T, B, M> {
         let (is_lent, mut buf) = (buf.loan().is_some(), MaybeUninit::new(buf));
-        // SAFETY: as in `post_send`.
+        // SAFETY: as in `send`.
         let room = unsafe { buf.assume_init_mut().data().room() }.filter(|_| !is_lent);
         let mut state = self.state();
         let ticket = state.slots.next();
@@ -374,7 +381,7 @@ impl<M: Mode> Handle<M> {
         want: Want,
         mut buf: MaybeUninit<B>,
     ) -> (Place<M>, MaybeUninit<B>) {
-        // SAFETY: it is initialised, and otherwise as in `post_send`.
+        // SAFETY: it is initialised, and otherwise as in `send`.
         let (loan, target) = unsafe {
             (buf.assume_init_ref().loan().cloned(), buf.assume_init_mut().data().target())
         };

@@ -186,7 +186,7 @@ impl<M: Mode> Dispatcher<M> {
     fn run(&mut self, handle: &Handle<M>) {
         loop {
             while let Some(message) = self.events.pop_am() {
-                self.handlers.am(handle, AmMessage::new(handle, message));
+                self.handlers.am(handle, message);
             }
             let Some(event) = self.events.pop() else { return };
             match event {
@@ -194,7 +194,7 @@ impl<M: Mode> Dispatcher<M> {
                     let watchers = handle.state().slots.end(done);
                     watchers.notify();
                 }
-                Event::Am(message) => self.handlers.am(handle, AmMessage::new(handle, message)),
+                Event::Am(message) => self.handlers.am(handle, message),
                 Event::Failed(endpoint, error) => {
                     let endpoint = handle.failed_endpoint(endpoint);
                     if let Some(handler) = &mut self.handlers.error {
@@ -209,11 +209,14 @@ impl<M: Mode> Dispatcher<M> {
 
 impl<M: Mode> Handlers<M> {
     #[inline(always)]
-    fn am(&mut self, handle: &Handle<M>, message: AmMessage<'_, M>) {
-        let AmId(id) = message.id();
+    fn am(&mut self, handle: &Handle<M>, message: raw::AmMessage<'_>) {
+        let id = message.id;
+        // Made in each branch, so that it is made in place.
         if let Some(Some(handler)) = self.am.get_mut(usize::from(id)) {
-            handler(handle, message);
-        } else if !mem::replace(&mut self.warned, true) {
+            return handler(handle, AmMessage::new(handle, message));
+        }
+        drop(AmMessage::new(handle, message));
+        if !mem::replace(&mut self.warned, true) {
             ucs::log!(
                 Warn,
                 "an active message with id {id} was dropped: set a handler with `on_am`"

@@ -35,26 +35,27 @@ fn append_body(am: &QueuedAm, bytes: &mut Vec<u8>, mut piece: Span<'_>) {
 }
 
 impl State {
+    /// Returns the length of the payload.
     #[inline(always)]
-    pub(super) fn on_am(&mut self, conn: Key, frame: Span<'_>) -> Result<(), Breach> {
+    pub(super) fn on_am(&mut self, conn: Key, frame: Span<'_>) -> Result<usize, Breach> {
         let ([id, header_len, ..], body) = read::<[u16; 4]>(frame)?;
         let len = body
             .len()
             .checked_sub(header_len.into())
             .ok_or("an active message without its header")?;
-        self.conns[conn].count_received(len);
         self.queue_am(
             conn,
             QueuedAm { id, header_len, start: 0, len, rendezvous: None, reply: None },
             body,
-        )
+        )?;
+        Ok(len)
     }
 
     #[inline(always)]
     fn queue_am(&mut self, conn: Key, mut am: QueuedAm, body: Span<'_>) -> Result<(), Breach> {
         let bytes = &mut self.events.bytes;
-        am.start = bytes.len().next_multiple_of(16);
-        Span::from(&[0; 16][..]).append_to(bytes);
+        am.start = (bytes.len() + 15) & !15;
+        bytes.extend_from_slice(&[0; 16]);
         bytes.truncate(am.start);
         append_body(&am, bytes, body);
         self.events.push_am(am);

@@ -11,7 +11,7 @@ use super::{
     wire::{self, Breach, Note, read},
 };
 
-/// The link that last brought a tagged message, and what has come on it since. Further ones then
+/// The link that last brought a tagged or active message, and what has come on it since. Further ones then
 /// need no look at their connection, which lies five dependent loads away.
 pub struct Tally {
     link: Link,
@@ -59,7 +59,22 @@ impl State {
             self.tally.bytes += payload.len() as u64;
             return flow;
         }
+        if id == wire::AM && self.tally.link == (Link { iface: self.pace.delivering, ep }) {
+            return self.further_am(data);
+        }
         self.any_frame(ep, id, data)
+    }
+
+    #[inline(never)]
+    fn further_am(&mut self, frame: Span<'_>) -> Flow {
+        match self.on_am(self.tally.conn, frame) {
+            Ok(len) => {
+                self.tally.messages += 1;
+                self.tally.bytes += len as u64;
+            }
+            Err(breach) => self.breach(self.tally.conn, self.tally.link, breach),
+        }
+        Flow::More
     }
 
     #[inline(never)]
@@ -81,7 +96,7 @@ impl State {
         let link = Link { iface: self.pace.delivering, ep };
         match self.ports.bound(link) {
             Bound::To(conn) => {
-                if id == wire::TAG && self.tally.link != link {
+                if matches!(id, wire::TAG | wire::AM) && self.tally.link != link {
                     self.settle_tally();
                     (self.tally.link, self.tally.conn) = (link, conn);
                 }
@@ -105,8 +120,9 @@ impl State {
     fn dispatch(&mut self, conn: Key, id: u8, frame: Span<'_>) -> Result<Flow, Breach> {
         match id {
             wire::TAG => return read(frame).and_then(|(tag, rest)| self.on_tag(conn, tag, rest)),
-            wire::AM => self.on_am(conn, frame)?,
-            wire::FIRST => return self.on_first(conn, frame),
+            wire::SYNC => return self.on_sync(conn, frame),
+            wire::AM => self.on_am(conn, frame).map(|len| self.conns[conn].count_received(len))?,
+            wire::FIRST => return read(frame).and_then(|(it, rest)| self.on_first(conn, it, rest)),
             wire::MORE => self.on_more(conn, frame)?,
             wire::STREAM => return self.on_stream(conn, frame),
             wire::ASK => self.on_ask(conn, frame)?,

@@ -12,6 +12,8 @@ use crate::raw::{Cancel, Canceled, Done, Posted, Ticket};
 
 pub enum Kind {
     Send(send::Send),
+    /// A synchronous send that has left whole.
+    Unmatched,
     Push(rendezvous::Push),
     Receive(receive::Matched),
     Stream(stream::Append),
@@ -185,7 +187,7 @@ impl State {
         match self.ops.get(key) {
             // These bring nothing back, and so need not be moved.
             Some(&Op {
-                kind: Kind::Send(_) | Kind::Push(_) | Kind::Stream(_),
+                kind: Kind::Send(_) | Kind::Unmatched | Kind::Push(_) | Kind::Stream(_),
                 error: None,
                 ticket,
                 conn,
@@ -221,7 +223,7 @@ impl State {
             Kind::Receive(receive) => done = receive.finish(done),
             Kind::Access(access) => access.finish(&mut done),
             Kind::Flush(flush) => self.finish_flush(conn, flush, aborted, &mut done),
-            Kind::Send(_) | Kind::Push(_) | Kind::Stream(_) | Kind::Serve(_) => {}
+            Kind::Send(_) | Kind::Unmatched | Kind::Push(_) | Kind::Stream(_) | Kind::Serve(_) => {}
         }
         if ticket == Ticket::NONE && endpoint != Key::NONE {
             self.keep_fault(
@@ -316,6 +318,10 @@ impl State {
             Kind::Send(send) if !silently && send.awaits_match() => {
                 (send.unanswered, op.error) = (false, Some(canceled()));
                 self.release(key);
+                Canceled::Asked
+            }
+            Kind::Unmatched if !silently => {
+                self.abort(key, Some(canceled()));
                 Canceled::Asked
             }
             _ => Canceled::TooLate,

@@ -201,7 +201,7 @@ impl State {
             let it = &self.conns[conn];
             let Some(&key) = if bulk { &it.bulk } else { &it.ordered }.front() else { break };
             let step = match self.ops.get(key).filter(|op| !op.aborted).map(|op| &op.kind) {
-                None => Step::Parked,
+                None | Some(Kind::Unmatched) => Step::Parked,
                 Some(Kind::Send(_)) => self.step_send(conn, key)?,
                 Some(Kind::Push(_)) => self.step_push(conn, key)?,
                 Some(Kind::Receive(_)) => self.step_fetch(conn, key)?,

@@ -301,8 +301,24 @@ impl State {
         self.charge(conn, payload.len()).map(|()| Flow::More)
     }
 
-    pub(super) fn on_first(&mut self, conn: Key, frame: Span<'_>) -> Result<Flow, Breach> {
-        let (envelope, rest) = read::<Envelope>(frame)?;
+    #[inline(never)]
+    pub(super) fn on_sync(&mut self, conn: Key, frame: Span<'_>) -> Result<Flow, Breach> {
+        let ([word, op], payload) = read::<[u64; 2]>(frame)?;
+        let Some(flow) = self.match_in_place(word, payload) else {
+            let len = payload.len() as u64;
+            return self.on_first(conn, Envelope { word, len, op, ..Envelope::default() }, payload);
+        };
+        self.conns[conn].count_received(payload.len());
+        self.note(conn, Note::TAKEN, op, 0);
+        Ok(flow)
+    }
+
+    pub(super) fn on_first(
+        &mut self,
+        conn: Key,
+        envelope: Envelope,
+        rest: Span<'_>,
+    ) -> Result<Flow, Breach> {
         let (exposure, body) =
             (rest.take(envelope.exposure_len.into()), rest.skip(envelope.exposure_len.into()));
         let (active, offered) = (envelope.is(Envelope::ACTIVE), envelope.is(Envelope::OFFER));
@@ -316,16 +332,6 @@ impl State {
             return Err("a message that contradicts itself or the one before");
         }
         it.count_received(envelope.len as usize);
-        if !active
-            && !offered
-            && body.len() == envelope.body_len()
-            && let Some(flow) = self.match_in_place(envelope.word, body)
-        {
-            if envelope.op != 0 {
-                self.note(conn, Note::TAKEN, envelope.op, 0);
-            }
-            return Ok(flow);
-        }
         let bytes = if offered { exposure } else { body };
         if active {
             return self.first_of_am(conn, envelope, exposure, body).map(|()| Flow::More);

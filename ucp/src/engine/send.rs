@@ -186,19 +186,14 @@ impl State {
         data: Span<'_>,
         ticket: Ticket,
     ) -> bool {
-        let (len, op) = (data.len() as u64, self.ops.next_key().bits());
-        let envelope = Envelope { word: tag, len, op, ..Envelope::default() };
-        let sent = self.send_quick(to, size_of::<Envelope>() + data.len(), |ports, conn| {
+        let op = self.ops.next_key().bits();
+        let sent = self.send_quick(to, 8 + data.len(), |ports, conn| {
             ports
-                .send_whole(conn.main, wire::FIRST, &envelope, data)
+                .send_whole(conn.main, wire::SYNC, &[tag, op], data)
                 .map(|()| conn.count_sent(data.len()))
         });
         if sent {
-            let conn = self.endpoints[to.0].conn;
-            let mut send = Send::new(envelope, Source::span(Span::EMPTY));
-            (send.envelope, send.sent, send.sync, send.unanswered) =
-                (envelope, data.len(), true, true);
-            let mut op = Op::new(Kind::Send(send), ticket, conn, to.0);
+            let mut op = Op::new(Kind::Unmatched, ticket, self.endpoints[to.0].conn, to.0);
             op.started = true;
             self.add_op(op);
         }
@@ -286,7 +281,8 @@ impl State {
         let zcopy = whole.is_some() && len >= protocols.eager_zcopy;
         let most = if zcopy { send.header.len() } else { envelope.body_len() };
         // A body is cut after whole cache lines, between which copies run fastest.
-        let fits = self.ports.attr(conn.main.iface).limits.am_bcopy - size_of::<Envelope>() - keys.len();
+        let fits =
+            self.ports.attr(conn.main.iface).limits.am_bcopy - size_of::<Envelope>() - keys.len();
         let most = if most > fits { fits & !63 } else { most };
         let room = keys.len() + most.min(64)..=keys.len() + most;
         let sent = self
@@ -328,15 +324,16 @@ impl State {
 
     /// The receiver needs nothing more of a send, or has given its offer back.
     pub(super) fn on_taken(&mut self, conn: Key, id: u64, withdrawn: bool) -> Result<(), Breach> {
-        let Some((key, Op { kind: Kind::Send(send @ Send { unanswered: true, .. }), error, .. })) =
-            self.op_named(conn, id)
-        else {
+        match self.op_named(conn, id) {
+            Some((_, Op { kind: Kind::Unmatched, .. })) if !withdrawn => {}
+            Some((_, Op { kind: Kind::Send(send @ Send { unanswered: true, .. }), error, .. })) => {
+                send.unanswered = false;
+                *error = withdrawn.then(canceled);
+            }
             // A synchronous send may have been closed by force before its match.
-            return if withdrawn { Err("an answer to no send") } else { Ok(()) };
-        };
-        send.unanswered = false;
-        *error = withdrawn.then(canceled);
-        self.release(key);
+            _ => return if withdrawn { Err("an answer to no send") } else { Ok(()) },
+        }
+        self.release(Key::from_bits(id));
         Ok(())
     }
 }

@@ -3,6 +3,7 @@
 //! | Id | Content |
 //! |---|---|
 //! | `TAG` | tag `u64`, payload: a whole tagged message |
+//! | `SYNC` | tag `u64`, the sender's operation `u64`, payload: the same, to be answered when matched |
 //! | `AM` | id `u16`, header length `u16`, 4 zeros, header, payload: a whole active message |
 //! | `FIRST` | [`Envelope`], exposure, start of the body: any other message |
 //! | `MORE` | more of the body. Bodies never interleave |
@@ -37,6 +38,7 @@ pub const GET: u8 = 9;
 pub const ATOMIC: u8 = 10;
 pub const NOTE: u8 = 11;
 pub const WIREUP: u8 = 12;
+pub const SYNC: u8 = 13;
 
 /// Where a `BULK` frame's bytes start: on a cache line, which large copies need to run at full speed.
 pub const BULK_START: usize = 64;

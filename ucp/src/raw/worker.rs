@@ -400,10 +400,15 @@ impl Worker {
 
     #[inline(always)]
     fn post(&self, ticket: Ticket, post: impl FnOnce(&mut State) -> Result<Posted>) -> Posted {
-        let posted = match self.engine.enter() {
-            Ok(mut state) => post(&mut state),
-            Err(error) => Err(error),
+        // Taken apart, since loading it whole would wait for every earlier store.
+        let error = match self.engine.enter() {
+            Ok(mut state) => match post(&mut state) {
+                Ok(Posted::Pending) => return Posted::Pending,
+                Ok(Posted::Done(done)) => return Posted::Done(done),
+                Err(error) => error,
+            },
+            Err(error) => error,
         };
-        posted.unwrap_or_else(|error| Posted::Done(Done::new(ticket, Some(error))))
+        Posted::Done(Done::new(ticket, Some(error)))
     }
 }

@@ -14,7 +14,7 @@ use std::{
     ops::{Deref, DerefMut},
     ptr::NonNull,
     sync::{
-        Mutex, MutexGuard, PoisonError,
+        Arc, Mutex, MutexGuard, PoisonError,
         atomic::{
             AtomicBool,
             Ordering::{Acquire, Relaxed, Release, SeqCst},
@@ -64,6 +64,15 @@ unsafe impl<T: Send> Send for Lock<T> {}
 // SAFETY: as above.
 unsafe impl<T: Send> Sync for Lock<T> {}
 
+/// The owner's way in. Its own pointer to the gate spares each entry a load that others wait for.
+pub(super) struct Owner<T> {
+    gate: NonNull<Gate>,
+    pub lock: Arc<Lock<T>>,
+}
+
+// SAFETY: as for the lock.
+unsafe impl<T: Send> Send for Owner<T> {}
+
 /// The owner's exclusive access to the state.
 pub struct Entered<'a, T> {
     gate: &'a Gate,
@@ -111,47 +120,6 @@ impl<T: Driven> Lock<T> {
 
     fn notes(&self) -> MutexGuard<'_, Notes> {
         self.notes.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// # Safety
-    /// Only one thread at a time may act as the owner, and not after [`close`](Self::close).
-    #[inline(always)]
-    pub unsafe fn enter(&self) -> Option<Entered<'_, T>> {
-        // SAFETY: passed on from the caller.
-        unsafe { self.enter_or(|| self.queue()) }
-    }
-
-    /// Enters only through an open gate.
-    ///
-    /// # Safety
-    /// As for [`enter`](Self::enter).
-    #[inline(always)]
-    pub unsafe fn try_enter(&self) -> Option<Entered<'_, T>> {
-        let back_off = || {
-            self.gate().inside.store(false, Release);
-            false
-        };
-        // SAFETY: passed on from the caller.
-        unsafe { self.enter_or(back_off) }
-    }
-
-    /// # Safety
-    /// As for [`enter`](Self::enter). `shut` gets past a shut gate, or lowers `inside` and fails.
-    #[inline(always)]
-    unsafe fn enter_or(&self, shut: impl FnOnce() -> bool) -> Option<Entered<'_, T>> {
-        let gate = self.gate();
-        if gate.inside.load(Relaxed) {
-            return None;
-        }
-        gate.inside.store(true, Relaxed);
-        // Pairs with the `membarrier` in `borrow`. Only the owner opens the gate, under the
-        // mutex, so an open gate also means that the borrower's last writes are visible.
-        compiler_fence(SeqCst);
-        if !gate.open.load(Relaxed) && !shut() {
-            return None;
-        }
-        compiler_fence(SeqCst);
-        Some(Entered { gate, state: self.state(), life: PhantomData })
     }
 
     #[cold]
@@ -237,6 +205,59 @@ impl<T: Driven> Lock<T> {
     }
 }
 
+impl<T: Driven> Owner<T> {
+    pub fn new(lock: Lock<T>) -> Self {
+        Self { gate: lock.gate, lock: Arc::new(lock) }
+    }
+
+    #[inline(always)]
+    fn gate(&self) -> &Gate {
+        // SAFETY: the page is mapped until the lock drops.
+        unsafe { self.gate.as_ref() }
+    }
+
+    /// # Safety
+    /// Only one thread at a time may act as the owner, and not after [`close`](Lock::close).
+    #[inline(always)]
+    pub unsafe fn enter(&self) -> Option<Entered<'_, T>> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.enter_or(|| self.lock.queue()) }
+    }
+
+    /// Enters only through an open gate.
+    ///
+    /// # Safety
+    /// As for [`enter`](Self::enter).
+    #[inline(always)]
+    pub unsafe fn try_enter(&self) -> Option<Entered<'_, T>> {
+        let back_off = || {
+            self.gate().inside.store(false, Release);
+            false
+        };
+        // SAFETY: passed on from the caller.
+        unsafe { self.enter_or(back_off) }
+    }
+
+    /// # Safety
+    /// As for [`enter`](Self::enter). `shut` gets past a shut gate, or lowers `inside` and fails.
+    #[inline(always)]
+    unsafe fn enter_or(&self, shut: impl FnOnce() -> bool) -> Option<Entered<'_, T>> {
+        let gate = self.gate();
+        if gate.inside.load(Relaxed) {
+            return None;
+        }
+        gate.inside.store(true, Relaxed);
+        // Pairs with the `membarrier` in `borrow`. Only the owner opens the gate, under the
+        // mutex, so an open gate also means that the borrower's last writes are visible.
+        compiler_fence(SeqCst);
+        if !gate.open.load(Relaxed) && !shut() {
+            return None;
+        }
+        compiler_fence(SeqCst);
+        Some(Entered { gate, state: self.lock.state(), life: PhantomData })
+    }
+}
+
 impl<T> Drop for Lock<T> {
     fn drop(&mut self) {
         // SAFETY: nothing refers to the page any more.
@@ -312,7 +333,8 @@ mod tests {
     #[test]
     fn owner_and_borrower_exclude_each_other_on_real_cores() {
         thread::register_barrier();
-        let lock = Lock::new(Pair::default()).unwrap();
+        let owner = Owner::new(Lock::new(Pair::default()).unwrap());
+        let lock = &owner.lock;
         let end = Instant::now() + Duration::from_secs(2);
         let total = std::thread::scope(|scope| {
             let borrower = scope.spawn(|| {
@@ -327,16 +349,16 @@ mod tests {
             while Instant::now() < end {
                 for _ in 0..1000 {
                     // SAFETY: this thread is the only owner.
-                    unsafe { lock.try_enter().or_else(|| lock.enter()) }.unwrap().bump();
+                    unsafe { owner.try_enter().or_else(|| owner.enter()) }.unwrap().bump();
                     count += 1;
                 }
             }
             count + borrower.join().unwrap()
         });
         // SAFETY: as above.
-        let pair = unsafe { lock.enter() }.unwrap();
+        let pair = unsafe { owner.enter() }.unwrap();
         assert_eq!((pair.0, pair.1), (total, total));
         // SAFETY: as above.
-        assert!(unsafe { lock.enter() }.is_none(), "a second entry must be refused");
+        assert!(unsafe { owner.enter() }.is_none(), "a second entry must be refused");
     }
 }

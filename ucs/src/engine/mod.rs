@@ -23,7 +23,7 @@ pub use lock::Entered;
 pub(crate) use thread::forget as forget_thread;
 
 use crate::{Error, Poller, Result, Status};
-use lock::Lock;
+use lock::{Lock, Owner};
 
 /// How often the async thread checks on an active owner. It steps in within two ticks.
 pub const TICK: Duration = Duration::from_millis(4);
@@ -65,7 +65,7 @@ impl Watched {
 
 /// The owner's handle. It is `Send` but not `Sync`: put it in a mutex to share it.
 pub struct Engine<T: Driven> {
-    lock: Arc<Lock<T>>,
+    owner: Owner<T>,
     /// Disconnects when the async thread has let go of the descriptor sets.
     watcher: Option<mpsc::Receiver<()>>,
     one_owner: PhantomData<Cell<()>>,
@@ -74,10 +74,10 @@ pub struct Engine<T: Driven> {
 impl<T: Driven> Engine<T> {
     /// An engine that the async thread serves, or with `None` one that only its owner touches.
     pub fn new(state: T, watched: Option<Watched>) -> Result<Self> {
-        let lock = Arc::new(Lock::new(state)?);
-        let mut engine = Self { lock, watcher: None, one_owner: PhantomData };
+        let owner = Owner::new(Lock::new(state)?);
+        let mut engine = Self { owner, watcher: None, one_owner: PhantomData };
         if let Some(watched) = watched {
-            engine.watcher = Some(watch::start(Arc::clone(&engine.lock), watched)?);
+            engine.watcher = Some(watch::start(Arc::clone(&engine.owner.lock), watched)?);
         }
         Ok(engine)
     }
@@ -87,7 +87,7 @@ impl<T: Driven> Engine<T> {
     #[allow(unsafe_code)]
     pub fn enter(&self) -> Result<Entered<'_, T>> {
         // SAFETY: `Engine` is neither `Sync` nor `Clone`, so one thread at a time gets here.
-        unsafe { self.lock.enter() }.ok_or_else(cannot_enter)
+        unsafe { self.owner.enter() }.ok_or_else(cannot_enter)
     }
 
     /// Enters the state if that takes no call, which spares the caller saving its registers.
@@ -96,7 +96,7 @@ impl<T: Driven> Engine<T> {
     #[allow(unsafe_code)]
     pub fn try_enter(&self) -> Option<Entered<'_, T>> {
         // SAFETY: as in `enter`.
-        unsafe { self.lock.try_enter() }
+        unsafe { self.owner.try_enter() }
     }
 }
 
@@ -111,8 +111,8 @@ impl<T: Driven> Drop for Engine<T> {
     fn drop(&mut self) {
         let watcher = self.watcher.take();
         // SAFETY: `&mut self` proves that the owner is outside, and it never enters again.
-        if !unsafe { self.lock.close() } {
-            std::mem::forget((watcher, Arc::clone(&self.lock)));
+        if !unsafe { self.owner.lock.close() } {
+            std::mem::forget((watcher, Arc::clone(&self.owner.lock)));
         } else if let Some(watcher) = watcher {
             // Waiting makes the descriptors gone when this returns.
             let _gone = watcher.recv_timeout(Duration::from_secs(1));

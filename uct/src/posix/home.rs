@@ -58,7 +58,8 @@ impl Chunks {
 
     /// Notes who is about to get one, and whether filling it `fetches` many of its lines first.
     pub fn ask(&mut self, ep: EpId, fetches: bool) {
-        let before = self.run.filter(|(last, _)| *last == ep && fetches).map_or(0, |(_, count)| count);
+        let before =
+            self.run.filter(|(last, _)| *last == ep && fetches).map_or(0, |(_, count)| count);
         self.run = Some((ep, (before + 1).min(*REST.end())));
     }
 

@@ -72,6 +72,8 @@ pub(super) struct Link {
     pub idle: Option<u8>,
     pub swept_at: u32,
     wakeups: u8,
+    /// The last `receive` found nothing.
+    was_empty: bool,
 }
 
 impl Link {
@@ -91,6 +93,7 @@ impl Link {
             idle: None,
             swept_at: START,
             wakeups: 0,
+            was_empty: false,
         }
     }
 
@@ -210,10 +213,13 @@ impl Link {
             if self.rings.pop(record) {
                 self.report();
             }
-            if flow == Flow::Enough || count == limit {
+            // What follows a lone record is a cache miss, for which its receiver must not wait.
+            if flow == Flow::Enough || count == limit || self.was_empty {
+                self.was_empty = false;
                 return Ok(count);
             }
         }
+        self.was_empty = count == 0;
         self.rings.listen();
         if self.rings.has_borrowed() {
             self.report();

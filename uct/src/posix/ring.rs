@@ -131,7 +131,17 @@ pub(super) fn prepare(half: &impl Shared, start: u32) {
 
 impl<S: Shared> Rings<S> {
     pub fn new(outgoing: S, incoming: S, start: u32) -> Self {
-        Self { outgoing, incoming, head: start, limit: start.wrapping_add(LAP), tail: start, unreported: 0, head_when_heard: start, size_heard: 0, borrowed: false }
+        Self {
+            outgoing,
+            incoming,
+            head: start,
+            limit: start.wrapping_add(LAP),
+            tail: start,
+            unreported: 0,
+            head_when_heard: start,
+            size_heard: 0,
+            borrowed: false,
+        }
     }
 
     /// Whether a record of `len` bytes is known to fit.
@@ -190,8 +200,8 @@ impl<S: Shared> Rings<S> {
         // Release: pairs with `peek`.
         self.outgoing.store(offset(head), word | u64::from(head) << 32, Release);
         self.head = after(head, size);
-        // Only in a flood, and only free lines: others would be taken from the reader too early.
-        if head.wrapping_sub(self.head_when_heard) >= CLAIM_AHEAD
+        // Only free lines, and none that the reader may `listen` to.
+        if (size as usize == SLOT || head.wrapping_sub(self.head_when_heard) >= CLAIM_AHEAD)
             && self.limit.wrapping_sub(head) > 2 * CLAIM_AHEAD
         {
             self.claim(offset(head) + CLAIM_AHEAD as usize, size);
