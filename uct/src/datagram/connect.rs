@@ -233,9 +233,13 @@ impl<const RELIABLE: bool> Drop for Datagram<RELIABLE> {
             self.slots().into_iter().for_each(|slot| self.close_endpoint(slot));
             while self.broken.is_none()
                 && !(self.unsettled.is_empty() && self.out.controls.is_idle())
-                && self.clock.now() < deadline
             {
-                if self.turn(&mut Deaf) == 0 {
+                // The turn comes first: the time may have passed while this thread did not run.
+                let count = self.turn(&mut Deaf);
+                if self.clock.now() >= deadline {
+                    break;
+                }
+                if count == 0 {
                     std::thread::sleep(Duration::from_micros(20));
                 }
             }
