@@ -33,7 +33,7 @@ use super::{
     now,
     round::Load,
     tally::Tally,
-    transport::{SETTINGS, Transport},
+    transport::{SETTINGS, Transport, ud_timeout},
 };
 
 /// After this long without a word, a node counts as stuck.
@@ -79,6 +79,7 @@ impl Member {
         let mut command = Command::new(env::current_exe().unwrap());
         command.args(["node", &ip.to_string()]).args(plugs_in.then_some("plug-in"));
         command.env("UCX_TLS", transport.tls).envs(SETTINGS).envs(transport.settings.to_vec());
+        command.env("UCX_UD_TIMEOUT", format!("{}s", ud_timeout()));
         let child = command.stdin(OwnedFd::from(theirs)).spawn().unwrap();
         drop(command);
         let mut line = Line::new(ours);

@@ -1,17 +1,21 @@
 //! The settings of nodes, and the times that the manual promises with them.
 
-use std::time::Duration;
+use std::{env, time::Duration};
 
 use super::fate::Blow;
 
 /// Short timeouts keep the rows short, and make it easier to mistake a busy peer for a dead one.
-pub const SETTINGS: [(&str, &str); 4] = [
+pub const SETTINGS: [(&str, &str); 3] = [
     ("UCX_KEEPALIVE_INTERVAL", "1s"),
-    ("UCX_UD_TIMEOUT", "3s"),
     ("UCX_RC_TIMEOUT", "250ms"),
     // A restarted peer gets the port of a dead one.
     ("UCX_TCP_PORT_RANGE", "20000-20199"),
 ];
+
+/// `UCX_UD_TIMEOUT` in seconds. On a machine that may be starved, a live peer is silent for longer.
+pub fn ud_timeout() -> f64 {
+    if env::var_os("SOAK_SLACK").is_some() { 6.0 } else { 3.0 }
+}
 
 #[derive(Debug)]
 pub struct Transport {
@@ -59,10 +63,11 @@ impl Transport {
     /// The time within which every request must have ended, with [`SETTINGS`]. It is the timeout
     /// that applies, if any, and one second.
     pub fn limit(&self, blow: Blow, has_met: bool) -> Duration {
+        // The timeout, and one interval between probes.
+        let silence = ud_timeout() + (ud_timeout() / 4.0).min(1.0);
         let timeout = match (self.lane, blow) {
-            // The timeout, and one interval between probes.
-            ("ud_verbs" | "srd", _) if has_met => 3.75,
-            ("ud_verbs" | "srd", _) => 3.75 + 3.0,
+            ("ud_verbs" | "srd", _) if has_met => silence,
+            ("ud_verbs" | "srd", _) => silence + ud_timeout(),
             ("rc_verbs", Blow::BlackHole) if has_met => 7.0 * 0.27,
             // Both sides live, and each in turn may probe the four pairs of devices.
             ("rc_verbs", Blow::BlackHole) => 9.0 * 7.0 * 0.27,
