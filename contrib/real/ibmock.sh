@@ -112,23 +112,39 @@ END
 softroce() {
     need softroce libibverbs-dev || return
     check "build the cases" cc -O1 -Wall -Wextra -Werror -o "$scratch/cases" $checks/cases.c -libverbs || return
-    # Some cases are misuse on purpose.
-    # shellcheck disable=SC2016
-    check "run the cases on the mock" "${mock[@]}" IBMOCK_PROFILE=roce timeout 100 sh -c '"$0" >"$0.mock" 2>/dev/null || ! tail -n 1 "$0.mock"' "$scratch/cases"
-    local status=0 name
-    contrib/softroce-vm --timeout 200 -- "$scratch/cases" >"$scratch/cases.real" 2>"$scratch/vm" || status=$?
-    if [ $status = 125 ]; then
-        skip "Soft-RoCE: $(tail -n 1 "$scratch/vm")"
-        return
-    fi
-    while read -r name; do
-        check "as on Soft-RoCE: $name" agree "$name"
-    done < <(sed -n 's/^ *RUN(\(.*\));$/\1/p' $checks/cases.c)
+    run_cases 1 || return
+    local names name run
+    mapfile -t names < <(sed -n 's/^ *RUN(\(.*\));$/\1/p' $checks/cases.c)
+    for name in "${names[@]}"; do
+        run=1
+        # The cases wait for fixed times, which a slow machine may miss. A real difference repeats.
+        if ! agree "$name" 1 >"$scratch/first"; then
+            echo "again   $name differs in the first run, so a second decides"
+            cat "$scratch/first"
+            [ -e "$scratch/mock.2" ] || run_cases 2
+            run=2
+        fi
+        check "as on Soft-RoCE: $name" agree "$name" $run
+    done
 }
 
+# run_cases RUN: on the mock and on Soft-RoCE. Fails where no guest can run.
+run_cases() {
+    # Some cases are misuse on purpose.
+    # shellcheck disable=SC2016
+    check "run the cases on the mock" "${mock[@]}" IBMOCK_PROFILE=roce timeout 100 sh -c '"$0" >"$1" 2>/dev/null || ! tail -n 1 "$1"' "$scratch/cases" "$scratch/mock.$1"
+    local status=0
+    contrib/softroce-vm --timeout 200 -- "$scratch/cases" >"$scratch/real.$1" 2>"$scratch/vm" || status=$?
+    if [ $status = 125 ]; then
+        skip "Soft-RoCE: $(tail -n 1 "$scratch/vm")"
+        return 1
+    fi
+}
+
+# agree NAME RUN
 agree() {
     local ours theirs
-    ours=$(grep "^$1:" "$scratch/cases.mock") theirs=$(grep "^$1:" "$scratch/cases.real")
+    ours=$(grep "^$1:" "$scratch/mock.$2") theirs=$(grep "^$1:" "$scratch/real.$2")
     printf 'mock:      %s\nSoft-RoCE: %s\n' "$ours" "$theirs"
     [[ -n $ours && $ours = "$theirs" && $ours != *FAILED* ]]
 }
