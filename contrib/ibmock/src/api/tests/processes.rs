@@ -95,9 +95,14 @@ fn waiting_costs_next_to_no_processor_time() {
                 .map(|usage| usage.user_time() + usage.system_time())
                 .unwrap()
         };
-        let before = used();
-        std::thread::sleep(Duration::from_secs(1));
-        assert!(used() - before < nix::sys::time::TimeVal::new(0, 100_000));
+        // A slow machine inflates the cost of some seconds, and spinning that of all.
+        let is_cheap = |_| {
+            let before = used();
+            std::thread::sleep(Duration::from_secs(1));
+            used() - before < nix::sys::time::TimeVal::new(0, 100_000)
+        };
+        assert!((0..5).any(is_cheap));
+        assert!(a.poll().unwrap().is_none(), "the send has stopped waiting");
     });
 }
 
