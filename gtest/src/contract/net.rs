@@ -149,8 +149,12 @@ impl Net {
 
     /// Drives every node for a while, so that what must not happen has its chance.
     pub fn linger(&mut self) {
-        let end = Instant::now() + Duration::from_millis(30);
-        self.until("time to pass", |_| (Instant::now() > end).then_some(()));
+        let (end, mut checks) = (Instant::now() + Duration::from_millis(30), 0);
+        self.until("time to pass", |_| {
+            // If the machine freezes, the time passes without a step.
+            checks += 1;
+            (checks > 8 && Instant::now() > end).then_some(())
+        });
     }
 
     /// Drives every node until `end`'s has nothing to do and has asked for events.

@@ -30,19 +30,20 @@ fn held(at: &Endpoint) -> usize {
     at.handle().info().unwrap().unexpected_bytes
 }
 
-/// Posts 8 MB, slowly enough at first for the receiver's word to get back.
+/// Posts 8 MB, most of it after the receiver's word has got back.
 fn flood(
     site: &mut Site,
+    from: &Endpoint,
     to: &Endpoint,
     post: impl Fn() -> Request<(), Vec<u8>>,
 ) -> Vec<Request<(), Vec<u8>>> {
     let mut sends: Vec<_> = (0..20).map(|_| post()).collect();
-    site.until("the budget to be spent", || (held(to) >= 56_000).then_some(()));
+    site.until("the budget to be spent", || (held(to) > 64 << 10).then_some(()));
+    // This follows the receiver's word on the same lane.
+    let _sent = send(to, 8);
+    site.expect_as(from.handle(), Tag(8).into(), 8);
     while sends.len() < count() {
         sends.extend((0..10).map(|_| post()));
-        if sends.len() < 80 {
-            site.linger();
-        }
         site.step();
     }
     site.linger();
@@ -61,7 +62,7 @@ fn recovers(site: &mut Site, ab: &Endpoint, ba: &Endpoint) {
 
 fn a_flood_of_tags_stays_at_the_sender() {
     let (mut site, ab, ba) = pair(BUDGET);
-    let sends = flood(&mut site, &ba, || send(&ab, LEN));
+    let sends = flood(&mut site, &ab, &ba, || send(&ab, LEN));
     // The lane is still read: a later message that is asked for gets past the flood.
     site.ok(send(&ab, 8));
     site.expect_as(ba.handle(), Tag(8).into(), 8);
@@ -72,7 +73,7 @@ fn a_flood_of_tags_stays_at_the_sender() {
 
 fn a_flood_of_stream_bytes_stays_at_the_sender() {
     let (mut site, ab, ba) = pair(BUDGET);
-    let sends = flood(&mut site, &ba, || ab.stream_send(payload(LEN)));
+    let sends = flood(&mut site, &ab, &ba, || ab.stream_send(payload(LEN)));
     let all = site.ok(ba.stream_recv_all(vec![0; sends.len() * LEN])).1;
     assert_same(&all, &payload(LEN).repeat(sends.len()), "the stream");
     site.all_ok(sends);
@@ -81,7 +82,7 @@ fn a_flood_of_stream_bytes_stays_at_the_sender() {
 
 fn a_stream_receive_without_a_bound_lets_the_sender_go_on() {
     let (mut site, ab, ba) = pair(BUDGET);
-    let sends = flood(&mut site, &ba, || ab.stream_send(payload(LEN)));
+    let sends = flood(&mut site, &ab, &ba, || ab.stream_send(payload(LEN)));
     // Unread messages keep the receiver past its budget when the stream's bytes are taken.
     let _unread: Vec<_> = (0..1100).map(|_| send(&ab, 64)).collect();
     site.ok(ba.stream_recv_all(vec![0; LEN]));
@@ -97,7 +98,7 @@ fn a_flood_of_active_messages_waits_for_an_absent_owner() {
     let (mut site, ab, ba) = pair(BUDGET);
     let inbox = Inbox::open(&mut site, ba.handle());
     let absent = site.take(ba.handle());
-    let sends = flood(&mut site, &ba, || ab.am_send(ID, &[], payload(LEN)));
+    let sends = flood(&mut site, &ab, &ba, || ab.am_send(ID, &[], payload(LEN)));
     site.put(absent);
     (0..sends.len()).for_each(|_| _ = inbox.expect(&mut site, &[], LEN));
     site.all_ok(sends);

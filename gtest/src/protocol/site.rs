@@ -189,8 +189,12 @@ impl Site {
 
     /// Drives every worker for a while, so that what must not happen has its chance.
     pub fn linger(&mut self) {
-        let end = Instant::now() + Duration::from_millis(15);
-        self.until("time to pass", || (Instant::now() > end).then_some(()));
+        let (end, mut checks) = (Instant::now() + Duration::from_millis(15), 0);
+        self.until("time to pass", || {
+            // If the machine freezes, the time passes without a step.
+            checks += 1;
+            (checks > 8 && Instant::now() > end).then_some(())
+        });
     }
 
     #[track_caller]

@@ -172,13 +172,12 @@ fn connections_come_and_go() {
         site.failures.borrow_mut().clear();
     };
     let (start, cycles) = (Instant::now(), rounds * clients.len());
+    let mappings = || std::fs::read_to_string("/proc/self/maps").unwrap().matches("memfd:").count();
     let [early, late] = [0..rounds / 2, rounds / 2..rounds].map(|numbers| {
         numbers.for_each(|round| cycle(&mut site, round));
         // A transport may keep a socket until it has seen the other side hang up.
         (0..20).for_each(|_| site.linger());
-        let mappings =
-            std::fs::read_to_string("/proc/self/maps").unwrap().matches("memfd:").count();
-        (heap(), resident(), descriptors().len(), mappings)
+        (heap(), resident(), descriptors().len(), mappings())
     });
     println!("{cycles} cycles in {:.1?}", start.elapsed());
     for (when, (heap, bytes, files, mappings)) in [("half way", early), ("at the end", late)] {
@@ -191,5 +190,7 @@ fn connections_come_and_go() {
     assert!(late.0 <= early.0 + sized(2 << 20, 32 << 20), "the heap has grown");
     // How much of a pooled buffer is resident depends on where the allocator has found it.
     assert!(late.1 <= early.1 + sized(16 << 20, 32 << 20), "the resident set has grown");
-    assert!(late.2 <= early.2 && late.3 <= early.3, "descriptors or mappings have grown");
+    site.until("descriptors and mappings to be as few as half way", || {
+        (descriptors().len() <= early.2 && mappings() <= early.3).then_some(())
+    });
 }
