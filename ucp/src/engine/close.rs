@@ -56,7 +56,8 @@ impl State {
         self.drive_close(key, limit);
         self.follow_up();
         self.pace.rouse();
-        Ok(if self.endpoints.get(key).is_some() { Posted::Pending } else { self.take_back(ticket) })
+        let waits = self.endpoints.get(key).is_some() || self.is_behind_events(ticket);
+        Ok(if waits { Posted::Pending } else { self.take_back(ticket) })
     }
 
     fn closing(&mut self, key: Key) -> Option<&mut Closing> {

@@ -233,8 +233,7 @@ impl State {
                 flush.deadline = Some(deadline);
             }
         }
-        // Earlier completions that wait for the owner must be seen first.
-        if self.events.len() > 1 && ticket != Ticket::NONE {
+        if self.is_behind_events(ticket) {
             self.pace.rouse();
             return Ok(Posted::Pending);
         }

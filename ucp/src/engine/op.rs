@@ -268,7 +268,12 @@ impl State {
         Ok(posted)
     }
 
-    /// The completion of an operation that has ended within its call, unless others come first.
+    /// Whether a flush or a close that has ended must let earlier completions be seen first.
+    pub(super) fn is_behind_events(&self, ticket: Ticket) -> bool {
+        self.events.len() > 1 && ticket != Ticket::NONE
+    }
+
+    /// The completion of an operation that has ended within its call, unless others have followed.
     pub(super) fn take_back(&mut self, ticket: Ticket) -> Posted {
         match self.events.take_last(ticket) {
             Some(done) => Posted::Done(done),
