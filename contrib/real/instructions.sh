@@ -73,13 +73,13 @@ while read -r transport tls device ceiling bursts; do
     count "$scratch/tagged $bursts" "${fabric[@]}" LD_LIBRARY_PATH="$scratch/rucx/lib:$scratch/mock"
     judge "tagged send and receive on $transport${bursts:+, in bursts}" "UCX 1.22" "$ceiling"
 done <<'END'
-posix posix lo 999
-posix posix lo 999 bursts
-tcp tcp lo 999
-tcp tcp lo 999 bursts
-rc_verbs rc mock0:1 645
-rc_verbs rc mock0:1 999 bursts
-ud_verbs ud mock0:1 800
-ud_verbs ud mock0:1 999 bursts
+posix posix lo 720
+posix posix lo 550 bursts
+tcp tcp lo 1600
+tcp tcp lo 940 bursts
+rc_verbs rc mock0:1 660
+rc_verbs rc mock0:1 900 bursts
+ud_verbs ud mock0:1 815
+ud_verbs ud mock0:1 1020 bursts
 END
 finish

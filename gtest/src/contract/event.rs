@@ -9,6 +9,7 @@ use crate::harness::{scaled, skip};
 
 cases![
     an_arrival_after_arm_raises_an_event,
+    an_arrival_after_long_polling_raises_an_event,
     an_arrival_before_arm_is_not_missed,
     arm_clears_old_events,
     room_after_arm_raises_an_event,
@@ -48,6 +49,20 @@ fn an_arrival_after_arm_raises_an_event() {
         await_event(&mut net, b, a, "the event of an arrival");
         net.expect(b, [number]);
         net.flush(a);
+    }
+}
+
+fn an_arrival_after_long_polling_raises_an_event() {
+    let (mut net, a, b) = Net::pair(Caps::EVENT_RECV);
+    for number in 0..300 {
+        if number % 100 == 99 {
+            net.arm(b);
+            net.send(a, [number]);
+            await_event(&mut net, b, a, "the event of an arrival");
+        } else {
+            net.send(a, [number]);
+        }
+        net.expect(b, [number]);
     }
 }
 

@@ -4,6 +4,7 @@ mod access;
 mod am;
 mod atomic;
 mod budget;
+mod burst;
 mod cancel;
 mod close;
 mod container;
@@ -35,6 +36,7 @@ pub const SUITE: Suite = Suite {
     groups: &[
         ("wireup::", wireup::CASES),
         ("tag::", tag::CASES),
+        ("burst::", burst::CASES),
         ("heap::", heap::CASES),
         ("am::", am::CASES),
         ("rma::", rma::CASES),

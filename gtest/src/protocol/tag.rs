@@ -2,9 +2,7 @@
 
 use ucp::{Status, Tag, TagMatch, TrySendError};
 
-use super::site::{
-    LARGE, Site, each_protocol, is_rendezvous, mixed, needs_peers, pair, payload, send, sizes,
-};
+use super::site::{Site, each_protocol, is_rendezvous, mixed, pair, payload, send, sizes};
 use crate::harness::{assert_same, pattern, scaled};
 
 cases![
@@ -18,7 +16,6 @@ cases![
     a_claimed_message_is_out_of_matching,
     a_try_send_copies_or_refuses,
     a_completed_send_needs_no_further_call,
-    a_burst_leaves_with_no_call_at_all,
 ];
 
 fn an_expected_message_arrives_at_every_size() {
@@ -209,16 +206,4 @@ fn a_completed_send_needs_no_further_call() {
     }
     peer.link.send(&[]);
     peer.join(|| site.step());
-}
-
-fn a_burst_leaves_with_no_call_at_all() {
-    needs_peers();
-    let (mut site, ab, ba) = pair(&[]);
-    let _absent = site.take(ab.handle());
-    for burst in [1, 3, scaled(5000)] {
-        let _sends: Vec<_> = (0..burst).map(|it| send(&ab, it % 100)).collect();
-        (0..burst).for_each(|it| site.expect(ba.handle(), it % 100));
-    }
-    let _sent = send(&ab, LARGE);
-    site.expect(ba.handle(), LARGE);
 }

@@ -9,13 +9,14 @@
 //! |---|---|
 //! | `progress`, `port`, `deadline` | Polling, arming, standing in, timers |
 //! | `links`, `conn`, `endpoint`, `close`, `listener` | Connections and their life |
-//! | `wire`, `inbox`, `pump`, `op`, `room` | Frames in, frames out, operations in flight |
+//! | `wire`, `inbox`, `pump`, `batch`, `op`, `room` | Frames in, frames out, operations in flight |
 //! | `protocols`, `send`, `receive`, `active`, `matching`, `rendezvous`, `budget` | Tags and active messages |
 //! | `stream`, `rma`, `serve`, `flush` | Streams and one-sided operations |
 //! | `info` | Answers to queries |
 //! | `table`, `fifo` | Containers |
 
 mod active;
+mod batch;
 mod budget;
 mod close;
 mod conn;
@@ -79,6 +80,7 @@ pub(crate) struct State {
     ops: Table<op::Op>,
     /// Connections with something queued, or in a burst.
     active: Vec<Key>,
+    batch: batch::Batch,
     roomy: room::Roomy,
     /// Connections that a flush or fence of the whole worker must look at.
     touched: Vec<Key>,
@@ -117,6 +119,7 @@ impl State {
             endpoints: Table::default(),
             ops: Table::default(),
             active: Vec::new(),
+            batch: batch::Batch::default(),
             roomy: room::Roomy::default(),
             touched: Vec::new(),
             lost_writes: None,

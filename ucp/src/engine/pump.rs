@@ -7,7 +7,7 @@ use uct::Refused;
 
 use super::{
     Key, State,
-    conn::Detour,
+    conn::{Conn, Detour},
     links::Chore,
     op::{Kind, Op},
     wire,
@@ -40,6 +40,15 @@ impl Step {
     #[inline]
     pub fn finished_if(finished: bool) -> Result<Self, Refused> {
         Ok(if finished { Self::Finished } else { Self::Again })
+    }
+}
+
+impl Conn {
+    /// Counts a send of `len` bytes towards a batch. False once that is full.
+    #[inline(always)]
+    pub fn hold(&mut self, len: usize) -> bool {
+        self.held_bytes = self.held_bytes.saturating_add(len.max(BATCH_BYTES / 256));
+        self.held_bytes < BATCH_BYTES
     }
 }
 
@@ -78,9 +87,8 @@ impl State {
         let (conn_key, ticket) = (op.conn, op.ticket);
         let key = self.enqueue(op);
         let conn = &mut self.conns[conn_key];
-        conn.held_bytes = conn.held_bytes.saturating_add(len.max(BATCH_BYTES / 256));
-        let held = conn.detour.contains(Detour::BURST)
-            && (conn.stalled || conn.held_bytes < BATCH_BYTES)
+        let held = (conn.hold(len) || conn.stalled)
+            && conn.detour.contains(Detour::BURST)
             && (conn.ordered.len() > 1 || self.context.clock().now() < conn.burst_until);
         if !held {
             self.pump_now(conn_key);
@@ -89,7 +97,7 @@ impl State {
     }
 
     #[inline(never)]
-    fn pump_now(&mut self, key: Key) {
+    pub(super) fn pump_now(&mut self, key: Key) {
         self.listen_in_a_flood(key);
         self.pump(key);
         if let Some(conn) = self.conns.get_mut(key).filter(|conn| conn.batches) {
@@ -130,9 +138,10 @@ impl State {
     /// Sends what the transport has room for, and returns the number of steps.
     #[inline]
     pub(super) fn pump(&mut self, key: Key) -> usize {
+        let batched = if self.batch.conn == key { self.send_batch() } else { 0 };
         match self.conns.get(key) {
-            Some(conn) if conn.is_ready() && conn.has_queued() => self.pump_queued(key),
-            _ => 0,
+            Some(conn) if conn.is_ready() && conn.has_queued() => batched + self.pump_queued(key),
+            _ => batched,
         }
     }
 

@@ -6,6 +6,7 @@ use zerocopy::IntoBytes;
 
 use super::{
     Key, State,
+    batch::Short,
     budget::{LONGEST_EAGER, TINY},
     conn::{Conn, Detour},
     op::{Kind, Op, canceled, done_now, token, track},
@@ -44,6 +45,16 @@ impl Send {
             unanswered: false,
             exposure: None,
         }
+    }
+
+    pub fn short(Short { id, word, data, .. }: Short) -> Self {
+        let envelope = match id {
+            wire::AM => {
+                Envelope { flags: Envelope::ACTIVE, am_id: word as u16, ..Envelope::default() }
+            }
+            _ => Envelope { word, ..Envelope::default() },
+        };
+        Self::new(envelope, Source::span(data))
     }
 
     /// Whether the whole offer has left, and nothing has come back.
@@ -156,6 +167,33 @@ impl State {
         Ok(sent)
     }
 
+    /// The next quickest way. True if the send is pending, and false if nothing has happened.
+    #[inline(always)]
+    pub fn tag_send_held(
+        &mut self,
+        to: EndpointId,
+        tag: u64,
+        data: Span<'static>,
+        ticket: Ticket,
+    ) -> bool {
+        self.join_batch(to, Short { id: wire::TAG, word: tag, data, ticket })
+    }
+
+    #[inline(always)]
+    pub fn am_send_held(
+        &mut self,
+        to: EndpointId,
+        am: AmSend<'_>,
+        data: Span<'static>,
+        ticket: Ticket,
+    ) -> bool {
+        am.header.is_empty()
+            && !am.reply
+            && am.rendezvous.is_none()
+            && self.join_batch(to, Short { id: wire::AM, word: am.id.into(), data, ticket })
+    }
+
+    #[inline(never)]
     pub fn tag_send(
         &mut self,
         to: EndpointId,
@@ -200,6 +238,7 @@ impl State {
         sent
     }
 
+    #[inline(never)]
     pub fn am_send(
         &mut self,
         to: EndpointId,

@@ -2,6 +2,7 @@
 //!
 //! Unlike the crate `slab`, it lets a value be built and dropped in its slot. Moving an operation
 //! through the stack makes a load wait for every earlier store, a ring's among them.
+#![allow(unsafe_code)]
 
 use std::{
     mem::{self, ManuallyDrop},
@@ -32,8 +33,10 @@ impl Key {
 }
 
 struct Slot<T> {
+    /// 0 unless there is a value.
+    serial: u32,
     /// In a free slot, the next free one.
-    serial_or_next: u32,
+    next: u32,
     value: Option<T>,
 }
 
@@ -68,7 +71,7 @@ impl<T> Table<T> {
             self.grow();
         }
         let slot = &mut self.slots[key.index as usize];
-        self.free = mem::replace(&mut slot.serial_or_next, key.serial.get());
+        (self.free, slot.serial) = (slot.next, key.serial.get());
         mem::forget(slot.value.replace(ManuallyDrop::into_inner(value)));
         (self.serial, self.len) = (key.serial, self.len + 1);
         key
@@ -76,19 +79,22 @@ impl<T> Table<T> {
 
     #[cold]
     fn grow(&mut self) {
-        self.slots.push(Slot { serial_or_next: self.free + 1, value: None });
+        self.slots.push(Slot { serial: 0, next: self.free + 1, value: None });
     }
 
     #[inline(always)]
     pub fn get(&self, key: Key) -> Option<&T> {
-        let slot = self.slots.get(key.index as usize)?;
-        slot.value.as_ref().filter(|_| slot.serial_or_next == key.serial.get())
+        let slot = self.slots.get(key.index as usize).filter(|it| it.serial == key.serial.get())?;
+        // SAFETY: no key's serial is 0, so the slot has a value.
+        Some(unsafe { slot.value.as_ref().unwrap_unchecked() })
     }
 
     #[inline(always)]
     pub fn get_mut(&mut self, key: Key) -> Option<&mut T> {
-        let slot = self.slots.get_mut(key.index as usize)?;
-        slot.value.as_mut().filter(|_| slot.serial_or_next == key.serial.get())
+        let slot =
+            self.slots.get_mut(key.index as usize).filter(|it| it.serial == key.serial.get())?;
+        // SAFETY: as in `get`.
+        Some(unsafe { slot.value.as_mut().unwrap_unchecked() })
     }
 
     #[inline]
@@ -106,7 +112,7 @@ impl<T> Table<T> {
     fn vacate<R>(&mut self, key: Key, empty: impl FnOnce(&mut Option<T>) -> R) -> Option<R> {
         self.get(key)?;
         let slot = &mut self.slots[key.index as usize];
-        slot.serial_or_next = mem::replace(&mut self.free, key.index);
+        (slot.serial, slot.next) = (0, mem::replace(&mut self.free, key.index));
         let result = empty(&mut slot.value);
         self.len -= 1;
         if self.len == 0 && self.slots.capacity() > 4096 {
@@ -122,7 +128,7 @@ impl<T> Table<T> {
     pub fn iter(&self) -> impl Iterator<Item = (Key, &T)> {
         self.slots.iter().zip(0..).filter_map(|(slot, index)| {
             let value = slot.value.as_ref()?;
-            Some((Key { serial: NonZeroU32::new(slot.serial_or_next)?, index }, value))
+            Some((Key { serial: NonZeroU32::new(slot.serial)?, index }, value))
         })
     }
 

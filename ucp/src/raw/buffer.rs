@@ -91,6 +91,12 @@ impl Source {
         }
     }
 
+    /// The caller's buffer, if it is one that outlasts the source.
+    #[inline(always)]
+    pub(crate) fn lent(&self) -> Option<Span<'static>> {
+        if let From::Span(span) = self.0 { Some(span) } else { None }
+    }
+
     /// All the bytes, if they are contiguous. The engine keeps the source for as long as a
     /// transport holds the span.
     #[inline]

@@ -12,7 +12,7 @@ use std::{
 
 use ucs::{
     Doorbell, Interest, Poller, Result, Span, SpanMut,
-    engine::{Engine, Watched},
+    engine::{Engine, Entered, Watched},
 };
 use uct::Atomic;
 
@@ -90,7 +90,7 @@ impl Worker {
 
     /// Its interfaces and counters.
     pub fn info(&self) -> Result<WorkerInfo> {
-        Ok(self.engine.enter()?.info())
+        Ok(self.settled()?.info())
     }
 
     /// Moves data, and returns 0 only if nothing happened. If `events` is empty, everything that
@@ -134,7 +134,7 @@ impl Worker {
         let limit = self.context.settings().close_timeout;
         let (clock, mut pause) = (self.context.clock(), Duration::from_micros(50));
         let end = clock.now().saturating_add(limit);
-        while self.engine.enter().is_ok_and(|mut state| {
+        while self.settled().is_ok_and(|mut state| {
             state.note_progress();
             !state.leave() && clock.now() < end && !clock.is_simulated()
         }) {
@@ -181,7 +181,7 @@ impl Worker {
 
     /// An endpoint's state, lanes, protocols and counters.
     pub fn endpoint_info(&self, endpoint: EndpointId) -> Result<EndpointInfo> {
-        self.engine.enter()?.endpoint_info(endpoint)
+        self.settled()?.endpoint_info(endpoint)
     }
 
     /// The time of one message of `len` bytes, by the nominal figures of the endpoint's main lane.
@@ -217,6 +217,7 @@ impl Worker {
     }
 
     /// Sends a tagged message. With `sync` it completes only once a receive has matched it.
+    #[inline(always)]
     pub fn tag_send(
         &self,
         endpoint: EndpointId,
@@ -225,6 +226,14 @@ impl Worker {
         sync: bool,
         ticket: Ticket,
     ) -> Posted {
+        if let Some(data) = source.lent().filter(|_| !sync)
+            && self
+                .engine
+                .try_enter()
+                .is_some_and(|mut it| it.tag_send_held(endpoint, tag, data, ticket))
+        {
+            return Posted::Pending;
+        }
         self.post(ticket, |state| state.tag_send(endpoint, tag, source, sync, ticket))
     }
 
@@ -265,6 +274,7 @@ impl Worker {
     }
 
     /// Sends an active message.
+    #[inline(always)]
     pub fn am_send(
         &self,
         endpoint: EndpointId,
@@ -272,6 +282,14 @@ impl Worker {
         source: Source,
         ticket: Ticket,
     ) -> Posted {
+        if let Some(data) = source.lent()
+            && self
+                .engine
+                .try_enter()
+                .is_some_and(|mut it| it.am_send_held(endpoint, am, data, ticket))
+        {
+            return Posted::Pending;
+        }
         self.post(ticket, |state| state.am_send(endpoint, am, source, ticket))
     }
 
@@ -395,13 +413,21 @@ impl Worker {
 
     /// Tries to end a pending operation early.
     pub fn cancel(&self, what: Cancel, ticket: Ticket) -> Canceled {
-        self.engine.enter().map_or(Canceled::TooLate, |mut state| state.cancel(what, ticket))
+        self.settled().map_or(Canceled::TooLate, |mut state| state.cancel(what, ticket))
+    }
+
+    /// Enters for a call that may look at operations, or add one.
+    #[inline(always)]
+    fn settled(&self) -> Result<Entered<'_, State>> {
+        let mut state = self.engine.enter()?;
+        state.settle_batch();
+        Ok(state)
     }
 
     #[inline(always)]
     fn post(&self, ticket: Ticket, post: impl FnOnce(&mut State) -> Result<Posted>) -> Posted {
         // Taken apart, since loading it whole would wait for every earlier store.
-        let error = match self.engine.enter() {
+        let error = match self.settled() {
             Ok(mut state) => match post(&mut state) {
                 Ok(Posted::Pending) => return Posted::Pending,
                 Ok(Posted::Done(done)) => return Posted::Done(done),
