@@ -1,6 +1,7 @@
 #!/bin/bash
 # Counts with callgrind what an 8-byte message costs outside the kernel and the verbs library, which is the mock:
 #   - a direct send with its completion, against a bare verbs loop (at most 40 instructions more);
+#   - each kind of operation through the Rust API, on shared memory (each within a ceiling);
 #   - a tagged send and receive through the C API on each transport, alone and in bursts, beside UCX running the same
 #     program (each within a ceiling).
 # Only the calling thread is counted. docs/instructions.md has the figures.
@@ -36,15 +37,20 @@ count() {
     [[ $* == *UCX_NET_DEVICES=lo* ]] || must test "$calls" != 0.00
 }
 
-# judge TITLE OTHER CEILING: checks the last count, and prints it beside the one in `theirs`.
+# beside OTHER: the last count, and the one in `theirs`.
+beside() {
+    echo "$instructions instructions and $calls verbs calls; $1: ${theirs[0]} and ${theirs[1]}"
+}
+
+# judge TITLE CEILING FIGURES: checks the last count.
 judge() {
     local verdict="ok     "
-    if [ "$instructions" -le "$3" ]; then
+    if [ "$instructions" -le "$2" ]; then
         passed=$((passed + 1))
     else
         verdict="FAILED " failed=$((failed + 1))
     fi
-    echo "$verdict $1: $instructions instructions and $calls verbs calls; $2: ${theirs[0]} and ${theirs[1]}"
+    echo "$verdict $1, at most $2: $3"
 }
 
 need everything valgrind libibverbs-dev || stop
@@ -55,7 +61,26 @@ must cc -O2 -Wall -Werror -o "$scratch/bare" $here/bare.c -libverbs -lefa
 count "$scratch/bare" LD_LIBRARY_PATH="$scratch/mock"
 theirs=("$instructions" "$calls")
 count "$target/release/examples/direct" LD_LIBRARY_PATH="$scratch/mock" UCX_NET_DEVICES=rdmap0:1
-judge "direct send" "bare verbs" $((theirs[0] + 40))
+judge "direct send" $((theirs[0] + 40)) "$(beside "bare verbs")"
+
+# The timed loops of perftest, less its reading of the clock, in one worker that reaches itself through shared memory.
+must cargo build --release -p rucx
+while read -r test loop ceiling; do
+    must env UCX_TLS=posix timeout 120 valgrind -q --tool=callgrind --callgrind-out-file="$scratch/counts" \
+        --toggle-collect="perftest::drive::timed::*::$loop" --toggle-collect='*::end_lap' \
+        "$target/release/rucx" perftest -l -t "$test" -s 8 -n 20000 -w 1 -f
+    instructions=$(($(sed -n 's/^summary: //p' "$scratch/counts") / 20000))
+    must test "$instructions" -ge $((ceiling / 2))
+    judge "$test through the Rust API" "$ceiling" "$instructions instructions"
+done <<'END'
+tag_lat ping_pong 850
+tag_sync_bw flood 1980
+ucp_am_bw flood 590
+stream_bw flood 1670
+ucp_put_bw flood 120
+ucp_get flood 280
+ucp_fadd flood 265
+END
 
 conda ucx ucx=1.22 || stop
 must contrib/ibmock/link.sh "$scratch/conda" "$prefix/lib/libibverbs.so.1"
@@ -71,7 +96,7 @@ while read -r transport tls device ceiling bursts; do
         LD_PRELOAD="$scratch/conda/libibverbs.so.1 $scratch/nodes.so"
     theirs=("$instructions" "$calls")
     count "$scratch/tagged $bursts" "${fabric[@]}" LD_LIBRARY_PATH="$scratch/rucx/lib:$scratch/mock"
-    judge "tagged send and receive on $transport${bursts:+, in bursts}" "UCX 1.22" "$ceiling"
+    judge "tagged send and receive on $transport${bursts:+, in bursts}" "$ceiling" "$(beside "UCX 1.22")"
 done <<'END'
 posix posix lo 720
 posix posix lo 550 bursts

@@ -62,8 +62,10 @@ static inline __attribute__((always_inline)) void exchange_bursts(uint64_t count
         for (int i = 0; i < BURST; i++) {
             sent[i] = first + i, got[i] = ~sent[i];
             receives[i] = ucp_tag_recv_nbx(workers[!from], &got[i], sizeof *got, TAG, UINT64_MAX, &plain);
-            sends[i] = ucp_tag_send_nbx(endpoints[from], &sent[i], sizeof *sent, TAG, &plain);
         }
+        /* With nothing between them, they are close enough for a batch even under valgrind. */
+        for (int i = 0; i < BURST; i++)
+            sends[i] = ucp_tag_send_nbx(endpoints[from], &sent[i], sizeof *sent, TAG, &plain);
         for (int i = 0; i < BURST; i++)
             settle(sends[i], from);
         for (int i = 0; i < BURST; i++) {
