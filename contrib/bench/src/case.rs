@@ -98,11 +98,11 @@ impl Case {
         }
     }
 
-    /// Whether its time depends on where the cores are, and its ends neither sleep nor yield.
+    /// Whether its time depends on where the cores are, and it has two ends that neither sleep nor yield.
     pub fn polls(&self) -> bool {
         self.most_rounds() > 1
             && !["sleep", "mpich"].contains(&self.variant())
-            && !["startup", "alltoall16", "overlap"].contains(&self.name())
+            && !["startup", "threads", "alltoall16", "overlap"].contains(&self.name())
     }
 
     pub fn is_ping_pong(&self) -> bool {

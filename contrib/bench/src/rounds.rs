@@ -17,7 +17,7 @@ const MAX_FAILURES: usize = 2;
 /// The hangs after which a peer leaves a medium, so that it cannot use up everybody's time.
 const MAX_HANGS: usize = 4;
 /// How often a round starts again because the cores have moved.
-const MAX_REPLAYS: usize = 3;
+const MAX_REPLAYS: usize = 5;
 
 pub type Hangs = BTreeMap<(Contestant, Medium), usize>;
 
@@ -129,26 +129,28 @@ impl Contest {
     }
 
     pub fn play_round(&mut self, stage: &Stage, hangs: &mut Hangs) -> Result<()> {
-        for replays in (0..=MAX_REPLAYS).rev() {
+        let mut replays = MAX_REPLAYS;
+        'round: loop {
             let settled = self.case.polls().then(|| cores::settle(stage.cpus, &stage.line));
             let (settled, mut figures) = (settled.transpose()?, Vec::new());
             for runner in &mut self.runners {
                 let hangs = hangs.entry((runner.who, self.case.medium)).or_default();
-                figures.push(runner.take_turn(stage, &self.case, hangs));
+                let has_failed = runner.failures().next().is_some();
+                let figure = runner.take_turn(stage, &self.case, hangs);
+                // A first failure must be kept.
+                replays = if figure.is_err() && !has_failed { 0 } else { replays };
+                figures.push(figure);
                 if let Some((_, before)) = settled
                     && replays > 0
-                    && figures.iter().all(Result::is_ok)
                     && cores::have_moved(before, line_time(stage.cpus)?)
                 {
-                    figures.clear();
-                    break;
+                    replays -= 1;
+                    continue 'round;
                 }
             }
-            if !figures.is_empty() {
-                self.runners.iter_mut().zip(figures).for_each(|(it, new)| it.figures.push(new));
-                self.lines.extend(settled.map(|(_, line)| line));
-                break;
-            }
+            self.runners.iter_mut().zip(figures).for_each(|(it, new)| it.figures.push(new));
+            self.lines.extend(settled.map(|(_, line)| line));
+            break;
         }
         self.runners.reverse();
         self.rounds += 1;

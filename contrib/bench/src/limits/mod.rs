@@ -116,7 +116,7 @@ fn time<C: Channel>(
             }
             .map(|()| start.elapsed().as_secs_f64())
         };
-        round(count / 4 + 1)?;
+        round(2 * count)?;
         Ok(round(count)? / count as f64 / if turns { 2.0 } else { 1.0 })
     };
     let [client, server] = ends;
