@@ -67,6 +67,13 @@ pub trait Side {
     /// Asks for the next message in `slot` of the exposed buffer, once the window has room.
     fn recv(&mut self, slot: usize) -> Result<()>;
 
+    /// Receives one message of a ping-pong.
+    #[inline(always)]
+    fn recv_now(&mut self) -> Result<()> {
+        self.recv(0)?;
+        self.await_recvs()
+    }
+
     /// Receives `count` messages of a flood.
     fn absorb(&mut self, count: u64) -> Result<()> {
         (0..count).try_for_each(|_| self.recv(0))

@@ -23,15 +23,13 @@ impl<S: Side> Driver<'_, S> {
         let last = self.buffers.local.flag();
         match (op.is_message(), serves) {
             (true, true) => range.into_iter().try_for_each(|n| {
-                self.side.recv(0)?;
-                self.side.await_recvs()?;
+                self.side.recv_now()?;
                 self.side.send(0, n)
             }),
             (true, false) => range.into_iter().try_for_each(|n| {
                 self.side.send(0, n)?;
                 self.meter.tick()?;
-                self.side.recv(0)?;
-                self.side.await_recvs()
+                self.side.recv_now()
             }),
             (false, _) => range.into_iter().try_for_each(|n| {
                 if serves {

@@ -88,8 +88,14 @@ where
         Ok(())
     }
 
+    #[inline(always)]
     fn finish<T, B>(&mut self, mut request: Request<T, B, M>) -> Result<()> {
-        self.until(|_| request.try_take().map_or(Ok(false), |done| done.result.map(|_| true)))
+        loop {
+            match request.try_take() {
+                Some(done) => return done.result.map(drop),
+                None => self.turn()?,
+            }
+        }
     }
 
     /// Waits until fewer than `limit` sends are in flight.
@@ -226,6 +232,9 @@ where
             Op::Tag if self.plain => {
                 self.post(Op::Tag, Piece::whole(&self.buffers.local, slot), slot, n)
             }
+            Op::Am if self.plain => {
+                self.post(Op::Am, Piece::whole(&self.buffers.local, slot), slot, n)
+            }
             _ => self.send_other(slot, n),
         }
     }
@@ -258,6 +267,16 @@ where
             }
             _ => self.recv_other(slot),
         }
+    }
+
+    #[inline(always)]
+    fn recv_now(&mut self) -> Result<()> {
+        if self.plain && matches!(self.op, Op::Tag | Op::TagSync) {
+            let room = Piece::whole(&self.buffers.exposed, 0);
+            return self.finish(self.worker.tag_recv(self.want, room));
+        }
+        self.recv(0)?;
+        self.await_recvs()
     }
 
     /// Tags keep their window in an array, and repost each receive as it ends.
@@ -320,6 +339,7 @@ where
         self.inbox.failure.get().map_or(Ok(found), |error| Err(error.clone()))
     }
 
+    #[inline(always)]
     fn turn(&mut self) -> Result<()> {
         let found = self.progress()?;
         if !found && self.sleeps {
