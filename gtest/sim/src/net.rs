@@ -217,7 +217,7 @@ impl Net {
     fn deliver(&mut self, [end, other]: [usize; 2], mut kind: u8, mut bytes: Vec<u8>) {
         if self.garbles.is_some_and(|count| self.random.one_in(count)) {
             match self.random.below(6) {
-                0 => kind = self.random.below(14) as u8,
+                0 => kind = self.random.below(15) as u8,
                 _ => self.random.damage(&mut bytes),
             }
         }

@@ -8,7 +8,7 @@ use uct::EpId;
 use crate::{Random, net::Arrival, pipe::Pipe, world::World};
 
 /// The ids of frames, and one that is unknown.
-const KINDS: usize = 14;
+const KINDS: usize = 15;
 const WIREUP: u8 = 12;
 const MOST_STEPS: usize = 200;
 

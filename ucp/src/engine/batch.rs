@@ -1,7 +1,8 @@
 //! The short sends of a burst, which wait as the calls that they are.
 //!
 //! An operation costs several times as much as such a send. So those on one endpoint are only
-//! listed, until their connection is pumped. Any other call first turns them into operations.
+//! listed, until their connection is pumped. A call that adds or looks at
+//! operations first turns these into some.
 
 use ucs::Span;
 
@@ -63,6 +64,7 @@ impl State {
                 conn.detour == Detour::BURST && self.context.clock().now() < conn.burst_until
             });
         if begins {
+            debug_assert!(self.active.contains(&key));
             (self.batch.endpoint, self.batch.conn) = (to, key);
         }
         begins

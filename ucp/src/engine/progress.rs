@@ -284,8 +284,10 @@ impl Driven for State {
         if self.context.settings().async_progress == AsyncProgress::Wireup && !self.links.is_busy()
         {
             // Held sends must still leave, and a caller may knock at any unused interface.
-            let unused: Vec<_> =
-                (0..self.ports.0.len()).filter(|&port| self.ports.0[port].lanes == 0).collect();
+            let (unused, used): (Vec<_>, Vec<_>) =
+                (0..self.ports.0.len()).partition(|&port| self.ports.0[port].lanes == 0);
+            // The others are not armed, yet a thread that slept through progress needs their events.
+            used.into_iter().for_each(|port| self.control_port(port as u8));
             let polled: usize = unused.iter().map(|&port| self.poll(port as u8)).sum();
             if self.pump_all(true) + polled + self.follow_up() == 0 {
                 return self.ports.arm(self.pace.armed, |port| port.lanes == 0);

@@ -103,6 +103,8 @@ impl State {
         if let Some(conn) = self.conns.get_mut(key).filter(|conn| conn.batches) {
             conn.detour.insert(Detour::BURST);
             conn.burst_until = self.context.clock().now() + BURST_GAP;
+            // Listening may have retired it, and nobody else would end the burst.
+            self.activate(key);
         }
     }
 

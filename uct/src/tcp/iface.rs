@@ -418,6 +418,9 @@ impl Iface for TcpIface {
     }
 
     fn control(&mut self, sink: &mut dyn Sink) {
+        // The caller may be standing in for an owner that polls no more.
+        self.pace.unmute();
+        self.follow_pace();
         while let Some(step) = self.board.step() {
             match step {
                 Step::Called(caller) => {
@@ -456,7 +459,12 @@ impl Iface for TcpIface {
     }
 
     fn arm(&mut self, _: bool) -> Armed {
-        self.pace.arm(self.open);
+        if self.open == 1 {
+            self.pace.wake();
+            self.pace.unmute();
+        } else {
+            self.pace.reset();
+        }
         self.follow_pace();
         let conn = |ep: &EpId| self.conns[ep.0 as usize].as_deref();
         if self.relieved.take_if(|relieved| *relieved).is_some()

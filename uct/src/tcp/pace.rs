@@ -81,11 +81,9 @@ impl Pace {
         (self.in_vain, self.skip) = (0, 0);
     }
 
-    /// Every socket must be watched. A lone one may stay hot.
-    pub fn arm(&mut self, sockets: usize) {
-        self.wake();
-        let last = self.last.filter(|_| sockets == 1);
-        self.last = last.map(|(ep, streak)| (ep, streak.min(HOT_AFTER)));
+    /// Every socket must be watched, though one may stay hot.
+    pub fn unmute(&mut self) {
+        self.last = self.last.map(|(ep, streak)| (ep, streak.min(HOT_AFTER)));
     }
 
     /// The next call must ask epoll.
