@@ -43,6 +43,13 @@ impl Copier {
     /// It leaves copies below this length to plain stores.
     pub const LONG: usize = LONG;
 
+    /// Runs `fill`, which copies `len` bytes into a buffer of `whole` through spans. Caches would
+    /// not keep a huge one, and going past them spares reading it first.
+    #[inline(always)]
+    pub fn fill_part(whole: usize, len: usize, fill: impl FnOnce()) {
+        if whole >= 16 << 20 && len >= 16 << 10 { Way::Streaming.during(fill) } else { fill() }
+    }
+
     /// Whether its copies fetch each line before they write it.
     pub fn fetches_lines(&self) -> bool {
         self.way == Way::Vectors

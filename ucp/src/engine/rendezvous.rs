@@ -9,7 +9,7 @@
 
 use std::sync::Arc;
 
-use ucs::{Error, Span};
+use ucs::{Copier, Error, Span};
 use uct::{Access, LocalKey, Memory, Refused, Remote, Rkey};
 use wireup::Link;
 
@@ -364,7 +364,8 @@ impl State {
     ) -> Result<(), Breach> {
         self.credit(conn, header.op, bytes.len(), |matched| {
             let in_order = header.offset == matched.got as u64;
-            in_order.then(|| matched.target.write(matched.got, bytes)).is_some()
+            let write = || matched.target.write(matched.got, bytes);
+            in_order.then(|| Copier::fill_part(matched.expected, bytes.len(), write)).is_some()
         })
     }
 

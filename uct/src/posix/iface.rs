@@ -105,7 +105,7 @@ impl PosixIface {
             self.board.release(ep);
         } else if let Some(mut link) = self.links.remove(ep) {
             // No more than a full ring, even if the peer goes on writing.
-            (0..HALF / SLOT).all(|_| link.receive(ep, 1, sink).is_ok_and(|count| count > 0));
+            (0..HALF / SLOT).all(|_| link.receive(ep, 1, false, sink).is_ok_and(|count| count > 0));
             self.place.remove_if_dead(link.peer_id);
             sink.event(Event::Failed(ep, gone(&link.name)));
             link.end(&mut self.chunks);
@@ -307,11 +307,11 @@ impl Iface for PosixIface {
     fn progress(&mut self, sink: &mut dyn Sink) -> usize {
         let Some((home, _)) = &self.home else { return 0 };
         self.links.update(home);
-        let (mut count, mut index) = (0, 0);
+        let (mut count, mut index, is_alone) = (0, 0, self.links.polled.len() == 1);
         while let Some(&ep) = self.links.polled.get(index) {
             index += 1;
             if let Some(link) = self.links.get(ep) {
-                count += link.receive(ep, BATCH, sink).unwrap_or_else(|Scribbled| {
+                count += link.receive(ep, BATCH, is_alone, sink).unwrap_or_else(|Scribbled| {
                     self.expel(ep, sink);
                     1
                 });

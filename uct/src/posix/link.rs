@@ -1,6 +1,11 @@
 //! One connected endpoint: its rings, the chunks that its peer holds, and the socket between them.
 
-use std::{collections::VecDeque, mem::MaybeUninit, sync::Arc};
+use std::{
+    collections::VecDeque,
+    mem::MaybeUninit,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use ucs::{Copier, Fd, Interest, Result, SpanMut};
 
@@ -15,9 +20,18 @@ use crate::{EpId, Flow, Sink, socket::Wire};
 pub(super) const BEST_INLINE: usize = 6 * LINE - 8;
 /// Reports of the tail, with no exact `arm` among them, after which the peer may stop fencing.
 const FENCED_REPORTS: u8 = 8;
+const HEAD_START: Duration = Duration::from_micros(1);
 
 /// The peer wrote something that no version of it would.
 pub(super) struct Scribbled;
+
+/// Waits a moment. A reader on the heels of a flood takes each line from the writer before it is
+/// full, which between far cores costs a quarter of the rate.
+#[inline(never)]
+fn give_head_start() {
+    let start = Instant::now();
+    while start.elapsed() < HEAD_START {}
+}
 
 /// The mapped segments of a link that is not running yet.
 pub(super) struct Segments {
@@ -188,12 +202,13 @@ impl Link {
         self.rings.peek().is_some() || self.rings.has_borrowed()
     }
 
-    /// Delivers up to `limit` messages, and returns how many.
+    /// Delivers up to `limit` messages, and returns how many. `is_alone` if no other ring is polled.
     #[inline(always)]
     pub fn receive(
         &mut self,
         ep: EpId,
         limit: usize,
+        is_alone: bool,
         sink: &mut dyn Sink,
     ) -> Result<usize, Scribbled> {
         let mut count = 0;
@@ -219,7 +234,11 @@ impl Link {
                 return Ok(count);
             }
         }
+        let has_caught_up = count == 0 && !self.was_empty;
         self.was_empty = count == 0;
+        if has_caught_up && is_alone && self.rings.is_one_way() {
+            give_head_start();
+        }
         self.rings.listen();
         if self.rings.has_borrowed() {
             self.report();

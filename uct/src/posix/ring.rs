@@ -96,6 +96,8 @@ pub(super) struct Rings<S> {
     /// The head when records last began to arrive, and the size of the first.
     head_when_heard: u32,
     size_heard: u32,
+    /// How often they have begun to arrive since we last spoke.
+    unanswered: u8,
     /// The peer cannot reuse a chunk until the tail is reported.
     borrowed: bool,
 }
@@ -140,6 +142,7 @@ impl<S: Shared> Rings<S> {
             unreported: 0,
             head_when_heard: start,
             size_heard: 0,
+            unanswered: 0,
             borrowed: false,
         }
     }
@@ -277,12 +280,19 @@ impl<S: Shared> Rings<S> {
     #[inline(always)]
     pub fn hear(&mut self, record: Record) {
         let said = self.head.wrapping_sub(self.head_when_heard);
+        self.unanswered = if said > 0 { 0 } else { self.unanswered.saturating_add(1) };
         if said > 0 {
             self.claim(offset(self.head), said);
             self.head_when_heard = self.head;
             let len = if record.0 & POOLED == 0 { record.len() } else { 0 };
             self.size_heard = (HEADER + len) as u32;
         }
+    }
+
+    /// Whether records have only come, and none gone, for long.
+    #[inline(always)]
+    pub fn is_one_way(&self) -> bool {
+        self.unanswered == u8::MAX && self.head == self.head_when_heard
     }
 
     /// While an answer is due, polls every line that it will probably take. They then come at
