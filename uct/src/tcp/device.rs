@@ -87,7 +87,7 @@ impl Interface {
 
     pub fn cost(&self) -> Cost {
         if self.flags.contains(InterfaceFlags::IFF_LOOPBACK) {
-            return Cost::new(4_000, 2_000, 5_000);
+            return Cost::new(8_000, 2_000, 5_000);
         }
         let speed = fs::read_to_string(format!("/sys/class/net/{}/speed", self.name));
         let megabits = speed.ok().and_then(|text| text.trim().parse::<u32>().ok());
