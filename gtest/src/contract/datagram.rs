@@ -12,7 +12,8 @@ use super::{
     op::{Call, Op},
 };
 use crate::harness::{
-    Patience, Process, assert_same, config, is_slow, pattern, readable, scaled, set_faults, skip,
+    Patience, Process, address_handles, assert_same, config, is_slow, pattern, readable, scaled,
+    set_faults, skip,
 };
 
 cases![
@@ -23,6 +24,7 @@ cases![
     control_alone_resends_and_acknowledges,
     an_idle_connection_lives_on_and_hardly_ticks,
     a_dropped_interface_fails_its_peers_at_once,
+    former_peers_give_back_their_address_handles,
     silence_is_explained,
     a_dead_peer_is_explained,
     a_stopped_queue_pair_is_revived_or_explained,
@@ -161,6 +163,33 @@ fn a_dropped_interface_fails_its_peers_at_once() {
     net.linger();
     net.remove(a);
     assert_eq!(net.failure(b).status(), Status::ConnectionReset);
+}
+
+/// On the mock each process is a port of its own, and so takes a handle of its own.
+fn former_peers_give_back_their_address_handles() {
+    const PEERS: u64 = 48;
+    if is_slow() {
+        skip("it starts too many processes for this machine");
+    }
+    let mut net = Net::new(Caps::AM_BCOPY, &[], false);
+    let mut most = address_handles();
+    for _ in 0..PEERS {
+        let mut peer = Process::spawn(|link| {
+            let mut net = Net::new(Caps::AM_BCOPY, &[], false);
+            let end = net.connect_over(link, false);
+            net.expect(end, 0..3);
+            net.failure(end);
+        });
+        let end = net.connect_over(&mut peer.link, true);
+        net.send(end, 0..3);
+        net.flush(end);
+        net[end].close(end.ep);
+        peer.join(|| net.step());
+        net.linger();
+        most = most.max(address_handles());
+    }
+    let left = address_handles();
+    assert!(most > 0 && left <= PEERS / 2, "{left} handles are left of at most {most}");
 }
 
 fn silence_is_explained() {

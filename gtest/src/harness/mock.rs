@@ -34,7 +34,15 @@ pub fn set_faults(faults: &str) {
 
 /// How often this process has posted sends.
 pub fn doorbells() -> u64 {
-    let function = function(c"ibmock_doorbell_count");
-    // SAFETY: the mock gives the function this signature.
-    unsafe { transmute::<*mut c_void, extern "C" fn() -> u64>(function)() }
+    count(c"ibmock_doorbell_count")
+}
+
+/// How many address handles this process holds.
+pub fn address_handles() -> u64 {
+    count(c"ibmock_ah_count")
+}
+
+fn count(name: &CStr) -> u64 {
+    // SAFETY: the mock gives each of its counts this signature.
+    unsafe { transmute::<*mut c_void, extern "C" fn() -> u64>(function(name))() }
 }

@@ -14,7 +14,7 @@ use std::{env, process::ExitCode};
 
 pub use bytes::{assert_same, edges, pattern};
 pub use config::{Config, config, full_scale, is_slow, scaled};
-pub use mock::{doorbells, set_faults};
+pub use mock::{address_handles, doorbells, set_faults};
 pub use process::{Link, Process};
 pub use seccomp::forbid_cma;
 #[allow(unused_imports, reason = "the soak uses them")]

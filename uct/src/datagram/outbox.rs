@@ -57,6 +57,8 @@ pub struct Outbox {
     credits: usize,
     /// What is left of the quiet run.
     quiet: usize,
+    /// What was left of it when it began, or at the latest control packet, which is signalled.
+    covered: usize,
     in_run: bool,
     /// EFA wants every send signalled.
     allows_runs: bool,
@@ -75,6 +77,7 @@ impl Outbox {
             messages: Pool::new(hca, queue.sizes.message, buffers)?,
             credits: queue.sends,
             quiet: 0,
+            covered: 0,
             in_run: false,
             allows_runs: hca.efa.is_none(),
             corked: false,
@@ -104,21 +107,27 @@ impl Outbox {
     pub fn destination(&mut self, peer: &Address) -> Result<Destination> {
         // Only an idle queue can release them, and it may be busy when the device runs out.
         self.destinations += 1;
-        if self.destinations >= RELEASE_EVERY && self.credits == self.queue.sends {
-            self.destinations = 0;
-            // SAFETY: every slot is free.
-            unsafe { self.queue.release_handles() };
+        if self.destinations >= RELEASE_EVERY {
+            self.release_handles();
         }
         match self.queue.destination(peer) {
-            Err(error)
-                if error.status() == Status::ExceedsLimit && self.credits == self.queue.sends =>
-            {
-                // SAFETY: every slot is free.
-                unsafe { self.queue.release_handles() };
+            Err(error) if error.status() == Status::ExceedsLimit && self.release_handles() => {
                 self.queue.destination(peer)
             }
             found => found,
         }
+    }
+
+    /// Releases the handles of former peers, and says so, unless a send may still name one.
+    fn release_handles(&mut self) -> bool {
+        let promised = if self.in_run { QUIET_RUN } else { 0 };
+        let is_idle = self.credits + promised == self.queue.sends && self.quiet == self.covered;
+        if is_idle {
+            self.destinations = 0;
+            // SAFETY: every signalled request has completed, and with it the quiet ones before it.
+            unsafe { self.queue.release_handles() };
+        }
+        is_idle
     }
 
     /// Sends a message of `len` bytes that `link` has admitted as `kind`. Its packet is the link's.
@@ -161,6 +170,7 @@ impl Outbox {
             tag = if self.in_run { tag::END_OF_RUN } else { tag };
             self.in_run = self.credits > 2 * QUIET_RUN;
             self.quiet = if self.in_run { QUIET_RUN } else { 0 };
+            self.covered = self.quiet;
             self.credits -= self.quiet;
         }
         let slot = self.messages.slot(packet);
@@ -178,6 +188,7 @@ impl Outbox {
         let data = slot.sge();
         self.controls.release(packet);
         self.credits -= 1;
+        self.covered = self.quiet;
         // SAFETY: the pool keeps the packet until the completion.
         unsafe { self.post(to, data, self.signalled(data), id(tag::CONTROL, packet.0)) };
     }
@@ -242,5 +253,6 @@ impl Outbox {
         self.messages.on_stopped();
         self.controls.on_stopped();
         (self.credits, self.quiet, self.in_run, self.errno) = (self.queue.sends, 0, false, 0);
+        self.covered = 0;
     }
 }

@@ -19,6 +19,12 @@ pub extern "C" fn ibmock_doorbell_count() -> u64 {
     DOORBELLS.load(Ordering::Relaxed)
 }
 
+/// How many address handles this process holds.
+#[unsafe(no_mangle)]
+pub extern "C" fn ibmock_ah_count() -> u64 {
+    process::lock().nic().map_or(0, |nic| nic.adapter.ahs.len() as u64)
+}
+
 /// Replaces this process's faults. Returns 0, or `EINVAL` after saying what is wrong with `text`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibmock_set_faults(text: *const c_char) -> i32 {
