@@ -7,13 +7,18 @@ ROWS ?=
 # Picks the inputs of the property tests.
 export PROPTEST_RNG_SEED ?= 1
 
-.PHONY: all debug docs test gtest test-loom test-valgrind test-real soak soak-quick
+.PHONY: all debug counted docs test gtest test-loom test-valgrind test-real soak soak-quick
 
 all:
 	$(CARGO) build --release
 
 debug:
 	$(CARGO) build --workspace
+
+# What contrib/real/instructions.sh counts.
+counted:
+	$(CARGO) build --release -p rucx -p rucx-capi
+	$(CARGO) build --release -p rucx-uct --example direct
 
 test: debug
 	$(CARGO) test --workspace
@@ -29,7 +34,8 @@ docs: debug
 	RUCX_WRITE_DOCS=y $(CARGO) test -p rucx --test explain settings_page
 
 test-loom:
-	RUSTFLAGS="--cfg loom" $(CARGO) test -p rucx-uct --lib --target-dir $(TARGET)/loom posix::
+	RUSTFLAGS="--cfg loom" $(CARGO) test -p rucx-uct --lib --target-dir $(TARGET)/loom \
+		--config profile.dev.opt-level=0 posix::
 
 test-valgrind: debug
 	GTEST_VALGRIND=y $(TARGET)/debug/gtest $(FILTER)

@@ -24,9 +24,12 @@ INSTALLED := bin/rucx bin/ucx_perftest bin/ucx_info lib/pkgconfig/ucx.pc \
 install: install-core
 	IBMOCK_CARGO_PROFILE=$(PROFILE) contrib/ibmock/link.sh "$(ROOT)/lib/rucx/ibmock"
 
+# Where the tests have been built, their choice of features saves compiling the libraries again.
+PACKAGES = $(if $(wildcard $(BUILT)/gtest),--workspace,-p rucx -p rucx-capi)
+
 # Everything but the mock fabric.
 install-core: no-other-ucx
-	$(CARGO) build --profile $(PROFILE) -p rucx -p rucx-capi
+	$(CARGO) build --profile $(PROFILE) $(PACKAGES)
 	install -D "$(BUILT)/rucx" "$(ROOT)/bin/rucx"
 	ln -sf rucx "$(ROOT)/bin/ucx_perftest"
 	ln -sf rucx "$(ROOT)/bin/ucx_info"

@@ -11,6 +11,7 @@ passed=0 failed=0 skipped=0
 
 for suite in "$@"; do
     echo "== $suite"
+    start=$(date +%s)
     { sh -c "$suite" 2>&1; echo $? >"$scratch/status"; } </dev/null | tee "$scratch/output"
     status=$(cat "$scratch/status")
     counts=$(tr -d '\r' <"$scratch/output" |
@@ -21,7 +22,7 @@ END
     if [ "$status" != 0 ] && [ "$bad" = 0 ]; then
         bad=1
     fi
-    echo "$suite: $good passed, $bad failed, $left skipped (exit status $status)" >>"$scratch/summary"
+    echo "$suite: $good passed, $bad failed, $left skipped (exit status $status, $(($(date +%s) - start)) s)" >>"$scratch/summary"
     passed=$((passed + good)) failed=$((failed + bad)) skipped=$((skipped + left))
 done
 

@@ -39,7 +39,7 @@ if choose openmpi4 && check "build an MPI program" build checks; then
         *'rucx perftest --local'* | 'rucx info'* | 'rucx doctor'* | 'rucx man'* | 'source <(rucx'* | mpirun*)
             check "$line" as_written "$line"
             ;;
-        *'cargo run -p rucx-gtest'*) check "$line --list" bash -c "$line --list" ;;
+        *'make gtest FILTER='*) check "$line, only listing" bash -c "$line' --list' | grep ': test'" ;;
         '' | '#'* | export*) ;;
         *) skip "$line: it builds, installs, tests or measures" ;;
         esac

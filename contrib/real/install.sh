@@ -14,6 +14,8 @@ target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 outside=$(mktemp -d) || exit 1
 trap 'rm -rf "$scratch" "$outside"' EXIT
 export outside
+# What is built as a user would shares one directory, and is not worth optimising.
+thrift=(--target-dir "$target/user" --config profile.dev.opt-level=0 --config profile.dev.debug=false)
 job='rucx perftest --local --verify -t tag_bw -s 100000 -n 200'
 
 # away SCRIPT: runs it with a network of its own, and with the checkout and the build tree hidden.
@@ -75,15 +77,13 @@ new_crate() (
     cd "$outside" && cargo new -q --vcs none first && cd first &&
         cargo add -q rucx-ucp --git "file://$target/snapshot.git" &&
         awk '/^```/ && inside { exit } inside; /^```rust/ { inside = 1 }' "$1" | grep '' >src/main.rs &&
-        cargo build -q --target-dir "$target/user" && cp "$target/user/debug/first" .
+        cargo build -q "${thrift[@]}" && cp "$target/user/debug/first" .
 )
 
 part_cargo() {
     check "a snapshot of the checkout" snapshot || return
-    # The dependencies are built already, and our own crates need no optimising.
-    local thrift=(--config profile.dev.opt-level=0 --config 'profile.dev.package."*".opt-level=1')
     check "cargo install --git" cargo install -q "${thrift[@]}" --locked --git "file://$target/snapshot.git" rucx \
-        --root "$outside/cargo" --profile "$profile" --target-dir "$target" &&
+        --root "$outside/cargo" --profile "$profile" &&
         check "the main job runs from it" away "cargo/bin/$job"
     check "a new crate builds the README's example" new_crate "$PWD/README.md" &&
         check "the example runs" away first/first
@@ -91,7 +91,7 @@ part_cargo() {
 
 part_package() {
     local crates=(-p rucx-ucs -p rucx-uct -p rucx-wireup -p rucx-ucp -p rucx-perftest -p rucx)
-    check "cargo package" cargo package -q --allow-dirty --target-dir "$target/user" "${crates[@]}"
+    check "cargo package" cargo package -q --allow-dirty "${thrift[@]}" "${crates[@]}"
 }
 
 part_aarch64() {
@@ -118,7 +118,7 @@ reads_settings_of() {
 }
 
 part_settings() {
-    check "cargo build" cargo build -q -p rucx || return
+    check "cargo build" cargo build -q --workspace || return
     need settings ucx-utils && check "every setting of Debian's UCX" reads_settings_of /usr/bin/ucx_info
     conda ucx ucx=1.22 && check "every setting of UCX 1.22" reads_settings_of "$cache/ucx/bin/ucx_info"
 }

@@ -56,7 +56,7 @@ judge() {
 need everything valgrind libibverbs-dev || stop
 
 must contrib/ibmock/link.sh "$scratch/mock"
-must cargo build --release -p rucx-uct --example direct
+must make counted
 must cc -O2 -Wall -Werror -o "$scratch/bare" $here/bare.c -libverbs -lefa
 count "$scratch/bare" LD_LIBRARY_PATH="$scratch/mock"
 theirs=("$instructions" "$calls")
@@ -64,7 +64,6 @@ count "$target/release/examples/direct" LD_LIBRARY_PATH="$scratch/mock" UCX_NET_
 judge "direct send" $((theirs[0] + 40)) "$(beside "bare verbs")"
 
 # The timed loops of perftest, less its reading of the clock, in one worker that reaches itself through shared memory.
-must cargo build --release -p rucx
 while read -r test loop ceiling; do
     must env UCX_TLS=posix timeout 120 valgrind -q --tool=callgrind --callgrind-out-file="$scratch/counts" \
         --toggle-collect="perftest::drive::timed::*::$loop" --toggle-collect='*::end_lap' \
@@ -87,7 +86,6 @@ must contrib/ibmock/link.sh "$scratch/conda" "$prefix/lib/libibverbs.so.1"
 must cc -shared -fPIC -o "$scratch/nodes.so" contrib/ibmock/checks/device-nodes.c
 must cc -O2 -Wall -Werror -I"$prefix/include" -o "$scratch/tagged" $here/tagged.c -L"$prefix/lib" -lucp \
     -Wl,-rpath-link,"$prefix/lib"
-must cargo build --release -p rucx-capi
 must install -D "$target/release/libcapi.so" "$scratch/rucx/lib/libucp.so.0"
 while read -r transport tls device ceiling bursts; do
     fabric=(UCX_TLS="$tls" IBMOCK_PROFILE=ib UCX_NET_DEVICES="$device")

@@ -27,7 +27,7 @@ local-bw rc_verbs,posix:aux 0% --local -t tag_bw $every
 END
 
 build() {
-    cargo build --locked -p rucx && cp "${CARGO_TARGET_DIR:-target}/debug/rucx" "$scratch" &&
+    cargo build --locked --workspace && cp "${CARGO_TARGET_DIR:-target}/debug/rucx" "$scratch" &&
         cc -Wall -Werror -O1 -shared -fPIC -o "$scratch/witness.so" contrib/real/softroce/witness.c
 }
 

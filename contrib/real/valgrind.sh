@@ -25,17 +25,17 @@ counted() {
     passed=$((passed + ${good:-0})) failed=$((failed + bad)) skipped=$((skipped + ${left:-0}))
 }
 
-# build CARGO-ARGUMENT...: sets `program` to the last executable that cargo names.
+# build NAME CARGO-ARGUMENT...: sets `program` to the executable of that name.
 build() {
-    if ! cargo "$@" --message-format=json-render-diagnostics >"$scratch/build"; then
+    if ! cargo "${@:2}" --workspace --message-format=json-render-diagnostics >"$scratch/build"; then
         failed=$((failed + 1))
         stop
     fi
-    program=$(sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' "$scratch/build" | tail -n 1)
+    program=$(sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' "$scratch/build" | grep -E "/$1(-[0-9a-f]+)?$")
 }
 
 api() {
-    build test -p rucx-ucp --test api --no-run
+    build api test --test api --no-run
     local memcheck=(env TEST_FREE_BUFFERS=y valgrind -q --error-exitcode=99 --fair-sched=yes)
     counted "dropping, with no memory lost" "${memcheck[@]}" --leak-check=full \
         --show-leak-kinds=definite --errors-for-leak-kinds=definite \
@@ -45,7 +45,7 @@ api() {
 
 gtest() {
     local name
-    build build -p rucx-ibmock -p rucx-gtest --lib --bin gtest
+    build gtest build
     for name in \
         tag::a_long_message_is_truncated_at_every_size \
         am::a_rendezvous_payload_may_be_dropped_or_cut \

@@ -25,7 +25,7 @@ cd "$(dirname "$0")/../../.." || exit 1
 . contrib/suite.sh
 
 build() {
-    cargo build --locked -p rucx-gtest && cp "${CARGO_TARGET_DIR:-target}/debug/gtest" "$scratch"
+    cargo build --locked --workspace && cp "${CARGO_TARGET_DIR:-target}/debug/gtest" "$scratch"
 }
 
 if check "build gtest" build &&
