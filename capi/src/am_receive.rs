@@ -2,9 +2,17 @@
 //!
 //! The older form knows no rendezvous. When one arrives for it, we fetch the payload first, and
 //! later messages wait behind it to keep their order.
+//!
+//! A message that has no handler waits likewise, until the next progress call. A program may set
+//! the handler for an answer only once its request has completed, and the async thread can put
+//! both into one batch.
 #![allow(unsafe_code)]
 
-use std::{cell::RefCell, collections::VecDeque, ptr};
+use std::{
+    cell::{Cell, RefCell},
+    collections::VecDeque,
+    ptr,
+};
 
 use ucp::raw::{AmData, AmMessage, EndpointId, MessageId};
 use ucs::Result;
@@ -57,6 +65,8 @@ pub struct Inbox {
     alignment: usize,
     /// Only the first can be `Coming`.
     held: RefCell<VecDeque<Held>>,
+    /// They stay until [`resume`].
+    paused: Cell<bool>,
 }
 
 impl Inbox {
@@ -67,7 +77,16 @@ impl Inbox {
             )));
         }
         let alignment = alignment.max(LENT_ALIGNMENT);
-        Ok(Self { handlers: RefCell::default(), alignment, held: RefCell::default() })
+        Ok(Self {
+            handlers: RefCell::default(),
+            alignment,
+            held: RefCell::default(),
+            paused: Cell::new(false),
+        })
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.paused.get()
     }
 
     #[inline(always)]
@@ -91,7 +110,11 @@ fn set(worker: ucp_worker_h, id: u16, function: Function, arg: *mut c_void, flag
 pub fn arrived(worker: &Worker, message: AmMessage<'_>) {
     let AmMessage { id, header, data, reply } = message;
     let handler = worker.inbox.handler(id);
-    if !worker.inbox.held.borrow().is_empty() || must_fetch(handler, &data) {
+    if handler.is_none() || !worker.inbox.held.borrow().is_empty() || must_fetch(handler, &data) {
+        if handler.is_none() {
+            worker.inbox.paused.set(true);
+            worker.queue.come_back();
+        }
         let payload = match data {
             AmData::Eager(bytes) => Payload::Here(bytes.into()),
             AmData::Rendezvous { message, len } => Payload::Offered(message, len),
@@ -165,12 +188,21 @@ fn deliver(worker: &Worker, handler: Option<Handler>, message: AmMessage<'_>) {
     }
 }
 
+/// Lets the messages go that an earlier progress call has paused.
+#[cold]
+pub fn resume(worker: &Worker) {
+    worker.inbox.paused.set(false);
+    advance(worker);
+}
+
 /// Delivers held messages up to the first whose payload has yet to come.
 #[cold]
 fn advance(worker: &Worker) {
     let held = &worker.inbox.held;
-    let next =
-        || held.borrow_mut().pop_front_if(|first| !matches!(first.payload, Payload::Coming(_)));
+    let is_due = |first: &mut Held| {
+        !worker.inbox.is_paused() && !matches!(first.payload, Payload::Coming(_))
+    };
+    let next = || held.borrow_mut().pop_front_if(is_due);
     while let Some(first) = next() {
         let handler = worker.inbox.handler(first.id);
         let data = match first.payload {

@@ -20,7 +20,7 @@ pub struct Queue {
     events: UnsafeCell<Events>,
     /// Operations that ended within their call, but whose callback may not run there.
     deferred: RefCell<VecDeque<(Request, ucs_status_t)>>,
-    /// `deferred` may hold something.
+    /// `deferred` may hold something, or active messages may be paused.
     has_deferred: Cell<bool>,
     /// A handler is reading a message that lies in `events`.
     lending: Cell<bool>,
@@ -33,6 +33,11 @@ impl Queue {
     pub fn is_empty(&self) -> bool {
         // SAFETY: the worker is ours, and nothing else borrows the batch between calls.
         unsafe { (*self.events.get()).is_empty() && !self.has_deferred.get() }
+    }
+
+    /// Gives the next progress call something to report.
+    pub fn come_back(&self) {
+        self.has_deferred.set(true);
     }
 
     /// Runs a handler, and keeps the current message in place even if the handler makes progress.
@@ -88,12 +93,15 @@ impl Worker {
 
     #[inline(never)]
     fn report(&self) -> usize {
+        let mut count = usize::from(self.inbox.is_paused());
+        if count > 0 {
+            am_receive::resume(self);
+        }
         // SAFETY: the worker is ours, and no borrow lasts across a callback.
         while let Some((ticket, value, len)) = unsafe { (*self.queue.events.get()).pop_plain() } {
             // SAFETY: every ticket is a request that has not ended.
             unsafe { Request::from_ticket(ticket) }.succeed(value, len);
         }
-        let mut count = 0;
         // SAFETY: the worker is ours. Only a message refers into the batch, and `lend` guards it.
         while let Some(event) = unsafe { (*self.queue.events.get()).pop() } {
             count += 1;
@@ -121,7 +129,9 @@ impl Worker {
         let waiting = self.queue.deferred.borrow().len();
         let count =
             (0..waiting).map_while(|_| next()).map(|(it, status)| it.complete(status)).count();
-        self.queue.has_deferred.set(!self.queue.deferred.borrow().is_empty());
+        self.queue
+            .has_deferred
+            .set(!self.queue.deferred.borrow().is_empty() || self.inbox.is_paused());
         count
     }
 }

@@ -76,6 +76,28 @@ CASE(both_kinds_of_handler_get_whole_messages_in_order)
         CHECK(finish(sends[i]) == UCS_OK && last.lengths[i] == lengths[i]);
 }
 
+/* The async thread can send a request and take its answer between two progress calls. */
+CASE(a_handler_set_after_a_completion_gets_the_message_behind_it)
+{
+    begin();
+    handle(b.worker, 1, note, 0);
+    OK(finish(ucp_ep_flush_nbx(a.ep, &plain)));
+    void *receive = ucp_tag_recv_nbx(b.worker, got, 8, 1, ALL_BITS, &plain);
+    void *sends[] = {ucp_tag_send_nbx(a.ep, data, 8, 1, &plain), send_am(a.ep, 2, 3, 0), send_am(a.ep, 1, 4, 0)};
+    for (int i = 0; i < 100; i++)
+        ucp_worker_progress(a.worker), usleep(1000);
+    OK(finish(receive));
+    handle(b.worker, 2, note, 0);
+    /* A program that sleeps must not miss it either. */
+    while (!last.calls)
+        if (!ucp_worker_progress(b.worker))
+            OK(ucp_worker_wait(b.worker));
+    UNTIL(last.calls == 2 || last.lengths[0] != 3);
+    CHECK(last.lengths[0] == 3 && last.lengths[1] == 4);
+    for (int i = 0; i < 3; i++)
+        OK(finish(sends[i]));
+}
+
 static struct seen fetched;
 
 static ucs_status_t fetch_at_once(void *arg, const void *header, size_t header_length, void *payload,

@@ -93,7 +93,8 @@ impl<M: Mode> Worker<M> {
     }
 
     /// Sets the handler for active messages with this id, in place of any earlier one. A message
-    /// that has no handler is dropped, with one warning.
+    /// that has no handler is dropped, with one warning. So set the handler for an answer before
+    /// sending the request: one progress call may bring both the send's end and the answer.
     pub fn on_am<F>(&mut self, id: AmId, handler: F)
     where
         F: FnMut(&Handle<M>, AmMessage<'_, M>) + Fits<M> + 'static,
