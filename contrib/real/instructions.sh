@@ -64,8 +64,11 @@ count "$target/release/examples/direct" LD_LIBRARY_PATH="$scratch/mock" UCX_NET_
 judge "direct send" $((theirs[0] + 40)) "$(beside "bare verbs")"
 
 # The timed loops of perftest, less its reading of the clock, in one worker that reaches itself through shared memory.
+# Fair scheduling keeps the loop from starving the thread that learns of the registration.
+must cc -Wall -Werror -shared -fPIC -o "$scratch/registered.so" $here/registered.c
 while read -r test loop ceiling; do
-    must env UCX_TLS=posix timeout 120 valgrind -q --tool=callgrind --callgrind-out-file="$scratch/counts" \
+    must env UCX_TLS=posix LD_PRELOAD="$scratch/registered.so" \
+        timeout 120 valgrind -q --tool=callgrind --fair-sched=yes --callgrind-out-file="$scratch/counts" \
         --toggle-collect="perftest::drive::timed::*::$loop" --toggle-collect='*::end_lap' \
         "$target/release/rucx" perftest -l -t "$test" -s 8 -n 20000 -w 1 -f
     instructions=$(($(sed -n 's/^summary: //p' "$scratch/counts") / 20000))

@@ -9,7 +9,7 @@ if [ "${1:-}" = --inside ]; then
     for filter; do
         echo "== $filter"
         if [[ $filter == *_loss* ]]; then
-            for link in eth0 eth1; do tc qdisc add dev $link root netem limit 100000 loss 5% || exit 1; done
+            for link in eth0 eth1; do "${0%/*}/loss.sh" $link 5% || exit 1; done
             GTEST_VERBS=lossy "$gtest" "$filter"
             tc -s qdisc show dev eth0 | grep 'dropped [1-9]' || echo "nothing was lost: 0 passed, 1 failed, 0 skipped"
             for link in eth0 eth1; do tc qdisc del dev $link root; done

@@ -5,22 +5,11 @@
 set -u
 dir=$1 host=${SOFTROCE_HOST:-0} port=13337
 
-# Band 1 gets RoCE, and band 2 everything else, so that its counter covers all of TCP.
-sort_traffic() {
-    tc qdisc del dev eth0 root 2>/dev/null
-    tc -batch - <<END
-qdisc add dev eth0 root handle 1: prio bands 2 priomap 1 1 1 1 1 1 1 1 1 1 1 1 1 1 1 1
-qdisc add dev eth0 parent 1:1 handle 10: netem limit 100000 loss $1
-qdisc add dev eth0 parent 1:2 handle 20: pfifo
-filter add dev eth0 parent 1: protocol ip u32 match ip protocol 17 0xff match ip dport 4791 0xffff flowid 1:1
-END
-}
-
 while read -r name transports loss arguments; do
     log=/tmp/$name.$host port=$((port + 1))
     command=(env "UCX_TLS=$transports" "WITNESS=$log.witness" "LD_AUDIT=$dir/witness.so" "$dir/rucx" perftest -p "$port")
     read -ra arguments <<<"$arguments"
-    sort_traffic "$loss" || exit 1
+    "${0%/*}/loss.sh" eth0 "$loss" || exit 1
     if [ "$host" = 0 ] && [ "${arguments[0]}" != --local ]; then
         timeout 200 "${command[@]}" >"$log.out" 2>"$log.err" &
         until [ -n "$(ss -Hltn "sport = $port")" ] || ! kill -0 $! 2>/dev/null; do sleep 0.2; done

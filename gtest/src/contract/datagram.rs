@@ -105,7 +105,10 @@ fn many_senders_overrun_one_receiver() {
         net.drive("a bounce", |net| net[a].step(), bounced);
     }
     pairs.iter().for_each(|&(_, far)| net.expect(far, 0..16));
-    assert_resent(&mut net, a);
+    // A real device may deliver so slowly that the receiver keeps up.
+    if config().is_mock() {
+        assert_resent(&mut net, a);
+    }
 }
 
 fn a_low_memlock_limit_only_slows_it() {
