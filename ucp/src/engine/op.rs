@@ -94,13 +94,27 @@ pub fn done_now(ticket: Ticket) -> Result<Posted> {
 impl State {
     #[inline(always)]
     pub(super) fn add_op(&mut self, op: Op) -> Key {
-        if let Some(conn) = self.conns.get_mut(op.conn) {
+        self.count_in(op.conn, op.endpoint);
+        self.ops.insert(op)
+    }
+
+    /// Adds a synchronous send that has left whole.
+    #[inline(always)]
+    pub(super) fn add_unmatched(&mut self, ticket: Ticket, conn: Key, endpoint: Key) {
+        self.count_in(conn, endpoint);
+        let op = || Op::new(const { Kind::Unmatched }, ticket, conn, endpoint);
+        let key = self.ops.insert_with(op);
+        self.ops[key].started = true;
+    }
+
+    #[inline(always)]
+    fn count_in(&mut self, conn: Key, endpoint: Key) {
+        if let Some(conn) = self.conns.get_mut(conn) {
             conn.ops += 1;
         }
-        if let Some(endpoint) = self.endpoints.get_mut(op.endpoint) {
+        if let Some(endpoint) = self.endpoints.get_mut(endpoint) {
             endpoint.ops += 1;
         }
-        self.ops.insert(op)
     }
 
     /// The live operation that a frame from `conn` names.

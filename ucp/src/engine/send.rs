@@ -231,9 +231,7 @@ impl State {
                 .map(|()| conn.count_sent(data.len()))
         });
         if sent {
-            let mut op = Op::new(Kind::Unmatched, ticket, self.endpoints[to.0].conn, to.0);
-            op.started = true;
-            self.add_op(op);
+            self.add_unmatched(ticket, self.endpoints[to.0].conn, to.0);
         }
         sent
     }

@@ -66,13 +66,20 @@ impl<T> Table<T> {
     #[inline(always)]
     pub fn insert(&mut self, value: T) -> Key {
         // With nothing to drop in a panic, the value needs no address.
-        let (value, key) = (ManuallyDrop::new(value), self.next_key());
+        let value = ManuallyDrop::new(value);
+        self.insert_with(|| ManuallyDrop::into_inner(value))
+    }
+
+    /// For a value that the compiler would otherwise build on the stack.
+    #[inline(always)]
+    pub fn insert_with(&mut self, make: impl FnOnce() -> T) -> Key {
+        let key = self.next_key();
         if key.index as usize == self.slots.len() {
             self.grow();
         }
         let slot = &mut self.slots[key.index as usize];
+        mem::forget(slot.value.replace(make()));
         (self.free, slot.serial) = (slot.next, key.serial.get());
-        mem::forget(slot.value.replace(ManuallyDrop::into_inner(value)));
         (self.serial, self.len) = (key.serial, self.len + 1);
         key
     }
