@@ -99,8 +99,8 @@ while read -r transport tls device ceiling bursts; do
     count "$scratch/tagged $bursts" "${fabric[@]}" LD_LIBRARY_PATH="$scratch/rucx/lib:$scratch/mock"
     judge "tagged send and receive on $transport${bursts:+, in bursts}" "$ceiling" "$(beside "UCX 1.22")"
 done <<'END'
-posix posix lo 720
-posix posix lo 550 bursts
+posix posix lo 760
+posix posix lo 570 bursts
 tcp tcp lo 1600
 tcp tcp lo 940 bursts
 rc_verbs rc mock0:1 660

@@ -7,9 +7,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use ucs::{Copier, Fd, Interest, Result, SpanMut};
+use ucs::{Clock, Copier, Fd, Interest, Result, SpanMut};
 
 use super::{
+    contest::Contest,
     home::{CHUNK, Chunks, Home, POOL},
     ring::{self, FENCE, HALF, LINE, MAX_INLINE, Payload, RECORD, ROOM, Rings, START},
     segment::{self, Mapping, Region, Shared},
@@ -88,6 +89,7 @@ pub(super) struct Link {
     wakeups: u8,
     /// The last `receive` found nothing.
     was_empty: bool,
+    contest: Contest,
 }
 
 impl Link {
@@ -108,6 +110,7 @@ impl Link {
             swept_at: START,
             wakeups: 0,
             was_empty: false,
+            contest: Contest::default(),
         }
     }
 
@@ -248,6 +251,14 @@ impl Link {
 
     #[inline(never)]
     fn report(&mut self) {
+        if !self.rings.has_borrowed() {
+            let avoids = self.contest.next(|| Clock::default().now());
+            self.rings.spreads_answers = avoids;
+            // The answer to a lone record would wait behind those stores.
+            if avoids && !self.was_empty {
+                self.rings.wipe();
+            }
+        }
         self.rings.report();
         self.tell(ROOM);
         if self.fenced == 1 {

@@ -5,6 +5,7 @@
 //! atomics are loads and stores on mapped [`memory`].
 
 mod bell;
+mod contest;
 mod home;
 mod iface;
 mod link;

@@ -4,13 +4,13 @@
 //! 0      128      256       END       HALF
 //! | tail | notice | records | overrun |
 //!
-//! record:  | len: u16 | id: u8 | pooled: u8 | position: u32 | payload, or where it is pooled |
+//! record:  | len: u16 | id: u8 | flags: u8 | position: u32 | payload, or where it is pooled |
 //! ```
 //!
 //! A position is a lap number above a 16-bit offset. A record is there when its first word holds
 //! the position at which the reader stands, so a short message moves as one cache line. The
-//! shortest records take a slot, half a line, and longer ones end on a line. A record that starts
-//! before `END` may run past it, and the next one starts a new lap.
+//! shortest records take a slot, half a line, unless they are `ALONE`, and longer ones end on a
+//! line. A record that starts before `END` may run past it, and the next one starts a new lap.
 //!
 //! The reader writes `tail`, how far it has read, and `notice`, what it wants to be told. Nothing
 //! that is loaded from the segment is trusted: each side keeps its own position.
@@ -38,6 +38,8 @@ const LAP: u32 = 1 << 16;
 /// The first lap is 1, so that zeroes are no record.
 pub(super) const START: u32 = LAP + FIRST as u32;
 const POOLED: u64 = 1 << 24;
+/// The slot after this short record stays empty.
+const ALONE: u64 = 1 << 25;
 
 /// The reader reports its tail after this many bytes of records, since each report takes a line
 /// from a writer that waits. A pooled payload counts for a 32nd of its length.
@@ -92,6 +94,7 @@ pub(super) struct Rings<S> {
     limit: u32,
     /// Where the next record comes.
     tail: u32,
+    reported: u32,
     unreported: u32,
     /// The head when records last began to arrive, and the size of the first.
     head_when_heard: u32,
@@ -100,6 +103,8 @@ pub(super) struct Rings<S> {
     unanswered: u8,
     /// The peer cannot reuse a chunk until the tail is reported.
     borrowed: bool,
+    /// Whether a short answer goes `ALONE`, so that the next gets a line that was not just read.
+    pub spreads_answers: bool,
 }
 
 fn offset(position: u32) -> usize {
@@ -139,11 +144,13 @@ impl<S: Shared> Rings<S> {
             head: start,
             limit: start.wrapping_add(LAP),
             tail: start,
+            reported: start,
             unreported: 0,
             head_when_heard: start,
             size_heard: 0,
             unanswered: 0,
             borrowed: false,
+            spreads_answers: false,
         }
     }
 
@@ -185,29 +192,40 @@ impl<S: Shared> Rings<S> {
     /// Sends a record of at most `MAX_INLINE` bytes, for which there is room.
     #[inline(always)]
     pub fn push(&mut self, id: u8, len: usize, pack: impl FnOnce(SpanMut<'_>)) {
-        pack(self.outgoing.write(offset(self.head) + HEADER, len));
-        self.publish(len as u64 | u64::from(id) << 16, record_size(self.head, len));
+        self.publish(len as u64 | u64::from(id) << 16, len, pack);
     }
 
     /// Sends a record that points into the pool, and returns the position after it.
     #[inline]
     pub fn push_pooled(&mut self, id: u8, at: usize, len: usize) -> u32 {
-        self.outgoing.write(offset(self.head) + HEADER, 4).write(&(at as u32));
-        self.publish(len as u64 | u64::from(id) << 16 | POOLED, SLOT as u32);
+        let word = len as u64 | u64::from(id) << 16 | POOLED;
+        self.publish(word, 4, |room| _ = room.write(&(at as u32)));
         self.head
     }
 
     #[inline(always)]
-    fn publish(&mut self, word: u64, size: u32) {
-        let head = self.head;
+    fn publish(&mut self, mut word: u64, len: usize, pack: impl FnOnce(SpanMut<'_>)) {
+        let (head, mut size) = (self.head, record_size(self.head, len));
+        if self.spreads_answers {
+            std::hint::cold_path();
+            if head == self.head_when_heard
+                && size as usize == SLOT
+                && offset(head).is_multiple_of(LINE)
+                && self.limit.wrapping_sub(head) as usize >= LINE
+            {
+                (word, size) = (word | ALONE, LINE as u32);
+            }
+        }
+        // With another store between these two, the reader often takes the line in the meantime.
+        pack(self.outgoing.write(offset(head) + HEADER, len));
         // Release: pairs with `peek`.
         self.outgoing.store(offset(head), word | u64::from(head) << 32, Release);
         self.head = after(head, size);
         // Only free lines, and none that the reader may `listen` to.
-        if (size as usize == SLOT || head.wrapping_sub(self.head_when_heard) >= CLAIM_AHEAD)
+        if (HEADER + len <= SLOT || head.wrapping_sub(self.head_when_heard) >= CLAIM_AHEAD)
             && self.limit.wrapping_sub(head) > 2 * CLAIM_AHEAD
         {
-            self.claim(offset(head) + CLAIM_AHEAD as usize, size);
+            self.claim(offset(head) + CLAIM_AHEAD as usize, record_size(head, len));
         }
     }
 
@@ -247,13 +265,19 @@ impl<S: Shared> Rings<S> {
             size = record_size(self.tail, record.len());
             self.scrub(size);
         }
-        self.tail = after(self.tail, size);
+        // A skipped slot does not count, so that a contest compares equal numbers of records.
         self.unreported += size;
+        if record.0 & ALONE != 0 {
+            std::hint::cold_path();
+            size = LINE as u32;
+            self.scrub(size);
+        }
+        self.tail = after(self.tail, size);
         self.unreported >= REPORT_AFTER
     }
 
-    /// Erases payload that would pass for a record on the next lap. The lines were just read, and
-    /// there is almost never any, so this costs less than either side clearing every slot.
+    /// Erases payload, or an old record, that would pass for a record on the next lap. The lines
+    /// were just read, and there is almost never any, so this costs less than clearing every slot.
     fn scrub(&self, size: u32) {
         let mut position = self.tail.wrapping_add(LAP);
         for _ in 1..size / SLOT as u32 {
@@ -315,8 +339,17 @@ impl<S: Shared> Rings<S> {
         self.tail
     }
 
+    /// Writes to each line that was read since the last report, so that the peer has no copy.
+    pub fn wipe(&self) {
+        let (from, to) = (offset(self.reported), offset(self.tail));
+        let parts = if from <= to { [from..to, 0..0] } else { [from..END, FIRST..to] };
+        for part in parts {
+            part.step_by(LINE).for_each(|at| self.incoming.store(at, 0, Relaxed));
+        }
+    }
+
     pub fn report(&mut self) {
-        (self.unreported, self.borrowed) = (0, false);
+        (self.reported, self.unreported, self.borrowed) = (self.tail, 0, false);
         self.incoming.store(TAIL, self.tail.into(), Release);
     }
 
