@@ -89,6 +89,9 @@ fn a_stream_receive_without_a_bound_lets_the_sender_go_on() {
     let rest = ba.stream_recv_all(Generic(Vec::new()));
     let left = (sends.len() - 1) * LEN;
     site.all_ok(sends);
+    // This follows the last bytes. On `self` the close is the receiver's too, and would drop them.
+    site.ok(send(&ab, 8));
+    site.expect_as(ba.handle(), Tag(8).into(), 8);
     site.ok(ab.close());
     assert_eq!(site.wait(rest).partial, Some(left));
 }
