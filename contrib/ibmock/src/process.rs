@@ -109,11 +109,17 @@ pub fn bad_setting(why: &str) -> Errno {
 }
 
 /// The thread takes none of the program's signals.
+///
+/// Returns once it runs. Before that it holds a lock of the standard library, which a child forked
+/// at that moment would wait for in vain.
 fn spawn(epoll: Arc<Epoll>) -> std::io::Result<JoinHandle<()>> {
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-    let thread = std::thread::Builder::new()
-        .name("ibmock".into())
-        .spawn(move || while serve(&epoll, EpollTimeout::NONE) {});
+    let (starting, started) = std::sync::mpsc::channel::<()>();
+    let thread = std::thread::Builder::new().name("ibmock".into()).spawn(move || {
+        drop(starting);
+        while serve(&epoll, EpollTimeout::NONE) {}
+    });
+    let _hung_up = started.recv();
     mask.thread_set_mask()?;
     thread
 }
