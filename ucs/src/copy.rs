@@ -1,4 +1,8 @@
-//! Copying bytes.
+//! Copying bytes that another thread may be reading or writing.
+//!
+//! A plain access would be a data race, and Rust has no atomic `memcpy`. So every load and store
+//! here is assembly, ours or the C library's, of which the compiler can assume nothing. To it they
+//! are relaxed atomic accesses, which is all that the processor makes of them.
 //!
 //! On x86 a long copy is a string instruction, a loop of vectors, or a loop that streams them past
 //! the caches. Into memory that a far core has read, the first is four times as fast as the second
@@ -7,7 +11,7 @@
 //! processors it is four times as fast as the first between addresses that are not aligned alike.
 #![allow(unsafe_code)]
 
-use std::{cell::Cell, mem::MaybeUninit, ptr};
+use std::{cell::Cell, ffi::c_void};
 
 /// From this length on, the way matters.
 pub(crate) const LONG: usize = 2048;
@@ -41,46 +45,85 @@ impl Way {
 /// `from` must be readable and `to` writable for `count` bytes.
 #[inline(always)]
 pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, count: usize) {
-    /// Moves `N..=2 * N` bytes as two blocks that may overlap.
-    #[inline(always)]
-    unsafe fn ends<const N: usize>(from: *const u8, to: *mut u8, count: usize) {
-        type Block<const N: usize> = MaybeUninit<[u8; N]>;
-        // SAFETY: both blocks lie within the first `count` bytes, and need no alignment.
-        unsafe {
-            let head = from.cast::<Block<N>>().read();
-            let tail = from.add(count - N).cast::<Block<N>>().read();
-            to.cast::<Block<N>>().write(head);
-            to.add(count - N).cast::<Block<N>>().write(tail);
-        }
-    }
     // SAFETY: the caller vouches for `count` bytes, and each arm gets the lengths that it handles.
+    #[cfg(target_arch = "x86_64")]
     unsafe {
         if count.wrapping_sub(8) <= 8 {
-            ends::<8>(from, to, count);
+            x86::ends_of_8(from, to, count);
         } else if count.wrapping_sub(16) <= 16 {
-            ends::<16>(from, to, count);
+            x86::ends_of_16(from, to, count);
         } else if count.wrapping_sub(4) <= 4 {
-            ends::<4>(from, to, count);
+            x86::ends_of_4(from, to, count);
         } else if count.wrapping_sub(32) <= 32 {
-            ends::<32>(from, to, count);
+            x86::ends_of_32(from, to, count);
         } else if count >= LONG {
             copy_long(from, to, count);
         } else if count > 64 {
-            ptr::copy(from, to, count);
+            by_library(from, to, count);
         } else if count >= 2 {
-            ends::<2>(from, to, count);
+            x86::ends_of_2(from, to, count);
         } else if count == 1 {
-            ends::<1>(from, to, count);
+            x86::ends_of_1(from, to, count);
         }
+    }
+    // SAFETY: the caller vouches for `count` bytes.
+    #[cfg(not(target_arch = "x86_64"))]
+    unsafe {
+        by_library(from, to, count)
+    }
+}
+
+/// [`copy`] from a place that may be changing into a value of the caller's.
+///
+/// # Safety
+/// As for [`copy`], and nobody else may use `to`.
+#[inline(always)]
+pub(crate) unsafe fn copy_in(from: *const u8, to: *mut u8, count: usize) {
+    let words = if cfg!(target_arch = "x86_64") { count / 8 * 8 } else { 0 };
+    // SAFETY: all of it lies within `count` bytes. By words, the value can stay in registers.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        for index in 0..words / 8 {
+            to.cast::<u64>().add(index).write_unaligned(x86::load(from.add(index * 8)));
+        }
+        copy(from.add(words), to.add(words), count - words);
+    }
+}
+
+/// [`copy`] from a value of the caller's into a place that others may be using.
+///
+/// # Safety
+/// `to` must be writable for as many bytes as `from` has.
+#[inline(always)]
+pub(crate) unsafe fn copy_out(from: &[u8], to: *mut u8) {
+    let words = if cfg!(target_arch = "x86_64") { from.len() / 8 * 8 } else { 0 };
+    // SAFETY: as in `copy_in`.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        for index in 0..words / 8 {
+            x86::store(to.add(index * 8), from.as_ptr().cast::<u64>().add(index).read_unaligned());
+        }
+        copy(from.as_ptr().add(words), to.add(words), from.len() - words);
     }
 }
 
 /// # Safety
+/// As for [`copy`].
+#[inline(always)]
+unsafe fn by_library(from: *const u8, to: *mut u8, count: usize) {
+    type Move = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
+    /// Called by its name, it would be the compiler's own `memmove`.
+    static MEMMOVE: Move = libc::memmove;
+    // SAFETY: the static is valid, and the caller vouches for `count` bytes.
+    unsafe { (&raw const MEMMOVE).read_volatile()(to.cast(), from.cast(), count) };
+}
+
+/// # Safety
 /// As for [`copy`], with `count` at least 64.
+#[cfg(target_arch = "x86_64")]
 #[inline(never)]
 unsafe fn copy_long(from: *const u8, to: *mut u8, count: usize) {
     // The C library knows best what to do with overlaps, and with more than a cache holds.
-    #[cfg(target_arch = "x86_64")]
     if count <= (1 << 20).min(from.addr().abs_diff(to.addr())) {
         // Only AMD has SSE4a.
         let skewed = || (from.addr() ^ to.addr()) & 63 != 0 && is_x86_feature_detected!("sse4a");
@@ -97,19 +140,78 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, count: usize) {
         }
     }
     // SAFETY: the caller vouches for `count` bytes.
-    unsafe { ptr::copy(from, to, count) }
+    unsafe { by_library(from, to, count) }
 }
 
-/// These functions need what [`copy_long`] does, and ranges that do not overlap.
+/// These functions need what [`copy`] does. Those named `by_` also need ranges that do not
+/// overlap, of at least 64 bytes.
 #[cfg(target_arch = "x86_64")]
 mod x86 {
-    use std::{
-        arch::{
-            asm,
-            x86_64::{__m256i, _mm_sfence},
-        },
-        mem::MaybeUninit,
+    use std::arch::{
+        asm,
+        x86_64::{_mm_sfence, _mm256_zeroupper},
     };
+
+    use super::by_library;
+
+    /// Defines the move of `N..=2 * N` bytes as two blocks that may overlap. Each part of a block
+    /// is a register with its offset, and all are loaded before any is stored.
+    macro_rules! ends {
+        ($name:ident, $n:literal, $mov:literal, $class:ident, $size:literal,
+            $($head:ident $tail:ident $at:literal),+) => {
+            #[inline(always)]
+            pub unsafe fn $name(from: *const u8, to: *mut u8, count: usize) {
+                // SAFETY: both blocks lie within the first `count` bytes, and need no alignment.
+                unsafe {
+                    asm!(
+                        $(concat!($mov, " {", stringify!($head), $size, "}, [{from} + ", $at, "]"),)+
+                        $(concat!(
+                            $mov, " {", stringify!($tail), $size, "}, ",
+                            "[{from} + {count} - ", $n, " + ", $at, "]"
+                        ),)+
+                        $(concat!($mov, " [{to} + ", $at, "], {", stringify!($head), $size, "}"),)+
+                        $(concat!(
+                            $mov, " [{to} + {count} - ", $n, " + ", $at, "], ",
+                            "{", stringify!($tail), $size, "}"
+                        ),)+
+                        from = in(reg) from,
+                        to = in(reg) to,
+                        count = in(reg) count,
+                        $($head = out($class) _, $tail = out($class) _,)+
+                        options(nostack, preserves_flags),
+                    );
+                }
+            }
+        };
+    }
+
+    ends!(ends_of_1, 1, "mov", reg, ":l", head tail 0);
+    ends!(ends_of_2, 2, "mov", reg, ":x", head tail 0);
+    ends!(ends_of_4, 4, "mov", reg, ":e", head tail 0);
+    ends!(ends_of_8, 8, "mov", reg, "", head tail 0);
+    ends!(ends_of_16, 16, "movups", xmm_reg, "", head tail 0);
+    ends!(ends_of_32, 32, "movups", xmm_reg, "", head tail 0, head2 tail2 16);
+
+    #[inline(always)]
+    pub unsafe fn load(from: *const u8) -> u64 {
+        let word;
+        // SAFETY: the caller vouches for 8 bytes.
+        unsafe {
+            asm!(
+                "mov {}, [{}]",
+                lateout(reg) word,
+                in(reg) from,
+                options(readonly, nostack, preserves_flags),
+            );
+        }
+        word
+    }
+
+    #[inline(always)]
+    pub unsafe fn store(to: *mut u8, word: u64) {
+        // SAFETY: the caller vouches for 8 bytes.
+        unsafe { asm!("mov [{}], {}", in(reg) to, in(reg) word, options(nostack, preserves_flags)) }
+    }
 
     /// Its stores may pass each other, but no later store passes them.
     pub unsafe fn by_string(from: *const u8, to: *mut u8, count: usize) {
@@ -127,17 +229,25 @@ mod x86 {
 
     #[target_feature(enable = "avx2")]
     pub unsafe fn by_vectors(from: *const u8, to: *mut u8, count: usize) {
-        type Half = MaybeUninit<__m256i>;
         // SAFETY: every line that is moved lies within the first `count` bytes.
         let line = |at: usize| unsafe {
-            let (from, to) = (from.add(at).cast::<Half>(), to.add(at).cast::<Half>());
-            let (low, high) = (from.read_unaligned(), from.add(1).read_unaligned());
-            to.write_unaligned(low);
-            to.add(1).write_unaligned(high);
+            asm!(
+                "vmovups {low}, [{from} + {at}]",
+                "vmovups {high}, [{from} + {at} + 32]",
+                "vmovups [{to} + {at}], {low}",
+                "vmovups [{to} + {at} + 32], {high}",
+                from = in(reg) from,
+                to = in(reg) to,
+                at = in(reg) at,
+                low = out(ymm_reg) _,
+                high = out(ymm_reg) _,
+                options(nostack, preserves_flags),
+            );
         };
         line(0);
         (64 - to.addr() % 64..count - 64).step_by(64).for_each(line);
         line(count - 64);
+        _mm256_zeroupper();
     }
 
     /// No line gets both kinds of store, which would flush it twice.
@@ -147,10 +257,9 @@ mod x86 {
         // SAFETY: all of it lies within the first `count` bytes, and the lines are aligned. The
         // fence puts the streamed stores before any later one.
         unsafe {
-            to.copy_from_nonoverlapping(from, start);
-            to.add(end).copy_from_nonoverlapping(from.add(end), count - end);
+            by_library(from, to, start);
+            by_library(from.add(end), to.add(end), count - end);
             for at in (start..end).step_by(64) {
-                // Not intrinsics, since the bytes may be uninitialised.
                 asm!(
                     ".irp at, 0, 16, 32, 48",
                     r"movdqu {part}, [{from} + \at]",

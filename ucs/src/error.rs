@@ -1,6 +1,6 @@
 //! The one error type: a status to branch on, a cause and, where one is known, a remedy.
 
-use std::{fmt, io, sync::Arc};
+use std::{any::Any, fmt, io, sync::Arc};
 
 use nix::sys::resource::{Resource, getrlimit};
 
@@ -43,6 +43,8 @@ pub enum Status {
     Protocol,
     /// A system call or a device failed.
     Io,
+    /// A handler or a thread has panicked.
+    Panicked,
 }
 
 /// A failure, with its cause in words. Cloning is cheap.
@@ -89,6 +91,14 @@ impl Error {
             libc::EOPNOTSUPP | libc::ENOSYS => with(Status::Unsupported),
             _ => with(Status::Io),
         }
+    }
+
+    /// A panic of `who`, from what `catch_unwind` has caught.
+    #[cold]
+    pub fn panicked(who: impl fmt::Display, panic: Box<dyn Any + Send>) -> Self {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text.or_else(|| panic.downcast_ref::<&str>().copied());
+        Self::new(Status::Panicked, format!("{who} panicked: {}", text.unwrap_or("no message")))
     }
 
     /// Adds what the user can do about it.

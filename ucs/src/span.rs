@@ -1,14 +1,15 @@
 //! Views of bytes that a peer or a device may be changing, and so must never become references.
 //!
-//! A span only copies in and out. `Span<'static>` stands for memory that somebody has promised to
-//! keep in place until an operation completes; making one takes `unsafe`.
+//! A span only copies in and out, atomically byte by byte, so threads may race on the same bytes.
+//! `Span<'static>` stands for memory that somebody has promised to keep in place until an
+//! operation completes; making one takes `unsafe`.
 #![allow(unsafe_code)]
 
 use std::{marker::PhantomData, mem::MaybeUninit, ptr};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::copy::copy;
+use crate::copy::{copy, copy_in, copy_out};
 
 /// Readable bytes.
 #[derive(Clone, Copy, Debug)]
@@ -81,8 +82,12 @@ impl<'a> Span<'a> {
     #[inline]
     pub fn read<T: FromBytes>(self) -> Option<(T, Self)> {
         (self.len >= size_of::<T>()).then(|| {
+            let mut value = MaybeUninit::<T>::uninit();
             // SAFETY: the bytes are in bounds, and any bytes make a valid `T`.
-            let value = unsafe { self.ptr.cast::<T>().read_unaligned() };
+            let value = unsafe {
+                copy_in(self.ptr, value.as_mut_ptr().cast(), size_of::<T>());
+                value.assume_init()
+            };
             (value, self.skip(size_of::<T>()))
         })
     }
@@ -174,7 +179,12 @@ impl<'a> SpanMut<'a> {
     /// Like [`put`](Self::put), for the bytes of a value.
     #[inline(always)]
     pub fn write<T: IntoBytes + Immutable>(self, value: &T) -> Self {
-        self.put(value.as_bytes().into())
+        if self.len < size_of::<T>() {
+            return self.put(value.as_bytes().into());
+        }
+        // SAFETY: the value fits.
+        unsafe { copy_out(value.as_bytes(), self.ptr) };
+        self.skip(size_of::<T>())
     }
 }
 

@@ -3,15 +3,24 @@
 
 use std::{ops::Range, ptr, rc::Rc, sync::Arc};
 
+use ucs::{Error, Result, Status};
+
 /// Contiguous bytes that can be sent: a `Vec<u8>`, a `String`, a [`Region`](crate::Region), or a
 /// `&`, `Box`, `Rc` or `Arc` of anything that is `AsRef<[u8]>`.
 ///
 /// # Safety
 /// The bytes that `span` returns must be initialised. They must stay readable from any thread,
 /// even if `self` is moved or leaked, until `self` is used again or dropped or its lifetime ends.
+/// Meanwhile others may write them only by atomic stores, which is how operations write them.
 pub unsafe trait Buf {
     /// The bytes.
     fn span(&self) -> *const [u8];
+
+    /// Why it cannot be used, if so. An operation fails with that error before it has any effect.
+    #[inline(always)]
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// Contiguous room to receive into: a `Vec<u8>`, a [`Region`](crate::Region), or a `&mut` or `Box`
@@ -53,7 +62,8 @@ macro_rules! writable {
 
 writable!(<> Vec<u8>, <T> &mut T, <T> Box<T>);
 
-/// A range of another buffer. As much of the range as lies outside the buffer is left out.
+/// A range of another buffer. If the range is reversed or ends past the buffer, every operation
+/// fails with [`InvalidParam`](Status::InvalidParam).
 ///
 /// ```
 /// # use ucp::{Context, Part, Tag, Worker};
@@ -79,6 +89,7 @@ impl<B> Part<B> {
         Self { buf, range }
     }
 
+    /// It stays within `whole` for a caller that has not checked.
     #[inline]
     fn cut(&self, whole: *mut [u8]) -> *mut [u8] {
         let end = self.range.end.min(whole.len());
@@ -92,6 +103,17 @@ unsafe impl<B: Buf> Buf for Part<B> {
     #[inline]
     fn span(&self) -> *const [u8] {
         self.cut(self.buf.span().cast_mut())
+    }
+
+    #[inline]
+    fn check(&self) -> Result<()> {
+        self.buf.check()?;
+        let (range, len) = (&self.range, self.buf.span().len());
+        if range.start <= range.end && range.end <= len {
+            return Ok(());
+        }
+        let cause = format!("{range:?} is not a range within a buffer of {len} bytes");
+        Err(Error::new(Status::InvalidParam, cause))
     }
 }
 

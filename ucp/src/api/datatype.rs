@@ -75,7 +75,7 @@ impl Unpack for Vec<u8> {
 
 /// Data whose bytes outlive any operation on it, even if its request is leaked.
 pub trait Held {
-    type Data;
+    type Data: Datatype;
 
     fn data(&mut self) -> &mut Self::Data;
 
@@ -87,10 +87,27 @@ pub trait Held {
 }
 
 /// Any datatype. It keeps [`Lent`] apart from what is `'static`.
-pub trait Datatype {}
+pub trait Datatype {
+    /// [`Buf::check`], for every buffer in it.
+    #[inline(always)]
+    fn check_all(&self) -> Result<()> {
+        Ok(())
+    }
+}
 
-impl<B: Buf> Datatype for B {}
-impl<B> Datatype for Iov<B> {}
+impl<B: Buf> Datatype for B {
+    #[inline(always)]
+    fn check_all(&self) -> Result<()> {
+        self.check()
+    }
+}
+
+impl<B: Buf> Datatype for Iov<B> {
+    fn check_all(&self) -> Result<()> {
+        self.0.iter().try_for_each(B::check)
+    }
+}
+
 impl<T> Datatype for Generic<T> {}
 
 impl<D: Datatype + 'static> Held for D {
@@ -102,7 +119,7 @@ impl<D: Datatype + 'static> Held for D {
     }
 }
 
-impl<D> Held for Lent<'_, D> {
+impl<D: Datatype> Held for Lent<'_, D> {
     type Data = D;
 
     #[inline(always)]

@@ -50,6 +50,8 @@ pub(super) struct Core<M: Mode> {
 pub(super) struct State {
     /// `None` once the worker has stopped. It is first, so that it goes before any buffer.
     pub raw: Option<raw::Worker>,
+    /// Why it has stopped.
+    pub failure: Option<Error>,
     pub slots: Slots,
     /// Those who have armed the worker, each under a key of its own.
     pub sleepers: SmallVec<[(usize, Waker); 1]>,
@@ -63,7 +65,13 @@ pub(super) struct State {
 
 impl State {
     pub fn raw(&self) -> Result<&raw::Worker> {
-        self.raw.as_ref().ok_or_else(worker_gone)
+        self.raw.as_ref().ok_or_else(|| self.stopped())
+    }
+
+    /// The error of every call on a worker that has stopped.
+    #[cold]
+    pub fn stopped(&self) -> Error {
+        self.failure.clone().unwrap_or_else(worker_gone)
     }
 }
 
@@ -78,6 +86,7 @@ impl<M: Mode> Handle<M> {
         let signal = Signal(Arc::clone(raw.signal()));
         let state = State {
             raw: Some(raw),
+            failure: None,
             slots: Slots::new(),
             sleepers: SmallVec::new(),
             epoch: 0,

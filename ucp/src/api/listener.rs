@@ -10,7 +10,7 @@ use std::{
 
 use ucs::Result;
 
-use super::{Endpoint, Handle, Local, Mode, handle::worker_gone};
+use super::{Endpoint, Handle, Local, Mode};
 use crate::raw::{self, Caller, ListenerId};
 
 /// Collects the clients that [dial](Handle::dial) a socket address, as its worker makes progress.
@@ -94,12 +94,14 @@ impl<M: Mode> Listener<M> {
         self.handle.state().listeners.get_mut(&self.id)?.callers.pop_front().map(ConnectRequest)
     }
 
-    /// Waits for the next client, and fails if the worker is dropped. Dropping it loses no client.
+    /// Waits for the next client, and fails if the worker stops. Dropping it loses no client.
     pub async fn incoming(&mut self) -> Result<ConnectRequest> {
         poll_fn(|cx| {
             let mut waker = Some(cx.waker().clone());
             let mut state = self.handle.state();
-            let backlog = state.listeners.get_mut(&self.id).ok_or_else(worker_gone)?;
+            let Some(backlog) = state.listeners.get_mut(&self.id) else {
+                return Poll::Ready(Err(state.stopped()));
+            };
             if let Some(caller) = backlog.callers.pop_front() {
                 return Poll::Ready(Ok(ConnectRequest(caller)));
             }

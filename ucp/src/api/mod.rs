@@ -17,6 +17,7 @@ mod sleep;
 mod slots;
 mod stream;
 mod tag;
+mod words;
 mod worker;
 
 #[cfg(doctest)]

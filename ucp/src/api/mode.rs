@@ -57,7 +57,7 @@ impl Sharing for Local {
     }
 }
 
-/// Poison is ignored: only a handler can panic under a lock, and it leaves the queue intact.
+/// Poison is ignored: only a waker or a destructor can panic under a lock, and it leaves the queue intact.
 impl Sharing for Shared {
     const SHARED: bool = true;
     type Counted<T> = Arc<T>;

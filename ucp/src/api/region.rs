@@ -12,9 +12,9 @@ use std::{
     },
 };
 
-use ucs::{Error, Result, Span, SpanMut, Status};
+use ucs::{Error, Result, Status};
 
-use super::{Buf, BufMut, Handle, Mode};
+use super::{Buf, BufMut, Handle, Mode, words::Words};
 use crate::{
     Context,
     raw::{Access, Mapping},
@@ -44,7 +44,8 @@ impl Rights {
 ///
 /// A peer may be writing at any time, so it offers copies and atomics, and no slices. It is also a
 /// buffer that is registered already: `Region`, `&Region`, `Rc<Region>` and `Arc<Region>` are
-/// [`BufMut`], and a [`Part`](crate::Part) picks a range.
+/// [`BufMut`], and a [`Part`](crate::Part) picks a range. Threads, operations and peers may all use
+/// the same bytes at once, and each byte then has a value that one of them wrote.
 pub struct Region<B = ()> {
     /// First, so that peers lose their access before the buffer goes.
     mapping: Mapping,
@@ -95,6 +96,7 @@ impl<B: BufMut + 'static> Region<B> {
     /// # Ok::<(), ucp::Error>(())
     /// ```
     pub fn map(context: &Context, buf: B, rights: Rights) -> Result<Self> {
+        buf.check()?;
         let mut owner = Owner(MaybeUninit::new(buf));
         // SAFETY: it was just initialised.
         let bytes = unsafe { owner.0.assume_init_mut() }.span_mut();
@@ -131,27 +133,31 @@ impl<B> Region<B> {
         self.mapping.address()
     }
 
-    /// Copies bytes out. Those that a peer is writing meanwhile may be old or new.
+    /// Copies bytes out, by atomic loads of aligned 8-byte words. A word that is being written
+    /// meanwhile may be old or new.
     #[inline]
     pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
-        // SAFETY: the bytes are in the region.
-        let bytes = unsafe { Span::from_raw(self.locate(offset, out.len(), 1)?, out.len()) };
-        SpanMut::from(out).copy_from(bytes);
+        self.locate(offset, out.len(), 1)?;
+        self.words().load(offset, out);
         // A caller may be polling for a flag that a peer puts after its data.
         fence(Ordering::Acquire);
         Ok(())
     }
 
-    /// Copies bytes in.
+    /// Copies bytes in, changing each aligned 8-byte word atomically.
     #[inline]
     pub fn write(&self, offset: usize, data: &[u8]) -> Result<()> {
-        // SAFETY: the bytes are in the region, to which there is no reference.
-        let mut room =
-            unsafe { SpanMut::from_raw(self.locate(offset, data.len(), 1)?, data.len()) };
+        self.locate(offset, data.len(), 1)?;
         // Keeps writes in order for a peer that polls, as `read` does.
         fence(Ordering::Release);
-        room.copy_from(data.into());
+        self.words().store(offset, data);
         Ok(())
+    }
+
+    #[inline]
+    fn words(&self) -> Words<'_> {
+        // SAFETY: the bytes live as long as `self`, which lends out no slice of them.
+        unsafe { Words::new(self.as_ptr(), self.size()) }
     }
 
     /// The aligned word at `offset`, which is atomic with respect to peers' atomics too.
@@ -184,7 +190,7 @@ impl<B> Region<B> {
 
 macro_rules! region_buffers {
     ($($holder:ty),*) => {$(
-        // SAFETY: the bytes stay in place while the region lives, and it lends out no slice.
+        // SAFETY: the bytes stay in place while the region lives, and it gives only atomic access.
         unsafe impl<B> Buf for $holder {
             #[inline]
             fn span(&self) -> *const [u8] {

@@ -16,8 +16,8 @@ use ucs::{Error, Result, Span, Status};
 
 use super::{
     Fits, Handle, Local, Mode, RecvBuf, SendBuf,
-    datatype::{Gather, Held, Scatter},
-    handle::{State, worker_gone},
+    datatype::{Datatype, Gather, Held, Scatter},
+    handle::State,
     scope::Loan,
     slots::{Extras, Kind, Orphan, Stage},
 };
@@ -297,6 +297,9 @@ impl<M: Mode> Handle<M> {
         quick: impl FnOnce(&raw::Worker, Span<'_>) -> bool,
         post: impl FnOnce(&raw::Worker, Source, Ticket) -> Posted,
     ) -> Request<(), B, M> {
+        if let Err(error) = buf.data().check_all() {
+            return self.refuse(error, buf, |_, _| ());
+        }
         let sent = match buf.data().whole() {
             Some(bytes) => match &self.state().raw {
                 Some(raw) => quick(raw, bytes),
@@ -337,10 +340,13 @@ impl<M: Mode> Handle<M> {
     pub(super) fn receive<T, B: RecvBuf + Fits<M>>(
         &self,
         kind: Kind,
-        buf: B,
+        mut buf: B,
         convert: fn(u64, usize) -> T,
         post: impl FnOnce(&raw::Worker, Target, Ticket) -> Posted,
     ) -> Request<T, B, M> {
+        if let Err(error) = buf.data().check_all() {
+            return self.refuse(error, buf, convert);
+        }
         let (loan, mut buf) = (buf.loan().cloned(), MaybeUninit::new(buf));
         // SAFETY: as in `send`.
         let target = unsafe { buf.assume_init_mut().data().target() };
@@ -353,9 +359,12 @@ impl<M: Mode> Handle<M> {
     pub(super) fn receive_tag<T, B: RecvBuf + Fits<M>>(
         &self,
         want: Want,
-        buf: B,
+        mut buf: B,
         convert: fn(u64, usize) -> T,
     ) -> Request<T, B, M> {
+        if let Err(error) = buf.data().check_all() {
+            return self.refuse(error, buf, convert);
+        }
         let (is_lent, mut buf) = (buf.loan().is_some(), MaybeUninit::new(buf));
         // SAFETY: as in `send`.
         let room = unsafe { buf.assume_init_mut().data().room() }.filter(|_| !is_lent);
@@ -393,6 +402,9 @@ impl<M: Mode> Handle<M> {
 
     /// Fills `buf` with bytes that are here already, which needs no worker.
     pub(super) fn deliver<B: RecvBuf>(&self, bytes: &[u8], mut buf: B) -> Request<usize, B, M> {
+        if let Err(error) = buf.data().check_all() {
+            return self.refuse(error, buf, |_, len| len);
+        }
         // SAFETY: the target is gone before the buffer is used again.
         let done = unsafe { buf.data().target() }.fill(bytes.into(), Ticket::NONE);
         let place = self.ended(&mut self.state(), done);
@@ -402,6 +414,14 @@ impl<M: Mode> Handle<M> {
             unstage: unstage::<B>,
             buf: MaybeUninit::new(buf),
         }
+    }
+
+    /// A request that has failed before it was posted.
+    #[cold]
+    fn refuse<T, B>(&self, error: Error, buf: B, convert: fn(u64, usize) -> T) -> Request<T, B, M> {
+        let place = self.ended(&mut self.state(), raw::Done::new(Ticket::NONE, Some(error)));
+        let (place, buf) = (ManuallyDrop::new(place), MaybeUninit::new(buf));
+        Request { place, convert, unstage: |_, _| Ok(()), buf }
     }
 
     #[inline(always)]
@@ -417,7 +437,7 @@ impl<M: Mode> Handle<M> {
             Some(raw) if loan.as_ref().is_none_or(|loan| loan.worker == self.key()) => {
                 post(raw, ticket)
             }
-            raw => refusal(raw.is_some()),
+            _ => refusal(&state),
         };
         match posted {
             Posted::Done(done) => self.ended(&mut state, done),
@@ -455,12 +475,12 @@ fn park(state: &mut State, done: raw::Done) -> Ticket {
 }
 
 #[cold]
-fn refusal(worker_is_alive: bool) -> Posted {
-    let error = if worker_is_alive {
+fn refusal(state: &State) -> Posted {
+    let error = if state.raw.is_some() {
         Error::new(Status::InvalidParam, "the buffer is lent to a scope of another worker")
             .with_remedy("open a scope on the worker that does the operation")
     } else {
-        worker_gone()
+        state.stopped()
     };
     Posted::Done(raw::Done::new(Ticket::NONE, Some(error)))
 }

@@ -47,7 +47,7 @@ impl<M: Mode> Worker<M> {
     /// Runs `body`, in which buffers that are [lent](Scope::lend) may borrow from the caller. It
     /// returns when every operation on them has ended, even those whose requests were leaked.
     ///
-    /// If `body` or a handler panics, those operations are cancelled first, and the endpoints of
+    /// If `body` panics, or a destructor that the worker runs, those operations are cancelled first, and the endpoints of
     /// any that cannot be are closed by force.
     ///
     /// ```

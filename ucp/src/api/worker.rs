@@ -1,19 +1,21 @@
 //! The worker: progress, the dispatch of events, and the end of it all.
 
 use std::{
+    any::Any,
     fmt, mem,
     ops::Deref,
+    panic::{AssertUnwindSafe, catch_unwind},
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
-use ucs::{Error, Result};
+use ucs::{Error, Result, Status};
 
 use super::{
     AmId, AmMessage, Endpoint, Fits, Handle, Local, Mode, Shared, handle::worker_gone, sleep::Alarm,
 };
 use crate::{
     Context,
-    raw::{self, Event, Events},
+    raw::{self, EndpointId, Event, Events},
 };
 
 /// Drives communication, and runs handlers. It derefs to a [`Handle`], which posts operations.
@@ -95,6 +97,10 @@ impl<M: Mode> Worker<M> {
     /// Sets the handler for active messages with this id, in place of any earlier one. A message
     /// that has no handler is dropped, with one warning. So set the handler for an answer before
     /// sending the request: one progress call may bring both the send's end and the answer.
+    ///
+    /// A panic in the handler ends the connection to the sender of a message that has a
+    /// [reply](AmMessage::reply) endpoint, and otherwise stops the worker. What that ends fails
+    /// with [`Panicked`](crate::Status::Panicked), and the panic's message.
     pub fn on_am<F>(&mut self, id: AmId, handler: F)
     where
         F: FnMut(&Handle<M>, AmMessage<'_, M>) + Fits<M> + 'static,
@@ -107,7 +113,8 @@ impl<M: Mode> Worker<M> {
     }
 
     /// Sets the handler that hears, once, of each endpoint that fails or whose peer leaves. The
-    /// endpoint's own requests fail with or without it.
+    /// endpoint's own requests fail with or without it. A panic in it is logged, and has no other
+    /// effect.
     pub fn on_error<F>(&mut self, handler: F)
     where
         F: FnMut(&Endpoint<M>, &Error) + Fits<M> + 'static,
@@ -145,9 +152,12 @@ impl<M: Mode> Worker<M> {
         }
         dispatcher.events.pop_successes(|ticket, value, len| slots.end_plainly(ticket, value, len));
         drop(state);
-        let _turn = M::SHARED.then(|| Turn::take(handle));
-        if !dispatcher.events.is_empty() {
-            dispatcher.run(handle);
+        let turn = M::SHARED.then(|| Turn::take(handle));
+        if !dispatcher.events.is_empty()
+            && let Err(error) = dispatcher.run(handle)
+        {
+            drop((turn, dispatcher));
+            self.stop(&error);
         }
         count.max(1)
     }
@@ -159,15 +169,23 @@ impl<M: Mode> Worker<M> {
     }
 
     /// Stops the engine, and ends every operation.
-    pub(super) fn stop(&mut self, error: &Error) {
-        let raw = self.state().raw.take();
+    #[cold]
+    pub(super) fn stop(&self, error: &Error) {
+        let mut state = self.state();
+        state.failure.get_or_insert_with(|| error.clone());
+        let raw = state.raw.take();
+        drop(state);
         let mut last = raw.map(|raw| raw.shutdown()).unwrap_or_default();
         let mut dispatcher = mem::take(&mut *M::lock(&self.0.dispatcher));
         let mut state = self.state();
         let mut watchers = Vec::new();
         for events in [&mut dispatcher.events, &mut last] {
             while let Some(event) = events.pop() {
-                if let Event::Done(done) = event {
+                if let Event::Done(mut done) = event {
+                    // The engine knows only that it was shut down.
+                    if done.error.as_ref().is_some_and(|it| it.status() == Status::Canceled) {
+                        done.error = Some(error.clone());
+                    }
                     watchers.push(state.slots.end(done));
                 }
             }
@@ -179,28 +197,28 @@ impl<M: Mode> Worker<M> {
         drop(state);
         watchers.into_iter().for_each(|watchers| watchers.notify());
         listeners.into_values().filter_map(|backlog| backlog.waker).for_each(|waker| waker.wake());
+        self.rouse();
     }
 }
 
 impl<M: Mode> Dispatcher<M> {
+    /// An error is the end of the worker.
     #[inline(never)]
-    fn run(&mut self, handle: &Handle<M>) {
+    fn run(&mut self, handle: &Handle<M>) -> Result<()> {
         loop {
             while let Some(message) = self.events.pop_am() {
-                self.handlers.am(handle, message);
+                self.handlers.am(handle, message)?;
             }
-            let Some(event) = self.events.pop() else { return };
+            let Some(event) = self.events.pop() else { return Ok(()) };
             match event {
                 Event::Done(done) => {
                     let watchers = handle.state().slots.end(done);
                     watchers.notify();
                 }
-                Event::Am(message) => self.handlers.am(handle, message),
+                Event::Am(message) => self.handlers.am(handle, message)?,
                 Event::Failed(endpoint, error) => {
                     let endpoint = handle.failed_endpoint(endpoint);
-                    if let Some(handler) = &mut self.handlers.error {
-                        handler(&endpoint, &error);
-                    }
+                    self.handlers.failed(&endpoint, &error);
                 }
                 Event::Connect(request) => handle.queue_caller(request),
             }
@@ -210,11 +228,12 @@ impl<M: Mode> Dispatcher<M> {
 
 impl<M: Mode> Handlers<M> {
     #[inline(always)]
-    fn am(&mut self, handle: &Handle<M>, message: raw::AmMessage<'_>) {
-        let id = message.id;
+    fn am(&mut self, handle: &Handle<M>, message: raw::AmMessage<'_>) -> Result<()> {
+        let (id, reply) = (message.id, message.reply);
         // Made in each branch, so that it is made in place.
         if let Some(Some(handler)) = self.am.get_mut(usize::from(id)) {
-            return handler(handle, AmMessage::new(handle, message));
+            let call = AssertUnwindSafe(|| handler(handle, AmMessage::new(handle, message)));
+            return catch_unwind(call).or_else(|panic| contain(handle, id, reply, panic));
         }
         drop(AmMessage::new(handle, message));
         if !mem::replace(&mut self.warned, true) {
@@ -223,7 +242,32 @@ impl<M: Mode> Handlers<M> {
                 "an active message with id {id} was dropped: set a handler with `on_am`"
             );
         }
+        Ok(())
     }
+
+    #[cold]
+    fn failed(&mut self, endpoint: &Endpoint<M>, error: &Error) {
+        if let Some(handler) = &mut self.error
+            && let Err(panic) = catch_unwind(AssertUnwindSafe(|| handler(endpoint, error)))
+        {
+            ucs::log!(Error, "{}", Error::panicked("the handler of `on_error`", panic));
+        }
+    }
+}
+
+/// A message was lost to its handler's panic, so its sender must not go on as if it was handled.
+#[cold]
+fn contain<M: Mode>(
+    handle: &Handle<M>,
+    id: u16,
+    sender: Option<EndpointId>,
+    panic: Box<dyn Any + Send>,
+) -> Result<()> {
+    let error = Error::panicked(format_args!("the handler of active message {id}"), panic);
+    ucs::log!(Error, "{error}");
+    let Some(sender) = sender else { return Err(error) };
+    handle.state().raw()?.cut_off(sender, &error);
+    Ok(())
 }
 
 /// One thread's turn at a shared worker's events. Its end wakes the others, even after a panic.

@@ -106,6 +106,15 @@ impl State {
         self.end_conn(conn, &error.context("an endpoint was closed by force"));
     }
 
+    /// Ends the connection of an endpoint, so that both sides' endpoints on it fail.
+    pub fn cut_off(&mut self, id: EndpointId, error: &Error) {
+        if let Some(conn) = self.endpoints.get(id.0).map(|endpoint| endpoint.conn) {
+            self.chore(Chore::End(conn, error.clone()));
+            self.follow_up();
+            self.pace.rouse();
+        }
+    }
+
     pub(super) fn close_is_late(&mut self, key: Key, error: Error) {
         let Some(closing) = self.closing(key) else { return };
         if closing.in_grace {

@@ -11,7 +11,7 @@ use std::{
 };
 
 use ucs::{
-    Doorbell, Interest, Poller, Result, Span, SpanMut,
+    Doorbell, Error, Interest, Poller, Result, Span, SpanMut,
     engine::{Engine, Entered, Watched},
 };
 use uct::Atomic;
@@ -199,6 +199,14 @@ impl Worker {
         ticket: Ticket,
     ) -> Posted {
         self.post(ticket, |state| state.close(endpoint, how, limit, ticket))
+    }
+
+    /// Ends the connection to an endpoint's peer. Every endpoint on it fails with `error`, and the
+    /// peer sees a hang-up.
+    pub fn cut_off(&self, endpoint: EndpointId, error: &Error) {
+        if let Ok(mut state) = self.settled() {
+            state.cut_off(endpoint, error);
+        }
     }
 
     /// The quick way to send, which needs no ticket. True if the message is sent and `data` free;

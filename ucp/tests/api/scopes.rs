@@ -3,9 +3,12 @@
 use std::{
     mem,
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Wake},
 };
 
-use ucp::{AmId, Status, Tag, Worker};
+use ucp::{Status, Tag, Worker};
 
 use crate::{
     common::on_each_transport,
@@ -76,12 +79,19 @@ fn a_panic_ends_what_would_never_end() {
 }
 
 #[test]
-fn a_handler_that_panics_cannot_cut_a_scope_short_or_leak_events() {
+fn a_waker_that_panics_cannot_cut_a_scope_short_or_leak_events() {
+    struct Faulty;
+    impl Wake for Faulty {
+        fn wake(self: Arc<Self>) {
+            resume_unwind(Box::new(42))
+        }
+    }
     on_each_transport(|context| {
         let (mut pair, mut room) = (Pair::new(context), [0; 8]);
-        pair.a.on_am(AmId(0), |_, _| resume_unwind(Box::new(42)));
+        let (mut first, waker) = (pair.a.tag_recv(Tag(4), vec![]), Arc::new(Faulty).into());
+        assert!(Pin::new(&mut first).poll(&mut Context::from_waker(&waker)).is_pending());
         let behind = pair.a.tag_recv(Tag(3), vec![0; 6]);
-        let _sent = (pair.to_a.am_send(AmId(0), &[], ""), pair.to_a.tag_send(Tag(3), "behind"));
+        let _sent = (pair.to_a.tag_send(Tag(4), ""), pair.to_a.tag_send(Tag(3), "behind"));
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             pair.a.scope(|scope| mem::forget(scope.tag_recv(Tag(2), scope.lend(&mut room))));
         }));
