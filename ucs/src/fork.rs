@@ -32,4 +32,6 @@ extern "C" fn in_child() {
     FORKS.fetch_add(1, Relaxed);
     crate::fd::close_all();
     crate::engine::forget_thread();
+    // SAFETY: a child starts with one thread.
+    unsafe { crate::engine::forget_engines() };
 }

@@ -230,6 +230,15 @@ pub trait Iface: Send {
     /// peer's host, where a kernel or device can answer for a stopped process.
     fn flush(&mut self, ep: EpId, token: Token) -> Result<Posted, Refused>;
 
+    /// Prepares for the end of the process. True if every operation that has completed would take
+    /// effect even if that came now; until then the caller makes progress, and asks again.
+    ///
+    /// With `is_urgent` it has waited long for a peer, and an endpoint may fail if that is the price
+    /// of leaving the rest to the kernel.
+    fn prepare_exit(&mut self, is_urgent: bool) -> bool {
+        true
+    }
+
     /// Lets the operations that follow on `ep` wait for `uncork`, which comes before any other call
     /// but a send on `ep`. Outside such a pair, each operation leaves at once if it can.
     fn cork(&mut self, ep: EpId) {}

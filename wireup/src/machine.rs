@@ -73,8 +73,8 @@ pub trait Fabric {
     /// The connection is up, until [`Wireup::end`]. Lanes that carry no messages have no link:
     /// each side connects those by itself.
     fn ready(&mut self, key: PeerKey, peer: &Arc<Address>, plan: &Plan, links: &[Option<Link>]);
-    /// No lane is left to a peer that was wanted.
-    fn unreachable(&mut self, key: PeerKey, error: Error);
+    /// No lane is left to a peer that was wanted. `failures` are those that were tried.
+    fn unreachable(&mut self, key: PeerKey, error: Error, failures: &[Failure]);
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -399,7 +399,7 @@ impl Wireup {
             let plan = match peer.wanted.then(|| fabric.plan(&peer.address, &peer.failures)) {
                 Some(Ok(plan)) => plan,
                 Some(Err(error)) => {
-                    fabric.unreachable(key, error);
+                    fabric.unreachable(key, error, &peer.failures);
                     break;
                 }
                 None => break,

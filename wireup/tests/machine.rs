@@ -120,7 +120,7 @@ impl Fabric for Net {
         self.waiting[self.side] = false;
     }
 
-    fn unreachable(&mut self, _: PeerKey, _: Error) {
+    fn unreachable(&mut self, _: PeerKey, _: Error, _: &[Failure]) {
         assert!(std::mem::take(&mut self.waiting[self.side]));
         self.gave_up = true;
     }

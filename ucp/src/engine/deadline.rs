@@ -13,6 +13,8 @@ pub const TOKEN: u64 = 1 << 8;
 pub enum Due {
     /// The endpoint fails unless it is connected.
     Connect(Key),
+    /// The connection's peer is called again.
+    Call(Key),
     /// The endpoint's close is forced.
     Close(Key),
     /// The flush fails.
@@ -70,6 +72,7 @@ impl State {
                 Due::Connect(endpoint) => {
                     self.give_up_connecting(endpoint, late("no connection came about"))
                 }
+                Due::Call(conn) => self.call_peer_again(conn),
                 Due::Close(endpoint) => {
                     self.close_is_late(endpoint, late("the close did not finish"))
                 }

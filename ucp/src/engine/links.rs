@@ -3,16 +3,18 @@
 use std::{
     collections::{BTreeMap, VecDeque},
     sync::Arc,
+    time::Duration,
 };
 
 use ucs::{Error, Result, Span, Status};
-use uct::{Iface, Peer, Refused};
+use uct::{Caps, Iface, Medium, Peer, Refused};
 use wireup::{
     Address, Fabric, Failure, IfaceEntry, Lane, Link, PeerKey, Plan, Selection, Site, Wireup,
 };
 
 use super::{
     Key, State,
+    deadline::Due,
     port::{Bound, piece_of},
     wire::{self, Breach},
 };
@@ -21,6 +23,12 @@ use super::{
 const MAX_DRAIN: usize = 4096;
 /// Polls in vain after which lanes are empty. A transport need not look everywhere in each one.
 const DRAINED: usize = 100;
+/// The pause before a peer that no path has reached is called again.
+const CALL_PAUSE: Duration = Duration::from_secs(1);
+/// How long a plain TCP connect waits for a silent host.
+const CONNECT_LIMIT: Duration = Duration::from_secs(127);
+/// How long `exit` waits for a peer before transports leave what they can to the kernel.
+const EXIT_GRACE: Duration = Duration::from_millis(250);
 
 /// Work that arose while a transport was delivering, and that needs to call one.
 pub enum Chore {
@@ -44,6 +52,10 @@ pub struct Links {
     /// Links without messages, which wireup knows nothing of, with their connection.
     pub own: Vec<(Key, Link)>,
     strangers: usize,
+    /// When each peer that has not answered yet was first called.
+    calls: BTreeMap<PeerKey, Duration>,
+    /// The user has been told that a peer is being called again.
+    has_warned: bool,
 }
 
 impl Links {
@@ -56,6 +68,8 @@ impl Links {
             partial: BTreeMap::new(),
             own: Vec::new(),
             strangers: 0,
+            calls: BTreeMap::new(),
+            has_warned: false,
         }
     }
 
@@ -143,6 +157,54 @@ impl State {
             Fabric::close(self, link);
         }
         self.with_wireup(|wireup, state| wireup.end(state, peer));
+        self.links.calls.remove(&peer);
+    }
+
+    /// How long to go on calling after this failure, which may be that of a link that is down.
+    fn patience_for(&self, failure: &Failure) -> Duration {
+        let (attr, settings) = (self.ports.attr(failure.lane.local), self.context.settings());
+        let is_silence = failure.error.status() == Status::TimedOut
+            && attr.caps.contains(Caps::CONNECT_TO_IFACE);
+        match attr.medium {
+            Medium::Socket if is_silence => settings.tcp_outage_limit().min(CONNECT_LIMIT),
+            Medium::Rdma if is_silence => settings.ud_timeout,
+            _ => Duration::ZERO,
+        }
+    }
+
+    pub(super) fn call_peer_again(&mut self, conn: Key) {
+        let conn = self.conns.get(conn).filter(|conn| !conn.is_ready());
+        if let Some((_, address)) = conn.and_then(|conn| conn.peer.clone()) {
+            self.with_wireup(|wireup, state| wireup.want(state, &address));
+        }
+    }
+
+    /// One round of delivering the completed sends of a process that has called `exit`. True when
+    /// there is nothing more to wait for.
+    pub fn prepare_exit(&mut self, waited: Duration) -> bool {
+        let limit = self.context.settings().close_timeout;
+        let (is_urgent, mut waiting) = (waited >= EXIT_GRACE.min(limit), None);
+        for port in 0..self.ports.0.len() {
+            if self.ports.iface(port as u8).is_ok_and(|iface| !iface.prepare_exit(is_urgent)) {
+                waiting = Some(port);
+            }
+        }
+        match waiting {
+            None => return true,
+            Some(port) if waited >= limit => {
+                ucs::log!(
+                    Warn,
+                    "exiting, though a peer on {} has not taken all that was sent to it within \
+                     {limit:?}; if it is only stopped, raise UCX_CLOSE_TIMEOUT",
+                    self.context.0.domains[port].resource
+                );
+                return true;
+            }
+            Some(_) => {}
+        }
+        ucs::engine::Driven::control(self);
+        self.work();
+        false
     }
 
     /// Stops listening to a peer that has broken the protocol, and has its connection ended.
@@ -166,7 +228,7 @@ impl State {
             // The peer's last words may lie in another lane.
             let is_only_lane = |conn: Key| {
                 let conn = &self.conns[conn];
-                let talks = |rail: &&super::conn::Rail| rail.direct.contains(uct::Caps::AM_BCOPY);
+                let talks = |rail: &&super::conn::Rail| rail.direct.contains(Caps::AM_BCOPY);
                 conn.main == link && conn.rails[1..].iter().find(talks).is_none()
             };
             if !matches!(self.ports.bound(link), Bound::To(conn) if is_only_lane(conn)) {
@@ -297,6 +359,8 @@ pub fn shut_down() -> Error {
 
 impl Fabric for State {
     fn plan(&mut self, peer: &Address, failures: &[Failure]) -> Result<Plan> {
+        let now = self.context.clock().now();
+        self.links.calls.entry(PeerKey::of(peer)).or_insert(now);
         self.select(peer, failures).plan
     }
 
@@ -334,12 +398,20 @@ impl Fabric for State {
     }
 
     fn ready(&mut self, key: PeerKey, peer: &Arc<Address>, plan: &Plan, links: &[Option<Link>]) {
+        self.links.calls.remove(&key);
         self.open_conn(key, peer, plan, links);
     }
 
-    fn unreachable(&mut self, key: PeerKey, error: Error) {
-        if let Some(&conn) = self.by_peer.get(&key) {
-            self.links.chores.push_front(Chore::End(conn, error));
+    fn unreachable(&mut self, key: PeerKey, error: Error, failures: &[Failure]) {
+        let Some(&conn) = self.by_peer.get(&key) else { return };
+        let limit = failures.iter().map(|it| self.patience_for(it)).min().unwrap_or_default();
+        let waited = self.links.calls.get(&key).map(|&first| self.context.clock().now() - first);
+        if waited.is_none_or(|waited| waited + CALL_PAUSE >= limit) {
+            return self.links.chores.push_front(Chore::End(conn, error));
         }
+        if !std::mem::replace(&mut self.links.has_warned, true) {
+            ucs::log!(Warn, "calling again, in case a link is down: {error}");
+        }
+        self.after(CALL_PAUSE, Due::Call(conn));
     }
 }

@@ -44,6 +44,8 @@ const REDIALS: u32 = 9;
 const FIRST_WAIT: Duration = Duration::from_millis(100);
 /// The least time for which a server's host may be silent toward one socket.
 const PATIENCE: Duration = Duration::from_secs(20);
+/// The kernel counts it in milliseconds, in an `int`.
+const LONGEST_TIMEOUT: Duration = Duration::from_millis(i32::MAX as u64);
 
 const INTEREST: Interest = Interest::EPOLLIN.union(Interest::EPOLLOUT).union(Interest::EPOLLET);
 
@@ -254,9 +256,10 @@ impl State {
         let probes = socket2::TcpKeepalive::new().with_time(idle);
         let interval = (idle / 4).max(Duration::from_secs(1));
         let _best_effort = socket.set_tcp_keepalive(&probes.with_interval(interval));
-        // This ends the connect, the probes and an unacknowledged hello. The kernel of a server
-        // that is only slow answers all three.
-        let _best_effort = socket.set_tcp_user_timeout(Some(PATIENCE.max(2 * idle)));
+        // This ends the probes and an unacknowledged hello, and the connect unless the kernel gives
+        // that up first. The kernel of a server that is only slow answers all three.
+        let limit = self.context.settings().tcp_outage_limit().clamp(PATIENCE, LONGEST_TIMEOUT);
+        let _best_effort = socket.set_tcp_user_timeout(Some(limit));
         let started = socket.connect(&server.into());
         Ok((socket, started))
     }

@@ -75,6 +75,9 @@ impl Worker {
         let signal = Arc::new(Signal { events, bell, rung: AtomicBool::new(false) });
         let state = State::new(context, watched.clone(), Arc::clone(&signal))?;
         let engine = Engine::new(state, (!context.clock().is_simulated()).then_some(watched))?;
+        if !context.clock().is_simulated() {
+            engine.before_exit(State::prepare_exit);
+        }
         Ok(Self { engine, signal, context: context.clone(), linger: Linger::default() })
     }
 

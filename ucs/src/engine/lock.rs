@@ -150,8 +150,20 @@ impl<T: Driven> Lock<T> {
     /// Borrows the state unless the owner is inside. With `control`, [`Driven::control`] runs
     /// first, or else at the owner's next entry or the next borrow.
     pub fn borrow(&self, control: bool) -> Option<Borrowed<'_, T>> {
+        self.borrow_with(self.notes(), control)
+    }
+
+    /// Like [`borrow`](Self::borrow), for a thread that may be holding the mutex already.
+    pub fn try_borrow(&self) -> Option<Borrowed<'_, T>> {
+        self.borrow_with(self.notes.try_lock().ok()?, false)
+    }
+
+    fn borrow_with<'a>(
+        &'a self,
+        mut notes: MutexGuard<'a, Notes>,
+        control: bool,
+    ) -> Option<Borrowed<'a, T>> {
         let gate = self.gate();
-        let mut notes = self.notes();
         if notes.closed {
             return None;
         }

@@ -8,6 +8,7 @@
 //!   whenever a descriptor in [`Watched::events`] is ready. While the owner is active, that set
 //!   is not watched, so data never wakes the thread.
 
+mod exit;
 mod lock;
 mod thread;
 mod watch;
@@ -19,6 +20,7 @@ use std::{
     time::Duration,
 };
 
+pub(crate) use exit::forget as forget_engines;
 pub use lock::Entered;
 pub(crate) use thread::forget as forget_thread;
 
@@ -82,6 +84,12 @@ impl<T: Driven> Engine<T> {
         Ok(engine)
     }
 
+    /// If the process calls `exit` while this engine lives, `round` runs again and again until it
+    /// returns true. It is told how long that has taken so far, and must not block.
+    pub fn before_exit(&self, round: fn(&mut T, Duration) -> bool) {
+        exit::register(&self.owner.lock, round);
+    }
+
     /// Enters the state. Fails in a forked child, and for an owner that is inside already.
     #[inline(always)]
     #[allow(unsafe_code)]
@@ -109,6 +117,7 @@ fn cannot_enter() -> Error {
 impl<T: Driven> Drop for Engine<T> {
     #[allow(unsafe_code)]
     fn drop(&mut self) {
+        exit::deregister(&self.owner.lock);
         let watcher = self.watcher.take();
         // SAFETY: `&mut self` proves that the owner is outside, and it never enters again.
         if !unsafe { self.owner.lock.close() } {

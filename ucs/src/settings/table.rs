@@ -78,6 +78,9 @@ settings! {
 
     /// The ports on which TCP listens, as `first-last`. 0 lets the kernel choose.
     "TCP_PORT_RANGE" tcp_port_range: RangeInclusive<u16> = "0", Ports;
+    /// How long a peer's host may be silent before its TCP connections fail. `auto` is 15 minutes,
+    /// or twice `UCX_KEEPALIVE_INTERVAL` if that has been lowered.
+    "TCP_USER_TIMEOUT" tcp_user_timeout: Option<Duration> = "auto", Auto(ANY_TIME);
 
     /// The index in the port's GID table. By default it is chosen by content.
     "IB_GID_INDEX" ib_gid_index: Option<u16> = "auto", Auto(UpTo(255));
@@ -100,7 +103,7 @@ settings! {
     "RC_SRQ" rc_srq: bool = "y", SWITCH;
 
     /// Silence after which a peer on `ud_verbs` or `srd` counts as dead.
-    "UD_TIMEOUT" ud_timeout: Duration = "30s", Time(Duration::from_millis(10));
+    "UD_TIMEOUT" ud_timeout: Duration = "300s", Time(Duration::from_millis(10));
 
     /// How much is logged: `fatal`, `error`, `warn`, `info` or `debug`.
     "LOG_LEVEL" log_level: Level = "warn", LEVEL;
@@ -111,4 +114,20 @@ settings! {
     "PROTO_INFO" proto_info: bool = "n", SWITCH_OR_PATTERN;
     /// Whether to warn of variables whose names look like settings and are none.
     "WARN_UNUSED_ENV_VARS" warn_unused_env_vars: bool = "y", SWITCH;
+}
+
+impl Settings {
+    /// How long a peer's host may be silent on TCP: `UCX_TCP_USER_TIMEOUT`, with `auto` resolved.
+    pub fn tcp_outage_limit(&self) -> Duration {
+        /// About as long as the kernel resends by default.
+        const PLAIN_TCP: Duration = Duration::from_secs(15 * 60);
+        const USUAL_INTERVAL: Duration = Duration::from_secs(20);
+        let probed = self.keepalive_interval.max(Duration::from_secs(1)).saturating_mul(2);
+        match self.tcp_user_timeout {
+            // To the kernel, 0 stands for the default.
+            Some(limit) if !limit.is_zero() => limit,
+            _ if self.keepalive_interval < USUAL_INTERVAL => probed,
+            _ => probed.max(PLAIN_TCP),
+        }
+    }
 }

@@ -9,7 +9,7 @@ use zerocopy::IntoBytes;
 use super::{Greeting, Hearing, Kind, Opened, Sets, Wire};
 use crate::{EpId, Identity};
 
-/// How long a host may ignore connection requests.
+/// How long a host may ignore connection requests before the next path gets its turn.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(20);
 /// A crowded listener hangs up on callers that have not spoken yet, but not this often.
 const MAX_HANG_UPS: u32 = 8;
@@ -82,7 +82,7 @@ impl Dial {
     fn try_route(&mut self, ep: EpId, sets: &Arc<Sets>) -> Result<Option<Opened>> {
         let now = Clock::default().now();
         let route = &self.call.routes[0];
-        let failed = |error| Error::os("connect", error);
+        let failed = |error| unanswered(error).unwrap_or_else(|error| Error::os("connect", error));
         let mut hearing = match std::mem::replace(&mut self.stage, Stage::Pausing) {
             Stage::Greeted(hearing) => hearing,
             Stage::Connecting(wire) => match self.greet(wire, ep, sets)? {
@@ -93,10 +93,7 @@ impl Dial {
                 }
                 // A full backlog drops the request, and the kernel would wait a second or more.
                 Err(_) if now - self.started < PATIENCE => return Ok(self.pause(now, 0)),
-                Err(_) => {
-                    return Err(Error::new(Status::TimedOut, "its host does not answer")
-                        .with_remedy("check firewalls, UCX_NET_DEVICES and UCX_TCP_PORT_RANGE"));
-                }
+                Err(_) => return Err(silence("its host does not answer")),
             },
             Stage::Pausing => {
                 let socket = (route.open)().map_err(|error| Error::os("open a socket", error))?;
@@ -158,7 +155,7 @@ impl Dial {
                 io::ErrorKind::WouldBlock => return Ok(Err(wire)),
                 // It may have said why before it hung up.
                 io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => {}
-                _ => return Err(super::unsent("connect", error)),
+                _ => return Err(unanswered(error).unwrap_or_else(|e| super::unsent("connect", e))),
             }
         }
         sets.control.modify(&wire, Interest::EPOLLIN, ep.0.into())?;
@@ -170,5 +167,22 @@ impl Dial {
         let jitter = u64::from(now.subsec_nanos()) % 1000;
         self.due = Some(now + Duration::from_micros(milliseconds * (500 + jitter)));
         None
+    }
+}
+
+/// With this status, the layer above calls again if it has no other path.
+fn silence(cause: impl Into<String>) -> Error {
+    Error::new(Status::TimedOut, cause.into())
+        .with_remedy("check the links, firewalls, UCX_NET_DEVICES and UCX_TCP_PORT_RANGE")
+}
+
+/// Explains the errors that a link gives while it is down, and returns any other.
+fn unanswered(error: io::Error) -> Result<Error, io::Error> {
+    use io::ErrorKind::{HostUnreachable, NetworkDown, NetworkUnreachable};
+    match error.kind() {
+        HostUnreachable | NetworkUnreachable | NetworkDown => {
+            Ok(silence(format!("its host does not answer: {error}")))
+        }
+        _ => Err(error),
     }
 }

@@ -1,17 +1,21 @@
 //! One connected endpoint: what it has sent, and what it waits for.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{collections::VecDeque, io, time::Duration};
 
+use socket2::Socket;
 use ucs::{Error, Interest, SpanMut, Status};
 
 use super::{
     Common,
     buffer::Buffer,
     frame::{Extent, Frame, MAX_AWAITED, MAX_COPIED_GET},
-    outbox::Outbox,
+    outbox::{MAX_OWED, Outbox},
     sys,
 };
 use crate::{Event, Posted, Refused, Token, socket::Wire};
+
+/// The send buffer that any user may ask for, under the default `net.core.wmem_max` of old.
+const GRANTED_BUFFER: usize = 416 << 10;
 
 /// A request whose `Reply` has not come.
 pub(super) enum Awaited {
@@ -53,6 +57,8 @@ pub(super) struct Conn {
     /// How much of the stream is known to be acknowledged, or needs no flush.
     flushed: u64,
     was_silent: bool,
+    /// The size of the kernel's send buffer when room was last set aside in it.
+    send_buffer: usize,
 
     pub inbox: Buffer,
     pub expect: Expect,
@@ -64,7 +70,7 @@ pub(super) struct Conn {
 
 impl Conn {
     pub fn new(wire: Wire, name: String) -> Self {
-        Self {
+        let mut conn = Self {
             wire,
             name,
             outbox: Outbox::default(),
@@ -77,10 +83,24 @@ impl Conn {
             flushes: VecDeque::new(),
             flushed: 0,
             was_silent: false,
+            send_buffer: 0,
             inbox: Buffer::default(),
             expect: Expect::Frame,
             backlog: false,
             refused: false,
+        };
+        conn.reserve_room();
+        conn
+    }
+
+    /// Keeps the kernel's send buffer, which grows by itself, from filling up with unsent bytes.
+    /// [`write_owed`](Self::write_owed) needs the room that is left.
+    fn reserve_room(&mut self) {
+        let size = self.wire.socket.send_buffer_size().unwrap_or(0).max(GRANTED_BUFFER);
+        if size != std::mem::replace(&mut self.send_buffer, size) {
+            // The kernel counts its own overhead, and overshoots the mark by up to one packet.
+            let unsent = size - size / 16 - MAX_OWED - (64 << 10);
+            let _exit_waits_otherwise = self.wire.socket.set_tcp_notsent_lowat(unsent as u32);
         }
     }
 
@@ -104,9 +124,18 @@ impl Conn {
         if self.clogged == self.outbox.is_empty() {
             self.clogged = !self.clogged;
             self.rewatch();
+            if self.clogged {
+                self.reserve_room();
+            }
         }
         let failed = |error| Error::os(format_args!("send to {}", self.name), error);
         written.map_err(|error| self.broken = Some(failed(error))) != Ok(0)
+    }
+
+    /// Writes the loans that hold up an operation, and returns whether that was enough.
+    #[inline(never)]
+    pub fn shorten_outbox(&mut self, common: &mut Common) -> bool {
+        !self.clogged && self.write(common) && !self.outbox.is_too_long()
     }
 
     pub fn rewatch(&self) {
@@ -157,11 +186,40 @@ impl Conn {
         }
         self.flushes.push_back((end, token));
         if end != self.flushed {
-            // Unasked, the peer's kernel may hold its acknowledgement back for 40 ms.
-            self.outbox.push(Frame::Ping, 0, &mut common.spares);
+            self.ping(common);
             self.flushed = self.outbox.end();
         }
         Ok(Posted::Pending)
+    }
+
+    /// Unasked, the peer's kernel may hold its acknowledgement back for 40 ms.
+    pub fn ping(&mut self, common: &mut Common) {
+        self.outbox.push(Frame::Ping, 0, &mut common.spares);
+    }
+
+    /// Whether the peer's kernel has every completed operation, or never will.
+    pub fn is_delivered(&self) -> bool {
+        let socket = &self.wire.socket;
+        self.broken.is_some() || (!self.outbox.owes() && sys::unacknowledged(socket) == 0)
+    }
+
+    /// Makes the socket take the rest of the completed operations. False if it has not.
+    fn write_owed(&mut self, common: &mut Common) -> bool {
+        let lifts: [fn(&Socket) -> io::Result<()>; 2] = [
+            |socket| socket.set_tcp_notsent_lowat(u32::MAX),
+            // This comes second, since it shrinks a buffer that has grown past what users may ask.
+            |socket| socket.set_send_buffer_size(i32::MAX as usize / 2),
+        ];
+        for lift in lifts {
+            while self.outbox.owes() && lift(&self.wire.socket).is_ok() && self.write(common) {}
+        }
+        !self.outbox.owes()
+    }
+
+    /// Leaves the completed operations to the kernel, which goes on sending after the close. False
+    /// if it cannot be trusted with them. After true, the endpoint must [`end`](Self::end).
+    pub fn hand_over(&mut self, common: &mut Common) -> bool {
+        self.write_owed(common) && sys::ignore_input(&self.wire.socket)
     }
 
     fn acknowledged(&self) -> u64 {
@@ -181,14 +239,14 @@ impl Conn {
 
     /// Stands in for keepalive, which rests while bytes are unacknowledged. Call it once in each
     /// `interval` for as long as it returns true.
-    pub fn check_life(&mut self, interval: Duration) -> bool {
+    pub fn check_life(&mut self, interval: Duration, limit: Duration) -> bool {
         let silence = sys::silence(&self.wire.socket).filter(|silence| *silence >= interval);
         // Twice, since an answer may be on its way at any one moment.
         if std::mem::replace(&mut self.was_silent, silence.is_some())
-            && let Some(silence) = silence.filter(|silence| *silence >= 2 * interval)
+            && let Some(silence) = silence.filter(|silence| *silence >= limit)
         {
             let cause = format!("the host of {} has been silent for {silence:.0?}", self.name);
-            let remedy = "check the network, or raise UCX_KEEPALIVE_INTERVAL";
+            let remedy = "check the network, or raise UCX_TCP_USER_TIMEOUT";
             self.broken = Some(Error::new(Status::TimedOut, cause).with_remedy(remedy));
         }
         sys::unacknowledged(&self.wire.socket) > 0
@@ -196,6 +254,10 @@ impl Conn {
 
     /// Closes the socket, and fails every token that is left.
     pub fn end(mut self, error: &Error, common: &mut Common) {
+        if !self.is_delivered() {
+            self.write_owed(common);
+            sys::ignore_input(&self.wire.socket);
+        }
         self.complete_flushes(common);
         let awaited = self.awaited.iter().map(|awaited| match *awaited {
             Awaited::Get { token, .. } | Awaited::Other(token) => token,

@@ -5,7 +5,7 @@ use std::{
     os::fd::{AsFd, BorrowedFd},
 };
 
-use ucs::{Error, Interest, Ready, Result, Span, SpanMut};
+use ucs::{Error, Interest, Ready, Result, Span, SpanMut, Status};
 
 use super::{
     Common,
@@ -36,6 +36,8 @@ pub(super) struct TcpIface {
     pace: Pace,
     muted: Option<EpId>,
     corked: bool,
+    /// The process is about to end, and the peers have been asked to acknowledge.
+    exiting: bool,
     /// After a refusal: whether progress has done anything since.
     relieved: Option<bool>,
     board: Switchboard,
@@ -54,6 +56,7 @@ impl TcpIface {
             pace,
             muted: None,
             corked: false,
+            exiting: false,
             relieved: None,
             board,
             station,
@@ -87,6 +90,22 @@ impl TcpIface {
         result
     }
 
+    /// Like [`post`](Self::post), for an operation that is complete once `add` has copied it.
+    #[inline(always)]
+    fn post_copy<T>(
+        &mut self,
+        ep: EpId,
+        is_valid: bool,
+        add: impl FnOnce(&mut Conn, &mut Common) -> Result<T, Refused>,
+    ) -> Result<T, Refused> {
+        self.post(ep, is_valid, |conn, common| {
+            if conn.outbox.is_too_long() && !conn.shorten_outbox(common) {
+                return Err(Refused::Full);
+            }
+            add(conn, common).inspect(|_| conn.outbox.owe())
+        })
+    }
+
     fn send(&mut self, ep: EpId) {
         let Some(Some(conn)) = self.conns.get_mut(ep.0 as usize) else { return };
         if !conn.clogged {
@@ -96,7 +115,7 @@ impl TcpIface {
             self.restless.push(ep);
         }
         self.pace.wake();
-        self.board.remind(self.station.keepalive());
+        self.board.remind(self.station.check_interval());
     }
 
     /// Posts a frame with `header` and `payload`, which is lent until `token` completes.
@@ -109,7 +128,7 @@ impl TcpIface {
         payload: Span<'static>,
         token: Token,
     ) -> Result<Posted, Refused> {
-        self.post(ep, is_valid, |conn, common| {
+        let add = |conn: &mut Conn, common: &mut Common| {
             if let Frame::Put(_) = frame {
                 conn.admit_write()?;
             }
@@ -120,16 +139,18 @@ impl TcpIface {
             if payload.len() > MAX_COPIED {
                 conn.outbox.lend(Source::User(payload, token));
             }
-            Ok(())
-        })?;
+            Ok(Posted::Done(0))
+        };
+        if payload.len() <= MAX_COPIED {
+            return self.post_copy(ep, is_valid, add);
+        }
+        self.post(ep, is_valid, add)?;
         // Loans complete in order, so this one has if none is left.
         let lent = |conn: &Conn| conn.outbox.tokens().next().is_some();
-        if payload.len() > MAX_COPIED {
-            if self.conns[ep.0 as usize].as_deref().is_some_and(lent) {
-                return Ok(Posted::Pending);
-            }
-            self.common.events.pop_back();
+        if self.conns[ep.0 as usize].as_deref().is_some_and(lent) {
+            return Ok(Posted::Pending);
         }
+        self.common.events.pop_back();
         Ok(Posted::Done(0))
     }
 
@@ -147,7 +168,7 @@ impl TcpIface {
             Err(error) => return self.fail(ep, error, sink),
         };
         if conn.write(&mut self.common) {
-            self.board.remind(self.station.keepalive());
+            self.board.remind(self.station.check_interval());
             count += 1;
         }
         conn.complete_flushes(&mut self.common);
@@ -197,10 +218,10 @@ impl TcpIface {
     }
 
     fn check_life(&mut self, sink: &mut dyn Sink) {
-        let interval = self.station.keepalive();
+        let interval = self.station.check_interval();
         for index in 0..self.conns.len() {
             let Some(conn) = &mut self.conns[index] else { continue };
-            if conn.check_life(interval) {
+            if conn.check_life(interval, self.station.outage_limit()) {
                 self.board.remind(interval);
             }
             if conn.broken.is_some() {
@@ -286,11 +307,12 @@ impl Iface for TcpIface {
 
     fn close(&mut self, ep: EpId) {
         self.end(ep, &closed());
+        self.common.events.retain(|event| !matches!(event, Event::Failed(it, _) if *it == ep));
         self.board.release(ep);
     }
 
     fn am_short(&mut self, ep: EpId, id: u8, header: u64, data: Span<'_>) -> Result<(), Refused> {
-        self.post(ep, data.len() <= self.attr.limits.am_short, |conn, common| {
+        self.post_copy(ep, data.len() <= self.attr.limits.am_short, |conn, common| {
             let len = 8 + data.len();
             let room = conn.outbox.push(Frame::Message { id, len }, len, &mut common.spares);
             room.write(&header.to_le()).put(data);
@@ -306,7 +328,7 @@ impl Iface for TcpIface {
         pack: &mut dyn FnMut(SpanMut<'_>),
     ) -> Result<usize, Refused> {
         let len = Limits::longest(len, self.attr.limits.am_bcopy)?;
-        self.post(ep, true, |conn, common| {
+        self.post_copy(ep, true, |conn, common| {
             pack(conn.outbox.push(Frame::Message { id, len }, len, &mut common.spares));
             Ok(len)
         })
@@ -331,7 +353,7 @@ impl Iface for TcpIface {
     }
 
     fn put_bcopy(&mut self, ep: EpId, data: Span<'_>, to: Remote<'_>) -> Result<(), Refused> {
-        self.post(ep, data.len() <= self.attr.limits.put_bcopy, |conn, common| {
+        self.post_copy(ep, data.len() <= self.attr.limits.put_bcopy, |conn, common| {
             conn.admit_write()?;
             let frame = Frame::Put(Extent::new(to, data.len()));
             conn.outbox.push(frame, data.len(), &mut common.spares).put(data);
@@ -384,7 +406,7 @@ impl Iface for TcpIface {
         at: Remote<'_>,
         token: Option<Token>,
     ) -> Result<Posted, Refused> {
-        self.post(ep, true, |conn, common| {
+        self.post_copy(ep, true, |conn, common| {
             conn.admit_write()?;
             let posted = token.map_or(Ok(Posted::Done(0)), |it| conn.admit(Awaited::Other(it)))?;
             let (Extent { key, address, .. }, fetch) = (Extent::new(at, 0), token.is_some());
@@ -395,6 +417,26 @@ impl Iface for TcpIface {
 
     fn flush(&mut self, ep: EpId, token: Token) -> Result<Posted, Refused> {
         self.post(ep, true, |conn, common| conn.flush(token, common))
+    }
+
+    fn prepare_exit(&mut self, is_urgent: bool) -> bool {
+        let (is_first, mut is_ready) = (!std::mem::replace(&mut self.exiting, true), true);
+        for ep in (0..self.conns.len() as u32).map(EpId) {
+            let conn = self.conns[ep.0 as usize].as_mut();
+            let Some(conn) = conn.filter(|conn| !conn.is_delivered()) else { continue };
+            if is_urgent && conn.hand_over(&mut self.common) {
+                let error = Error::new(Status::ConnectionReset, "this process is exiting");
+                self.end(ep, &error);
+                self.common.events.push_back(Event::Failed(ep, error));
+                continue;
+            }
+            if is_first {
+                conn.ping(&mut self.common);
+                self.send(ep);
+            }
+            is_ready = false;
+        }
+        is_ready
     }
 
     fn cork(&mut self, _: EpId) {
@@ -432,7 +474,7 @@ impl Iface for TcpIface {
                         continue;
                     }
                     // Keepalive rests until the welcome is acknowledged.
-                    self.board.remind(self.station.keepalive());
+                    self.board.remind(self.station.check_interval());
                     let name = Station::name_of(&wire.socket);
                     self.adopt(caller, name);
                     sink.event(Event::Accepted(ep));

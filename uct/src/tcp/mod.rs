@@ -81,6 +81,7 @@ unsafe impl Component for Tcp {
             network: Host::current().network,
             ports: settings.tcp_port_range.clone(),
             keepalive: settings.keepalive_interval,
+            outage_limit: settings.tcp_outage_limit(),
         };
         Ok(Arc::new(Domain { attr, site: Arc::new(site), registry: Registry::default() }))
     }

@@ -16,6 +16,8 @@ use crate::{Event, Token};
 
 /// While this much waits, operations are refused.
 const MAX_COPIED: usize = 128 << 10;
+/// The most that can wait ahead of the end of a completed operation.
+pub(super) const MAX_OWED: usize = MAX_COPIED + super::MAX_BCOPY + 64;
 const MAX_LOANS: usize = 32;
 /// The most of one payload in one write, so that a call ends even if the peer keeps up.
 const MAX_PIECE: usize = 4 << 20;
@@ -39,7 +41,11 @@ struct Loan {
 pub(super) struct Outbox {
     copied: Buffer,
     copied_written: u64,
+    /// What `copied_written` will be once every completed operation is written.
+    owed_until: u64,
     loans: VecDeque<Loan>,
+    /// Unwritten bytes of the user's loans.
+    lent: usize,
     /// Bytes of either kind that the socket has taken.
     pub written: u64,
 }
@@ -62,6 +68,24 @@ impl Outbox {
     #[inline]
     pub fn is_full(&self) -> bool {
         self.copied.len() >= MAX_COPIED || self.loans.len() >= MAX_LOANS
+    }
+
+    /// Whether an operation that completes at once must wait, since the socket could not be made
+    /// to take it at `exit`.
+    #[inline]
+    pub fn is_too_long(&self) -> bool {
+        self.copied.len() + self.lent >= MAX_COPIED
+    }
+
+    /// Notes that the latest operation counts as complete.
+    #[inline]
+    pub fn owe(&mut self) {
+        self.owed_until = self.copied_written + self.copied.len() as u64;
+    }
+
+    /// Whether it holds bytes of a completed operation.
+    pub fn owes(&self) -> bool {
+        self.copied_written < self.owed_until
     }
 
     /// Whether it holds more replies than a peer may ask for.
@@ -104,6 +128,9 @@ impl Outbox {
 
     /// Adds a payload, not empty, that is read from where it lies.
     pub fn lend(&mut self, source: Source) {
+        if let Source::User(span, _) = &source {
+            self.lent += span.len();
+        }
         self.loans
             .push_back(Loan { after: self.copied_written + self.copied.len() as u64, source });
     }
@@ -131,7 +158,7 @@ impl Outbox {
             let lent = left.min(source.len());
             left -= lent;
             match source {
-                Source::User(span, _) => *span = span.skip(lent),
+                Source::User(span, _) => (*span, self.lent) = (span.skip(lent), self.lent - lent),
                 Source::Registered(extent) => extent.advance(lent),
             }
             if let Some(Loan { source: Source::User(_, token), .. }) =

@@ -26,6 +26,9 @@ use crate::{
 
 /// The kernel counts it in milliseconds, in an `int`.
 const LONGEST_TIMEOUT: Duration = Duration::from_millis(i32::MAX as u64);
+/// The most keepalive probes that the kernel sends, and its longest pause before one in seconds.
+const MAX_PROBES: u64 = 127;
+const MAX_PAUSE: u64 = i16::MAX as u64;
 
 /// What the interfaces on one device have in common.
 pub(super) struct Site {
@@ -36,6 +39,8 @@ pub(super) struct Site {
     pub network: u64,
     pub ports: RangeInclusive<u16>,
     pub keepalive: Duration,
+    /// How long a peer's host may be silent.
+    pub outage_limit: Duration,
 }
 
 pub(super) struct Station {
@@ -59,12 +64,15 @@ impl Site {
         let socket = Socket::new(Domain::for_address(at), Type::STREAM.nonblocking(), None)?;
         socket.set_tcp_nodelay(true)?;
         if self.keepalive != Duration::MAX {
-            let idle = self.keepalive.as_secs().clamp(1, i16::MAX as u64);
-            // The probes take about as long again, but are at least a second apart.
-            let count = idle.clamp(2, 4);
+            let limit = self.outage_limit.as_secs();
+            let idle = self.keepalive.as_secs().min(limit / 2).clamp(1, MAX_PAUSE);
+            // The probes go on until the limit.
+            let probing = limit.saturating_sub(idle);
+            let pause = idle.div_ceil(4).max(probing.div_ceil(MAX_PROBES)).min(MAX_PAUSE);
             let probes = (TcpKeepalive::new().with_time(Duration::from_secs(idle)))
-                .with_interval(Duration::from_secs(idle.div_ceil(count)));
-            socket.set_tcp_keepalive(&probes.with_retries(count as u32))?;
+                .with_interval(Duration::from_secs(pause))
+                .with_retries(probing.div_ceil(pause).clamp(2, MAX_PROBES) as u32);
+            socket.set_tcp_keepalive(&probes)?;
         }
         if at.ip().is_loopback() {
             // There is no congestion here, and an algorithm that paces only slows us down.
@@ -107,7 +115,12 @@ impl Site {
             probe.connect(&to.into())?;
             Ok(probe.local_addr()?.as_socket().map(|source| source.ip()))
         };
-        match source().map_err(|error| format!("there is no route to {to}: {error}"))? {
+        let source = match source() {
+            // The device's own subnet lacks a route only while the link is down.
+            Err(error) if is_near && error.kind() == io::ErrorKind::NetworkUnreachable => None,
+            source => source.map_err(|error| format!("there is no route to {to}: {error}"))?,
+        };
+        match source {
             Some(source) if source == to && !same_network => {
                 Err(format!("{to} is an address of this host too"))
             }
@@ -147,9 +160,14 @@ impl Station {
         }
     }
 
+    /// How often to look at a connection whose bytes are unacknowledged.
     #[inline]
-    pub fn keepalive(&self) -> Duration {
-        self.site.keepalive.max(Duration::from_secs(1))
+    pub fn check_interval(&self) -> Duration {
+        self.site.keepalive.min(self.site.outage_limit / 2).max(Duration::from_secs(1))
+    }
+
+    pub fn outage_limit(&self) -> Duration {
+        self.site.outage_limit
     }
 
     pub fn address(&self) -> Vec<u8> {
@@ -202,12 +220,9 @@ impl Station {
             // With the port chosen at `connect`, it has to be free only toward this peer.
             let _any_port_serves = setsockopt(&socket, IpBindAddressNoPort, &true);
             socket.bind(&from.into())?;
-            // Keepalive rests while the greeting is unacknowledged, and the kernel would resend
-            // that for a quarter of an hour.
-            if site.keepalive != Duration::MAX {
-                let limit = site.keepalive.saturating_mul(2).clamp(PATIENCE, LONGEST_TIMEOUT);
-                let _best_effort = socket.set_tcp_user_timeout(Some(limit));
-            }
+            // Keepalive rests while the greeting is unacknowledged.
+            let limit = site.outage_limit.clamp(PATIENCE, LONGEST_TIMEOUT);
+            let _best_effort = socket.set_tcp_user_timeout(Some(limit));
             Ok(socket)
         };
         Route { to: to.into(), name: to.to_string(), open: Box::new(open) }
@@ -251,25 +266,37 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_call_gives_up_on_a_silent_host_in_the_stated_times() {
-        for seconds in [1, 2, 3, 5, 20, 3600] {
-            let keepalive = Duration::from_secs(seconds);
+    fn a_silent_host_is_given_up_at_the_outage_limit() {
+        for (interval, timeout, seconds) in [
+            ("20s", "auto", 900),
+            ("60s", "0", 900),
+            ("3600s", "auto", 7200),
+            ("1s", "auto", 2),
+            ("5s", "auto", 10),
+            ("20s", "10s", 10),
+            ("1s", "3600s", 3600),
+        ] {
+            let mut settings = ucs::Settings::default();
+            settings.set("KEEPALIVE_INTERVAL", interval).unwrap();
+            settings.set("TCP_USER_TIMEOUT", timeout).unwrap();
             let site = Site {
                 device: "lo".into(),
                 index: 1,
                 nets: vec![],
                 network: 0,
                 ports: 0..=0,
-                keepalive,
+                keepalive: settings.keepalive_interval,
+                outage_limit: settings.tcp_outage_limit(),
             };
             let station = Station { site: Arc::new(site), listening: vec![] };
             let own = IpAddr::from(Ipv4Addr::LOCALHOST);
             let socket = (station.route(own, (own, 0).into()).open)().unwrap();
             let probing =
                 socket.tcp_keepalive_interval().unwrap() * socket.tcp_keepalive_retries().unwrap();
-            let idle = socket.tcp_keepalive_time().unwrap() + probing;
-            assert!((2 * keepalive..=3 * keepalive).contains(&idle), "{idle:?} for {seconds} s");
-            assert_eq!(socket.tcp_user_timeout().unwrap(), Some(PATIENCE.max(2 * keepalive)));
+            let (idle, limit) =
+                (socket.tcp_keepalive_time().unwrap() + probing, Duration::from_secs(seconds));
+            assert!((limit..=limit * 3 / 2).contains(&idle), "{idle:?} for {interval}, {timeout}");
+            assert_eq!(socket.tcp_user_timeout().unwrap(), Some(PATIENCE.max(limit)));
         }
     }
 }

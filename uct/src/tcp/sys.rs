@@ -4,7 +4,7 @@
 use std::{io, os::fd::AsRawFd, time::Duration};
 
 use smallvec::SmallVec;
-use socket2::Socket;
+use socket2::{SockFilter, Socket};
 use ucs::{Span, SpanMut};
 
 /// How many spans one `send` takes.
@@ -80,6 +80,16 @@ pub(super) fn discard_input(socket: &Socket) {
             break;
         }
     }
+}
+
+/// Has the kernel cut the data off whatever arrives from now on, and heed only acknowledgements.
+/// Data that reaches a closed socket resets it, which throws away its unsent bytes.
+///
+/// False if that is refused: recent kernels ask for `CAP_NET_ADMIN`.
+pub(super) fn ignore_input(socket: &Socket) -> bool {
+    // "Keep one byte", which TCP rounds up to its header.
+    let keep_header = SockFilter::new((libc::BPF_RET | libc::BPF_K) as u16, 0, 0, 1);
+    socket.attach_filter(&[keep_header]).is_ok()
 }
 
 /// How many of the bytes written the peer's kernel has not acknowledged.
