@@ -232,4 +232,15 @@ fn the_key_of_a_released_allocation_maps_nothing() {
     assert_eq!(md.unpack(&key).unwrap_err().status(), Status::RemoteAccess);
     let _with_the_same_descriptor = md.allocate(4096, None, Access::all()).unwrap();
     assert_eq!(md.unpack(&key).unwrap_err().status(), Status::RemoteAccess);
+
+    // Now its segment stays, and a peer that had mapped it must not reach what comes next.
+    let released = md.allocate(4096, None, Access::all()).unwrap();
+    let (key, address) = (released.key().to_vec(), released.address().addr() as u64);
+    let window = md.unpack(&key).unwrap().window.unwrap();
+    drop(released);
+    assert_eq!(md.unpack(&key).unwrap_err().status(), Status::RemoteAccess);
+    let next = md.allocate(4096, None, Access::all()).unwrap();
+    window.target(address, 8).unwrap().copy_from(Span::from(&[1; 8][..]));
+    let window = md.unpack(next.key()).unwrap().window.unwrap();
+    assert_eq!(window.source(next.address().addr() as u64, 8).unwrap().to_vec(), [0; 8]);
 }

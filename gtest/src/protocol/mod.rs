@@ -11,6 +11,7 @@ mod container;
 mod datatype;
 mod death;
 mod device;
+mod guest;
 mod heap;
 mod host;
 mod listener;
@@ -55,6 +56,7 @@ pub const SUITE: Suite = Suite {
         ("overlap::", overlap::CASES),
         ("death::", death::CASES),
         ("host::", host::CASES),
+        ("guest::", guest::CASES),
         ("access::", access::CASES),
         ("container::", container::CASES),
         ("network::", network::CASES),
@@ -65,6 +67,7 @@ pub const SUITE: Suite = Suite {
         "device::" => config.is_mock() && config.faults.is_empty(),
         "container::" => config.name == "cma",
         "network::" => config.name == "tcp",
+        "guest::" => ["posix", "tcp"].contains(&config.name),
         "overlap::" => ["posix", "tcp"].contains(&config.name),
         _ => true,
     },

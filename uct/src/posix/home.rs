@@ -35,7 +35,7 @@ impl Home {
     }
 
     pub fn map(file: &Fd) -> Result<Self> {
-        let mapping = Arc::new(Mapping::new(file, POOL_AT + POOL, None)?);
+        let mapping = Arc::new(Mapping::new(file, 0, POOL_AT + POOL, None)?);
         Ok(Self { bell: Bell(Region::new(&mapping, 0)), pool: Region::new(&mapping, POOL_AT) })
     }
 }

@@ -57,7 +57,7 @@ impl Segments {
     }
 
     fn halves(pair: &Fd) -> Result<[Region<HALF>; 2]> {
-        let mapping = Arc::new(Mapping::new(pair, 2 * HALF, None)?);
+        let mapping = Arc::new(Mapping::new(pair, 0, 2 * HALF, None)?);
         Ok([0, HALF].map(|at| Region::new(&mapping, at)))
     }
 }

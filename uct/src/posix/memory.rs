@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::{
+    collections::HashMap,
     fs::File,
     os::{
         fd::{AsRawFd, OwnedFd},
@@ -14,11 +15,27 @@ use nix::{
     sys::stat::fstat,
     unistd::{SysconfVar, sysconf},
 };
-use ucs::{Error, Fd, Result, Status};
+use ucs::{Error, Fd, PerProcess, Result, Status};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::segment::{self, Mapping};
+use super::{
+    arena::{self, Arena, Extent},
+    segment::Mapping,
+};
 use crate::{Access, LocalKey, Memory, Placement, Rkey, Window, host::Host};
+
+/// By the rights of their ranges, since a key to one range opens its whole segment.
+static ARENAS: PerProcess<HashMap<Access, Arena>> = PerProcess::new();
+/// The most allocations of one segment. Their marks outlive them, and take 1 MiB.
+const RANGES: usize = 1 << 20;
+
+struct Allocation(Extent);
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        self.0.release();
+    }
+}
 
 /// Only the same host can use a key, so it has that host's byte order.
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -29,6 +46,8 @@ struct Key {
     inode: u64,
     address: u64,
     len: u64,
+    offset: u64,
+    mark: u64,
     device: u32,
     pid: u32,
     fd: u32,
@@ -54,21 +73,31 @@ pub(super) fn allocate(
     if len / page >= pages {
         return Err(Error::new(Status::NoMemory, format!("this host has less than {len} bytes")));
     }
-    let file = segment::create(len)?;
-    let mapping = Mapping::new(&file, len, at)?;
-    let stat = fstat(&file).map_err(|errno| Error::os("inspect shared memory", errno))?;
+    let extent = ARENAS.lock().entry(access).or_insert_with(|| Arena::new(RANGES)).carve(len)?;
+    let allocation = Allocation(extent);
+    let Extent { ref file, offset, mark, .. } = allocation.0;
+    let mapping = Mapping::new(file, offset, len, at)?;
+    let stat = fstat(file).map_err(|errno| Error::os("inspect shared memory", errno))?;
     let key = Key {
         host: host.id,
         pids: host.pids,
         inode: stat.st_ino,
         address: mapping.start().addr() as u64,
         len: len as u64,
+        offset: offset as u64,
+        mark: mark as u64,
         device: stat.st_dev as u32,
         pid: std::process::id(),
         fd: file.as_raw_fd() as u32,
         access: access.bits().into(),
     };
-    Ok(Memory::new(mapping.start(), len, LocalKey::default(), key.as_bytes(), (mapping, file)))
+    Ok(Memory::new(
+        mapping.start(),
+        len,
+        LocalKey::default(),
+        key.as_bytes(),
+        (mapping, allocation),
+    ))
 }
 
 pub(super) fn unpack(host: &Host, key: &[u8]) -> Result<Rkey> {
@@ -94,8 +123,11 @@ pub(super) fn unpack(host: &Host, key: &[u8]) -> Result<Rkey> {
     }
     let path = format!("/proc/self/fd/{}", handle.as_raw_fd());
     let file = File::options().read(true).write(true).open(path).map_err(failed)?;
-    let len = key.len as usize;
-    let mapping = Arc::new(Mapping::new(&Fd::new(OwnedFd::from(file)), len, None)?);
+    let (file, len) = (Fd::new(OwnedFd::from(file)), key.len as usize);
+    let mapping = Arc::new(Mapping::new(&file, key.offset as usize, len, None)?);
+    if !arena::is_in_use(&file, key.mark) {
+        return Err(stale());
+    }
     let access = Access::from_bits_truncate(key.access as u8);
     // SAFETY: the window keeps the mapping alive, and nothing makes a reference to its bytes.
     let window = unsafe { Window::new(key.address, mapping.start(), len, access, Some(mapping)) };

@@ -4,6 +4,7 @@
 //! A Unix socket per pair passes the segments, wakes a sleeper and reveals a death. Puts, gets and
 //! atomics are loads and stores on mapped [`memory`].
 
+mod arena;
 mod bell;
 mod contest;
 mod home;

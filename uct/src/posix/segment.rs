@@ -25,10 +25,18 @@ use ucs::{Error, Fd, Result, Span, SpanMut, Status};
 
 use crate::Placement;
 
+pub(super) fn page_size() -> usize {
+    sysconf(SysconfVar::PAGE_SIZE).ok().flatten().map_or(4096, |it| it as usize)
+}
+
+/// The longest file that this process may make. Growing one past that would raise a signal.
+pub(super) fn largest() -> usize {
+    getrlimit(Resource::RLIMIT_FSIZE).map_or(usize::MAX, |(limit, _)| limit as usize)
+}
+
 /// Makes a file of `len` zeroes whose size nobody can change.
 pub(super) fn create(len: usize) -> Result<Fd> {
-    // Growing a file past this limit would raise a signal.
-    if getrlimit(Resource::RLIMIT_FSIZE).is_ok_and(|(limit, _)| limit < len as u64) {
+    if len > largest() {
         let cause = format!("{len} bytes of shared memory exceed the limit on file sizes");
         return Err(Error::new(Status::NoMemory, cause).with_remedy("raise it with `ulimit -f`"));
     }
@@ -41,19 +49,19 @@ pub(super) fn create(len: usize) -> Result<Fd> {
     Ok(file)
 }
 
-/// A whole file, mapped so that no access within it can fault.
+/// A part of a file, mapped so that no access within it can fault.
 pub(super) struct Mapping {
     start: usize,
     len: usize,
 }
 
 impl Mapping {
-    /// Maps a file, which may be a peer's, if it has `len` bytes and always will.
-    pub fn new(file: &Fd, len: usize, at: Option<Placement>) -> Result<Self> {
+    /// Maps a file, which may be a peer's, if it has `len` bytes at `offset` and always will.
+    pub fn new(file: &Fd, offset: usize, len: usize, at: Option<Placement>) -> Result<Self> {
         let sealed = fcntl(file, FcntlArg::F_GET_SEALS)
             .is_ok_and(|seals| seals & SealFlag::F_SEAL_SHRINK.bits() != 0);
         let sound = sealed
-            && fstat(file).is_ok_and(|stat| stat.st_size as u64 == len as u64)
+            && fstat(file).is_ok_and(|stat| stat.st_size as usize >= offset.saturating_add(len))
             && fstatfs(file).is_ok_and(|system| system.filesystem_type() == TMPFS_MAGIC);
         let size = NonZeroUsize::new(len).filter(|_| sound).ok_or_else(|| {
             Error::new(Status::Protocol, format!("shared memory is not sealed at {len} bytes"))
@@ -62,8 +70,10 @@ impl Mapping {
             MapFlags::MAP_SHARED | MapFlags::from_bits_retain(at.map_or(0, Placement::flag));
         let at = at.map(Placement::address);
         let rights = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        let offset = offset as libc::off_t;
         // SAFETY: it replaces nothing, unless the maker of the `Placement` vouched for that.
-        let start = unsafe { mmap(at.and_then(NonZeroUsize::new), size, rights, flags, file, 0) };
+        let start =
+            unsafe { mmap(at.and_then(NonZeroUsize::new), size, rights, flags, file, offset) };
         let in_use = || Error::new(Status::Busy, "the address for shared memory is in use");
         let start = start.map_err(|errno| match errno {
             nix::Error::EEXIST => in_use(),
@@ -119,8 +129,7 @@ impl<const SIZE: usize> Region<SIZE> {
     /// Has the pages of a range made in one call, which spares a fault for each on both sides.
     pub fn populate(&self, at: usize, len: usize) {
         let start = self.bytes(at, len);
-        let page = sysconf(SysconfVar::PAGE_SIZE).ok().flatten().map_or(4096, |it| it as usize);
-        let skew = start.addr() % page;
+        let skew = start.addr() % page_size();
         // SAFETY: the pages are mapped, and this advice changes no byte.
         let _old_kernels_fault = unsafe {
             libc::madvise(start.wrapping_sub(skew).cast(), len + skew, libc::MADV_POPULATE_WRITE)
@@ -199,13 +208,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn maps_only_a_sealed_file_of_the_stated_size() {
+    fn maps_only_a_sealed_file_that_holds_the_range() {
         let sealed = create(8192).unwrap();
         assert!(nix::unistd::ftruncate(&sealed, 0).is_err());
-        assert!(Mapping::new(&sealed, 8192, None).is_ok());
-        assert!(Mapping::new(&sealed, 12288, None).is_err());
+        assert!(Mapping::new(&sealed, 4096, 4096, None).is_ok());
+        assert!(Mapping::new(&sealed, 4096, 8192, None).is_err());
+        assert!(Mapping::new(&sealed, 0, 12288, None).is_err());
         let loose = Fd::new(memfd_create(c"loose", MFdFlags::MFD_ALLOW_SEALING).unwrap());
         nix::unistd::ftruncate(&loose, 8192).unwrap();
-        assert!(Mapping::new(&loose, 8192, None).is_err());
+        assert!(Mapping::new(&loose, 0, 8192, None).is_err());
     }
 }

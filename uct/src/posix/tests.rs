@@ -19,7 +19,7 @@ use super::{
 const LATE: u32 = START.wrapping_sub(3 << 16);
 
 fn regions<const SIZE: usize>() -> [Region<SIZE>; 2] {
-    let mapping = Arc::new(Mapping::new(&segment::create(SIZE).unwrap(), SIZE, None).unwrap());
+    let mapping = Arc::new(Mapping::new(&segment::create(SIZE).unwrap(), 0, SIZE, None).unwrap());
     [(); 2].map(|()| Region::new(&mapping, 0))
 }
 
