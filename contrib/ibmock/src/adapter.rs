@@ -10,7 +10,7 @@ use crate::events::EventQueue;
 use crate::fabric::Fabric;
 use crate::faults::Faults;
 use crate::memory::Memory;
-use crate::profile::{DEVICES, Profile};
+use crate::profile::{DEVICES, Link, Profile};
 use crate::qp::Srq;
 use crate::report::refuse;
 use nix::errno::Errno;
@@ -126,6 +126,8 @@ pub struct Adapter {
     pinned: Table<u64>,
     pinned_total: u64,
     pub last_attempt: u64,
+    /// Neighbour lookups that have timed out since one succeeded.
+    lost_lookups: u64,
 }
 
 impl Adapter {
@@ -147,6 +149,7 @@ impl Adapter {
             pinned: Table::new(),
             pinned_total: 0,
             last_attempt: 0,
+            lost_lookups: 0,
         }
     }
 
@@ -173,8 +176,16 @@ impl Adapter {
         if faults.no_gids { Vec::new() } else { gids }
     }
 
-    pub fn route(&self, device: u8, attr: &AhAttr) -> Result<Route, Errno> {
-        address::resolve(self.profile().link, &self.gids(device), attr)
+    pub fn route(&mut self, device: u8, attr: &AhAttr) -> Result<Route, Errno> {
+        let route = address::resolve(self.profile().link, &self.gids(device), attr)?;
+        if self.profile().link == Link::Ethernet && route.to.node != self.fabric.node {
+            if self.lost_lookups < self.settings.faults(device).arp_loss {
+                self.lost_lookups += 1;
+                return Err(Errno::ETIMEDOUT);
+            }
+            self.lost_lookups = 0;
+        }
+        Ok(route)
     }
 
     pub fn raise(&mut self, context: Handle, event_type: u32, element: Handle) {

@@ -12,6 +12,8 @@ pub struct Faults {
     pub reorder: f64,
     pub rnr: f64,
     pub qp_error: f64,
+    /// How many neighbour lookups time out before each one that succeeds.
+    pub arp_loss: u64,
     pub port: u32,
     pub memlock: u64,
     pub sparse_gids: bool,
@@ -33,6 +35,7 @@ impl Faults {
         reorder: 0.0,
         rnr: 0.0,
         qp_error: 0.0,
+        arp_loss: 0,
         port: port::ACTIVE,
         memlock: u64::MAX,
         sparse_gids: false,
@@ -71,6 +74,7 @@ impl Faults {
             ("reorder", _) => self.reorder = chance()?,
             ("rnr", _) => self.rnr = chance()?,
             ("qp_error", _) => self.qp_error = chance()?,
+            ("arp_loss", _) => self.arp_loss = count()?,
             ("memlock", _) => {
                 self.memlock = size(value).ok_or("a size such as 65536, 64k or 8m")?
             }
@@ -93,7 +97,7 @@ impl Faults {
             ("blackhole", _) => return Err("rc, ud, srd or all"),
             _ => {
                 return Err(
-                    "one of loss, dup, reorder, rnr, qp_error, port, blackhole, memlock, gids, open, device, after, seed",
+                    "one of loss, dup, reorder, rnr, qp_error, arp_loss, port, blackhole, memlock, gids, open, device, after, seed",
                 );
             }
         }

@@ -74,7 +74,7 @@ fn idle_endpoints_starve_nobody() {
 
 /// Without progress no request is seen to complete, as toward a peer that is stopped or cut off.
 fn stalled_endpoints_starve_nobody() {
-    let (mut net, ends) = connections(scaled(150));
+    let (mut net, ends) = connections(scaled(400));
     let len = net.attr.limits.am_bcopy;
     for (number, &(a, _)) in ends.iter().enumerate() {
         let mut send = || net[a].with(|iface| iface.am_bcopy(a.ep, 1, len..=len, &mut |_| {}));

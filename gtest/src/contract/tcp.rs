@@ -33,6 +33,7 @@ cases![
     listeners_keep_to_the_port_range,
     a_silent_host_is_dead,
     a_peer_that_only_stops_reading_is_alive,
+    a_close_leaves_every_accepted_message_to_the_kernel,
     routes_are_ranked_and_each_rail_keeps_to_its_link,
 ];
 
@@ -147,6 +148,24 @@ fn a_peer_that_only_stops_reading_is_alive() {
     net.drive("time to pass", |net| net[a].step(), |_| (Instant::now() > end).then_some(()));
     net.expect(b, 0..count);
     assert!(net.failed(a).is_none());
+}
+
+fn a_close_leaves_every_accepted_message_to_the_kernel() {
+    // The kernel's buffer stays small, or grows past what a process may ask for.
+    for sizes in ["4096 16384 65536", "4096 16384 4194304", "4096 12000000 12000000"] {
+        netns::enter().unwrap_or_else(|why| skip(why));
+        std::fs::write("/proc/sys/net/ipv4/tcp_wmem", sizes).unwrap_or_else(|error| skip(error));
+        let (mut net, a, b) = Net::pair(Caps::empty());
+        let (len, mut count) = (net.attr.limits.am_bcopy, 0);
+        let mut send = || net[a].with(|iface| iface.am_bcopy(a.ep, 1, len..=len, &mut |_| {}));
+        while send().is_ok() {
+            count += 1;
+        }
+        net[a].close(a.ep);
+        net.try_send(b, 0).unwrap();
+        net.failure(b);
+        assert_eq!(net[b].seen().messages.len(), count, "with buffers of {sizes}");
+    }
 }
 
 /// An interface on a device of the current network namespace, once that has a carrier.

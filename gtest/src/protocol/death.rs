@@ -205,7 +205,7 @@ fn a_busy_peer_is_not_dead() {
 }
 
 fn a_stopped_peer_is_not_dead() {
-    if !config().host_answers() {
+    if config().transport == "ud_verbs" {
         skip("only the peer's process can answer");
     }
     survives(true);

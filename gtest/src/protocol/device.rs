@@ -13,6 +13,7 @@ cases![
     an_unused_device_makes_no_noise,
     a_connection_without_a_queue_pair_fails_alone,
     each_side_finds_its_own_gid,
+    a_lost_neighbour_lookup_is_repeated,
 ];
 
 /// The profiles lack RC, or UD and shared receive queues, or completion events and RDMA.
@@ -71,6 +72,23 @@ fn each_side_finds_its_own_gid() {
     });
     let (mut site, endpoint) = Site::over(&mut peer.link, &[]);
     site.expect(endpoint.handle(), LARGE);
+    assert_eq!(main_lane(&endpoint), config().transport);
+    peer.link.send(b"done");
+    peer.join(|| site.step());
+}
+
+fn a_lost_neighbour_lookup_is_repeated() {
+    if !matches!(config().profile, Some("roce" | "rc-only")) {
+        skip("only RoCE looks neighbours up");
+    }
+    set_faults("arp_loss=2");
+    let (mut site, endpoint, mut peer) = Site::with_process(&[], |link| {
+        set_faults("arp_loss=2");
+        let (mut site, endpoint) = Site::over(link, &[]);
+        site.ok(send(&endpoint, 8));
+        site.note(link);
+    });
+    site.expect(endpoint.handle(), 8);
     assert_eq!(main_lane(&endpoint), config().transport);
     peer.link.send(b"done");
     peer.join(|| site.step());

@@ -11,12 +11,14 @@ mod container;
 mod datatype;
 mod death;
 mod device;
+mod exit;
 mod guest;
 mod heap;
 mod host;
 mod listener;
 mod log;
 mod network;
+mod outage;
 mod overlap;
 mod query;
 mod rails;
@@ -25,6 +27,7 @@ mod rma;
 mod site;
 mod sleep;
 mod spy;
+mod stall;
 mod stream;
 mod tag;
 mod threads;
@@ -55,6 +58,9 @@ pub const SUITE: Suite = Suite {
         ("close::", close::CASES),
         ("overlap::", overlap::CASES),
         ("death::", death::CASES),
+        ("exit::", exit::CASES),
+        ("stall::", stall::CASES),
+        ("outage::", outage::CASES),
         ("host::", host::CASES),
         ("guest::", guest::CASES),
         ("access::", access::CASES),
@@ -66,7 +72,8 @@ pub const SUITE: Suite = Suite {
         "rcache::" => config.profile.is_some(),
         "device::" => config.is_mock() && config.faults.is_empty(),
         "container::" => config.name == "cma",
-        "network::" => config.name == "tcp",
+        "network::" | "outage::" => config.name == "tcp",
+        "stall::" => ["rc_verbs", "ud_verbs", "srd"].contains(&config.name),
         "guest::" => ["posix", "tcp"].contains(&config.name),
         "overlap::" => ["posix", "tcp"].contains(&config.name),
         _ => true,

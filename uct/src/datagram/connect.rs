@@ -129,6 +129,8 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
             flushes: Flushes::default(),
             timed: false,
             unsettled: false,
+            contends: false,
+            controls: 0,
         });
         self.plan_sweep(self.clock.now());
         slot as u32

@@ -24,7 +24,7 @@ use crate::{
     Armed, Caps, Cost, EpId, Event, Identity, Iface, IfaceAttr, Limits, LocalKey, Medium, Peer,
     Posted, Refused, Remote, Sink, Token,
     direct::queue::{Address, BATCH, Destination, Queue, Rdma, Service, Sizes, UD_PREFIX},
-    verbs::{Port, sys},
+    verbs::{self, Port, sys},
 };
 
 /// Receive buffers: as many as are wanted, then fewer where memory cannot be locked.
@@ -56,6 +56,10 @@ pub struct Endpoint {
     /// Whether it is in [`Datagram::timed`], and in [`Datagram::unsettled`].
     pub timed: bool,
     pub unsettled: bool,
+    /// Whether it counts in [`Datagram::contenders`].
+    pub contends: bool,
+    /// Its packets without a message that a reliable device still has.
+    pub controls: u32,
 }
 
 impl Endpoint {
@@ -89,6 +93,10 @@ pub struct Datagram<const RELIABLE: bool> {
     pub unsettled: Vec<u32>,
     /// Endpoints whose links may have a deadline.
     pub timed: Vec<u32>,
+    /// Endpoints that have wanted a slot since the last sweep, while those were scarce.
+    pub contenders: usize,
+    /// The process is about to end.
+    exiting: bool,
     pub timer: Timer,
     pub clock: Clock,
     /// When to look for signs of life next, while there are endpoints.
@@ -127,7 +135,10 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
         let sizes = Sizes::of(port, Self::SERVICE)?;
         let inbox = Inbox::new(&port.hca, Self::PREFIX + sizes.message, depth)?;
         // A reliable send keeps its slot for a round trip, and longer if the peer is stalled.
-        let sends = if RELIABLE { 4 * inbox.count() } else { inbox.count().max(16) };
+        let sends = match inbox.count() {
+            count if !RELIABLE => count.max(16),
+            count => count * if count == DEPTHS[0] { 8 } else { 4 },
+        };
         let queue = Queue::new(port, Self::SERVICE, sends, inbox.count())?;
         let timer = Timer::new()?;
         queue.events.listen()?;
@@ -148,6 +159,8 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
             events: VecDeque::new(),
             unsettled: Vec::new(),
             timed: Vec::new(),
+            contenders: 0,
+            exiting: false,
             timer,
             clock: Clock::default(),
             sweep: None,
@@ -178,7 +191,7 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
     #[inline(always)]
     fn make_way(&mut self, ep: EpId) -> Result<Kind, Refused> {
         let endpoint = self.endpoints.get(ep.0 as usize).ok_or(Refused::Invalid)?;
-        if endpoint.link.tx.is_clear() && self.out.is_ready() {
+        if endpoint.link.tx.is_clear() && self.out.is_ready::<RELIABLE>() {
             Ok(Kind::Data)
         } else {
             self.admit(ep)
@@ -191,7 +204,7 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
         endpoint.check()?;
         endpoint.link.catch_up();
         endpoint.link.tx.free_acked(|packet| self.out.messages.release(packet));
-        if !(self.out.has_slot() && self.find_buffer()) {
+        if !(self.may_take_slot(ep) && self.find_buffer()) {
             return Err(Refused::Full);
         }
         let Endpoint { link, timed, .. } = &mut self.endpoints[ep.0 as usize];
@@ -203,6 +216,18 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
             self.watch_deadline(ep.0);
         }
         kind.ok_or(Refused::Full)
+    }
+
+    /// Whether there is a slot of the send queue for `ep`. A stalled peer keeps its slots, so once
+    /// half are out, an endpoint may hold only a share of the rest.
+    pub fn may_take_slot(&mut self, ep: EpId) -> bool {
+        if !RELIABLE || self.out.is_ample::<RELIABLE>() {
+            return self.out.has_slot();
+        }
+        let Endpoint { link, flushes, contends, .. } = &mut self.endpoints[ep.0 as usize];
+        self.contenders += usize::from(!std::mem::replace(contends, true));
+        let held = link.tx.next().since(link.tx.acked()) + flushes.transfers();
+        self.out.has_slot() && held as usize <= verbs::share(self.out.free_slots(), self.contenders)
     }
 
     /// Makes sure that a buffer is free; if none can be, that one will come back soon.
@@ -296,7 +321,7 @@ impl<const RELIABLE: bool> Iface for Datagram<RELIABLE> {
         if let Some(Endpoint { link, to, .. }) = self.endpoints.get_mut(ep.0 as usize)
             && data.len() <= 32
             && link.tx.is_clear()
-            && self.out.is_ready()
+            && self.out.is_ready::<RELIABLE>()
         {
             let pack = |out: SpanMut<'_>| _ = out.write(&header.to_le()).put(data);
             self.out.send::<RELIABLE>((link, to), (Kind::Data, id), 8 + data.len(), pack);
@@ -366,6 +391,26 @@ impl<const RELIABLE: bool> Iface for Datagram<RELIABLE> {
         endpoint.link.hurry();
         self.settle(ep.0);
         Ok(Posted::Pending)
+    }
+
+    fn prepare_exit(&mut self, _: bool) -> bool {
+        let (is_first, mut is_ready) = (!std::mem::replace(&mut self.exiting, true), true);
+        for slot in self.slots() {
+            let Endpoint { link, flushes, .. } = &mut self.endpoints[slot as usize];
+            if link.is_open() {
+                link.catch_up();
+                is_ready &= link.tx.is_idle() && flushes.transfers() == 0;
+                link.hurry();
+                if is_first {
+                    // The peer may be exiting too, and would wait for this in vain.
+                    link.volunteer_status();
+                }
+                self.settle(slot);
+            }
+        }
+        // On UD the device must have sent those. On SRD they may wait for a stopped peer.
+        let has_spoken = RELIABLE || self.broken.is_some() || self.out.controls.is_idle();
+        is_ready && has_spoken
     }
 
     fn cork(&mut self, _: EpId) {

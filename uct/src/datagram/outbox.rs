@@ -55,6 +55,8 @@ pub struct Outbox {
     pub controls: Pool,
     /// Slots of the send queue that are neither in use nor promised to the quiet run.
     credits: usize,
+    /// With no more credits than this, endpoints are held to their share.
+    scarce: usize,
     /// What is left of the quiet run.
     quiet: usize,
     /// What was left of it when it began, or at the latest control packet, which is signalled.
@@ -76,6 +78,7 @@ impl Outbox {
             controls: Pool::new(hca, CONTROL_SIZE, 16)?,
             messages: Pool::new(hca, queue.sizes.message, buffers)?,
             credits: queue.sends,
+            scarce: queue.sends / 2,
             quiet: 0,
             covered: 0,
             in_run: false,
@@ -92,10 +95,20 @@ impl Outbox {
         self.credits > 0
     }
 
-    /// Whether [`send`](Self::send) may be called.
+    pub fn free_slots(&self) -> usize {
+        self.credits
+    }
+
+    /// Whether any endpoint may take a slot. On UD each comes back without the peer's help.
     #[inline(always)]
-    pub fn is_ready(&self) -> bool {
-        self.has_slot() && self.messages.has_free()
+    pub fn is_ample<const RELIABLE: bool>(&self) -> bool {
+        self.credits > if RELIABLE { self.scarce } else { 0 }
+    }
+
+    /// Whether any endpoint may call [`send`](Self::send).
+    #[inline(always)]
+    pub fn is_ready<const RELIABLE: bool>(&self) -> bool {
+        self.is_ample::<RELIABLE>() && self.messages.has_free()
     }
 
     /// Whether [`send_control`](Self::send_control) may be called.

@@ -118,7 +118,11 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
         self.out.on_completed(tag);
         let packet = Packet(index);
         match tag {
-            tag::CONTROL => return self.out.controls.on_completed(packet),
+            tag::CONTROL => {
+                let route = self.out.controls.slot(packet).owner.0;
+                self.out.controls.on_completed(packet);
+                return self.on_control_sent(route);
+            }
             tag::RDMA => return self.on_transferred(index, None),
             _ => {}
         }
@@ -132,6 +136,17 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
             endpoint.link.tx.free_acked(|packet| self.out.messages.release(packet));
             if endpoint.flushes.is_waiting() {
                 self.unsettle(route.slot);
+            }
+        }
+    }
+
+    /// The device has finished with a packet that had no message.
+    fn on_control_sent(&mut self, route: Route) {
+        if RELIABLE {
+            let now = self.clock.now();
+            if let Some(endpoint) = self.find(route) {
+                endpoint.controls -= 1;
+                endpoint.link.on_vouched(now);
             }
         }
     }
@@ -164,6 +179,9 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
         let (route, seq) = pool.slot(Packet(number)).owner;
         pool.on_completed(Packet(number));
         self.out.on_completed(tag);
+        if tag == tag::CONTROL {
+            self.on_control_sent(route);
+        }
         let (now, port) = (self.clock.now(), self.out.queue.port.clone());
         let Some(endpoint) = self.find(route).filter(|_| !flushed) else { return };
         match wc.status {

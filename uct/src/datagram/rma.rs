@@ -17,7 +17,7 @@ use crate::{
     verbs::{self, sge, sys},
 };
 
-/// The most transfers in flight on one endpoint, which leaves the send queue open to the others.
+/// The most transfers in flight on one endpoint.
 const TRANSFERS: u32 = 128;
 
 /// A read or write in flight.
@@ -54,6 +54,11 @@ impl Flushes {
     #[inline]
     pub fn is_waiting(&self) -> bool {
         !self.waiting.is_empty()
+    }
+
+    /// How many transfers are in flight.
+    pub fn transfers(&self) -> u32 {
+        self.unfinished
     }
 
     /// Whether a new flush would have to wait for messages only.
@@ -97,7 +102,7 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
             return Err(Refused::Invalid);
         }
         endpoint.check()?;
-        let room = self.out.has_slot() && endpoint.flushes.unfinished < TRANSFERS;
+        let room = endpoint.flushes.unfinished < TRANSFERS && self.may_take_slot(ep);
         if room { Ok(len > 0) } else { Err(Refused::Full) }
     }
 

@@ -6,7 +6,8 @@ use ucs::{Error, Status};
 
 use super::{
     iface::{Datagram, Endpoint, Stage},
-    link::End,
+    link::{Config, End, Link},
+    pool::Packet,
 };
 use crate::{EpId, Event, verbs::Port};
 
@@ -35,7 +36,7 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
         endpoint.link.tx.free_acked(|packet| out.messages.release(packet));
         endpoint.flushes.finish(endpoint.link.tx.acked(), events);
         if let (Stage::InUse, Some(end)) = (&endpoint.stage, endpoint.link.end()) {
-            let error = explain(end, endpoint, &out.queue.port, self.config.timeout);
+            let error = explain(end, endpoint, &out.queue.port, self.config);
             let error = error.context(Self::NAME);
             endpoint.link.tx.free_all(|packet| out.messages.release(packet));
             endpoint.flushes.fail(&error, events);
@@ -58,6 +59,7 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
             let tail =
                 self.admissions.tail(control.kind, &out.queue.address, endpoint.hello.as_ref());
             out.send_control(&control, &tail, &endpoint.to, route);
+            endpoint.controls += u32::from(RELIABLE);
         }
 
         if endpoint.link.has_output() {
@@ -95,13 +97,16 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
             let endpoint = &mut self.endpoints[slot as usize];
             endpoint.timed = false;
             if endpoint.link.deadline().is_some_and(|deadline| deadline <= now) {
-                endpoint.link.on_deadline(now);
+                endpoint.on_time(now, |link| link.on_deadline(now));
             }
             self.unsettle(slot);
         }
         if self.sweep.take_if(|due| *due <= now).is_some() {
+            self.contenders = 0;
             for slot in self.slots() {
-                self.endpoints[slot as usize].link.on_sweep(now, self.sweep_interval);
+                let endpoint = &mut self.endpoints[slot as usize];
+                endpoint.contends = false;
+                endpoint.on_time(now, |link| link.on_sweep(now, self.sweep_interval));
                 self.unsettle(slot);
             }
         }
@@ -109,8 +114,22 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
     }
 }
 
+impl Endpoint {
+    /// Lets `act` tell the link the time. Requests must not pile up in the send queue behind one
+    /// that the device is still trying to deliver.
+    fn on_time(&mut self, now: Duration, act: impl FnOnce(&mut Link<Packet>)) {
+        if self.controls == 0 {
+            return act(&mut self.link);
+        }
+        self.link.on_vouched(now);
+        act(&mut self.link);
+        self.link.defer_request(now);
+    }
+}
+
 #[cold]
-fn explain(end: End, endpoint: &Endpoint, port: &Port, timeout: Duration) -> Error {
+fn explain(end: End, endpoint: &Endpoint, port: &Port, config: Config) -> Error {
+    let (timeout, path_timeout) = (config.timeout, config.path_timeout());
     let (peer, name, host) = (&endpoint.peer, &port.name, ucs::log::host_name());
     let here = format!("{name} on {host} ({})", port.address);
     let path = "check the links between the two ports; on RoCE, UDP port 4791 must be open, and on \
@@ -128,8 +147,8 @@ fn explain(end: End, endpoint: &Endpoint, port: &Port, timeout: Duration) -> Err
         (End::Refused, _) => error(Status::Unreachable, format!("{peer} refused the connection"))
             .with_remedy("the address is damaged, or is that of a worker that has gone"),
         (End::Unanswered, _) => silence(
-            Status::Unreachable,
-            format!("{peer} did not answer a connect from {here} within {timeout:?}"),
+            Status::TimedOut,
+            format!("{peer} did not answer a connect from {here} within {path_timeout:?}"),
             format!("if its process is still running, {path}"),
         ),
         (End::Silent, _) => silence(

@@ -190,6 +190,10 @@ impl Iface for RcIface {
         self.send_flush(ep, token)
     }
 
+    fn prepare_exit(&mut self, _: bool) -> bool {
+        self.flush_all()
+    }
+
     fn cork(&mut self, _: EpId) {
         self.sender.set_corked(true);
     }

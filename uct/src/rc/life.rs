@@ -19,7 +19,7 @@ use super::{
 use crate::{
     Access, EpId, Event, Peer, Sink,
     iface::closed,
-    verbs::{Buffers, DeviceEvent, no_path, refused, remote_flags, sys},
+    verbs::{Buffers, DeviceEvent, no_path, refused, remote_flags, resolve, sys},
 };
 
 pub(super) enum Phase {
@@ -157,7 +157,7 @@ impl RcIface {
             | sys::QP_RETRY_CNT
             | sys::QP_RNR_RETRY
             | sys::QP_TIMEOUT;
-        qp.modify(sys::QPS_RTR, attr, to_receive).map_err(|error| {
+        resolve(|| qp.modify(sys::QPS_RTR, attr, to_receive)).map_err(|error| {
             port.fault().unwrap_or_else(|| no_path(port, &place, &error)).context(peer.name)
         })?;
         ep.peer = format!("{} ({place}, QP {:#x})", peer.name, remote.qp.get()).into();

@@ -137,7 +137,8 @@ fn with_sends(port: &Arc<Port>, settings: &Settings, sends: usize) -> Result<RcI
     let shared = if settings.rc_srq { Shared::new(&events, receives, least)? } else { None };
 
     // One less than a power of two, to which devices round up after adding one.
-    let wanted = sends * if shared.is_some() { 64 } else { 256 } / if sends < 8 { 4 } else { 1 };
+    let is_small = shared.is_some() && sends < SENDS;
+    let wanted = sends * if is_small { 64 } else { 256 } / if sends < 8 { 4 } else { 1 };
     let cq = Cq::new(&events, (wanted - 1).min(most))?;
     let for_receives = shared.as_ref().map_or(cq.entries() / 8 * 7, Shared::buffers);
     tuning.probe(&events, &cq, shared.as_ref().map(|shared| &shared.srq))?;

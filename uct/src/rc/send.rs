@@ -414,6 +414,24 @@ impl RcIface {
         Ok(Posted::Pending)
     }
 
+    /// Whether the peers' devices have every request. Where no completion would tell, asks for one.
+    pub(super) fn flush_all(&mut self) -> bool {
+        let is_behind =
+            |ep: &Endpoint| matches!(ep.phase, Phase::Live) && ep.window.flush() != Flush::Now;
+        let behind: Vec<_> =
+            self.eps.iter().filter(|(_, ep)| is_behind(ep)).map(|(index, _)| index).collect();
+        for &index in &behind {
+            let window = &mut self.eps[index].window;
+            if window.flush() == Flush::AfterAnother
+                && window.take_signalled(false, &mut self.budget)
+                && let Err(error) = self.send_own(index, Action::Empty(Kind::Flush))
+            {
+                self.post_failed(index, error);
+            }
+        }
+        behind.is_empty()
+    }
+
     /// Posts an empty signalled request of our own, which the endpoint's window has admitted.
     pub(super) fn send_own(&mut self, index: usize, action: Action<'_>) -> io::Result<()> {
         let ep = &self.eps[index];

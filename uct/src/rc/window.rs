@@ -6,6 +6,8 @@
 //! checks one number. Quiet requests keep their entries until a later signalled one completes,
 //! which on an idle endpoint is never: quotas therefore come only from the queue's upper half.
 
+use crate::verbs::share;
+
 /// At least one request in so many is signalled.
 const PERIOD: u32 = 32;
 /// Entries that only markers may take, so that endpoints can always be stopped.
@@ -15,11 +17,13 @@ const FOR_MARKERS: u32 = 4;
 pub(super) struct Budget {
     free: u32,
     half: u32,
+    /// Endpoints that await a completion.
+    waiting: usize,
 }
 
 impl Budget {
     pub fn new(entries: u32) -> Self {
-        Self { free: entries, half: entries / 2 }
+        Self { free: entries, half: entries / 2, waiting: 0 }
     }
 }
 
@@ -89,8 +93,9 @@ impl Window {
         let held = self.reserved.wrapping_sub(self.retired);
         let slots = self.depth.saturating_sub(held);
         // Stalled peers must leave entries for the others.
-        let is_greedy =
-            budget.free <= budget.half && held > budget.free / 32 && self.awaits_completion();
+        let is_greedy = budget.free <= budget.half
+            && held as usize > share(budget.free as usize, budget.waiting)
+            && self.awaits_completion();
         if slots == 0 || is_greedy || budget.free <= FOR_MARKERS || self.credits < is_message.into()
         {
             return false;
@@ -126,6 +131,7 @@ impl Window {
 
     fn signal(&mut self, budget: &mut Budget) {
         budget.free -= 1;
+        budget.waiting += usize::from(!self.awaits_completion());
         self.reserved = self.reserved.wrapping_add(1);
         self.signalled = self.reserved;
     }
@@ -147,6 +153,7 @@ impl Window {
     #[inline]
     pub fn retire(&mut self, sequence: u32, budget: &mut Budget) {
         budget.free += sequence.wrapping_sub(self.retired);
+        budget.waiting -= usize::from(self.awaits_completion() && sequence == self.signalled);
         self.retired = sequence;
         if !is_reached(sequence, self.settled) {
             self.settled = sequence;
@@ -246,7 +253,7 @@ mod tests {
                 prop_assert!(!model.post(window, false, &mut budget) && window.take_marker(&mut budget));
                 window.retire(window.posted(), &mut budget);
             }
-            prop_assert_eq!(budget.free, entries);
+            prop_assert_eq!((budget.free, budget.waiting), (entries, 0));
         }
     }
 
@@ -257,6 +264,17 @@ mod tests {
         while model.post(&mut window, true, &mut budget) {}
         assert_eq!((model.0.len(), model.0.iter().filter(|request| request.1).count()), (128, 4));
         assert!(window.grant(2) && !window.grant(1));
+    }
+
+    #[test]
+    fn a_thousand_stalled_endpoints_leave_room_for_the_next() {
+        let mut budget = Budget::new(32767 - 512);
+        for stalled in 0..=1000 {
+            let (mut window, mut model) = (Window::new(256, 128), Model::default());
+            while model.post(&mut window, true, &mut budget) {}
+            let least = if stalled < 100 { 128 } else { 2 };
+            assert!(model.0.len() >= least, "{} after {stalled}", model.0.len());
+        }
     }
 
     #[test]

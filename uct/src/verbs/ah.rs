@@ -16,7 +16,7 @@ pub(crate) struct Ah {
 impl Ah {
     /// A handle from `port` to `peer`. A failure concerns that peer alone.
     pub fn new(port: &Port, peer: &PortAddress) -> Result<Self> {
-        Self::create(&port.hca, port.path_to(peer)).map_err(|error| {
+        resolve(|| Self::create(&port.hca, port.path_to(peer))).map_err(|error| {
             if error.raw_os_error() != Some(libc::ENOMEM) {
                 return no_path(port, peer, &error);
             }
@@ -39,6 +39,19 @@ impl Ah {
     pub fn as_ptr(&self) -> *mut sys::Ah {
         self.object.as_ptr()
     }
+}
+
+/// Makes a call that looks up a neighbour on RoCE. The kernel waits a second for the answer, which is
+/// when it would ask again, so one lost packet fails the call.
+pub(crate) fn resolve<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    const RETRIES: usize = 2;
+    for _ in 0..RETRIES {
+        match call() {
+            Err(error) if error.kind() == io::ErrorKind::TimedOut => {}
+            result => return result,
+        }
+    }
+    call()
 }
 
 /// The device refused the path to `peer`.

@@ -18,7 +18,7 @@ mod port;
 mod qp;
 pub(crate) mod sys;
 
-pub(crate) use ah::{Ah, no_path};
+pub(crate) use ah::{Ah, no_path, resolve};
 pub(crate) use component::Transport;
 pub(crate) use cq::Cq;
 pub(crate) use events::{DeviceEvent, Events};
@@ -27,3 +27,9 @@ pub(crate) use hca::{Hca, Object};
 pub(crate) use memory::{Buffers, Region, remote_flags, rkey, sge};
 pub(crate) use port::{Link, Port, PortAddress};
 pub(crate) use qp::{Qp, Srq};
+
+/// How many of a scarce queue's `free` entries one of so many `contenders` may hold. Stalled peers
+/// keep theirs, so shares shrink fast enough to leave some after a thousand of those.
+pub(crate) fn share(free: usize, contenders: usize) -> usize {
+    free / (2 * contenders).max(32)
+}

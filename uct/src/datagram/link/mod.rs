@@ -37,6 +37,9 @@ const BOUNCE_PAUSE: Duration = Duration::from_micros(100);
 const LONGEST_WAIT: Duration = Duration::from_millis(500);
 /// Tries before a peer is given up, however long ago it was heard: it may be we who were stopped.
 const TRIES: u32 = 8;
+/// How long a connect, or a message to a peer that answers, may be in vain. A stopped peer explains
+/// neither for certain, and another path may be waiting for its turn.
+const PATH_TIMEOUT: Duration = Duration::from_secs(30);
 /// No header has this label.
 const SHUT: u32 = 1;
 
@@ -49,6 +52,13 @@ pub struct Config {
     pub window: u16,
     /// Silence that counts as death.
     pub timeout: Duration,
+}
+
+impl Config {
+    /// The time after which a path counts as broken, though its peer may live.
+    pub fn path_timeout(&self) -> Duration {
+        if self.timeout == Duration::MAX { self.timeout } else { self.timeout.min(PATH_TIMEOUT) }
+    }
 }
 
 /// Why a link ended.
@@ -367,6 +377,26 @@ impl<T: Copy + Default> Link<T> {
         }
     }
 
+    /// A reliable device has reached the peer's queue pair, or is still trying and will say if it
+    /// cannot. The peer then lives, even if its process is stopped.
+    pub fn on_vouched(&mut self, now: Duration) {
+        if self.is_open() {
+            self.heard.0 = now;
+        }
+    }
+
+    /// Puts a request off until the next deadline, since a reliable device still has the last one.
+    pub fn defer_request(&mut self, now: Duration) {
+        if std::mem::take(&mut self.owes_request) {
+            self.wait(now);
+        }
+    }
+
+    /// Tells the peer what has arrived, unasked.
+    pub fn volunteer_status(&mut self) {
+        self.owes_status |= self.is_open() && !self.config.reliable;
+    }
+
     /// Looks for signs of life. To be called at a steady `interval`, a fraction of the timeout.
     pub fn on_sweep(&mut self, now: Duration, interval: Duration) {
         self.note_life(now);
@@ -383,12 +413,14 @@ impl<T: Copy + Default> Link<T> {
         let (next, acked) = std::mem::replace(&mut self.seen, (self.tx.next(), self.tx.acked()));
         let in_flight = !self.config.reliable && !self.tx.is_idle();
         let stalled = in_flight && (acked == self.tx.acked() || self.urgent.is_some());
-        let expired = |since: Duration| now.saturating_sub(since) >= self.config.timeout;
-        let dead = self.unanswered >= TRIES && expired(self.heard.0);
+        let is_silent = |time| self.unanswered >= TRIES && now.saturating_sub(self.heard.0) >= time;
+        let is_stuck = now.saturating_sub(self.advanced.0) >= self.config.path_timeout();
         match self.state {
-            State::Connecting if dead => self.fail(End::Unanswered),
-            State::Open if dead => self.fail(End::Silent),
-            State::Open if stalled && self.setbacks >= 2 * TRIES && expired(self.advanced.0) => {
+            State::Connecting if is_silent(self.config.path_timeout()) => {
+                self.fail(End::Unanswered);
+            }
+            State::Open if is_silent(self.config.timeout) => self.fail(End::Silent),
+            State::Open if stalled && self.setbacks >= 2 * TRIES && is_stuck => {
                 self.fail(End::Blocked);
             }
             State::Closing if self.unanswered >= TRIES => self.leave(),

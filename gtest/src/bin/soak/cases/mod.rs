@@ -5,6 +5,9 @@
 mod budget;
 mod faults;
 mod limits;
+#[path = "../../../protocol/outage.rs"]
+#[allow(dead_code, reason = "gtest uses the rest")]
+mod outage;
 mod scale;
 #[path = "../../../protocol/site.rs"]
 #[allow(dead_code, reason = "gtest uses the rest")]
@@ -29,6 +32,7 @@ pub const SUITES: &[Suite] = &[
         groups: &[
             ("huge::", faults::huge::CASES),
             ("storm::", faults::storm::CASES),
+            ("pause::", faults::pause::CASES),
             ("remap::", faults::remap::CASES),
             ("tools::", faults::tools::CASES),
             ("limits::", limits::CASES),
@@ -36,6 +40,7 @@ pub const SUITES: &[Suite] = &[
         runs_on: |group, it| match group {
             "huge::" => full_scale() && (is_main(it) || ["self", "cma"].contains(&it.name)),
             "storm::" => ["posix", "tcp"].contains(&it.name),
+            "pause::" => full_scale() && ["tcp", "ud_verbs", "srd"].contains(&it.name),
             "remap::" => it.name == "rc_verbs",
             "tools::" => it.name == "tcp",
             _ => it.name == "posix",
