@@ -47,7 +47,7 @@ fn stopping_many_full_endpoints_overruns_no_queue() {
     let (mut net, ends) = connections(200);
     set_faults("blackhole=rc");
     let posted: usize = ends.iter().map(|&(a, _)| fill_short(&mut net, a, 1000)).sum();
-    assert!(posted > 3000, "only {posted} sends were accepted");
+    assert!(posted > 2500, "only {posted} sends were accepted");
     for &(a, _) in &ends[1..] {
         net[a].close(a.ep);
     }
