@@ -1,6 +1,8 @@
 //! The library's version, and contexts.
 #![allow(unsafe_code)]
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use ucs::Settings;
 
 use crate::{
@@ -16,10 +18,13 @@ const FEATURE_DEVICE: u64 = 1 << 8;
 /// The size of a counter in GPU memory, which lies past the end of our `ucp_context_attr_t`.
 const ATTR_DEVICE_COUNTER_SIZE: u64 = 1 << 4;
 
+/// Numbers the contexts of this process.
+static MADE: AtomicU64 = AtomicU64::new(0);
+
 pub struct Context {
     pub inner: ucp::Context,
     pub requests: Shape,
-    name: Name,
+    pub name: Name,
 }
 
 /// Gives the newest release of UCX whose programs this library serves.
@@ -75,7 +80,8 @@ pub unsafe extern "C" fn ucp_init_version(
         let settings =
             config.as_ref().map_or_else(Settings::from_env, |it| Ok(it.settings.clone()))?;
         let inner = ucp::Context::new(ucp::Config::new(settings))?;
-        let name = convert::name(flagged!(params.name, UCP_PARAM_FIELD_NAME), "rucx");
+        let unique = format!("ucp_context_{}", MADE.fetch_add(1, Relaxed));
+        let name = convert::name(flagged!(params.name, UCP_PARAM_FIELD_NAME), &unique);
         context_p.write(Handle::new(Context { inner, requests, name }));
         Ok(())
     })

@@ -22,8 +22,9 @@ pub unsafe fn string(text: *const c_char) -> Option<String> {
 ///
 /// # Safety
 /// `size` bytes at `to` are writable.
-pub unsafe fn write_string(text: &str, to: *mut c_char, size: usize) {
+pub unsafe fn write_string(text: impl AsRef<[u8]>, to: *mut c_char, size: usize) {
     if let Some(room) = size.checked_sub(1) {
+        let text = text.as_ref();
         let len = text.len().min(room);
         // SAFETY: `len` is less than `size`.
         unsafe {
@@ -41,10 +42,17 @@ pub unsafe fn name(given: Option<*const c_char>, default: &str) -> Name {
     let mut name = [0; _];
     // SAFETY: the caller vouches for `given`, and the size is the array's.
     unsafe {
-        let given = given.and_then(|given| string(given));
-        write_string(given.as_deref().unwrap_or(default), name.as_mut_ptr(), name.len());
+        let given = given.filter(|given| !given.is_null()).map(|given| CStr::from_ptr(given));
+        let text = given.map_or(default.as_bytes(), CStr::to_bytes);
+        write_string(text, name.as_mut_ptr(), name.len());
     }
     name
+}
+
+/// A name as one line of text.
+pub fn shown(name: &Name) -> String {
+    let bytes: Vec<_> = name.iter().take_while(|&&it| it != 0).map(|&it| it as u8).collect();
+    String::from_utf8_lossy(&bytes).escape_debug().to_string()
 }
 
 /// # Safety

@@ -24,7 +24,7 @@ pub struct Endpoint {
     on_error: Cell<ucp_err_handler_cb_t>,
     /// The program made or accepted it, and so will close it.
     owned: Cell<bool>,
-    name: Cell<Name>,
+    name: Cell<Option<Name>>,
 }
 
 impl Endpoint {
@@ -40,10 +40,17 @@ impl Endpoint {
             }
             flagged!(params.user_data, UCP_EP_PARAM_FIELD_USER_DATA)
                 .inspect(|&it| self.user_data.set(it));
-            if let name @ Some(_) = flagged!(params.name, UCP_EP_PARAM_FIELD_NAME) {
-                self.name.set(convert::name(name, ""));
+            let name = flagged!(params.name, UCP_EP_PARAM_FIELD_NAME);
+            if name.is_some_and(|name| !name.is_null()) {
+                self.name.set(Some(convert::name(name, "")));
             }
         }
+    }
+
+    /// The name that the program gave it, or else its handle.
+    pub fn name(&self) -> Name {
+        // SAFETY: no pointer is passed.
+        self.name.get().unwrap_or_else(|| unsafe { convert::name(None, &format!("{self:p}")) })
     }
 }
 
@@ -56,7 +63,7 @@ pub fn for_reply(worker: ucp_worker_h, id: EndpointId) -> ucp_ep_h {
             user_data: Cell::new(ptr::null_mut()),
             on_error: Cell::new(None),
             owned: Cell::new(false),
-            name: Cell::new([0; _]),
+            name: Cell::new(None),
         })
     })
 }
@@ -219,9 +226,7 @@ pub unsafe extern "C" fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) ->
     };
     // SAFETY: by the contract; an entry is written only as far as `entry_size` goes.
     unsafe {
-        let name =
-            if ep.name.get()[0] == 0 { convert::name(None, &info.peer) } else { ep.name.get() };
-        answer!(attr.name, UCP_EP_ATTR_FIELD_NAME, name);
+        answer!(attr.name, UCP_EP_ATTR_FIELD_NAME, ep.name());
         answer!(attr.user_data, UCP_EP_ATTR_FIELD_USER_DATA, ep.user_data.get());
         if let Some(room) = flagged!(attr.transports, UCP_EP_ATTR_FIELD_TRANSPORTS) {
             let mut lanes = Vec::new();

@@ -29,6 +29,7 @@ mod endpoint;
 mod header;
 mod listener;
 mod memory;
+mod nesting;
 mod operation;
 mod progress;
 mod report;

@@ -12,6 +12,8 @@ use crate::{
 
 /// Imports another process's mapping. The field lies past the end of our `ucp_mem_map_params_t`.
 const FIELD_EXPORTED_BUFFER: u64 = 1 << 5;
+/// Asks a device to pin the memory at once, which is the only way that rucx registers it.
+const FLAG_LOCK: u32 = 1 << 4;
 
 /// The number that means "unknown" differs between UCX releases, so only those count that mean a
 /// GPU in every release that has them.
@@ -41,8 +43,8 @@ fn access(prot: ucp_mem_map_prot) -> Access {
 }
 
 /// Lets peers with the key reach memory, or with `UCP_MEM_MAP_ALLOCATE` allocates memory that
-/// local peers reach by plain loads and stores. With `UCP_MEM_MAP_FIXED` it replaces what was
-/// mapped at the address. The length may be 0.
+/// local peers reach by plain loads and stores. Allocated memory lies at the given address if that
+/// is free, and with `UCP_MEM_MAP_FIXED` replaces what was mapped there. An empty mapping lies at NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_mem_map(
     context: ucp_context_h,
@@ -62,18 +64,28 @@ pub unsafe extern "C" fn ucp_mem_map(
         let access =
             flagged!(params.prot, UCP_MEM_MAP_PARAM_FIELD_PROT).map_or(Access::all(), access);
         let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
-        let mapping = match (flags & UCP_MEM_MAP_ALLOCATE != 0, flags & UCP_MEM_MAP_FIXED != 0) {
-            (false, false) => Mapping::new(&context.inner, address.cast(), len, access),
-            (true, false) => Mapping::allocate(&context.inner, len, None, access),
-            (true, true) if !address.is_null() && address.addr() % page == 0 => Mapping::allocate(
-                &context.inner,
-                len,
-                Some(Placement::over(address.addr())),
-                access,
-            ),
-            _ => Err(invalid(
-                "UCP_MEM_MAP_FIXED needs UCP_MEM_MAP_ALLOCATE and the address of a page",
-            )),
+        let (allocates, fixed) =
+            (flags & UCP_MEM_MAP_ALLOCATE != 0, flags & UCP_MEM_MAP_FIXED != 0);
+        let allocate = |at| Mapping::allocate(&context.inner, len, at, access);
+        let misplaced =
+            || invalid("UCP_MEM_MAP_FIXED needs UCP_MEM_MAP_ALLOCATE and the address of a page");
+        let mapping = if fixed && address.addr() % page != 0 {
+            Err(misplaced())
+        } else if len == 0 {
+            allocate(None)
+        } else if fixed && (!allocates || address.is_null()) {
+            Err(misplaced())
+        } else if flags & FLAG_LOCK != 0 && flags & UCP_MEM_MAP_NONBLOCK != 0 {
+            Err(invalid("UCP_MEM_MAP_LOCK and UCP_MEM_MAP_NONBLOCK exclude each other"))
+        } else if !allocates {
+            Mapping::new(&context.inner, address.cast(), len, access)
+        } else if fixed {
+            allocate(Some(Placement::over(address.addr())))
+        } else if address.addr() >= page {
+            allocate(Some(Placement::free(address.addr() / page * page)))
+                .or_else(|_| allocate(None))
+        } else {
+            allocate(None)
         };
         memh_p.write(Handle::new(mapping?));
         Ok(())
@@ -112,6 +124,11 @@ pub unsafe extern "C" fn ucp_mem_advise(
         let address =
             required(flagged!(params.address, UCP_MEM_ADVISE_PARAM_FIELD_ADDRESS), "address")?;
         let len = required(flagged!(params.length, UCP_MEM_ADVISE_PARAM_FIELD_LENGTH), "length")?;
+        let advice =
+            required(flagged!(params.advice, UCP_MEM_ADVISE_PARAM_FIELD_ADVICE), "advice")?;
+        if advice > UCP_MADV_WILLNEED {
+            return Err(invalid(format!("{advice} is not an advice")));
+        }
         let room = memh.size().checked_sub(address.addr().wrapping_sub(memh.address().addr()));
         if room < Some(len) {
             return Err(invalid(format!("{len} bytes at {address:p} lie outside the mapping")));

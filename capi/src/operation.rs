@@ -198,9 +198,25 @@ impl Options {
         }
     }
 
+    /// Whether this is a receive whose callback would take the stack too far down.
+    #[inline(always)]
+    fn is_too_deep(self, worker: ucp_worker_h, kind: Kind) -> bool {
+        // SAFETY: every kind of callback is an optional function.
+        let callback =
+            option!(self.cb, UCP_OP_ATTR_FIELD_CALLBACK).and_then(|cb| unsafe { cb.send });
+        callback.is_some()
+            && matches!(kind, Kind::Tag(_) | Kind::Bytes)
+            && !self.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
+            && worker.nesting.is_too_deep(|| !worker.queue.is_empty())
+    }
+
     #[inline]
     fn ended(self, worker: ucp_worker_h, request: Request, done: Done) -> ucs_status_ptr_t {
         let status = request.absorb(done);
+        if self.is_too_deep(worker, request.kind()) {
+            worker.defer(request, status);
+            return request.to_c();
+        }
         if self.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
             if may_call_back_at_once(request.kind()) {
                 request.complete(status);

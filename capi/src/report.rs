@@ -9,7 +9,7 @@ use ucs::{Result, settings::Bytes};
 
 use crate::{
     abi::*,
-    convert::{print, string},
+    convert::{print, shown, string},
 };
 
 /// # Safety
@@ -29,6 +29,7 @@ pub unsafe extern "C" fn ucp_context_print_info(context: ucp_context_h, stream: 
     let lines = (context.inner.resources().enumerate()).map(|(n, resource)| {
         format!("resource {n:<2} :  md {n:<2} dev {n:<2} flags -- {resource}")
     });
+    let lines = [format!("name: {}", shown(&context.name))].into_iter().chain(lines);
     // SAFETY: by the contract.
     unsafe { section(stream, "context", Ok(lines.collect())) }
 }
@@ -39,6 +40,7 @@ pub unsafe extern "C" fn ucp_worker_print_info(worker: ucp_worker_h, stream: *mu
     let _lock = worker.lock();
     let lines = worker.raw.info().map(|info| {
         let mut lines = vec![
+            format!("name: {}", shown(&worker.name)),
             format!("id: {:#x}", info.id),
             format!("connections: {}", info.connections),
             format!(
@@ -63,6 +65,7 @@ pub unsafe extern "C" fn ucp_ep_print_info(ep: ucp_ep_h, stream: *mut FILE) {
             state => format!("{state:?}").to_lowercase(),
         };
         let mut lines = vec![
+            format!("name: {}", shown(&ep.name())),
             format!("peer: {}", info.peer),
             format!("state: {state}"),
             format!("traffic: {}", info.counters),

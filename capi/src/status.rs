@@ -1,11 +1,11 @@
 //! Errors as C sees them. A status cannot carry a cause, so the cause goes to the log.
 #![allow(unsafe_code)]
 
-use std::ptr;
+use std::{cell::Cell, ptr};
 
 use ucs::{Error, Result, Status};
 
-use crate::abi::*;
+use crate::{abi::*, convert};
 
 pub fn of(error: &Error) -> ucs_status_t {
     match error.status() {
@@ -67,41 +67,48 @@ pub fn required<T>(field: Option<T>, name: &str) -> Result<T> {
     field.ok_or_else(|| invalid(format!("{name} must be given, and named in field_mask")))
 }
 
-/// A status in words.
+/// A status in words. Bindings match on them, so they are those of UCX.
 #[unsafe(no_mangle)]
 pub extern "C" fn ucs_status_string(status: ucs_status_t) -> *const c_char {
     let text = match status {
         UCS_OK => c"Success",
-        UCS_INPROGRESS => c"In progress",
-        UCS_ERR_NO_MESSAGE => c"No message is waiting",
-        UCS_ERR_NO_RESOURCE => c"No room for the operation now",
+        UCS_INPROGRESS => c"Operation in progress",
+        UCS_ERR_NO_MESSAGE => c"No pending message",
+        UCS_ERR_NO_RESOURCE => c"No resources are available to initiate the operation",
         UCS_ERR_IO_ERROR => c"Input/output error",
         UCS_ERR_NO_MEMORY => c"Out of memory",
         UCS_ERR_INVALID_PARAM => c"Invalid parameter",
-        UCS_ERR_UNREACHABLE => c"The peer is unreachable",
-        UCS_ERR_INVALID_ADDR => c"Invalid address or key",
-        UCS_ERR_NOT_IMPLEMENTED => c"Not implemented",
+        UCS_ERR_UNREACHABLE => c"Destination is unreachable",
+        UCS_ERR_INVALID_ADDR => c"Address not valid",
+        UCS_ERR_NOT_IMPLEMENTED => c"Function not implemented",
         UCS_ERR_MESSAGE_TRUNCATED => c"Message truncated",
         UCS_ERR_NO_PROGRESS => c"No progress",
-        UCS_ERR_BUFFER_TOO_SMALL => c"The buffer is too small",
+        UCS_ERR_BUFFER_TOO_SMALL => c"Provided buffer is too small",
         UCS_ERR_NO_ELEM => c"No such element",
-        UCS_ERR_SOME_CONNECTS_FAILED => c"Some connections failed",
+        UCS_ERR_SOME_CONNECTS_FAILED => c"Failed to connect some of the requested endpoints",
         UCS_ERR_NO_DEVICE => c"No such device",
-        UCS_ERR_BUSY => c"Busy",
-        UCS_ERR_CANCELED => c"Canceled",
+        UCS_ERR_BUSY => c"Device is busy",
+        UCS_ERR_CANCELED => c"Request canceled",
         UCS_ERR_SHMEM_SEGMENT => c"Shared memory error",
-        UCS_ERR_ALREADY_EXISTS => c"It exists already",
-        UCS_ERR_OUT_OF_RANGE => c"Out of range",
-        UCS_ERR_TIMED_OUT => c"Timed out",
-        UCS_ERR_EXCEEDS_LIMIT => c"A limit is exceeded",
+        UCS_ERR_ALREADY_EXISTS => c"Element already exists",
+        UCS_ERR_OUT_OF_RANGE => c"Index out of range",
+        UCS_ERR_TIMED_OUT => c"Operation timed out",
+        UCS_ERR_EXCEEDS_LIMIT => c"User-defined limit was reached",
         UCS_ERR_UNSUPPORTED => c"Unsupported operation",
-        UCS_ERR_REJECTED => c"Rejected by the peer",
-        UCS_ERR_NOT_CONNECTED => c"Not connected",
-        UCS_ERR_CONNECTION_RESET => c"Connection reset by the peer",
-        UCS_ERR_ENDPOINT_TIMEOUT => c"The peer did not answer in time",
-        UCS_ERR_LAST_LINK_FAILURE..=UCS_ERR_FIRST_LINK_FAILURE => c"Link failure",
-        UCS_ERR_LAST_ENDPOINT_FAILURE..=UCS_ERR_FIRST_ENDPOINT_FAILURE => c"Endpoint failure",
-        _ => c"Unknown status",
+        UCS_ERR_REJECTED => c"Operation rejected by remote peer",
+        UCS_ERR_NOT_CONNECTED => c"Endpoint is not connected",
+        UCS_ERR_CONNECTION_RESET => c"Connection reset by remote peer",
+        UCS_ERR_ENDPOINT_TIMEOUT => c"Endpoint timeout",
+        _ => return unknown(status),
     };
     text.as_ptr()
+}
+
+/// The text lasts until the thread's next call.
+fn unknown(status: ucs_status_t) -> *const c_char {
+    thread_local!(static TEXT: Cell<[c_char; 24]> = const { Cell::new([0; _]) });
+    let text = TEXT.with(Cell::as_ptr).cast();
+    // SAFETY: the size is the array's, and nothing refers to it.
+    unsafe { convert::write_string(format!("Unknown error {status}"), text, 24) };
+    text
 }

@@ -22,6 +22,7 @@ use crate::{
     abi::*,
     am_receive::Inbox,
     convert::{self, Name},
+    nesting::Nesting,
     progress::Queue,
     request::{self, Pool},
     status::{self, call, invalid},
@@ -37,6 +38,7 @@ pub struct Worker {
     pub signal: Arc<Signal>,
     pub pool: Pool,
     pub queue: Queue,
+    pub nesting: Nesting,
     pub inbox: Inbox,
     pub endpoints: RefCell<HashMap<EndpointId, ucp_ep_h>>,
     pub listeners: RefCell<HashMap<ListenerId, ucp_listener_h>>,
@@ -47,7 +49,7 @@ pub struct Worker {
     /// Strings that C has been given pointers to.
     strings: RefCell<BTreeSet<CString>>,
     thread_mode: ucs_thread_mode_t,
-    name: Name,
+    pub name: Name,
 }
 
 impl Worker {
@@ -147,13 +149,14 @@ pub unsafe extern "C" fn ucp_worker_create(
             let user_data = flagged!(params.user_data, UCP_WORKER_PARAM_FIELD_USER_DATA);
             watch(raw.signal(), set, events, user_data.unwrap_or_default())?;
         }
-        let host = format!("{}:{}", ucs::log::host_name(), std::process::id());
+        let unique = format!("{:#x}", raw.info()?.id);
         worker_p.write(Handle::new(Worker {
             lock: (thread_mode == UCS_THREAD_MODE_MULTI).then(ReentrantMutex::default),
             signal: Arc::clone(raw.signal()),
             raw,
             pool: Pool::new(context.requests),
             queue: Queue::default(),
+            nesting: Nesting::default(),
             inbox,
             endpoints: RefCell::default(),
             listeners: RefCell::default(),
@@ -162,7 +165,7 @@ pub unsafe extern "C" fn ucp_worker_create(
             last_logged: RefCell::default(),
             strings: RefCell::default(),
             thread_mode,
-            name: convert::name(flagged!(params.name, UCP_WORKER_PARAM_FIELD_NAME), &host),
+            name: convert::name(flagged!(params.name, UCP_WORKER_PARAM_FIELD_NAME), &unique),
         }));
         Ok(())
     })

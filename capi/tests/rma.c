@@ -170,3 +170,27 @@ CASE(a_heap_at_a_fixed_address_is_reached_by_pointer)
     region = heap;
     unmap();
 }
+
+CASE(an_allocation_takes_its_hint_if_the_place_is_free)
+{
+    char *place = mmap((void *)0x200000000000, 1 << 20, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    open_pair();
+    place[0] = 7;
+    map(place, 5000, UCP_MEM_MAP_ALLOCATE);
+    CHECK(region.bytes != place && place[0] == 7);
+    unmap();
+    munmap(place, 1 << 20);
+    map(place, 5000, UCP_MEM_MAP_ALLOCATE);
+    CHECK(region.bytes == place);
+    OK(ucp_put(a.ep, "x", 1, region.address, region.key));
+    CHECK(ucp_ep_flush(a.ep) == UCS_OK && place[0] == 'x');
+    unmap();
+}
+
+CASE(an_empty_mapping_lies_at_null)
+{
+    open_pair();
+    map(pattern(8, 0), 0, 0);
+    CHECK(!region.bytes);
+    unmap();
+}

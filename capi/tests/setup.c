@@ -161,3 +161,33 @@ CASE(a_program_can_log_through_us)
     CHECK(PRINTED((stderr = stream, dispatch("f.c", 3, "f", 1, NULL, "%s %d %.1f", "x", 4, 2.5), stderr = saved),
                   "f.c:3: x 4 2.5\n"));
 }
+
+CASE(statuses_have_the_words_of_ucx)
+{
+    CHECK(!strcmp(ucs_status_string(UCS_ERR_CONNECTION_RESET), "Connection reset by remote peer"));
+    CHECK(!strcmp(ucs_status_string(UCS_ERR_CANCELED), "Request canceled"));
+    CHECK(!strcmp(ucs_status_string(UCS_ERR_ENDPOINT_TIMEOUT), "Endpoint timeout"));
+    CHECK(!strcmp(ucs_status_string(UCS_ERR_LAST), "Unknown error -100"));
+}
+
+CASE(names_are_kept_or_else_unique)
+{
+    ucp_context_attr_t contexts[2] = {{UCP_ATTR_FIELD_NAME}, {UCP_ATTR_FIELD_NAME}};
+    ucp_worker_attr_t workers[2] = {{UCP_WORKER_ATTR_FIELD_NAME}, {UCP_WORKER_ATTR_FIELD_NAME}};
+    ucp_ep_attr_t endpoints[2] = {{UCP_EP_ATTR_FIELD_NAME}, {UCP_EP_ATTR_FIELD_NAME}};
+
+    open_pair();
+    for (int i = 0; i < 2; i++) {
+        OK(ucp_context_query((i ? a : b).context, &contexts[i]));
+        OK(ucp_worker_query((i ? a : b).worker, &workers[i]));
+        connect_to(&a, &b);
+        OK(ucp_ep_query(a.ep, &endpoints[i]));
+    }
+    CHECK(strcmp(contexts[0].name, contexts[1].name) && strcmp(workers[0].name, workers[1].name));
+    CHECK(strcmp(endpoints[0].name, endpoints[1].name));
+
+    close_side(&a);
+    open_side(&a, &(ucp_worker_params_t){UCP_WORKER_PARAM_FIELD_NAME, .name = "reader\n\xe9"});
+    CHECK(ucp_worker_query(a.worker, workers) == UCS_OK && !strcmp(workers->name, "reader\n\xe9"));
+    CHECK(PRINTED(ucp_worker_print_info(a.worker, stream), "name: reader\\n"));
+}
