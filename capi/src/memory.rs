@@ -210,8 +210,7 @@ pub unsafe extern "C" fn ucp_rkey_ptr(
     raddr: u64,
     addr_p: *mut *mut c_void,
 ) -> ucs_status_t {
-    let Some(local) = rkey.window().and_then(|window| window.locate(raddr, 0, Access::empty()))
-    else {
+    let Some(local) = rkey.locate(raddr) else {
         return UCS_ERR_INVALID_ADDR;
     };
     // SAFETY: by the contract.

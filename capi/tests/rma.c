@@ -194,3 +194,15 @@ CASE(an_empty_mapping_lies_at_null)
     CHECK(!region.bytes);
     unmap();
 }
+
+CASE(a_key_to_the_contexts_own_memory_gives_a_pointer)
+{
+    void *local;
+    open_side(&b, NULL);
+    OK(ucp_worker_create(b.context, &(ucp_worker_params_t){0}, &a.worker));
+    connect_to(&a, &a);
+    map(pattern(100, 0), 100, 0);
+    CHECK(ucp_rkey_ptr(region.key, region.address + 5, &local) == UCS_OK && local == region.bytes + 5);
+    EQUAL(ucp_rkey_ptr(region.key, region.address + 101, &local), UCS_ERR_INVALID_ADDR);
+    unmap();
+}

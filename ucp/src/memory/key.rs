@@ -48,6 +48,8 @@ pub(crate) struct Unpacked {
     len: u64,
     access: Access,
     pub window: Option<Window>,
+    /// The context that unpacked it also made it.
+    is_own: bool,
     /// By the peer's domain.
     native: SmallVec<[(u8, Rkey); 2]>,
 }
@@ -55,8 +57,10 @@ pub(crate) struct Unpacked {
 impl RemoteKey {
     pub(crate) fn unpack(context: &Context, packed: &[u8]) -> Result<Self> {
         let mut bytes = Reader::new(Kind::Key, packed)?;
+        let maker = bytes.u64()?;
         let mut key = Unpacked {
-            context: bytes.u64()?,
+            context: maker,
+            is_own: maker == context.0.id,
             region: RegionId { index: bytes.u64()?, secret: bytes.u64()? },
             address: bytes.u64()?,
             len: bytes.u64()?,
@@ -94,6 +98,14 @@ impl RemoteKey {
     #[inline]
     pub fn window(&self) -> Option<&Window> {
         self.0.window.as_ref()
+    }
+
+    /// Where the peer's `address` lies in this process, if it does.
+    pub fn locate(&self, address: u64) -> Option<*mut u8> {
+        if self.0.is_own && self.allows(address, 0, Access::empty()) {
+            return Some(std::ptr::with_exposed_provenance_mut(address as usize));
+        }
+        self.window()?.locate(address, 0, Access::empty())
     }
 
     /// What is equal in two keys exactly when they are to the same mapping.
