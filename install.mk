@@ -17,7 +17,7 @@ FORWARDERS := ucp/api/ucp_compat.h ucp/api/ucp_version.h ucs/type/status.h ucs/t
 INSTALLED := bin/rucx bin/ucx_perftest bin/ucx_info lib/pkgconfig/ucx.pc \
 	$(foreach name,ucp $(COMPANIONS),lib/lib$(name).so lib/lib$(name).so.0) \
 	$(addprefix include/,$(HEADERS) $(FORWARDERS)) \
-	lib/rucx/ibmock/libibverbs.so.1 lib/rucx/ibmock/libefa.so.1
+	lib/rucx/audit.so lib/rucx/ibmock/libibverbs.so.1 lib/rucx/ibmock/libefa.so.1
 
 .PHONY: install install-core uninstall no-other-ucx header test-capi
 
@@ -39,6 +39,9 @@ install-core: no-other-ucx
 		$(CC) -shared -nostdlib -o "$(ROOT)/lib/lib$$name.so.0" -x c /dev/null -x none \
 			-Wl,-soname,lib$$name.so.0,-rpath,'$$ORIGIN',--no-as-needed "$(ROOT)/lib/libucp.so.0"; \
 	done
+	@install -d "$(ROOT)/lib/rucx" && rm -f "$(ROOT)/lib/rucx/audit.so"
+	$(CC) -O2 -Wall -Wextra -shared -fPIC -fvisibility=hidden -ffreestanding -fno-stack-protector -nostdlib \
+		-Wl,-z,defs,-z,now -o "$(ROOT)/lib/rucx/audit.so" cli/audit/*.c
 	@set -e; for name in ucp $(COMPANIONS); do ln -sf libucp.so.0 "$(ROOT)/lib/lib$$name.so"; done
 	@set -e; for name in $(HEADERS); do install -Dm 644 capi/include/$$name "$(ROOT)/include/$$name"; done
 	@set -e; for name in $(FORWARDERS); do install -Dm 644 capi/include/forward.h "$(ROOT)/include/$$name"; done

@@ -5,7 +5,7 @@ set -u
 cd "$(dirname "$0")/../.." || exit 1
 prefix=$(mktemp -d) scratch=$(mktemp -d)
 trap 'rm -rf "$prefix" "$scratch"' EXIT
-unset "${!UCX_@}" "${!OMPI_@}" "${!MPIR_@}" "${!PMI@}" LD_PRELOAD
+unset "${!UCX_@}" "${!OMPI_@}" "${!MPIR_@}" "${!PMI@}" LD_PRELOAD LD_AUDIT ASAN_OPTIONS GLIBC_TUNABLES
 cc=${CC:-cc} rucx=$prefix/bin/rucx failed=0
 read -ra wrap <<<"${WRAP:-}"
 
@@ -41,6 +41,19 @@ build_strangers() {
         $cc main.c -o ucx-mpi-app -Wl,--no-as-needed,-rpath,"$PWD" libmpi.so.0 libucp.so.0
 }
 
+# Builds programs that open libraries as a Python wheel does, and that have much static thread-local storage.
+build_awkward() {
+    cd "$scratch/other" && cp libucp.so.0 libucp-0a1b2c3d.so.0.0.0 && cp libucp.so.0 libucp-extras.so || return
+    echo '#include <dlfcn.h>
+        int main(int count, char **words) { return !dlsym(dlopen(words[count - 1], RTLD_NOW), "ucp_cleanup"); }' |
+        $cc -x c - -o opener -ldl &&
+        echo '__thread char room[100000]; int use(int at) { return room[at]; }' |
+        $cc -shared -fPIC -ftls-model=initial-exec -x c - -o libroomy.so &&
+        echo '#include <stdio.h>
+            int use(int); int main(int count, char **words) { puts(words[count - 1]); return use(count); }' |
+        $cc -x c - -x none -o roomy -Wl,-rpath,"$PWD" -L. -lroomy
+}
+
 check "make install" make install-core PREFIX="$prefix" PROFILE=dev || exit 1
 check "build the cases" "$cc" -O1 -g -Wall -Wextra -Werror -Wno-missing-field-initializers -pthread \
     -I"$prefix/include" capi/tests/*.c -o "$scratch/cases" -L"$prefix/lib" -Wl,-rpath,"$prefix/lib" -lucp -lucs -ldl || exit 1
@@ -53,10 +66,40 @@ other=$scratch/other
 check "a program loads the stand-in for UCX" says 0 foreign "$other/ucx-app"
 check "rucx run keeps it out" says 0 '^$' "$rucx" run "$other/ucx-app"
 check "rucx run passes arguments and the exit status" says 7 '^--help$' "$rucx" run sh -c 'echo --help; exit 7'
-check "rucx run selects UCX unless told otherwise" says 0 $'^ucx\nsm$' \
-    env OMPI_MCA_osc=sm "$rucx" run printenv OMPI_MCA_pml OMPI_MCA_osc
-check "rucx run keeps the user's preloads, and adds its own once" says 0 "^libm.so.6(:$prefix/lib/libuc..so.0){4}\$" \
-    env LD_PRELOAD=libm.so.6 "$rucx" run "$rucx" run printenv LD_PRELOAD
+check "rucx run selects UCX unless told otherwise" says 0 $'^ucx\nofi$' \
+    env MPIR_CVAR_CH4_NETMOD=ofi "$rucx" run printenv OMPI_MCA_pml MPIR_CVAR_CH4_NETMOD
+check "rucx run sets nothing that a program can see" says 1 '^$' \
+    "$rucx" run printenv OMPI_MCA_osc OMPI_MCA_opal_common_ucx_opal_mem_hooks MPIR_CVAR_NOLOCAL
+check "rucx run --preload keeps UCX out too" says 0 '^$' "$rucx" run --preload "$other/ucx-app"
+check "it keeps the user's preloads, and adds its own once" says 0 "^libm.so.6(:$prefix/lib/libuc..so.0){4}\$" \
+    env LD_PRELOAD=libm.so.6 "$rucx" run --preload "$rucx" run --preload printenv LD_PRELOAD
+if $cc -fsanitize=address "$other/main.c" -o "$other/sanitized" 2>/dev/null; then
+    for way in -- --preload; do
+        check "a program with AddressSanitizer starts under rucx run $way" says 0 '^$' \
+            env ASAN_OPTIONS=detect_leaks=0 "$rucx" run $way "$other/sanitized"
+    done
+else
+    echo "skipped AddressSanitizer: $cc has none"
+fi
+if printf 'glibc 2.35\n%s\n' "$(getconf GNU_LIBC_VERSION)" | sort -CV; then
+    (build_awkward) || exit 1
+    check "a program that uses no UCX gets none of its libraries" says 1 '^$' "$rucx" run grep /libuc /proc/self/maps
+    check "rucx run adds its audit library once" says 0 "^$prefix/lib/rucx/audit.so\$" "$rucx" run "$rucx" run printenv LD_AUDIT
+    for name in "$other/libucp.so.0" "$other/libucp-0a1b2c3d.so.0.0.0" libucs.so; do
+        check "opening ${name##*/} gives rucx" says 0 '^$' "$rucx" run "$other/opener" "$name"
+    done
+    check "a library with a similar name stays itself" says 1 '^foreign$' "$rucx" run "$other/opener" "$other/libucp-extras.so"
+    check "a program with much static thread-local storage starts, once" says 0 '^a word$' "$rucx" run "$other/roomy" 'a word'
+    check "the doctor sees the redirection" says 0 "loads rucx, $prefix/lib/libucp" \
+        env UCX_TLS=posix "$rucx" run "$rucx" doctor --program "$other/ucx-app"
+    if command -v valgrind >/dev/null; then
+        check "valgrind finds nothing new" says 0 '^a word$' "$rucx" run sh -c "valgrind -q $other/roomy 'a word' && valgrind -q $other/ucx-app"
+    else
+        echo "skipped valgrind: it is not installed"
+    fi
+else
+    echo "skipped the audit library: glibc is older than 2.35"
+fi
 check "rucx run keeps the user's agent" says 0 "^$rucx run nice\$" \
     env OMPI_MCA_orte_fork_agent=nice "$rucx" run "$rucx" run printenv OMPI_MCA_orte_fork_agent
 check "rucx run names an MPI without UCX" says 0 'libmpi.so.0, which was built without UCX' "$rucx" run "$other/mpi-app"

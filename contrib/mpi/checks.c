@@ -1,4 +1,4 @@
-/* Checks an MPI on any number of ranks from 2 up. Usage: checks [threads] [spawn] */
+/* Checks an MPI on any number of ranks from 2 up. Usage: checks [threads] */
 #include <mpi.h>
 #include <pthread.h>
 
@@ -228,40 +228,18 @@ static void threads(void)
         EXPECT(!pthread_join(ids[i], NULL));
 }
 
-/* Both the parents and the spawned ranks come here. */
-static void meet(MPI_Comm others)
-{
-    int one = 1, sum, count;
-    MPI_Comm_remote_size(others, &count);
-    MPI_Allreduce(&one, &sum, 1, MPI_INT, MPI_SUM, others);
-    EXPECT(sum == count);
-    expect_only_rucx();
-    MPI_Comm_disconnect(&others);
-}
-
-static int asked(char **words, const char *word)
-{
-    return *words && (!strcmp(*words, word) || asked(words + 1, word));
-}
-
 int main(int argc, char **argv)
 {
     void (*const checks[])(void) = {
         ring_of_every_length, order_wildcards_and_probes, cancel_truncation_and_synchronous_sends,
         derived_types_and_persistent_requests, buffers_that_come_and_go, collectives, windows,
     };
-    int wanted = asked(argv, "threads") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, provided;
-    MPI_Comm others;
+    int wanted = argc > 1 && !strcmp(argv[1], "threads") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, provided;
 
     MPI_Init_thread(&argc, &argv, wanted, &provided);
     MPI_Comm_rank(WORLD, &rank);
     MPI_Comm_size(WORLD, &size);
     EXPECT(provided >= wanted && size >= 2);
-    MPI_Comm_get_parent(&others);
-    if (others != MPI_COMM_NULL) {
-        meet(others);
-        return MPI_Finalize();
-    }
     next = (rank + 1) % size;
     previous = (rank + size - 1) % size;
     out = malloc(LONGEST * sizeof *out);
@@ -273,10 +251,6 @@ int main(int argc, char **argv)
     }
     if (wanted == MPI_THREAD_MULTIPLE)
         threads();
-    if (asked(argv, "spawn")) {
-        MPI_Comm_spawn(argv[0], MPI_ARGV_NULL, 2, MPI_INFO_NULL, 0, WORLD, &others, MPI_ERRCODES_IGNORE);
-        meet(others);
-    }
     expect_only_rucx();
     free(out);
     free(in);

@@ -4,7 +4,7 @@
 
 # shellcheck source=contrib/suite.sh
 . contrib/suite.sh
-unset "${!OMPI_@}" "${!PRTE_@}" "${!MPIR_@}" LD_PRELOAD
+unset "${!OMPI_@}" "${!PRTE_@}" "${!MPIR_@}" LD_PRELOAD LD_AUDIT
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_CC=cc OSHMEM_CC=cc MPICH_CC=cc
 prefix=${RUCX_PREFIX:-$scratch/prefix}
 rucx=$prefix/bin/rucx
@@ -22,7 +22,8 @@ prepare() {
     stop
 }
 
-# choose MPI: installs it, and sets `mpicc`, `oshcc`, `launcher` and `env`.
+# choose MPI: installs it, and sets `mpicc`, `oshcc`, `env` and two launchers. `plain_launcher` is
+# what a user would run, and with `launcher` no message can go around rucx.
 # shellcheck disable=SC2034
 choose() {
     mpi=$1 oshcc=() env=$cache/${1%5}
@@ -46,8 +47,11 @@ choose() {
     *) echo "$0: no MPI is called $mpi" >&2 && exit 2 ;;
     esac
     if [[ $mpi = openmpi* ]]; then
-        # With osc ucx alone and no BTL but self, nothing can go around rucx.
-        launcher+=(--oversubscribe --bind-to none --mca osc ucx --mca btl self)
+        plain_launcher=("${launcher[@]}" --oversubscribe --bind-to none)
+        launcher=("${plain_launcher[@]}" --mca osc ucx --mca btl self)
+    else
+        plain_launcher=("${launcher[@]}")
+        launcher+=(-genv MPIR_CVAR_NOLOCAL 1)
     fi
 }
 

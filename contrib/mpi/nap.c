@@ -1,4 +1,4 @@
-/* Preloaded before rucx, so that an idle rank gives its core away: the checks run many more ranks
+/* Preloaded, so that an idle rank gives its core away: the checks run many more ranks
  * than there are cores. It sleeps, since on a busy machine each yield loses whole time slices. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -23,7 +23,7 @@ unsigned ucp_worker_progress(void *worker)
     static unsigned (*progress)(void *);
 
     if (!progress)
-        progress = (unsigned (*)(void *))dlsym(RTLD_NEXT, "ucp_worker_progress");
+        progress = (unsigned (*)(void *))dlsym(dlopen("libucp.so.0", RTLD_LAZY | RTLD_NOLOAD), "ucp_worker_progress");
     unsigned events = progress(worker);
     if (events)
         idle = 0;

@@ -1,6 +1,6 @@
 #!/bin/bash
 # Runs our MPI and OpenSHMEM checks on unmodified MPI builds.
-# Usage: contrib/real/mpi.sh [ranks] [hosts] [mock] [valgrind]     (default: all four)
+# Usage: contrib/real/mpi.sh [ranks] [plain] [hosts] [mock] [valgrind]     (default: all five)
 # MPIS picks among openmpi4, mpich4, openmpi5 and mpich5, and RANKS the sizes of the jobs.
 set -u
 cd "$(dirname "$0")/../.." || exit 1
@@ -33,15 +33,54 @@ across_hosts() {
     done
 }
 
+# With no setting of ours, MPICH takes rucx between hosts and only there.
+only_across_hosts() {
+    logged alone contrib/mpi/two-hosts.sh "${plain_launcher[@]}" -host node0:2,node1:2 -n 4 "$rucx" run \
+        "$scratch/checks.$mpi" && grep -q 'checks passed on 4 ranks' "$scratch/log" && calm &&
+        carried 2 tcp node1 node0 && carried 2 tcp node0 node1
+}
+
 hosts() {
     check "$mpi: 8 ranks on two hosts" across_hosts
-    [ "$mpi" != openmpi4 ] || check "$mpi: spawned ranks" spawning
+    [[ $mpi != mpich* ]] || check "$mpi: 4 ranks on two hosts, under plain rucx run" only_across_hosts
+}
+
+# plainly FORM PROGRAM ARGUMENT...: runs two ranks, with `rucx run` "inside" or "outside" the launcher.
+plainly() {
+    local command=("${plain_launcher[@]}" -n 2 "$rucx" run)
+    [ "$1" = inside ] || command=("$rucx" run "${plain_launcher[@]}" -n 2)
+    logged alone "${command[@]}" "${@:2}" && grep -Eq 'checks passed on 2 ranks|Test passed' "$scratch/log" && calm
 }
 
 # On one host only: spawning on several fails in Open MPI 4.1 also without UCX, and in 5 it now and
 # then aborts the launcher with an error of PMIx.
 spawning() {
-    build checks && logged alone "$rucx" run "${launcher[@]}" -n 2 "$scratch/checks.$mpi" spawn && carried 4 posix && calm
+    local directory=()
+    # Open MPI ignores the info key `path`.
+    [[ $mpi = openmpi* ]] || directory=("$scratch")
+    plainly "$1" "$scratch/plain.$mpi" spawn "${directory[@]}" && carried 3 '[a-z]*'
+}
+
+# The MPIs leak. Without `logged`, since the sanitizer lets no preloaded library come before it.
+sanitized() {
+    "${mpicc[@]}" -fsanitize=address -o "$scratch/sanitized" contrib/mpi/plain.c &&
+        ASAN_OPTIONS=detect_leaks=0 alone "${plain_launcher[@]}" -n 2 "$rucx" run "$scratch/sanitized"
+}
+
+plain() {
+    local form test
+    check "$mpi: build the checks of a plain launch" build plain || return
+    check "$mpi: ranks share their host, and a child that uses no UCX gets none" plainly inside "$scratch/plain.$mpi"
+    check "$mpi: ranks with AddressSanitizer" sanitized
+    # MPICH 4.0 cannot spawn on UCX.
+    [ "$mpi" = mpich4 ] || for form in inside outside; do
+        check "$mpi: spawned ranks, with rucx run $form the launcher" spawning $form
+    done
+    [ "$mpi" = openmpi4 ] && need OpenCoarrays libcoarrays-openmpi-dev || return 0
+    # Those of its tests that fail on Open MPI's osc ucx, with UCX as with rucx.
+    for test in alloc_comp_{get,send}_convert_nums issue-700-allow-multiple-scalar-dim-array-gets; do
+        check "$mpi: OpenCoarrays' $test" plainly inside /usr/lib/*/open-coarrays/openmpi/bin/*-tests/"$test"
+    done
 }
 
 on_mock() {
@@ -76,9 +115,9 @@ valgrind() {
     esac
 }
 
-[ $# = 0 ] && set -- ranks hosts mock valgrind
+[ $# = 0 ] && set -- ranks plain hosts mock valgrind
 for part; do
-    [[ $part =~ ^(ranks|hosts|mock|valgrind)$ ]] || { echo "$0: no part is called $part" >&2 && exit 2; }
+    [[ $part =~ ^(ranks|plain|hosts|mock|valgrind)$ ]] || { echo "$0: no part is called $part" >&2 && exit 2; }
 done
 prepare install
 for name in ${MPIS:-openmpi4 mpich4 openmpi5 mpich5}; do

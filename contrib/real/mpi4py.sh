@@ -1,7 +1,8 @@
 #!/bin/bash
 # Runs mpi4py's own test suite on two ranks.
-# Usage: contrib/real/mpi4py.sh [MPI/TRANSPORT...] [-- ARGUMENT_OF_THE_SUITE...]     (default: mpich5/posix)
-# MPI is openmpi5 or mpich5, and TRANSPORT is posix or tcp.
+# Usage: contrib/real/mpi4py.sh [MPI[/TRANSPORT]...] [-- ARGUMENT_OF_THE_SUITE...]     (default: mpich5 openmpi5)
+# MPI is openmpi5 or mpich5. Alone, it runs under plain `rucx run`. With a TRANSPORT, posix or tcp,
+# all messages and windows take that, MPICH's within the host too.
 set -u
 cd "$(dirname "$0")/../.." || exit 1
 MPI_LIMIT=${MPI_LIMIT:-600}
@@ -18,26 +19,40 @@ fetch() {
     return 1
 }
 
-suite() {
-    local transports=$1 excluded=()
+plainly() {
+    alone "${plain_launcher[@]}" -n 2 "$rucx" run "$@"
+}
+
+# forced TRANSPORT COMMAND...
+forced() {
+    local transports=$1
     # Open MPI gives spawned ranks only network addresses.
     [ "$1" != posix ] || transports=self,posix,cma,tcp
+    # Only osc sm can make shared windows.
+    UCX_TLS=$transports logged alone "$rucx" run "${launcher[@]/#ucx/ucx,sm}" -n 2 "${@:2}" && carried 2 "$1"
+}
+
+# suite WAY...: passes only if every process that loaded a libucp loaded ours.
+suite() {
+    local excluded=()
     # These fail on UCX too: Open MPI's pml ucx has neither revocation nor sessions.
     [ "$mpi" != openmpi5 ] ||
         excluded=(-x 'test_ulfm.*.testRevoke' -x TestIntercommCreateFromGroups.testHalf -x TestIntercommCreateFromGroups.testPair)
     rm -f "$scratch"/loaded.*
-    LD_DEBUG=files LD_DEBUG_OUTPUT=$scratch/loaded UCX_TLS=$transports logged alone \
-        "$rucx" run "${launcher[@]/#ucx/ucx,sm}" -n 2 "$env/bin/python" "$source/test/main.py" "${excluded[@]}" "${extra[@]}" &&
-        carried 2 "$1" && grep -q "calling init: $prefix/lib/libucp" "$scratch"/loaded.* &&
+    LD_DEBUG=files LD_DEBUG_OUTPUT=$scratch/loaded "$@" "$env/bin/python" "$source/test/main.py" "${excluded[@]}" "${extra[@]}" &&
+        grep -q "calling init: $prefix/lib/libucp" "$scratch"/loaded.* &&
         ! grep -E 'calling init: .*/libuc[ptsm][._]' "$scratch"/loaded.* | grep -v "init: $prefix/"
 }
 
 combinations=()
 while [ $# != 0 ] && [ "$1" != -- ]; do combinations+=("$1") && shift; done
 extra=("${@:2}")
+[ ${#combinations[@]} != 0 ] || combinations=(mpich5 openmpi5)
 prepare install-core
-for combination in "${combinations[@]:-mpich5/posix}"; do
-    choose "${combination%/*}" && fetch && check "mpi4py on $combination" suite "${combination#*/}" &&
+for combination in "${combinations[@]}"; do
+    way=(plainly)
+    [[ $combination != */* ]] || way=(forced "${combination#*/}")
+    choose "${combination%/*}" && fetch && check "mpi4py on $combination" suite "${way[@]}" &&
         grep -aE '^(Ran [0-9]+ tests|OK)' "$scratch/log" | sort -u | sed 's/^/        /'
 done
 finish

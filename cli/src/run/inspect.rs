@@ -36,11 +36,14 @@ fn ldd(file: &Path) -> Option<Output> {
     Command::new("ldd").arg(file).env_remove("LD_PRELOAD").env("LC_ALL", "C").output().ok()
 }
 
-/// The path in the line `name => path (address)` of such a listing, which may be `not found`.
+/// The path in the line `name => path (address)` of such a listing, which may be `not found`. A
+/// library that our audit library has redirected is listed by its path alone.
 fn listed_path<'a>(listing: &'a str, name: &str) -> Option<&'a Path> {
-    let line = listing.lines().find(|line| line.trim_start().starts_with(name))?;
-    let (_, rest) = line.split_once("=> ")?;
-    Some(Path::new(rest.rsplit_once(" (").map_or(rest, |it| it.0)))
+    listing.lines().find_map(|line| {
+        let line = line.trim_start().rsplit_once(" (").map_or(line.trim_start(), |it| it.0);
+        let (asked, path) = line.split_once(" => ").unwrap_or((line, line));
+        asked.rsplit('/').next()?.starts_with(name).then_some(Path::new(path))
+    })
 }
 
 /// Where the loader finds the library `name` for `file`.

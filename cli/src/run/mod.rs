@@ -1,26 +1,26 @@
 //! `rucx run`: executes a program so that it loads rucx in place of UCX, and its MPI selects it.
 
 pub mod inspect;
+mod loader;
 
 use std::{
     env,
-    ffi::OsString,
+    ffi::{OsStr, OsString},
     io::ErrorKind,
     os::unix::process::CommandExt,
-    path::{Path, PathBuf},
+    path::Path,
     process::{Command, ExitCode},
 };
 
-use ucs::{Error, Result, Status};
+use ucs::{Error, Result};
 
-/// With any of these left out, the loader would still bring in that part of the real UCX.
-const LIBRARIES: [&str; 4] = ["libucp.so.0", "libuct.so.0", "libucs.so.0", "libucm.so.0"];
+use loader::Prefix;
+pub use loader::is_ours;
 
 /// What makes each MPI use UCX, with the other names under which a user may have set the same.
-const SETTINGS: [(&str, &str, &[&str]); 8] = [
+/// Nothing else belongs here: how an MPI treats windows or its own host shows to programs.
+const SETTINGS: [(&str, &str, &[&str]); 5] = [
     ("OMPI_MCA_pml", "ucx", &[]),
-    // Only `sm` can make the windows of `MPI_Win_allocate_shared`.
-    ("OMPI_MCA_osc", "ucx,sm", &[]),
     ("OMPI_MCA_spml", "ucx", &[]),
     // Left alone, Open MPI takes UCX only on Mellanox devices.
     ("OMPI_MCA_opal_common_ucx_tls", "any", &["OMPI_MCA_pml_ucx_tls", "OMPI_MCA_osc_ucx_tls"]),
@@ -29,16 +29,17 @@ const SETTINGS: [(&str, &str, &[&str]); 8] = [
         "any",
         &["OMPI_MCA_pml_ucx_devices", "OMPI_MCA_osc_ucx_devices"],
     ),
-    // Its reports of unmapped memory make it safe to cache registrations.
-    ("OMPI_MCA_opal_common_ucx_opal_mem_hooks", "1", &["OMPI_MCA_pml_ucx_opal_mem_hooks"]),
     ("MPIR_CVAR_CH4_NETMOD", "ucx", &["MPICH_CH4_NETMOD", "MPIR_PARAM_CH4_NETMOD"]),
-    // Left alone, MPICH takes UCX only between hosts.
-    ("MPIR_CVAR_NOLOCAL", "1", &["MPIR_CVAR_NO_LOCAL", "MPICH_NOLOCAL", "MPICH_NO_LOCAL"]),
 ];
 
 /// What the launchers of Open MPI 4 and 5 put before every rank, on any host and also when it is
-/// spawned. They forward no `LD_PRELOAD`, and a list of variables would clash with a user's `-x`.
+/// spawned. They forward no `LD_AUDIT`, and a list of variables would clash with a user's `-x`.
 const AGENTS: [&str; 2] = ["OMPI_MCA_orte_fork_agent", "PRTE_MCA_odls_base_exec_agent"];
+
+/// Tells the audit library in a rank to pass rucx on to the ranks that it spawns.
+const SPAWN_AGENT: &str = "RUCX_SPAWN_AGENT";
+/// Keeps an absolute path the same when some directory is put before it.
+const TO_ROOT: &str = "/../../../../../../../../../../../../../../../../../../../../../../../..";
 
 /// Where launchers put a process's rank.
 const RANKS: [&str; 4] = ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "PMI_ID"];
@@ -47,6 +48,9 @@ const RANKS: [&str; 4] = ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "PMI_
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  mpirun -n 4 rucx run ./app\n  rucx run mpirun -n 4 ./app")]
 pub struct Args {
+    /// Load rucx into every process with LD_PRELOAD, as is done anyway before glibc 2.35
+    #[arg(long)]
+    preload: bool,
     /// The program and its arguments: an MPI program, its launcher, or anything that uses UCX
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
@@ -56,8 +60,11 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<ExitCode> {
     let rucx = env::current_exe().map_err(|error| Error::os("find this program's path", error))?;
     let (program, arguments) = args.command.split_first().expect("one word is required");
-    let mut command = Command::new(program);
-    command.args(arguments).env("LD_PRELOAD", preload(&libraries(&rucx)?));
+    let (prefix, mut command) = (Prefix::of(&rucx)?, Command::new(in_spawn_path(program)));
+    command.args(arguments);
+    if args.preload || !prefix.redirect(&mut command) {
+        prefix.preload(&mut command);
+    }
     for (name, value, synonyms) in SETTINGS {
         if synonyms.iter().chain([&name]).all(|name| env::var_os(name).is_none()) {
             command.env(name, value);
@@ -66,8 +73,10 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let rank = RANKS.into_iter().find_map(env::var_os);
     if rank.is_none() {
         for name in AGENTS {
-            command.env(name, agent(&rucx, env::var_os(name)));
+            command.env(name, agent(&rucx, args.preload, env::var_os(name)));
         }
+    } else {
+        command.env(SPAWN_AGENT, [TO_ROOT.as_ref(), rucx.as_os_str()].join("".as_ref()));
     }
     // One rank speaks for all.
     if rank.is_none_or(|rank| rank == "0") {
@@ -83,44 +92,20 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     Err(Error::os(format_args!("run {}", program.display()), error).with_remedy(remedy))
 }
 
-/// Whether a `libucp` is rucx's, by the advice in its error messages.
-pub fn is_ours(library: &Path) -> bool {
-    std::fs::read(library).is_ok_and(|bytes| bytes.windows(10).any(|it| it == b"`rucx info"))
-}
-
-/// Our libraries, in the `lib` beside this program's `bin`.
-fn libraries(rucx: &Path) -> Result<[PathBuf; 4]> {
-    let prefix = rucx.ancestors().nth(2).unwrap_or(Path::new("/"));
-    let libraries = LIBRARIES.map(|name| prefix.join("lib").join(name));
-    if let Some(missing) = libraries.iter().find(|library| !library.is_file()) {
-        return Err(Error::new(Status::Io, format!("{} is missing", missing.display()))
-            .with_remedy("install rucx with `make install PREFIX=DIR`, and use DIR/bin/rucx"));
+/// The program that a rank under MPICH has spawned. Its launcher puts the directory of the info key
+/// `path` before our name, and it is meant for the program's.
+fn in_spawn_path(program: &OsStr) -> OsString {
+    let own_name = env::args_os().next().unwrap_or_default();
+    match own_name.to_string_lossy().split_once(TO_ROOT) {
+        Some((directory, _)) => [directory.as_ref(), program].join("".as_ref()),
+        None => program.into(),
     }
-    if !is_ours(&prefix.join("lib/libucp.so.0")) {
-        let cause = format!("the libucp in {}/lib is not rucx's", prefix.display());
-        return Err(Error::new(Status::Unsupported, cause).with_remedy(
-            "install rucx with `make install PREFIX=DIR`, in a directory without UCX",
-        ));
-    }
-    if prefix.to_string_lossy().contains([' ', ':']) {
-        let cause = format!("the loader cannot preload from {}", prefix.display());
-        return Err(Error::new(Status::Unsupported, cause)
-            .with_remedy("install rucx under a path without spaces or colons"));
-    }
-    Ok(libraries)
-}
-
-/// The user's own preloads stay first, since sanitizers and profilers need that.
-fn preload(libraries: &[PathBuf]) -> OsString {
-    let before = env::var_os("LD_PRELOAD").unwrap_or_default();
-    let theirs = env::split_paths(&before).filter(|it| it != "" && !libraries.contains(it));
-    env::join_paths(theirs.chain(libraries.iter().cloned())).expect("no path has a colon")
 }
 
 /// `rucx run`, followed by the user's own agent.
-fn agent(rucx: &Path, theirs: Option<OsString>) -> OsString {
+fn agent(rucx: &Path, preload: bool, theirs: Option<OsString>) -> OsString {
     let mut ours = OsString::from(rucx);
-    ours.push(" run");
+    ours.push(if preload { " run --preload" } else { " run" });
     match theirs {
         Some(theirs) if theirs.as_encoded_bytes().starts_with(ours.as_encoded_bytes()) => theirs,
         Some(theirs) => [ours, theirs].join(" ".as_ref()),

@@ -132,10 +132,11 @@ impl Contestant {
         Ok(command)
     }
 
-    /// The settings of `rucx run` serve rucx and UCX, and only the library differs.
+    /// The settings of `rucx run` serve rucx and UCX, and only the library differs. Left alone,
+    /// MPICH would use neither within a host.
     fn mpi(self, stage: &Stage, settings: &str, case: &Case, mpi: &str) -> Result<Command> {
         let settings = settings.replace("UCX_TLS=tcp", "UCX_TLS=tcp,self")
-            + " OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1";
+            + " OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 MPIR_CVAR_NOLOCAL=1";
         let mut command = stage.command("unshare", &settings);
         command.args(["-rnpf", "--mount-proc", "--kill-child", "sh", "-c", ALONE, "sh"]);
         let (ranks, yields) = if case.name() == "alltoall16" { (16, 1) } else { (2, 0) };
@@ -152,7 +153,7 @@ impl Contestant {
             command.arg(stage.file("rucx/bin/rucx")?).arg("run");
         }
         if let Self::Ucx(_) = self {
-            command.args(["env", "-u", "LD_PRELOAD"]);
+            command.args(["env", "-u", "LD_AUDIT", "-u", "LD_PRELOAD"]);
         }
         command.arg(stage.file(&format!("programs/{mpi}"))?).args(arguments(stage, case));
         Ok(command)
