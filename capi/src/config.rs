@@ -62,7 +62,8 @@ pub unsafe extern "C" fn ucp_config_release(config: *mut ucp_config_t) {
     }
 }
 
-/// Changes one setting, named without `UCX_`. Settings of UCX that rucx lacks are ignored.
+/// Changes one setting, named without `UCX_`. Settings of UCX that rucx lacks are ignored, and a
+/// name that neither has gives `UCS_ERR_INVALID_PARAM`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_config_modify(
     config: *mut ucp_config_t,

@@ -17,7 +17,7 @@ impl Opened {
     /// Opens what a survey found, or says why that cannot be.
     pub fn new(found: &Found, settings: &Settings, identity: &Identity) -> Result<Self> {
         let usage = found.usage.clone()?;
-        let md = found.component.open(&found.device, settings)?;
+        let md = found.open(settings)?;
         let (transport, device) = (found.component.name(), found.device.clone());
         Ok(Self { transport, device, usage, iface: md.open_iface(identity)?, md })
     }

@@ -136,7 +136,7 @@ pub struct Flags {
     #[arg(short, value_name = "TYPE[,TYPE]")]
     pub memory: Option<String>,
 
-    /// Transport [default: the first in UCX_TLS that can run the test]
+    /// Transport, or an alias as in UCX_TLS [default: the first in UCX_TLS that can run the test]
     #[arg(short = 'x', help_heading = "UCT tests")]
     pub transport: Option<String>,
     /// Device. A server that was given its own keeps that
@@ -179,6 +179,9 @@ pub struct Flags {
     /// Register the buffers beforehand (always on)
     #[arg(short = 'z', help_heading = "UCP tests")]
     pub registered: bool,
+    /// Register the buffers on demand (ignored)
+    #[arg(short = 'B', hide = true)]
+    pub on_demand: bool,
 
     #[command(flatten)]
     pub foreign: Foreign,
@@ -201,8 +204,6 @@ pub struct Foreign {
     daemon_local: Option<String>,
     #[arg(short = 'G', long, hide = true)]
     daemon_remote: Option<String>,
-    #[arg(short = 'B', hide = true)]
-    on_demand: bool,
 }
 
 impl Foreign {
@@ -217,7 +218,6 @@ impl Foreign {
             (self.mad.is_some(), "-K", "rucx sets tests up over TCP, not by MAD"),
             (self.daemon_local.is_some(), "-g", daemon),
             (self.daemon_remote.is_some(), "-G", daemon),
-            (self.on_demand, "-B", "rucx does not register memory on demand"),
         ];
         all.into_iter().find_map(|(given, flag, why)| given.then_some((flag, why)))
     }

@@ -21,12 +21,13 @@ impl Layer {
         }
     }
 
-    /// Connects one thread of this end, and takes it through the test.
-    pub fn run(self, job: &Job<'_>) -> Result<Measured> {
+    /// Connects one thread of this end, and takes it through the test. The inner error is why both
+    /// ends have agreed that it cannot run; they are then ready for the next.
+    pub fn run(self, job: &Job<'_>) -> Result<Result<Measured>> {
         match self {
             Self::Uct => crate::uct::run(job),
-            Self::Direct => crate::direct::run(job),
-            Self::Ucp => crate::ucp::run(job),
+            Self::Direct => crate::direct::run(job).map(Ok),
+            Self::Ucp => crate::ucp::run(job).map(Ok),
         }
     }
 }

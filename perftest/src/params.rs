@@ -1,6 +1,6 @@
 //! One test at one size: its flags, checked against each other and filled in with defaults.
 
-use std::time::Duration;
+use std::{mem::take, time::Duration};
 
 use ucs::{Error, Result, Status};
 
@@ -70,12 +70,16 @@ fn require(holds: bool, cause: impl FnOnce() -> String) -> Result<()> {
 
 impl Params {
     /// The server calls this too, with the client's flags as untrusted input.
-    pub fn new(flags: Flags) -> Result<Self> {
+    pub fn new(mut flags: Flags) -> Result<Self> {
+        drop_misplaced(&mut flags);
         refuse_missing_features(&flags)?;
         let name = (flags.test.as_deref())
             .ok_or_else(|| usage("no test is named").with_remedy("add one, such as -t tag_lat"))?;
         let test = catalog::find(name).ok_or_else(|| usage(format!("-t {name} is not a test")))?;
-        refuse_misplaced(&flags, test)?;
+        require(
+            test.layer == Layer::Ucp || flags.threads.as_ref().is_none_or(|it| it == "1"),
+            || format!("-T cannot apply to {name}: it is for UCP tests"),
+        )?;
         let (layout, iov) = layouts(&flags, test)?;
         let size = size(&flags, test, iov)?;
 
@@ -144,7 +148,7 @@ pub fn refuse_missing_features(flags: &Flags) -> Result<()> {
         return refuse(&format!("-m {types}"), "rucx moves only host memory");
     }
     if let Some(mode) = &flags.async_mode
-        && !["thread", "thread_spinlock", "thread_mutex"].contains(&&*mode.to_lowercase())
+        && !["thread", "thread_spinlock", "thread_mutex", "signal"].contains(&&*mode.to_lowercase())
     {
         return refuse(&format!("-A {mode}"), "rucx makes asynchronous progress only on a thread");
     }
@@ -154,28 +158,45 @@ pub fn refuse_missing_features(flags: &Flags) -> Result<()> {
     }
 }
 
-fn refuse_misplaced(flags: &Flags, test: &Test) -> Result<()> {
+/// Takes out the flags that mean nothing to the test, as UCX ignores them, and says which they were.
+pub fn drop_misplaced(flags: &mut Flags) -> Vec<String> {
+    fn drop<T: Default + PartialEq>(flag: &mut T, applies: bool) -> bool {
+        !applies && take(flag) != T::default()
+    }
+    let Some(test) = flags.test.as_deref().and_then(catalog::find) else { return vec![] };
     let (ucp, uct) = (test.layer == Layer::Ucp, test.layer == Layer::Uct);
     let tag = matches!(test.op, Op::Tag | Op::TagSync);
     let am = test.op == Op::Am && (ucp || uct);
+    let is = |flag: &Option<String>, starts: &[&str]| {
+        flag.as_ref()
+            .is_some_and(|it| starts.iter().any(|start| it.to_lowercase().starts_with(start)))
+    };
+    let (theirs, others) = match ucp {
+        true => (&["short", "bcopy", "zcopy"][..], "that layout is for UCT tests"),
+        false => (&["contig", "iov"][..], "that layout is for UCP tests"),
+    };
+    let (is_theirs, signals) = (is(&flags.layout, theirs), is(&flags.async_mode, &["signal"]));
     let rules = [
-        ("-x", flags.transport.is_some(), !ucp, "UCT tests; set UCX_TLS instead"),
-        ("-d", flags.device.is_some(), !ucp, "UCT tests; set UCX_NET_DEVICES instead"),
-        ("-W", flags.credits.is_some(), uct, "UCT tests; -O sets the window"),
-        ("-T", flags.threads.as_ref().is_some_and(|count| count != "1"), ucp, "UCP tests"),
-        ("-M", flags.thread_mode.is_some(), ucp, "UCP tests"),
-        ("-H", flags.header.is_some(), am, "active message tests"),
-        ("-C", flags.wildcard, tag, "tag tests"),
-        ("-U", flags.unexpected, tag, "tag tests"),
-        ("-r", flags.stream_mode.is_some(), test.op == Op::Stream, "stream tests"),
-        ("-y", flags.am_copy, ucp && am, "ucp_am_lat and ucp_am_bw"),
-        ("-o", flags.one_sided, !test.op.is_message(), "put, get and atomic tests"),
+        ("-x", drop(&mut flags.transport, !ucp), "it is for UCT tests; set UCX_TLS instead"),
+        ("-d", drop(&mut flags.device, !ucp), "it is for UCT tests; set UCX_NET_DEVICES instead"),
+        ("-W", drop(&mut flags.credits, uct), "it is for UCT tests; -O sets the window"),
+        ("-M", drop(&mut flags.thread_mode, ucp), "it is for UCP tests"),
+        ("-H", drop(&mut flags.header, am), "it is for active message tests"),
+        ("-C", drop(&mut flags.wildcard, tag), "it is for tag tests"),
+        ("-U", drop(&mut flags.unexpected, tag), "it is for tag tests"),
+        ("-r", drop(&mut flags.stream_mode, test.op == Op::Stream), "it is for stream tests"),
+        ("-y", drop(&mut flags.am_copy, ucp && am), "it is for ucp_am_lat and ucp_am_bw"),
+        (
+            "-o",
+            drop(&mut flags.one_sided, !test.op.is_message()),
+            "it is for puts, gets and atomics",
+        ),
+        ("-D", drop(&mut flags.layout, !is_theirs), others),
+        ("-A", drop(&mut flags.async_mode, !signals), "asynchronous progress is made on a thread"),
+        ("-B", drop(&mut flags.on_demand, false), "memory is always registered beforehand"),
     ];
-    rules.into_iter().try_for_each(|(flag, given, applies, to)| {
-        require(!given || applies, || {
-            format!("{flag} cannot apply to {}: it is for {to}", test.name)
-        })
-    })
+    let dropped = rules.into_iter().filter(|(_, dropped, _)| *dropped);
+    dropped.map(|(flag, _, why)| format!("{flag} is ignored for {}: {why}", test.name)).collect()
 }
 
 fn layouts(flags: &Flags, test: &Test) -> Result<(Option<Layout>, [bool; 2])> {

@@ -1,15 +1,15 @@
 //! The list of tests that a command line asks for, through batch files and sweeps. All of it is
-//! checked before any of it runs.
+//! checked before any of it runs, and a line that cannot run is left out with its reason.
 
-use std::{fs::File, io::Read, path::Path};
+use std::{collections::BTreeSet, fs::File, io::Read, path::Path};
 
 use clap::{Args as _, FromArgMatches};
-use ucs::Result;
+use ucs::{Error, Result};
 
 use crate::{
     args::{Args, Flags},
     numbers,
-    params::{Params, usage},
+    params::{Params, drop_misplaced, usage},
 };
 
 const MAX_FILE: u64 = 1 << 20;
@@ -29,6 +29,15 @@ pub struct Step {
     pub params: Params,
 }
 
+#[derive(Default)]
+pub struct Plan {
+    pub steps: Vec<Step>,
+    /// Why each other line of the batch files cannot run.
+    pub skipped: Vec<Error>,
+    /// The flags that mean nothing to a test that they were given for.
+    pub ignored: BTreeSet<String>,
+}
+
 /// A line of a batch file, or the lines of several files combined.
 #[derive(Clone, Default)]
 struct Line {
@@ -37,7 +46,8 @@ struct Line {
     flags: Flags,
 }
 
-pub fn steps(args: &Args) -> Result<Vec<Step>> {
+pub fn plan(args: &Args) -> Result<Plan> {
+    let mut plan = Plan::default();
     let given = Line { flags: args.flags.clone(), ..Line::default() };
     let mut lines = vec![given.clone()];
     if args.flags.test.is_none() && args.batch.is_empty() && args.local {
@@ -49,7 +59,7 @@ pub fn steps(args: &Args) -> Result<Vec<Step>> {
     }
     let too_many = || usage(format!("the batch files and sizes make over {MAX_STEPS} tests"));
     for path in &args.batch {
-        let inner = read(path)?;
+        let inner = read(path, &mut plan.skipped)?;
         if lines.len() * inner.len() > MAX_STEPS {
             return Err(too_many());
         }
@@ -60,8 +70,8 @@ pub fn steps(args: &Args) -> Result<Vec<Step>> {
         };
         lines = lines.iter().flat_map(|outer| inner.iter().map(|it| combine(outer, it))).collect();
     }
-    let mut steps = Vec::new();
     for Line { names, places, mut flags } in lines {
+        plan.ignored.extend(drop_misplaced(&mut flags));
         let sweep = flags.sizes.take();
         let swept = sweep.is_some();
         if swept && flags.iterations.is_none() {
@@ -69,19 +79,26 @@ pub fn steps(args: &Args) -> Result<Vec<Step>> {
         }
         let each = |sizes: Vec<usize>| sizes.into_iter().map(|size| Some(vec![size])).collect();
         for size in sweep.map_or_else(|| vec![flags.size.clone()], each) {
-            let params = Params::new(Flags { size, ..flags.clone() }).map_err(|error| {
-                if places.is_empty() { error } else { error.context(places.join(" with ")) }
-            })?;
-            steps.push(Step { names: names.clone(), swept, params });
+            match Params::new(Flags { size, ..flags.clone() }) {
+                Ok(params) => plan.steps.push(Step { names: names.clone(), swept, params }),
+                Err(error) if places.is_empty() => return Err(error),
+                Err(error) => {
+                    plan.skipped
+                        .push(error.context(places.join(" with ")).context(names.join("/")));
+                }
+            }
         }
-        if steps.len() > MAX_STEPS {
+        if plan.steps.len() + plan.skipped.len() > MAX_STEPS {
             return Err(too_many());
         }
     }
-    Ok(steps)
+    match plan.skipped.first() {
+        Some(reason) if plan.steps.is_empty() => Err(reason.clone().context("no line can run")),
+        _ => Ok(plan),
+    }
 }
 
-fn read(path: &Path) -> Result<Vec<Line>> {
+fn read(path: &Path, skipped: &mut Vec<Error>) -> Result<Vec<Line>> {
     let (name, mut bytes) = (path.display(), Vec::new());
     (File::open(path).and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut bytes)))
         .map_err(|error| usage(format!("cannot read the batch file {name}: {error}")))?;
@@ -89,34 +106,20 @@ fn read(path: &Path) -> Result<Vec<Line>> {
         let most = numbers::brief(MAX_FILE as usize);
         return Err(usage(format!("the batch file {name} is larger than {most}")));
     }
-    let lines = parse(&decode(&bytes), &name.to_string())?;
-    if lines.is_empty() {
+    let lines = parse(&bytes, &name.to_string(), skipped)?;
+    if lines.is_empty() && skipped.is_empty() {
         return Err(usage(format!("the batch file {name} has no test"))
             .with_remedy("write one on each line, such as `small -t tag_lat -s 8`"));
     }
     Ok(lines)
 }
 
-/// Text from UTF-16 with a byte-order mark, UTF-8, or failing that Latin-1.
-fn decode(bytes: &[u8]) -> String {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16_lossy(&units)
-    };
-    match bytes {
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        _ => str::from_utf8(bytes)
-            .map_or_else(|_| bytes.iter().copied().map(char::from).collect(), String::from),
-    }
-}
-
-fn parse(text: &str, file: &str) -> Result<Vec<Line>> {
-    let text = text.replace("\r\n", "\n").replace(['\u{feff}', '\u{200b}', '\u{1a}'], "");
+fn parse(bytes: &[u8], file: &str, skipped: &mut Vec<Error>) -> Result<Vec<Line>> {
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
     let command = clap::Command::new("").disable_help_flag(true).args_override_self(true);
     let mut command = Flags::augment_args(command);
     let mut lines = Vec::new();
-    for (index, line) in text.split(['\n', '\r']).enumerate() {
+    for (index, line) in text.lines().flat_map(|line| line.split('\r')).enumerate() {
         let words = line.split_whitespace().take_while(|word| !word.starts_with('#'));
         let words: Vec<_> = words.map(|word| word.trim_matches(['"', '\''])).collect();
         let Some(&name) = words.first() else { continue };
@@ -125,12 +128,14 @@ fn parse(text: &str, file: &str) -> Result<Vec<Line>> {
             return Err(usage(format!("{place}: the first word must be a name for the test")));
         }
         let matches = command.try_get_matches_from_mut(&words);
-        let flags = matches.and_then(|it| Flags::from_arg_matches(&it)).map_err(|error| {
-            let error = error.to_string();
-            let first = error.lines().next().unwrap_or_default().trim_start_matches("error: ");
-            usage(format!("{place}: {first}"))
-        })?;
-        lines.push(Line { names: vec![name.into()], places: vec![place], flags });
+        match matches.and_then(|it| Flags::from_arg_matches(&it)) {
+            Ok(flags) => lines.push(Line { names: vec![name.into()], places: vec![place], flags }),
+            Err(error) => {
+                let error = error.to_string();
+                let first = error.lines().next().unwrap_or_default().trim_start_matches("error: ");
+                skipped.push(usage(format!("{name}: {place}: {first}")));
+            }
+        }
     }
     Ok(lines)
 }
@@ -140,7 +145,7 @@ mod tests {
     use super::*;
 
     fn read(bytes: &[u8]) -> Vec<(Vec<String>, Flags)> {
-        let lines = parse(&decode(bytes), "file").unwrap();
+        let lines = parse(bytes, "file", &mut vec![]).unwrap();
         lines.into_iter().map(|line| (line.names, line.flags)).collect()
     }
 
@@ -156,7 +161,7 @@ mod tests {
             marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
             marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
             marked.into_bytes(),
-            clean.chars().map(|c| c as u8).collect(),
+            [b"# caf\xe9\n", clean.as_bytes()].concat(),
             Vec::from(typed),
         ] {
             assert_eq!(read(&bytes), expected, "{}", bytes.escape_ascii());

@@ -1,6 +1,8 @@
 //! The life of a client or a server: meeting, one test after another, and leaving.
 
 use std::{
+    fmt::Display,
+    io::{self, Write},
     path::Path,
     sync::{Arc, atomic::AtomicUsize},
     thread,
@@ -21,7 +23,7 @@ use crate::{
     meet::{self, Peer},
     meter::Measured,
     params::{Params, usage},
-    plan::{self, Step},
+    plan::{self, Plan, Step},
     plot::{self, Panel},
     report::{self, Report},
 };
@@ -34,8 +36,17 @@ struct Session {
 }
 
 pub fn client(args: &Args, settings: Settings) -> Result<()> {
-    let steps = plan::steps(args)?;
+    let Plan { steps, skipped, ignored } = plan::plan(args)?;
     args.output.plot.as_deref().map_or(Ok(()), check_plot)?;
+    let remark = |text: &dyn Display| {
+        if !args.is_quiet() {
+            let _nowhere_else = writeln!(io::stderr(), "{text}");
+        }
+    };
+    ignored.iter().for_each(|flag| remark(flag));
+    skipped
+        .iter()
+        .for_each(|reason| remark(&format_args!("Skipped {}", ucs::log::one_line(reason))));
     let threads = steps.iter().map(|step| step.params.threads).max().unwrap_or(1);
     let (mut peer, mut spawned) = (None, None);
     if args.local {
@@ -52,10 +63,23 @@ pub fn client(args: &Args, settings: Settings) -> Result<()> {
     let session = Session::new(settings, peer, End::Client, true)?;
     let report = Report::new(args.output.clone(), args.batch.clone(), &steps);
     let mut panels = [Panel::new("Latency", "microseconds"), Panel::new("Bandwidth", "MiB/s")];
+    let mut has_run = false;
     let result = steps.iter().enumerate().try_for_each(|(index, step)| {
         report.begin(step, index, steps.len());
         session.link.send(0, &Message::Test(Box::new(step.params.flags.clone())))?;
-        let measured = session.run(&step.params, Some(&report))?;
+        let measured = match session.run(&step.params, Some(&report))? {
+            Ok(measured) => measured,
+            Err(reason) if step.names.is_empty() => return Err(reason),
+            Err(reason) if !has_run && index + 1 == steps.len() => {
+                return Err(reason.context(step.names.join("/")).context("no line can run"));
+            }
+            Err(reason) => {
+                report.clear();
+                remark(&format_args!("Skipped {}: {reason}", step.names.join("/")));
+                return Ok(());
+            }
+        };
+        has_run = true;
         add_point(&mut panels, step, &measured);
         report.result(step, &measured)
     });
@@ -98,7 +122,7 @@ fn add_point([latency, bandwidth]: &mut [Panel; 2], step: &Step, measured: &Meas
 pub fn server(args: &Args, settings: Settings) -> Result<()> {
     // The client's flags decide the tests, but a mistake in ours is still worth saying.
     if args.flags.test.is_some() || !args.batch.is_empty() {
-        plan::steps(args)?;
+        plan::plan(args)?;
     }
     crate::params::refuse_missing_features(&args.flags)?;
     cpu::pin(args.cpus.as_deref().unwrap_or_default())?;
@@ -117,7 +141,7 @@ pub fn server(args: &Args, settings: Settings) -> Result<()> {
         if !args.spawned {
             report::describe(&params)?;
         }
-        session.run(&params, None)?;
+        let _the_client_reports_it = session.run(&params, None)?;
     };
     serve().map_err(|error| session.link.fail(error))
 }
@@ -149,7 +173,7 @@ impl Session {
         Ok(Self { settings, link, end, near })
     }
 
-    fn run(&self, params: &Params, report: Option<&Report>) -> Result<Measured> {
+    fn run(&self, params: &Params, report: Option<&Report>) -> Result<Result<Measured>> {
         let (settings, link, end, near) = (&self.settings, &*self.link, self.end, self.near);
         let warming = &AtomicUsize::new(params.threads);
         let run = move |thread| {
@@ -167,6 +191,6 @@ impl Session {
             [first].into_iter().chain(others).collect::<Result<Vec<_>>>()
         });
         link.clear_wakers();
-        Ok(Measured::combine(&results?))
+        Ok(results?.into_iter().collect::<Result<Vec<_>>>().map(|all| Measured::combine(&all)))
     }
 }

@@ -89,17 +89,10 @@ impl Context {
     pub fn new(config: Config) -> Result<Self> {
         let Config { settings, transports, clock, worker_id } = config;
         ucs::log::configure(&settings);
-        let survey = uct::survey(&transports, &settings)?;
+        let survey = uct::fit(uct::survey(&transports, &settings)?);
         let (mut domains, mut unused) = (Vec::new(), Vec::new());
         for found in survey {
-            let opened = found.usage.and_then(|usage| {
-                if domains.len() == wireup::MAX_IFACES {
-                    let cause = format!("only {} resources are used", wireup::MAX_IFACES);
-                    return Err(Error::new(Status::ExceedsLimit, cause)
-                        .with_remedy("choose among them with UCX_NET_DEVICES"));
-                }
-                Ok((usage, found.component.open(&found.device, &settings)?))
-            });
+            let opened = found.usage.clone().and_then(|usage| Ok((usage, found.open(&settings)?)));
             let resource =
                 Resource { transport: found.component.name().into(), device: found.device };
             match opened {

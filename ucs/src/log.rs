@@ -7,12 +7,16 @@ use std::{
     fs::OpenOptions,
     io::Write as _,
     sync::{
-        Mutex, RwLock,
+        Mutex, OnceLock, RwLock,
         atomic::{AtomicU8, Ordering::Relaxed},
     },
     time::SystemTime,
 };
 
+use nix::{
+    sched::{CpuSet, sched_getaffinity},
+    unistd::Pid,
+};
 use tracing::{dispatcher, subscriber::NoSubscriber};
 
 use crate::Settings;
@@ -40,14 +44,41 @@ static FILE: RwLock<String> = RwLock::new(String::new());
 pub fn configure(settings: &Settings) {
     LEVEL.store(settings.log_level as u8, Relaxed);
     if let Ok(mut file) = FILE.write() {
-        file.clone_from(&settings.log_file);
+        *file = settled(settings.log_file.strip_prefix("file:").unwrap_or(&settings.log_file));
     }
     if settings.warn_unused_env_vars {
         settings.warnings().iter().for_each(|warning| once(Level::Warn, warning));
     }
+    settings.unheeded().for_each(|warning| once(Level::Warn, warning));
     if !settings.ignored().is_empty() {
         once(Level::Info, format!("no effect in rucx: {}", settings.ignored().join(", ")));
     }
+}
+
+/// The name of the log with the parts filled in that must not change from line to line.
+#[allow(unsafe_code)]
+fn settled(name: &str) -> String {
+    static START: OnceLock<[u8; 20]> = OnceLock::new();
+    let start = || {
+        let mut text = [0; 20];
+        // SAFETY: zeros are a valid `tm`, and `strftime` writes no more than the room that it is given.
+        unsafe {
+            let mut now: libc::tm = std::mem::zeroed();
+            libc::localtime_r(&libc::time(std::ptr::null_mut()), &mut now);
+            libc::strftime(text.as_mut_ptr().cast(), text.len(), c"%F-%H-%M-%S".as_ptr(), &now);
+        }
+        text
+    };
+    let mut name = name.replace("%i", &nix::unistd::geteuid().to_string());
+    if name.contains("%t") {
+        name = name.replace("%t", &String::from_utf8_lossy(&START.get_or_init(start)[..19]));
+    }
+    if name.contains("%c") {
+        let allowed = sched_getaffinity(Pid::from_raw(0)).unwrap_or_default();
+        let first = (0..CpuSet::count()).find(|&cpu| allowed.is_set(cpu) == Ok(true));
+        name = name.replace("%c", &format!("{:02}", first.unwrap_or(0)));
+    }
+    name
 }
 
 /// Logs a line unless this process has done so before. It is for set-up, which MPI repeats.

@@ -26,6 +26,7 @@ mod op;
 mod posix;
 mod rc;
 mod registry;
+mod room;
 mod socket;
 mod survey;
 mod tcp;
@@ -39,7 +40,8 @@ pub use iface::{EpId, Event, Flow, Identity, Iface, Peer, Sink, Token};
 pub use md::{Component, Device, Md, MdAttr};
 pub use memory::{Access, LocalKey, Memory, Placement, Rkey, Window};
 pub use op::{Atomic, AtomicOp, Posted, Refused, Remote, Width};
-pub use survey::{Found, Usage, auxiliary_advice, misgivings, survey};
+pub use room::{MAX_RESOURCES, fit};
+pub use survey::{Found, Usage, auxiliary_advice, misgivings, survey, usage};
 pub use ucs::engine::Armed;
 pub use worker::{IfaceId, Message, Worker};
 

@@ -8,7 +8,7 @@ use ucs::{
     settings::{NameList, nearest},
 };
 
-use crate::{Component, Medium};
+use crate::{Component, Device, Md, Medium};
 
 bitflags::bitflags! {
     /// What a transport may be used for.
@@ -24,7 +24,7 @@ bitflags::bitflags! {
 /// Names that stand for other transports. UCX's accelerated ones map to our nearest.
 const ALIASES: &[(&[&str], &[&str])] = &[
     (&["sm", "shm"], &["posix", "cma"]),
-    (&["mm", "sysv"], &["posix"]),
+    (&["mm", "sysv", "xpmem"], &["posix"]),
     (&["ib"], &["rc_verbs", "ud_verbs", "srd"]),
     (&["rc", "rc_v", "rc_x", "rc_mlx5", "dc", "dc_x", "dc_mlx5"], &["rc_verbs", "ud_verbs:aux"]),
     (&["ud", "ud_v", "ud_x", "ud_mlx5"], &["ud_verbs"]),
@@ -33,11 +33,11 @@ const ALIASES: &[(&[&str], &[&str])] = &[
 
 /// The aliases above that in UCX name only transports that we lack.
 const STOOD_IN_FOR: &[&str] =
-    &["sysv", "rc_x", "rc_mlx5", "dc", "dc_x", "dc_mlx5", "ud_x", "ud_mlx5"];
+    &["sysv", "xpmem", "rc_x", "rc_mlx5", "dc", "dc_x", "dc_mlx5", "ud_x", "ud_mlx5"];
 
 /// UCX's transports and aliases that have no counterpart here, and are passed over in silence.
 const FOREIGN: &str = "cuda cuda_copy cuda_ipc gdr_copy rocm rocm_copy rocm_ipc rocm_gdr ze ze_copy \
-    ze_ipc ze_gdr gaudi gaudi_gdr knem xpmem ugni ugni_smsg ugni_udt ugni_rdma gga gga_mlx5 rc_gda \
+    ze_ipc ze_gdr gaudi gaudi_gdr knem ugni ugni_smsg ugni_udt ugni_rdma gga gga_mlx5 rc_gda \
     rdmacm sockcm cm";
 
 /// A device of a transport, or a transport without one.
@@ -49,18 +49,31 @@ pub struct Found {
     pub device: String,
     /// What the settings allow it for, or why it cannot be used.
     pub usage: Result<Usage>,
+    /// The devices that it stands for, if [`fit`](crate::fit) has made one of many.
+    pub(crate) members: Vec<String>,
+}
+
+impl Found {
+    /// Opens the device.
+    pub fn open(&self, settings: &Settings) -> Result<Arc<dyn Md>> {
+        match &self.members[..] {
+            [] => self.component.open(&self.device, settings),
+            members => crate::tcp::open_together(members, settings),
+        }
+    }
 }
 
 /// Lists every device of `transports` with its verdict. A transport that `UCX_TLS` leaves out is
-/// not asked for its devices.
+/// listed without its devices.
 ///
 /// Each of the [`misgivings`] is a warning. Where a misspelt name leaves nothing to use, it is the
-/// error.
+/// error. So is a bad setting of a transport that would be used.
 pub fn survey(transports: &[Arc<dyn Component>], settings: &Settings) -> Result<Vec<Found>> {
     let mut all = Vec::new();
     for component in transports {
         let mut add = |device: &str, usage| {
-            all.push(Found { component: Arc::clone(component), device: device.into(), usage });
+            let (component, device) = (Arc::clone(component), device.into());
+            all.push(Found { component, device, usage, members: Vec::new() });
         };
         let usage = usage(&settings.tls, component.name());
         if usage.is_empty() {
@@ -82,9 +95,14 @@ pub fn survey(transports: &[Arc<dyn Component>], settings: &Settings) -> Result<
             }
         }
     }
+    let mut usable = all.iter().filter(|found| found.usage.is_ok());
+    if let Some(refusal) = usable.find_map(|found| settings.refusal(found.component.name())) {
+        return Err(refusal.clone());
+    }
     let mut misgivings = misgivings(&all, settings).into_iter();
     if all.iter().any(|found| found.usage.as_ref().is_ok_and(|it| it.contains(Usage::DATA))) {
-        misgivings.for_each(|misgiving| log::once(Level::Warn, misgiving));
+        let level = if settings.warn_invalid_config { Level::Warn } else { Level::Info };
+        misgivings.for_each(|misgiving| log::once(level, misgiving));
     } else if let Some(slip) = misgivings.find(|it| it.status() == Status::InvalidSetting) {
         return Err(slip);
     }
@@ -96,17 +114,63 @@ pub fn survey(transports: &[Arc<dyn Component>], settings: &Settings) -> Result<
 pub fn misgivings(all: &[Found], settings: &Settings) -> Vec<Error> {
     let mut misgivings: Vec<_> =
         settings.tls.names.iter().filter_map(|entry| of_transport(all, settings, entry)).collect();
-    for medium in [Medium::Socket, Medium::Memory] {
-        let Some((variable, list)) = device_list(settings, medium) else { continue };
-        let governed = |found: &&Found| {
-            device_list(settings, found.component.medium()).is_some_and(|it| it.0 == variable)
-        };
-        let devices: Vec<_> =
-            all.iter().filter(governed).filter(|it| !it.device.is_empty()).collect();
-        misgivings
-            .extend(list.names.iter().filter_map(|it| of_device(&devices, variable, list, it)));
-    }
+    misgivings.extend(
+        [Medium::Memory, Medium::Rdma].map(|it| of_loss(all, settings, it)).into_iter().flatten(),
+    );
     misgivings
+        .extend([Medium::Socket, Medium::Memory].map(|it| of_devices(all, settings, it)).concat());
+    misgivings
+}
+
+/// The devices of a transport that the survey lists without any, as it does one that is left out.
+fn unlisted_devices(found: &Found, settings: &Settings) -> Vec<Device> {
+    if found.device.is_empty() {
+        found.component.devices(settings).unwrap_or_default()
+    } else {
+        vec![]
+    }
+}
+
+/// UCX has several transports on a medium where we have one. So a list of those to avoid may leave
+/// us none, and traffic on sockets, where UCX would take another.
+fn of_loss(all: &[Found], settings: &Settings, medium: Medium) -> Option<Error> {
+    // Each of UCX's others, with the names that avoid it.
+    let (ours, what, alias, others): (_, _, _, &[_]) = match medium {
+        Medium::Memory => ("posix", "shared memory", "sm", &[("sysv", "mm sm shm")]),
+        _ => (
+            "rc_verbs",
+            "RDMA",
+            "ib",
+            &[("dc_mlx5", "dc dc_x ib"), ("rc_mlx5", "rc rc_x ib"), ("ud_mlx5", "ud ud_x ib")],
+        ),
+    };
+    let tls = &settings.tls;
+    let is_avoided =
+        |name: &str| tls.names.iter().any(|it| it.trim_start_matches('\\') == name || it == "all");
+    let (other, _) = others
+        .iter()
+        .find(|(name, aliases)| !is_avoided(name) && !aliases.split(' ').any(is_avoided))?;
+    let serves = |it: &Found| {
+        it.component.medium() == medium
+            && it.usage.as_ref().is_ok_and(|it| it.contains(Usage::DATA))
+    };
+    if !tls.negated
+        || !usage(tls, ours).is_empty()
+        || medium == Medium::Rdma && all.iter().any(serves)
+    {
+        return None;
+    }
+    let fits = |device: &Device| {
+        device.fault.is_none()
+            && excluded(settings, medium, &device.name).is_none()
+            && (medium == Medium::Memory || device.name.starts_with("mlx5"))
+    };
+    let found = all.iter().find(|found| found.component.name() == ours)?;
+    unlisted_devices(found, settings).iter().any(fits).then(|| {
+        let cause = format!("UCX_TLS={tls} leaves rucx no {what}, so that traffic takes a slower transport, such as TCP; UCX would still have {other}");
+        let remedy = format!("use UCX_TLS={}, or {tls},{alias} to do without", with(tls, ours));
+        Error::new(Status::InvalidSetting, cause).with_remedy(remedy)
+    })
 }
 
 fn of_transport(all: &[Found], settings: &Settings, entry: &str) -> Option<Error> {
@@ -135,28 +199,57 @@ fn of_transport(all: &[Found], settings: &Settings, entry: &str) -> Option<Error
     Some(fault.context(format_args!("UCX_TLS asks for {name}, which cannot be used")))
 }
 
-fn of_device(devices: &[&Found], variable: &str, list: &NameList, name: &str) -> Option<Error> {
-    if devices.iter().any(|found| names(name, &found.device)) {
-        let asked_for = devices.iter().copied().filter(|found| names(name, &found.device));
-        let fault = common_fault(asked_for).filter(|_| !list.negated)?;
-        return Some(
-            fault.context(format_args!("{variable} asks for {name}, which cannot be used")),
-        );
+/// The misgivings about the list of devices that governs `medium`.
+fn of_devices(all: &[Found], settings: &Settings, medium: Medium) -> Vec<Error> {
+    const SHOWN: usize = 4;
+    let Some((variable, list)) = device_list(settings, medium) else { return vec![] };
+    let governed = all.iter().filter(|found| {
+        device_list(settings, found.component.medium()).is_some_and(|it| it.0 == variable)
+    });
+    let devices: Vec<_> = governed.clone().filter(|it| !it.device.is_empty()).collect();
+    let (mut misgivings, mut missing) = (Vec::new(), Vec::new());
+    for name in &list.names {
+        let mut asked_for = devices.iter().copied().filter(|it| names(name, &it.device)).peekable();
+        if devices.iter().flat_map(|it| &it.members).any(|member| names(name, member)) {
+            continue;
+        } else if asked_for.peek().is_none() {
+            missing.push(name.as_str());
+        } else if let Some(fault) = common_fault(asked_for).filter(|_| !list.negated) {
+            let context = format_args!("{variable} asks for {name}, which cannot be used");
+            misgivings.push(fault.context(context));
+        }
     }
-    // One list serves a whole cluster, so a name that this host lacks need not be a slip.
-    let listed = |device: &&str| list.names.iter().any(|name| names(name, device));
+    if !missing.is_empty() && !devices.is_empty() && !list.negated {
+        // One list serves jobs on all transports.
+        let others: Vec<_> = governed.flat_map(|it| unlisted_devices(it, settings)).collect();
+        let is_in_use = devices.iter().any(|found| found.usage.is_ok());
+        missing.retain(|name| !is_in_use || !others.iter().any(|it| names(name, &it.name)));
+    }
     let mut here: Vec<_> = devices.iter().map(|found| found.device.as_str()).collect();
     here.sort_unstable();
     here.dedup();
-    let unlisted = here.iter().copied().filter(|it| !listed(it));
-    let near = nearest(name, unlisted.flat_map(|device| [device, portless(device)]));
+    let unlisted = here.iter().filter(|device| !list.names.iter().any(|name| names(name, device)));
+    let unlisted: Vec<_> = unlisted.flat_map(|&device| [device, portless(device)]).collect();
+    let near = missing.iter().take(SHOWN).find_map(|name| nearest(name, unlisted.iter().copied()));
     let remedy = match near {
         Some(near) => format!("did you mean {near}?"),
-        None if list.negated || here.is_empty() || here.iter().any(listed) => return None,
-        None => format!("the transports in UCX_TLS have {}", here.join(", ")),
+        // What is to be avoided need not exist.
+        None if list.negated || missing.is_empty() || here.is_empty() => return misgivings,
+        None => format!("the transports in UCX_TLS have {}", some(&here, 4 * SHOWN, "and")),
     };
-    let cause = format!("{variable}={list}: there is no device {name}");
-    Some(Error::new(Status::InvalidSetting, cause).with_remedy(remedy))
+    let cause = format!("{variable}: there is no device {}", some(&missing, SHOWN, "nor"));
+    misgivings.push(Error::new(Status::InvalidSetting, cause).with_remedy(remedy));
+    misgivings
+}
+
+/// The first few names, and after the word `joint` how many more there are.
+fn some(names: &[&str], most: usize, joint: &str) -> String {
+    match names.split_at_checked(most) {
+        Some((first, rest @ [_, _, ..])) => {
+            format!("{} {joint} {} others", first.join(", "), rest.len())
+        }
+        _ => names.join(", "),
+    }
 }
 
 /// If none of `found` can be used, the most telling reason: not that it is the wrong kind of device.
@@ -208,8 +301,9 @@ fn expand(entry: &str) -> Vec<(&str, bool)> {
     }
 }
 
-fn usage(list: &NameList, transport: &str) -> Usage {
-    let mut named = Usage::empty();
+/// What a list of transports, such as `UCX_TLS`, allows `transport` for.
+pub fn usage(list: &NameList, transport: &str) -> Usage {
+    let (mut named, has_rc) = (Usage::empty(), || !usage(list, "rc_verbs").is_empty());
     for entry in list.names.iter().map(|entry| entry.to_lowercase()) {
         for (name, aux) in expand(&entry) {
             // Avoiding `rc` must not take away the `ud_verbs` that it would only have borrowed.
@@ -217,7 +311,12 @@ fn usage(list: &NameList, transport: &str) -> Usage {
             // Nor must avoiding a transport that only UCX has take away the one that stands in.
             let absent = list.negated && STOOD_IN_FOR.contains(&entry.trim_start_matches('\\'));
             if (name == transport || name == "all") && !borrowed && !absent {
-                named |= if aux { Usage::AUX } else { Usage::all() };
+                named |= match aux {
+                    true => Usage::AUX,
+                    // Avoiding `ud` leaves RC its way to connect, unless RC is avoided with it.
+                    false if list.negated && name == "ud_verbs" && has_rc() => Usage::DATA,
+                    false => Usage::all(),
+                };
             }
         }
     }
@@ -274,6 +373,11 @@ mod tests {
             ("\\rc_verbs,\\sm", "rc_verbs"),
             ("ib:aux,TCP", "tcp rc_verbs:aux ud_verbs:aux srd:aux"),
             ("^rc,shm", "self tcp ud_verbs srd"),
+            ("^ud", "self posix cma tcp rc_verbs ud_verbs:aux srd"),
+            ("^ud,ud:aux", "self posix cma tcp rc_verbs srd"),
+            ("^ud,rc", "self posix cma tcp srd"),
+            ("rc,ud,sm,^cuda_ipc", "posix cma rc_verbs ud_verbs"),
+            ("xpmem,self", "self posix"),
             ("^ib,tcp:aux", "self posix cma tcp:data"),
             ("efa,cuda_copy", "srd"),
             ("rc_x,sysv,knem", "posix rc_verbs ud_verbs:aux"),
@@ -335,6 +439,25 @@ mod tests {
     }
 
     #[test]
+    fn losing_rdma_where_ucx_would_keep_it_is_said() {
+        let transports: [Arc<dyn Component>; _] = [
+            Arc::new(Invented("tcp", Medium::Socket, &["lo"])),
+            Arc::new(Invented("rc_verbs", Medium::Rdma, &["mlx5_0:2"])),
+        ];
+        for (tls, is_said) in
+            [("^rc,ud", true), ("^rc,ud,dc", false), ("^ib", false), ("^ud", false)]
+        {
+            let settings = settings("TLS", tls);
+            let said = misgivings(&survey(&transports, &settings).unwrap(), &settings);
+            assert_eq!(
+                said.iter().any(|it| it.cause().ends_with("have dc_mlx5")),
+                is_said,
+                "{tls}"
+            );
+        }
+    }
+
+    #[test]
     fn slips_get_their_nearest_match_and_foreign_names_pass() {
         let transports: [Arc<dyn Component>; _] = [
             Arc::new(Invented("posix", Medium::Memory, &["memory"])),
@@ -345,7 +468,17 @@ mod tests {
             ("all", "all", ""),
             ("tcp,cuda_copy,knem,xpmem,sysv", "all", ""),
             ("^cuda,rc", "^docker0", ""),
-            ("tcp", "eth0,mlx5_7:1", ""),
+            ("tcp", "eth0,mlx5_0:1", ""),
+            ("tcp", "eth0,ib0", "there is no device ib0; the transports in UCX_TLS have eth0, lo"),
+            (
+                "all",
+                "lo,eth[0-9]",
+                "there is no device eth1, eth2, eth3, eth4 nor 5 others; the transports in UCX_TLS have eth0, lo, mlx5_0:1",
+            ),
+            ("^posix", "all", "have sysv; use UCX_TLS=all, or ^posix,sm to do without"),
+            ("^posix,sysv", "all", ""),
+            ("^sm", "all", ""),
+            ("^rc_verbs", "all", ""),
             ("tpc,sm", "all", "UCX_TLS=tpc,sm: tpc is not a transport; did you mean tcp?"),
             ("^rc_verb", "all", "did you mean rc_verbs?"),
             ("sm,tcp:axu", "all", "did you mean tcp:aux?"),
@@ -361,7 +494,7 @@ mod tests {
             (
                 "tcp",
                 "ib0",
-                "refused: UCX_NET_DEVICES=ib0: there is no device ib0; the transports in UCX_TLS have eth0, lo",
+                "refused: UCX_NET_DEVICES: there is no device ib0; the transports in UCX_TLS have eth0, lo",
             ),
         ] {
             let mut settings = settings("TLS", tls);

@@ -14,7 +14,7 @@ use uct::{Caps, Identity, Usage};
 use crate::{Kind, Reader, Writer};
 
 /// The most interfaces that a worker has. Interface indices lie below this.
-pub const MAX_IFACES: usize = 48;
+pub const MAX_IFACES: usize = uct::MAX_RESOURCES;
 
 const CHECKS_KEYS: u8 = 1 << 7;
 

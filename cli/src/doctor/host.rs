@@ -29,11 +29,14 @@ pub fn check_settings(settings: &Settings, report: &mut Report) {
             report.add(Finding::new(Level::Note, "settings", cause));
         }
     }
+    for (name, value, source) in settings.per_transport() {
+        report.add(Finding::new(Level::Note, "settings", format!("{name}={value} from {source}")));
+    }
     if !settings.ignored().is_empty() {
         let cause = format!("no effect in rucx: {}", settings.ignored().join(", "));
         report.add(Finding::new(Level::Note, "settings", cause));
     }
-    for warning in settings.warnings() {
+    for warning in settings.warnings().iter().chain(settings.unheeded()) {
         report.add(Finding::of(Level::Warning, "settings", warning));
     }
 }
@@ -41,7 +44,7 @@ pub fn check_settings(settings: &Settings, report: &mut Report) {
 /// Opens what the settings allow, and reports what cannot be opened.
 pub fn open(settings: Settings, report: &mut Report) -> Result<Site> {
     let (identity, mut opened) = (Identity::random()?, Vec::new());
-    let mut all = uct::survey(&uct::components(), &settings)?;
+    let mut all = uct::fit(uct::survey(&uct::components(), &settings)?);
     for found in &mut all {
         match Opened::new(found, &settings, &identity) {
             Ok(one) => opened.push(one),

@@ -35,6 +35,11 @@ pub fn describe(page: &mut Page, settings: &Settings, args: &Args, bare: bool) {
             "help": setting.help,
         }));
     }
+    for (name, value, source) in settings.per_transport().filter(|it| it.0.contains(&filter)) {
+        let line = format!("{name}={value}");
+        page.line(if bare { line } else { format!("{line:<39} # {source}") });
+        members.push(json!({ "name": name, "value": value, "source": source.to_string() }));
+    }
     for name in settings.ignored().iter().filter(|name| !bare && name.contains(&filter)) {
         page.line(format_args!("# {name} has no effect in rucx"));
     }

@@ -159,7 +159,7 @@ pub const CASES: &[Case] = &[
     Case {
         name: "misspelt_settings",
         script: "UCX_TSL=tcp UCX_TLS=tpc,posix,cuda_copy UCX_MEMTYPE_CACHE=n doctor
-            UCX_LOG_LEVEL=debgu doctor",
+            UCX_RNDV_SCHEME=get_zcpy doctor",
         status: 2,
         says: &[
             "^warning  UCX_TSL is not a setting",
@@ -167,7 +167,7 @@ pub const CASES: &[Case] = &[
             "fix: did you mean tcp?",
             "^note*no effect in rucx: UCX_MEMTYPE_CACHE",
             "^2 warnings, 0 failures",
-            "^failure  UCX_LOG_LEVEL=debgu is not valid",
+            "^failure  UCX_RNDV_SCHEME=get_zcpy is not valid",
             "!rucx WARN",
         ],
         ..CASE

@@ -41,12 +41,12 @@ pub const CASES: &[Case] = &[
     },
     Case {
         name: "bad_settings_end_with_status_2",
-        script: "UCX_IB_SL=-1 rucx info -p || echo $?
+        script: "mock ib; UCX_IB_SL=low rucx info -p || echo $?
             head -c 1048576 /dev/zero | tr '\\0' '\\n' > ucx.conf; rucx info -c -F RC_SRQ
             echo >> ucx.conf; rucx info -c",
         status: 2,
         says: &[
-            "^rucx: UCX_IB_SL=-1 is not valid; use a whole number from 0 to 15",
+            "^rucx: UCX_IB_SL=low is not valid; use a whole number from 0 to 15",
             "^2$",
             "^UCX_RC_SRQ=y",
             "ucx.conf is larger than 1 MiB",
@@ -58,6 +58,75 @@ pub const CASES: &[Case] = &[
         script: "mock ib; export UCX_MEMTYPE_CACHE=n UCX_RC_MLX5_TM_ENABLE=y UCX_HOME=/opt/ucx
             UCX_TLS=rc_x,sysv,cuda_copy,knem,self UCX_NET_DEVICES=MOCK1 rucx info -p -e -u t -P inter",
         says: &["!WARN", "flags -- posix/memory", "lane[1]:  1:rc_verbs/mock1:1 am rndv$", "!flags*mock0"],
+        ..CASE
+    },
+    Case {
+        name: "a_value_that_cannot_be_honoured_gives_way_with_one_warning",
+        script: "mock ib; export UCX_TLS=rc,ud,sm,^cuda_ipc UCX_RC_RETRY_COUNT=100
+            UCX_RC_RNR_RETRY_COUNT=inf UCX_IB_PKEY=ffff UCX_NET_DEVICES='mock[0-1]:1' \
+                rucx info -c -p -e -P inter > said 2>&1
+            cat said; echo warnings: $(grep -c 'rucx WARN' said)
+            UCX_LOG_LEVEL=TRACE_DATA rucx info -c -F LOG_LEVEL",
+        says: &[
+            "WARN  UCX_TLS=rc,ud,sm,^cuda_ipc is taken as `rc,ud,sm`",
+            "WARN  UCX_RC_RETRY_COUNT=100 is taken as `7`",
+            "^warnings: 2$",
+            "^UCX_RC_RNR_RETRY_COUNT=7 ",
+            "^UCX_IB_PKEY=0xffff ",
+            "^UCX_LOG_LEVEL=debug ",
+            "flags -- rc_verbs/mock0:1",
+            "flags -- rc_verbs/mock1:1",
+            "lane[1]:*rc_verbs/mock",
+        ],
+        ..CASE
+    },
+    Case {
+        name: "a_setting_of_a_transport_that_is_not_used_stops_nothing",
+        script: "mock efa; export UCX_RC_TIMEOUT=soon UCX_DC_MLX5_SL=low; rucx info -e -P inter
+            UCX_TLS=sm UCX_IB_PKEY=none UCX_TCP_PORT_RANGE=any rucx info -e -P intra",
+        says: &["WARN  UCX_RC_TIMEOUT=soon is not valid", "lane[0]:*srd/", "lane[0]:*posix/"],
+        ..CASE
+    },
+    Case {
+        name: "each_transport_has_its_own_path_settings",
+        script: "mock ib; export UCX_UD_PKEY=0x1234 UCX_RC_VERBS_PATH_MTU=2048 UCX_IB_PATH_MTU=1024
+            rucx info -c -d -t rc_verbs | sed 's/^/rc /'; rucx info -d -t ud_verbs
+            UCX_UD_PKEY=auto rucx info -d -t ud_verbs | sed 's/^/ud /'",
+        says: &[
+            "^rc UCX_UD_PKEY=0x1234 ",
+            "!^rc # Cannot use",
+            "^# Cannot use ud_verbs/mock0:1: *0x1234",
+            "^rc #*MTU: 2048",
+            "^ud #*MTU: 1024",
+        ],
+        ..CASE
+    },
+    Case {
+        name: "avoiding_ud_leaves_rc_its_way_to_connect",
+        script: "mock ib; UCX_TLS=^ud UCX_NET_DEVICES=mock0:1 rucx info -e -P inter",
+        says: &["lane[0]:*ud_verbs/mock0:1 aux", "lane[1]:*rc_verbs/mock0:1 am", "!WARN"],
+        ..CASE
+    },
+    Case {
+        name: "what_a_job_would_miss_is_said_once",
+        script: "said() { env \"$@\" rucx info -p -e -P intra 2>&1 | grep WARN | cat -n; }
+            said UCX_TLS=^posix; said UCX_NET_DEVICES=lo,absent7; said UCX_TCP_KEEPIDLE=1s
+            said UCX_NET_DEVICES=lo,absent8 UCX_WARN_INVALID_CONFIG=n UCX_TCP_KEEPIDLE=10s",
+        says: &[
+            " 1\t*UCX_TLS=^posix leaves rucx no shared memory",
+            " 1\t*there is no device absent7",
+            " 1\t*UCX_TCP_KEEPIDLE=1s has no effect in rucx; use UCX_KEEPALIVE_INTERVAL",
+            "! 2\t",
+            "!absent8",
+            "!10s",
+        ],
+        ..CASE
+    },
+    Case {
+        name: "the_log_has_the_name_that_ucx_gives_it",
+        script: "UCX_TSL=1 UCX_LOG_FILE=file:log.%i.%c.%t rucx info -p >/dev/null
+            ls | grep -Ex \"log.$(id -u).[0-9]{2,}.[0-9]{4}(-[0-9]{2}){5}\"",
+        says: &["!WARN"],
         ..CASE
     },
     Case {

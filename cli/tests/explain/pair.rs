@@ -12,6 +12,17 @@ wire() {
     until ip link show a$1 | grep -q 'state UP' && b ip link show b$1 | grep -q 'state UP'; do sleep 0.05; done
 }
 hosts() { need mount -t tmpfs none /run; need ip netns add b; b ip link set lo up; wire 0 192.0.2.1/24 192.0.2.2/24; }
+crowd() {
+    for n in $(seq 100); do
+        echo "link add c$n type veth peer name d$n"
+        for end in c$n:1 d$n:2; do
+            echo "address add 10.${end#*:}.$n.1/24 dev ${end%:*}"; echo "link set ${end%:*} up"
+        done
+    done > crowd
+    need "$@" ip -batch crowd
+    until [ "$("$@" ip link | grep -c ' [cd][0-9]*@.*state UP')" = 200 ]; do sleep 0.1; done
+}
+serve() { rm -f served; b rucx perftest > served 2>&1 & until grep -qs Waiting served; do sleep 0.1; done; }
 listen() {
     b unshare -u env "$@" sh -c 'echo b > /proc/sys/kernel/hostname; ${RUCX:-rucx} doctor --listen --timeout 3; echo "status $?"' 2>&1 | sed -u 's/^/b: /' > heard &
     until grep -qs waiting heard; do sleep 0.1; done
@@ -34,6 +45,41 @@ pub const CASES: &[Case] = &[
             "^0 warnings, 0 failures",
             "^b: 0 warnings, 0 failures",
             "^b: status 0",
+        ],
+        ..PAIR
+    },
+    Case {
+        name: "two_hundred_links_leave_room_for_rdma",
+        script: "crowd; mock ib; ulimit -n 1024; rucx info -w -e -u t -P inter > said
+            grep -v 'not used' said; test $(awk '/address:/ { print $3 }' said) -le 4096; doctor",
+        says: &["lane[1]:*rc_verbs/mock0:1 am", "!WARN", "^0 warnings, 0 failures"],
+        ..PAIR
+    },
+    Case {
+        name: "the_last_of_two_hundred_links_reaches_its_peer",
+        script: "need mount -t tmpfs none /run; need ip netns add b; b ip link set lo up
+            crowd; crowd b; wire 0 192.0.2.1/24 192.0.2.2/24; ulimit -n 1024
+            serve; rucx perftest 192.0.2.2 -t tag_bw -w 1 -n 10 -s 1M --verify; wait; cat served",
+        says: &["^Lanes: am tcp/others", "^Final:", "!WARN"],
+        ..PAIR
+    },
+    Case {
+        name: "tcp_takes_the_family_and_the_buffers_that_are_asked_for",
+        script: "hosts; need ip address add fd01::1/64 dev a0 nodad; b ip address add fd01::2/64 dev b0 nodad
+            export UCX_TLS=tcp UCX_TCP_SNDBUF=20K UCX_TCP_RCVBUF=30K UCX_TCP_PORT_RANGE=7000-7009
+            for order in inet inet6,inet inet6; do
+                export UCX_TCP_AF_PRIO=$order
+                serve; rucx perftest 192.0.2.2 -t tag_lat -E sleep -w 1 -n 0 -s 100K --verify > $order 2>&1 &
+                until grep -qs 'thread 0' $order; do kill -0 $!; sleep 0.1; done
+                ss -HOtnm state established '( sport < 7010 or dport < 7010 )' | sed \"s/^/$order /\"
+                kill $!; wait
+            done
+            rucx info -d -t tcp",
+        says: &[
+            "^inet *192.0.2.2:*rb61440,*tb40960,",
+            "^inet6,inet *[fd01::2]:",
+            "^inet6 *[fd01::2]:*rb61440,*tb40960,",
+            "Address: [fd01::1]:7000$",
         ],
         ..PAIR
     },

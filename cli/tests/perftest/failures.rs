@@ -8,11 +8,11 @@ use std::{
 use nix::sys::signal::Signal;
 use socket2::{Domain, Socket, Type};
 
-use crate::command::{batch, scratch, serve, start};
+use crate::command::{batch, json, scratch, serve, start};
 
 #[test]
 fn wrong_usage_is_refused_by_name() {
-    let late = batch("late-mistake", ["fine -t tag_lat -n 1", "", "wrong -t ucp_add -s 5"]);
+    let late = batch("late-mistake", ["# Nothing but this:", "", "wrong -t ucp_add -s 5"]);
     let nameless = batch("nameless", ["-t tag_lat"]);
     for (words, message) in [
         ("-l", "no test is named"),
@@ -21,16 +21,12 @@ fn wrong_usage_is_refused_by_name() {
         ("-l -t tag_lat -a cuda", "-a cannot apply"),
         ("-l -t tag_lat --daemon-local 127.0.0.1", "-g cannot apply"),
         ("-l -t tag_lat -T 2:4", "-T 2:4 cannot apply"),
-        ("-l -t tag_lat -x tcp", "set UCX_TLS instead"),
-        ("-l -t tag_lat -D zcopy", "use contig or iov"),
         ("-l -t tag_lat -D iov -s 8,100 -i 64", "would overlap"),
+        ("-l -t tag_lat -D strided", "use contig or iov"),
+        ("-l -t am_lat -T 2", "-T cannot apply to am_lat"),
         ("-l -t tag_lat -R 101", "-R 101"),
         ("-l -t tag_lat -c 999", "-c "),
         ("-l -t tag_lat --plot no/such/folder.svg", "--plot no/such/folder.svg"),
-        ("-l -t stream_bw -C", "-C cannot apply to stream_bw"),
-        ("-l -t direct_bw -W 4", "-W cannot apply to direct_bw"),
-        ("-l -t direct_lat -H 8", "-H cannot apply to direct_lat"),
-        ("-l -t am_lat -A signal", "-A signal cannot apply"),
         ("-l -t am_lat -D shortiov", "-D shortiov cannot apply"),
         ("-l -t am_lat -x warp", "-x warp is not a transport"),
         ("-l -t put_lat -s 0", "-s 0 cannot apply"),
@@ -44,6 +40,45 @@ fn wrong_usage_is_refused_by_name() {
         let ended = start(words).wait();
         ended.fails(2, message);
         assert!(ended.out.is_empty(), "{words} ran before it was refused");
+    }
+}
+
+#[test]
+fn a_line_that_cannot_run_is_skipped_with_its_reason() {
+    let lines = [
+        ("gpu -t tag_lat -m cuda", "Skipped gpu: mixed line 1: -m cuda cannot apply"),
+        ("later -t tag_warp", "Skipped later: mixed line 2: invalid value 'tag_warp'"),
+        ("long -t am_lat -x posix -D short -s 1M", "am_short takes 8 to"),
+        ("first -t am_lat -x posix", ""),
+        ("lacking -t am_lat -x cuda_ipc", "Skipped lacking: -x cuda_ipc is not a transport"),
+        ("lonely -t am_lat -x self", "Skipped lonely: "),
+        ("second -t tag_lat", ""),
+        ("last -t fadd -x cma", "it lacks this atomic"),
+    ];
+    let file = batch("mixed", lines.map(|(line, _)| line));
+    let ended = start(&format!("--local --json -n 10 -w 1 {file}")).wait();
+    assert!(lines.iter().all(|(_, reason)| ended.err.contains(reason)), "{ended:#?}");
+    let out = ended.succeeds();
+    assert!(out.len() == 2 && out[0].contains("first") && out[1].contains("second"), "{out:#?}");
+    let none = batch("hopeless", ["one -t fadd -x cma", "two -t add_mr -x cma"]);
+    start(&format!("--local {none}")).wait().fails(1, "no line can run");
+}
+
+#[test]
+fn a_flag_that_ucx_ignores_is_named_and_stops_nothing() {
+    let ended =
+        start("-l -n 10 -w 1 -t stream_bw -x tcp -d lo -D zcopy -C -H 8 -A signal -B").wait();
+    for flag in ["-x", "-d", "-D", "-C", "-H", "-A", "-B"] {
+        assert_eq!(ended.err.matches(&format!("{flag} is ignored")).count(), 1, "{ended:#?}");
+    }
+    ended.succeeds();
+}
+
+#[test]
+fn a_transport_may_be_named_by_an_alias() {
+    for alias in ["sysv", "SM", "xpmem"] {
+        let results = json(&format!("--local -t am_lat -n 10 -w 1 -x {alias} -d memory"));
+        assert_eq!(results[0]["lanes"][0]["transport"], "posix");
     }
 }
 

@@ -142,3 +142,13 @@ fn info_shows_both_transports_on_both_devices_and_the_offers() {
         mock.info("--need tags").fails(2, "use msg,");
     }
 }
+
+#[test]
+fn ucxs_names_for_the_verbs_transports_work() {
+    let mock = Mock::new("aliases", "ib");
+    for (alias, transport) in [("rc_mlx5", "rc_verbs"), ("dc_mlx5", "rc_verbs"), ("ud", "ud_verbs")]
+    {
+        let words = format!("{} --local -n 10 -w 1 -t am_lat -x {alias} -d mock0:1", mock.words);
+        assert_eq!(json(&words)[0]["lanes"][0]["transport"], transport);
+    }
+}

@@ -11,7 +11,7 @@ use crate::assert_one_line;
 /// What values and files are made of, with `|` between.
 const PIECES: &str = "0|1|9|255|65536|4294967296|18446744073709551615|0x|e9|e-9|.|-|,|^|:|=| |\t|\"|'|#|;|\
     inf|auto|all|y|off|K|MiB|T|ns|µs|ms|s|m|h|intra:|inter:|ring|nic|socket|rc|sm|:aux|*|\\|%p|\
-    get_zcopy|debug|export |[|]|CPU vendor|Product name|\r|\n|\u{feff}|İ|ß";
+    [0-1]|get_zcopy|debug|export |[|]|CPU vendor|Product name|\r|\n|\u{feff}|İ|ß";
 
 fn text(random: &mut Random) -> String {
     let pieces: Vec<_> = PIECES.split('|').collect();
@@ -41,7 +41,8 @@ fn check(settings: &Settings) {
         again.set(setting.name, &value).unwrap();
         assert_eq!(setting.value(&again), value, "{}", setting.name);
     }
-    settings.warnings().iter().for_each(assert_one_line);
+    settings.warnings().iter().chain(settings.unheeded()).for_each(assert_one_line);
+    drop(settings.of_transport("rc_verbs"));
     static HUSH: Once = Once::new();
     HUSH.call_once(|| drop(crate::quiet()));
     if let Ok(found) = uct::survey(&rucx_sim::transports(), settings) {
@@ -66,9 +67,10 @@ pub fn file(mut random: Random) {
         let start = if random.below(4) < 3 { name(&mut random) + "=" } else { String::new() };
         lines += &format!("{start}{}\n", text(&mut random));
     }
+    let marked = format!("\u{feff}{lines}");
     let mut bytes = match random.below(6) {
-        0 => lines.encode_utf16().flat_map(u16::to_le_bytes).collect(),
-        1 => lines.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        0 => marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        1 => marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
         _ => lines.into_bytes(),
     };
     if random.one_in(4) {

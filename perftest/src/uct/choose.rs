@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
-use ucs::{Error, Result, Status};
+use ucs::{Error, Result, Status, log::one_line};
 use uct::{Caps, Component, Found, Identity, IfaceAttr, Md, Medium, Usage};
 
 use crate::{
     catalog::Op,
     drive::{End, Job},
-    link::Message,
     params::{Layout, Params, usage},
 };
 
@@ -20,44 +19,52 @@ pub struct Choice {
     pub layout: Layout,
 }
 
-/// The client chooses the transport, and each end its own device.
-pub fn agree(job: &Job<'_>) -> Result<Choice> {
+/// The client chooses the transport, and each end its own device. Both ends get the inner error.
+pub fn agree(job: &Job<'_>) -> Result<Result<Choice>> {
     if job.end == End::Server {
-        return match job.link.recv(job.thread)? {
-            Message::Value(serde_json::Value::String(name)) => choose(job, Some(&name)),
-            _ => Err(job.link.confused()),
+        return match job.link.swap(job.thread, None::<String>)? {
+            Some(name) => at_both_ends(job, choose(job, Some(&name))),
+            None => Ok(Err(unfit("the client has no transport for it"))),
         };
     }
-    let choice = choose(job, job.params.flags.transport.as_deref())?;
-    job.link.send(job.thread, &Message::Value(choice.transport.into()))?;
-    Ok(choice)
+    let choice = choose(job, job.params.flags.transport.as_deref());
+    job.link.swap(job.thread, choice.as_ref().ok().map(|it| it.transport.to_owned()))?;
+    if choice.is_ok() { at_both_ends(job, choice) } else { Ok(choice) }
+}
+
+/// `ours`, unless the same step has failed at the other end.
+pub fn at_both_ends<T>(job: &Job<'_>, ours: Result<T>) -> Result<Result<T>> {
+    let theirs = job.link.swap(job.thread, ours.as_ref().err().map(Error::to_string))?;
+    let tidy = |reason: String| reason.lines().map(one_line).collect::<Vec<_>>().join("\n");
+    Ok(ours.and_then(|ours| {
+        theirs.map_or(Ok(ours), |reason| Err(unfit(tidy(reason)).context("at the other end")))
+    }))
 }
 
 fn choose(job: &Job<'_>, transport: Option<&str>) -> Result<Choice> {
-    let components = uct::components();
-    if let Some(name) = transport
-        && !components.iter().any(|it| it.name().eq_ignore_ascii_case(name))
-    {
+    let (flags, mut settings) = (&job.params.flags, job.settings.clone());
+    let mut components = uct::components();
+    if let Some(name) = transport {
         let names: Vec<_> = components.iter().map(|it| it.name()).collect();
-        return Err(usage(format!("-x {name} is not a transport"))
-            .with_remedy(format!("use one of {}", names.join(", "))));
+        settings.set("TLS", name)?;
+        components.retain(|it| uct::usage(&settings.tls, it.name()).contains(Usage::DATA));
+        if components.is_empty() {
+            return Err(usage(format!("-x {name} is not a transport of rucx"))
+                .with_remedy(format!("use one of {}", names.join(", "))));
+        }
     }
     let nearest = match job.end {
         End::Both => Medium::Loopback,
         _ if job.near => Medium::Memory,
         _ => Medium::Rdma,
     };
-    let (flags, mut settings) = (&job.params.flags, job.settings.clone());
-    if let Some(name) = &flags.transport {
-        settings.set("TLS", &name.to_lowercase())?;
-    }
     if flags.device.is_some() {
         settings.set("NET_DEVICES", "all")?;
         settings.set("SHM_DEVICES", "all")?;
     }
-    let mut found = uct::survey(&components, &settings)?;
+    let mut found = uct::survey(&uct::components(), &settings)?;
     found.retain(|it| match transport {
-        Some(name) => it.component.name().eq_ignore_ascii_case(name),
+        Some(_) => components.iter().any(|named| named.name() == it.component.name()),
         None => it.component.medium() >= nearest,
     });
     // Loopback comes first for a peer on this host, and otherwise last.

@@ -31,8 +31,11 @@ struct Card {
     key: Vec<u8>,
 }
 
-pub fn run(job: &Job<'_>) -> Result<Measured> {
-    let choice = choose::agree(job)?;
+pub fn run(job: &Job<'_>) -> Result<Result<Measured>> {
+    let choice = match choose::agree(job)? {
+        Ok(choice) => choice,
+        Err(reason) => return Ok(Err(reason)),
+    };
     let (buffers, local_key, key) = allocate(job.params, &*choice.md)?;
     let buffers = Rc::new(buffers);
     let Choice { md, attr, .. } = &choice;
@@ -54,7 +57,9 @@ pub fn run(job: &Job<'_>) -> Result<Measured> {
     let theirs = job.link.swap(job.thread, ours)?;
     let identity = &Identity { id: theirs.id, secret: theirs.secret };
     let peer = Peer { identity, address: &theirs.iface, name: &theirs.name };
-    side.with(|iface| iface.reach(peer))??;
+    if let Err(reason) = choose::at_both_ends(job, side.with(|iface| iface.reach(peer))?)? {
+        return Ok(Err(reason));
+    }
     let endpoint = match endpoint {
         Some(endpoint) => {
             side.with(|iface| iface.connect_ep(endpoint, peer, &theirs.endpoint))??;
@@ -70,7 +75,7 @@ pub fn run(job: &Job<'_>) -> Result<Measured> {
     // Neither end may send before the other has connected.
     job.link.swap(job.thread, ())?;
     side.flush()?;
-    job.drive(&mut side, &buffers)
+    job.drive(&mut side, &buffers).map(Ok)
 }
 
 /// Buffers that peers can map if the domain makes such, with the local key of the first and the

@@ -4,13 +4,17 @@
 use std::{
     env,
     ffi::{CStr, OsStr},
-    fs::{self, OpenOptions},
+    fs::OpenOptions,
     io::{ErrorKind, Read},
     os::unix::{ffi::OsStrExt, fs::OpenOptionsExt},
     path::{Path, PathBuf},
 };
 
-use super::{Entry, Source, kind::bare, names::fits};
+use super::{
+    Entry, MOST_WARNINGS, Source, host,
+    kind::bare,
+    names::{Meaning, meaning},
+};
 use crate::{Error, Result, Status};
 
 const NAME: &str = "ucx.conf";
@@ -64,7 +68,7 @@ pub(super) fn read(path: &Path, warnings: &mut Vec<Error>) -> Result<Vec<Entry>>
             Err(Error::new(Status::InvalidSetting, cause)
                 .with_remedy("it cannot be a file of settings: move it away"))
         }
-        Ok(_) => parse(path, &decode(&bytes)),
+        Ok(_) => Ok(parse(path, &bytes, warnings)),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
         Err(error) => {
             let error = Error::os(format_args!("read {}", path.display()), error);
@@ -72,20 +76,6 @@ pub(super) fn read(path: &Path, warnings: &mut Vec<Error>) -> Result<Vec<Entry>>
             Ok(Vec::new())
         }
     }
-}
-
-/// Text from UTF-8, UTF-16 or, failing those, Latin-1, with one kind of line end.
-pub(super) fn decode(bytes: &[u8]) -> String {
-    let wide = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] | [1..=255, 0, ..] => wide(u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, 1..=255, ..] => wide(u16::from_be_bytes),
-        _ => str::from_utf8(bytes)
-            .map_or_else(|_| bytes.iter().copied().map(char::from).collect(), String::from),
-    };
-    text.replace("\r\n", "\n").replace('\r', "\n").replace(['\u{feff}', '\u{200b}', '\x1a'], "")
 }
 
 /// A comment starts with `#` or `;` at the start of a line, or after a space outside quotes.
@@ -103,44 +93,36 @@ fn uncommented(line: &str) -> &str {
     line
 }
 
-pub(super) fn parse(path: &Path, text: &str) -> Result<Vec<Entry>> {
-    let (mut entries, mut applies) = (Vec::new(), true);
-    for (index, line) in text.lines().enumerate() {
-        let line = uncommented(line).trim();
-        if line.starts_with('[') && line.ends_with(']') {
+/// As in UCX, a line that sets nothing is passed over with a warning.
+pub(super) fn parse(path: &Path, bytes: &[u8], warnings: &mut Vec<Error>) -> Vec<Entry> {
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    let (mut entries, mut applies) = (Vec::<Entry>::new(), true);
+    for (index, whole) in text.lines().flat_map(|line| line.split('\r')).enumerate() {
+        let line = uncommented(whole).trim();
+        if line.starts_with('[') && line.contains(']') {
             applies = true;
         } else if applies && !line.is_empty() {
             let source = Source::File(path.into(), index + 1);
             let (name, value) = line.split_once(['=', ':']).unwrap_or(("", line));
             let name = bare(name.strip_prefix("export ").unwrap_or(name));
             let entry = Entry { name: name.into(), value: value.trim().into(), source };
-            if let Some(fact) = host_fact(name) {
-                applies = fits(&bare(value).to_lowercase(), &fact.to_lowercase());
+            let continues = whole.starts_with(char::is_whitespace)
+                && !line.contains('=')
+                && !matches!(meaning(name), Meaning::Setting(_) | Meaning::Foreign);
+            if let Some(holds) = host::condition(name, bare(value)) {
+                applies = holds;
+            } else if let Some(open) =
+                entries.last_mut().filter(|it| continues && it.value.is_empty())
+            {
+                open.value = line.into();
             } else if !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || c == '_') {
                 entries.push(entry);
-            } else {
-                return Err(entry
-                    .error(format_args!("`{line}` sets nothing"))
-                    .with_remedy("write UCX_NAME=value, or start a comment with #"));
+            } else if warnings.len() < MOST_WARNINGS {
+                let warning = entry.error(format_args!("`{line}` sets nothing"));
+                warnings
+                    .push(warning.with_remedy("write UCX_NAME=value, or start a comment with #"));
             }
         }
     }
-    Ok(entries)
-}
-
-/// What a section's condition is compared with, if `name` is one.
-fn host_fact(name: &str) -> Option<String> {
-    let fact = match name.to_lowercase().as_str() {
-        "product name" => fs::read_to_string("/sys/devices/virtual/dmi/id/product_name").ok(),
-        "cpu vendor" => {
-            let mut start = String::new();
-            let _unknown = fs::File::open("/proc/cpuinfo")
-                .and_then(|file| file.take(128).read_to_string(&mut start));
-            ["Intel", "AMD"].into_iter().find(|it| start.contains(it)).map(String::from)
-        }
-        // UCX's names for processor generations are its own.
-        "cpu model" => None,
-        _ => return None,
-    };
-    Some(fact.map_or("unknown".into(), |fact| fact.trim().into()))
+    entries
 }

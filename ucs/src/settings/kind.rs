@@ -1,8 +1,8 @@
 //! The kinds of setting: how each is read from text, written back, and described.
 
-use std::{fmt::Display, ops::RangeInclusive, time::Duration};
+use std::{collections::BTreeMap, fmt::Display, ops::RangeInclusive, time::Duration};
 
-use super::{AsyncProgress, ByPlace, Bytes, NameList, RndvScheme, nearest};
+use super::{AsyncProgress, ByPlace, Bytes, IpFamilies, NameList, RndvScheme, nearest};
 use crate::log::Level;
 
 pub(super) trait Kind {
@@ -23,6 +23,12 @@ pub(super) trait Kind {
     /// Whether `text` asks for the default.
     fn is_default(&self, text: &str) -> bool {
         text.is_empty() || text.eq_ignore_ascii_case("auto")
+    }
+
+    /// For a `text` that does not parse although UCX takes it, the nearest one that does no harm.
+    /// UCX's parsers stop at the first character that they do not know, and check few ranges.
+    fn amend(&self, _text: &str) -> Option<String> {
+        None
     }
 
     /// The error says what to write instead.
@@ -54,6 +60,15 @@ fn quantity(text: &str) -> Option<(f64, &str)> {
     Some((value?, &text[number.len()..]))
 }
 
+/// The whole number with which `text` starts, and the rest. A negative one wraps around, as in C.
+fn leading(text: &str) -> Option<(u64, &str)> {
+    let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);
+    let rest = unsigned.trim_start_matches(|c: char| c.is_ascii_digit());
+    let digits = Some(&unsigned[..unsigned.len() - rest.len()]).filter(|it| !it.is_empty())?;
+    let number = digits.parse().unwrap_or(u64::MAX);
+    Some((if text.starts_with('-') { number.wrapping_neg() } else { number }, rest))
+}
+
 fn is_endless(text: &str) -> bool {
     ["inf", "infinity", "unlimited"].contains(&text)
 }
@@ -79,6 +94,18 @@ impl Kind for Size {
         (!unclear && bytes < usize::MAX as f64).then_some(Bytes(bytes as usize))
     }
 
+    fn amend(&self, text: &str) -> Option<String> {
+        let text = word(text);
+        let (number, unit) = leading(&text)?;
+        let power = match unit.as_bytes() {
+            [] => 0,
+            [letter] | [letter, b'b', ..] => b"bkmgt".iter().position(|it| it == letter)?,
+            _ => return None,
+        };
+        let bytes = number.saturating_mul(1 << (10 * power));
+        Some(if bytes > i64::MAX as u64 { "inf".into() } else { bytes.to_string() })
+    }
+
     fn show(&self, value: &Bytes) -> String {
         value.to_string()
     }
@@ -94,6 +121,8 @@ impl Kind for Size {
 
 /// A time from this least one up to a year, or `inf`.
 pub(super) struct Time(pub Duration);
+
+const YEAR: Duration = Duration::from_hours(365 * 24);
 
 pub(super) const ANY_TIME: Time = Time(Duration::ZERO);
 
@@ -117,7 +146,24 @@ impl Kind for Time {
                 _ => return None,
             };
         let time = Duration::from_nanos(nanos.round() as u64);
-        (self.0..=Duration::from_hours(365 * 24)).contains(&time).then_some(time)
+        (self.0..=YEAR).contains(&time).then_some(time)
+    }
+
+    fn amend(&self, text: &str) -> Option<String> {
+        let text = word(text);
+        let units = [("ns", 1e-9), ("us", 1e-6), ("ms", 1e-3), ("s", 1.0), ("m", 60.0)];
+        let unit = units.into_iter().find_map(|(unit, size)| {
+            let (number, rest) = text.split_once(unit)?;
+            (unit.len() == 2 || rest.is_empty()).then_some((number, size))
+        });
+        let (number, size) = unit.unwrap_or((&text, 1.0));
+        let seconds = size * number.parse().ok().or(whole(number).map(|it| it as f64))?;
+        Some(match Duration::try_from_secs_f64(seconds) {
+            _ if seconds > YEAR.as_secs_f64() => "inf".into(),
+            Ok(time) if !time.is_zero() => self.show(&time.max(self.0)),
+            // The shortest time would take healthy peers for dead.
+            _ => "auto".into(),
+        })
     }
 
     fn show(&self, value: &Duration) -> String {
@@ -143,6 +189,45 @@ fn whole(text: &str) -> Option<u64> {
     text.strip_prefix("0x").map_or(text.parse(), |hex| u64::from_str_radix(hex, 16)).ok()
 }
 
+/// What UCX makes of `text` where it wants a whole number.
+fn count(text: &str) -> Option<u64> {
+    let text = word(text);
+    whole(&text).or(is_endless(&text).then_some(u64::MAX)).or(leading(&text).map(|it| it.0))
+}
+
+/// A number of tries or devices, of which the `most` is the nearest to any greater one.
+pub(super) struct Count {
+    most: u8,
+    /// Whether the most is as good as no limit.
+    endless: bool,
+}
+
+pub(super) const RAILS: Count = Count { most: 64, endless: true };
+pub(super) const RETRIES: Count = Count { most: 7, endless: false };
+pub(super) const ENDLESS_RETRIES: Count = Count { most: 7, endless: true };
+
+impl Kind for Count {
+    type Value = u8;
+
+    fn parse(&self, text: &str) -> Option<u8> {
+        UpTo(self.most)
+            .parse(text)
+            .or((self.endless && is_endless(&word(text))).then_some(self.most))
+    }
+
+    fn amend(&self, text: &str) -> Option<String> {
+        Some(count(text)?.min(self.most.into()).to_string())
+    }
+
+    fn show(&self, value: &u8) -> String {
+        value.to_string()
+    }
+
+    fn syntax(&self) -> String {
+        UpTo(self.most).syntax() + if self.endless { ", or inf" } else { "" }
+    }
+}
+
 /// A whole number from 0 to this.
 pub(super) struct UpTo<T>(pub T);
 
@@ -151,6 +236,12 @@ impl<T: TryFrom<u64> + PartialOrd + Display> Kind for UpTo<T> {
 
     fn parse(&self, text: &str) -> Option<T> {
         T::try_from(whole(&word(text))?).ok().filter(|number| *number <= self.0)
+    }
+
+    /// These numbers are names, so the highest is no nearer to one out of range than the default.
+    fn amend(&self, text: &str) -> Option<String> {
+        let number = count(text)?.to_string();
+        Some(if self.parse(&number).is_some() { number } else { "auto".into() })
     }
 
     fn show(&self, value: &T) -> String {
@@ -162,14 +253,15 @@ impl<T: TryFrom<u64> + PartialOrd + Display> Kind for UpTo<T> {
     }
 }
 
-/// Every tool prints these in hexadecimal, so `8001` must not be taken for a decimal number.
+/// Every tool prints these in hexadecimal, so `8001` is not a decimal number.
 pub(super) struct PartitionKey;
 
 impl Kind for PartitionKey {
     type Value = u16;
 
     fn parse(&self, text: &str) -> Option<u16> {
-        UpTo(u16::MAX).parse(text).filter(|_| word(text).starts_with("0x"))
+        let text = word(text);
+        u16::from_str_radix(text.strip_prefix("0x").unwrap_or(&text), 16).ok()
     }
 
     fn show(&self, value: &u16) -> String {
@@ -177,7 +269,7 @@ impl Kind for PartitionKey {
     }
 
     fn syntax(&self) -> String {
-        "a hexadecimal number from 0x0 to 0xffff, with its 0x".into()
+        "a hexadecimal number from 0x0 to 0xffff".into()
     }
 }
 
@@ -191,6 +283,13 @@ impl Kind for Ports {
         let (first, last) = ends.unwrap_or((text, text));
         let range = UpTo(u16::MAX).parse(first)?..=UpTo(u16::MAX).parse(last)?;
         (!range.is_empty()).then_some(range)
+    }
+
+    fn amend(&self, text: &str) -> Option<String> {
+        let (first, last) = text.split_once('-').unwrap_or((text, text));
+        let [first, last] = [leading(bare(first))?.0, leading(bare(last))?.0];
+        let (first, last) = (first.min(last), first.max(last).min(u16::MAX.into()));
+        Some(if first <= last { format!("{first}-{last}") } else { "auto".into() })
     }
 
     fn show(&self, value: &Self::Value) -> String {
@@ -230,27 +329,61 @@ pub(super) enum Names {
     Devices,
 }
 
+/// Ranges make a list no longer than this.
+const MOST_NAMES: usize = 4096;
+
+impl Names {
+    /// Whether `text` starts with `^`, and its entries.
+    fn entries(&self, text: &str) -> (bool, Vec<String>) {
+        let text = if *self == Self::Transports { text.to_lowercase() } else { text.into() };
+        let negated = text.starts_with('^');
+        let pieces = text.split(':').map(str::trim).collect::<Vec<_>>().join(":");
+        let entries = pieces.split(|c: char| c == ',' || c == ';' || c.is_whitespace());
+        let names =
+            entries.map(|it| bare(if negated { bare(it).trim_start_matches('^') } else { it }));
+        let names = names.filter(|name| !name.is_empty());
+        (negated, names.flat_map(spread).take(MOST_NAMES + 1).collect())
+    }
+}
+
+/// The names that an entry stands for: `mlx5_[0-1]:1` is `mlx5_0:1` and `mlx5_1:1`.
+fn spread(entry: &str) -> Vec<String> {
+    let range = || {
+        let (start, rest) = entry.split_once('[')?;
+        let (range, end) = rest.split_once(']').filter(|(_, end)| !end.contains('['))?;
+        let (first, last) = range.split_once('-')?;
+        let range =
+            Some(first.parse::<u64>().ok()?..=last.parse().ok()?).filter(|it| !it.is_empty())?;
+        Some(range.take(MOST_NAMES + 1).map(|it| format!("{start}{it}{end}")).collect())
+    };
+    range().unwrap_or_else(|| vec![entry.into()])
+}
+
+fn is_name(entry: &str) -> bool {
+    !entry.contains(['^', '=']) && !entry.contains(char::is_control)
+}
+
 impl Kind for Names {
     type Value = NameList;
 
     fn parse(&self, text: &str) -> Option<NameList> {
-        let text = if *self == Self::Transports { text.to_lowercase() } else { text.into() };
-        let negated = text.starts_with('^');
-        let pieces: Vec<_> = text.split(':').map(str::trim).collect();
-        let mut names = Vec::new();
-        for entry in pieces.join(":").split(|c: char| c == ',' || c == ';' || c.is_whitespace()) {
-            let name = bare(if negated { bare(entry).trim_start_matches('^') } else { entry });
-            if name.contains(['^', '=']) || name.contains(char::is_control) {
-                return None;
-            }
-            names.extend((!name.is_empty()).then(|| name.to_owned()));
-        }
+        let (negated, names) = self.entries(text);
         match &names[..] {
-            [all] if all.eq_ignore_ascii_case("all") && !negated => {
-                Some(NameList { negated: true, names: vec![] })
+            [all] if all.eq_ignore_ascii_case("all") => {
+                (!negated).then(|| NameList { negated: true, names: vec![] })
             }
+            _ if names.len() > MOST_NAMES || !names.iter().all(|it| is_name(it)) => None,
             _ => Some(NameList { negated, names }),
         }
+    }
+
+    /// To UCX, `^cuda` within a list is the name of nothing, and `^all` is `all`.
+    fn amend(&self, text: &str) -> Option<String> {
+        let (negated, mut names) = self.entries(text);
+        names.truncate(MOST_NAMES);
+        names.retain(|it| is_name(it) && !(negated && it.eq_ignore_ascii_case("all")));
+        let is_lost = names.is_empty() && !negated && *self == Self::Transports;
+        (!is_lost).then(|| NameList { negated, names }.to_string())
     }
 
     fn show(&self, value: &NameList) -> String {
@@ -291,6 +424,10 @@ impl<K: Kind> Kind for Auto<K> {
     fn words(&self) -> Vec<&'static str> {
         self.0.words()
     }
+
+    fn amend(&self, text: &str) -> Option<String> {
+        self.0.amend(text)
+    }
 }
 
 /// One value of the inner kind, or `intra:VALUE,inter:VALUE`, where a part left out is `auto`.
@@ -318,6 +455,17 @@ impl<K: Kind<Value: Copy + PartialEq>> Kind for PerPlace<K> {
         Some(ByPlace { intra: intra.or(rest)?, inter: inter.or(rest)? })
     }
 
+    /// Of several values for one place, UCX takes the last.
+    fn amend(&self, text: &str) -> Option<String> {
+        let (text, mut parts) = (word(text), BTreeMap::new());
+        for part in text.split(',') {
+            let (place, value) = part.split_at(part.find(':').map_or(0, |colon| colon + 1));
+            let value = self.0.parse(value).map(|_| value.into()).or_else(|| self.0.amend(value));
+            parts.insert(place, value.map(|value| format!("{place}{value}")));
+        }
+        Some(parts.into_values().collect::<Option<Vec<_>>>()?.join(","))
+    }
+
     fn show(&self, ByPlace { intra, inter }: &Self::Value) -> String {
         match intra == inter {
             true => self.0.show(intra),
@@ -341,7 +489,7 @@ impl<T: Copy + PartialEq> Kind for Choice<T> {
     type Value = T;
 
     fn parse(&self, text: &str) -> Option<T> {
-        let text = word(text).replace('-', "_");
+        let text = word(text).replace('-', "_").replace(", ", ",");
         let fits = |pattern| pattern == text || (pattern == "*" && text.contains('*'));
         self.0.iter().find(|(_, words)| words.split(' ').any(fits)).map(|choice| choice.0)
     }
@@ -353,7 +501,8 @@ impl<T: Copy + PartialEq> Kind for Choice<T> {
 
     fn syntax(&self) -> String {
         let words: Vec<_> = self.0.iter().map(|choice| self.show(&choice.0)).collect();
-        format!("one of {}", words.join(", "))
+        let between = if words.iter().any(|it| it.contains(',')) { "; " } else { ", " };
+        format!("one of {}", words.join(between))
     }
 
     fn words(&self) -> Vec<&'static str> {
@@ -372,7 +521,11 @@ pub(super) const LEVEL: Choice<Level> = Choice(&[
     (Level::Error, "error"),
     (Level::Warn, "warn warning"),
     (Level::Info, "info diag"),
-    (Level::Debug, "debug trace req data async func poll"),
+    (
+        Level::Debug,
+        "debug trace req data async func poll trace_req trace_data trace_async \
+        trace_func trace_poll",
+    ),
 ]);
 
 pub(super) const SCHEME: Choice<RndvScheme> = Choice(&[
@@ -380,6 +533,21 @@ pub(super) const SCHEME: Choice<RndvScheme> = Choice(&[
     (RndvScheme::Get, "get_zcopy get get_ppln"),
     (RndvScheme::Put, "put_zcopy put put_ppln"),
     (RndvScheme::Copy, "am"),
+]);
+
+pub(super) const FAMILIES: Choice<IpFamilies> = Choice(&[
+    (IpFamilies::V4First, "inet,inet6"),
+    (IpFamilies::V6First, "inet6,inet"),
+    (IpFamilies::OnlyV4, "inet inet,inet"),
+    (IpFamilies::OnlyV6, "inet6 inet6,inet6"),
+]);
+
+pub(super) const MTU: Choice<Option<u16>> = Choice(&[
+    (None, "default"),
+    (Some(512), "512"),
+    (Some(1024), "1024"),
+    (Some(2048), "2048"),
+    (Some(4096), "4096"),
 ]);
 
 pub(super) const PROGRESS: Choice<AsyncProgress> =

@@ -3,8 +3,12 @@
 //! Reading takes three steps. `file` and the environment give entries, weakest first. `names` says
 //! which setting each entry is for. The strongest entry of each setting is parsed by its `kind`,
 //! so a bad value that something overrides does no harm.
+//!
+//! A value that does not parse is refused only where UCX would not start either. Otherwise the
+//! nearest one takes its place, and it is among the [`Settings::unheeded`].
 
 mod file;
+mod host;
 mod kind;
 mod names;
 mod table;
@@ -18,15 +22,15 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use names::Meaning;
 pub use names::nearest;
+use names::{Meaning, Spelling};
 pub use table::Settings;
-pub use value::{AsyncProgress, ByPlace, Bytes, NameList, RndvScheme};
+pub use value::{AsyncProgress, ByPlace, Bytes, IpFamilies, NameList, RndvScheme};
 
 use crate::{Error, Result, Status, log::one_line};
 
 /// One row of the table of settings.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Setting {
     /// The name without its `UCX_` prefix.
     pub name: &'static str,
@@ -35,6 +39,7 @@ pub struct Setting {
     /// What it does.
     pub help: &'static str,
     set: fn(&mut Settings, &str) -> Result<(), String>,
+    amend: fn(&str) -> Option<String>,
     show: fn(&Settings) -> String,
     syntax: fn() -> String,
 }
@@ -87,7 +92,14 @@ struct Origin {
     sources: BTreeMap<&'static str, Source>,
     ignored: Vec<String>,
     warnings: Vec<Error>,
+    /// The values that one transport has for itself.
+    own: BTreeMap<Key, (Entry, Setting)>,
+    /// Why a value was not taken as written, and the transports that cannot do without it.
+    unheeded: BTreeMap<Key, (Error, &'static [&'static str])>,
 }
+
+/// A setting's name, and the one transport that a value is for.
+type Key = (String, Option<&'static str>);
 
 /// Settings are equal if their values are.
 impl PartialEq for Origin {
@@ -97,6 +109,7 @@ impl PartialEq for Origin {
 }
 
 /// A name and a value as somebody wrote them.
+#[derive(Clone, Debug)]
 struct Entry {
     name: String,
     value: String,
@@ -109,6 +122,15 @@ impl Entry {
         if let Source::File(..) = self.source { error.context(&self.source) } else { error }
     }
 
+    /// An error about the value, of which `verdict` is said.
+    fn verdict(&self, verdict: impl fmt::Display) -> Error {
+        let name = match &self.source {
+            Source::Environment(variable) => variable,
+            _ => &self.name,
+        };
+        self.error(format_args!("{name}={} {verdict}", self.value))
+    }
+
     fn unknown(&self, nearest: Option<&str>) -> Error {
         self.error(format_args!("{} is not a setting", self.name)).with_remedy(match nearest {
             Some(name) => format!("did you mean UCX_{name}?"),
@@ -116,6 +138,9 @@ impl Entry {
         })
     }
 }
+
+/// More warnings than this about names, or about the lines of files, would only hide the first.
+const MOST_WARNINGS: usize = 20;
 
 /// Keeps the two ends of a text that is too long to quote.
 fn brief(text: &str) -> String {
@@ -157,12 +182,20 @@ impl Settings {
         let mut warnings = Vec::new();
         let mut files = file::places(&mut warnings);
         files.extend(file.map(Path::to_path_buf));
-        let mut layers = Vec::new();
+        let prefix = prefix.map(|prefix| format!("{prefix}_"));
+        let (mut layers, mut prefixed) = (Vec::new(), Vec::new());
         for path in files {
-            layers.push(file::read(&path, &mut warnings)?);
+            let entries = file::read(&path, &mut warnings)?.into_iter();
+            let (marked, plain): (Vec<_>, _) = entries.partition(|it| it.name.contains("_UCX_"));
+            let ours = |entry: Entry| {
+                Some(Entry { name: entry.name.strip_prefix(prefix.as_ref()?)?.into(), ..entry })
+            };
+            prefixed.push(marked.into_iter().filter_map(ours).collect());
+            layers.push(plain);
         }
         layers.push(variables(&environment, ""));
-        layers.extend(prefix.map(|prefix| variables(&environment, &format!("{prefix}_"))));
+        layers.extend(prefixed);
+        layers.extend(prefix.map(|prefix| variables(&environment, &prefix)));
         let mut settings = Self::from_layers(&layers)?;
         settings.origin.warnings.extend(warnings);
         Ok(settings)
@@ -170,27 +203,43 @@ impl Settings {
 
     fn from_layers(layers: &[Vec<Entry>]) -> Result<Self> {
         let mut settings = Self::default();
-        let mut winners = BTreeMap::new();
+        let mut claims = Vec::new();
         for (depth, layer) in layers.iter().enumerate() {
             for entry in layer {
-                let Some((setting, rank)) = settings.classify(entry) else { continue };
-                let claim = ((depth, rank), setting, entry);
-                let winner = winners.entry(setting.name).or_insert(claim);
-                if claim.0 >= winner.0 {
-                    *winner = claim;
-                }
+                claims.extend(settings.classify(entry).map(|spelling| (depth, spelling, entry)));
             }
         }
-        winners.into_values().try_for_each(|(_, setting, entry)| settings.apply(setting, entry))?;
+        claims.sort_by_key(|(depth, spelling, _)| (*depth, spelling.rank));
+        let mut winners: Vec<(Spelling, &Entry)> = Vec::new();
+        for (_, spelling, entry) in claims.into_iter().rev() {
+            let beats = |(winner, _): &(Spelling, _)| {
+                winner.setting.name == spelling.setting.name
+                    && (winner.only.is_none() || winner.only == spelling.only)
+            };
+            if !winners.iter().any(beats) {
+                winners.push((spelling, entry));
+            }
+        }
+        for (spelling, entry) in winners.into_iter().rev() {
+            settings.tolerate(spelling, entry)?;
+        }
         Ok(settings)
     }
 
     /// The setting that `entry` is for, or else a note of it.
-    fn classify(&mut self, entry: &Entry) -> Option<(&'static Setting, usize)> {
-        const MOST_WARNINGS: usize = 20;
+    fn classify(&mut self, entry: &Entry) -> Option<Spelling> {
         match names::meaning(&entry.name) {
-            Meaning::Setting(setting, rank) => return Some((setting, rank)),
-            Meaning::Foreign => self.origin.ignored.push(entry.name.clone()),
+            Meaning::Setting(spelling) => return Some(spelling),
+            Meaning::Foreign => {
+                self.origin.ignored.push(entry.name.clone());
+                let key = (names::plain(&entry.name), None);
+                self.origin.unheeded.remove(&key);
+                if let Some(instead) = names::replacement(&entry.name, kind::bare(&entry.value)) {
+                    let warning = entry.verdict("has no effect in rucx");
+                    let warning = warning.with_remedy(format!("use {instead}"));
+                    self.origin.unheeded.insert(key, (warning, &[]));
+                }
+            }
             Meaning::Unknown if self.origin.warnings.len() < MOST_WARNINGS => {
                 self.origin.warnings.push(entry.unknown(names::suggest(&entry.name).as_deref()));
             }
@@ -199,15 +248,46 @@ impl Settings {
         None
     }
 
-    fn apply(&mut self, setting: &Setting, entry: &Entry) -> Result<()> {
-        (setting.set)(self, kind::bare(&entry.value)).map_err(|remedy| {
-            let name = match &entry.source {
-                Source::Environment(variable) => variable,
-                _ => &entry.name,
-            };
-            entry.error(format_args!("{name}={} is not valid", entry.value)).with_remedy(remedy)
-        })?;
-        self.origin.sources.insert(setting.name, entry.source.clone());
+    /// Takes the value of `entry`, or the nearest one.
+    fn apply(&mut self, Spelling { setting, only, .. }: Spelling, entry: &Entry) -> Result<()> {
+        let (text, mut tried, mut warning) = (kind::bare(&entry.value), self.clone(), None);
+        if let Err(remedy) = (setting.set)(&mut tried, text) {
+            match (setting.amend)(text).map(|nearest| (setting.set)(&mut tried, &nearest)) {
+                Some(Ok(())) => {
+                    let taken = format!("is taken as `{}`", setting.value(&tried));
+                    warning = Some(entry.verdict(taken).with_remedy(remedy));
+                }
+                _ => return Err(entry.verdict("is not valid").with_remedy(remedy)),
+            }
+        }
+        let key = (setting.name.to_owned(), only);
+        if only.is_some() {
+            let entry = Entry { value: setting.value(&tried), ..entry.clone() };
+            self.origin.own.insert(key.clone(), (entry, *setting));
+        } else {
+            *self = tried;
+            self.origin.sources.insert(setting.name, entry.source.clone());
+            self.origin.own.retain(|(name, _), _| name != setting.name);
+        }
+        self.origin.unheeded.retain(|it, _| it.0 != key.0 || only.is_some() && it.1 != only);
+        self.origin.unheeded.extend(warning.map(|warning| (key, (warning, &[][..]))));
+        Ok(())
+    }
+
+    /// Like `apply`, but a bad value for the log does not matter, and one for a transport matters
+    /// only where that is used.
+    fn tolerate(&mut self, spelling: Spelling, entry: &Entry) -> Result<()> {
+        const ONLY_TALK: [&str; 3] = ["LOG_LEVEL", "PROTO_INFO", "WARN_UNUSED_ENV_VARS"];
+        let Err(error) = self.apply(spelling, entry) else { return Ok(()) };
+        let name = names::plain(&entry.name);
+        let stops = match names::owners(&name) {
+            [] if !ONLY_TALK.contains(&spelling.setting.name) => return Err(error),
+            // No host has these transports.
+            _ if name.starts_with("DC_") || name.contains("_MLX5_") => &[],
+            [own, ..] if spelling.only.is_some() => std::slice::from_ref(own),
+            owners => owners,
+        };
+        self.origin.unheeded.insert((spelling.setting.name.into(), spelling.only), (error, stops));
         Ok(())
     }
 
@@ -215,15 +295,59 @@ impl Settings {
     pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
         let entry = by_program(name, value);
         match names::meaning(name) {
-            Meaning::Setting(setting, _) => self.apply(setting, &entry),
+            Meaning::Setting(spelling) => self.apply(spelling, &entry),
             _ => Err(entry.unknown(names::suggest(name).as_deref())),
         }
     }
 
-    /// Like [`set`](Self::set), but a name that is no setting is only noted, as in the environment.
+    /// Like [`set`](Self::set), but it takes all that UCX does: the settings that only UCX has, a
+    /// bad value for a transport that goes unused, and `*` for any part of a name.
     pub fn offer(&mut self, name: &str, value: &str) -> Result<()> {
+        if name.contains('*') {
+            let pattern = names::plain(name);
+            let mut named = Self::TABLE.iter().filter(|it| names::fits(&pattern, it.name));
+            return named.try_for_each(|setting| self.offer(setting.name, value));
+        }
         let entry = by_program(name, value);
-        self.classify(&entry).map_or(Ok(()), |(setting, _)| self.apply(setting, &entry))
+        match names::meaning(name) {
+            Meaning::Setting(spelling) if !names::owners(spelling.setting.name).is_empty() => {
+                self.tolerate(spelling, &entry)
+            }
+            Meaning::Foreign => {
+                self.classify(&entry);
+                Ok(())
+            }
+            _ => self.set(name, value),
+        }
+    }
+
+    /// These settings as one transport sees them: `UCX_UD_SL` is the `UCX_IB_SL` of `ud_verbs`.
+    #[must_use]
+    pub fn of_transport(&self, transport: &str) -> Self {
+        let mut settings = self.clone();
+        for (_, (entry, setting)) in self.origin.own.iter().filter(|it| it.0.1 == Some(transport)) {
+            (setting.set)(&mut settings, &entry.value).expect("a clean value reads back");
+        }
+        settings
+    }
+
+    /// The name, value and source of each setting that is for one transport alone.
+    pub fn per_transport(&self) -> impl Iterator<Item = (&str, &str, &Source)> {
+        self.origin
+            .own
+            .values()
+            .map(|(entry, _)| (&entry.name[..], &entry.value[..], &entry.source))
+    }
+
+    /// The values that were not taken as they were written.
+    pub fn unheeded(&self) -> impl Iterator<Item = &Error> {
+        self.origin.unheeded.values().map(|(warning, _)| warning)
+    }
+
+    /// The one among them that `transport` cannot run without.
+    pub fn refusal(&self, transport: &str) -> Option<&Error> {
+        let mut all = self.origin.unheeded.values();
+        all.find(|(_, stops)| stops.contains(&transport)).map(|(error, _)| error)
     }
 
     /// The settings of UCX that were given and mean nothing here.
@@ -231,7 +355,7 @@ impl Settings {
         &self.origin.ignored
     }
 
-    /// Misspelt names, and files that could not be read.
+    /// Misspelt names, and files or lines that could not be read.
     pub fn warnings(&self) -> &[Error] {
         &self.origin.warnings
     }

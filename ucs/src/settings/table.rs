@@ -2,7 +2,9 @@
 
 use std::{ops::RangeInclusive, time::Duration};
 
-use super::{AsyncProgress, ByPlace, Bytes, NameList, Origin, RndvScheme, Setting, kind::*};
+use super::{
+    AsyncProgress, ByPlace, Bytes, IpFamilies, NameList, Origin, RndvScheme, Setting, kind::*,
+};
 use crate::log::Level;
 
 macro_rules! settings {
@@ -26,6 +28,7 @@ macro_rules! settings {
                     let text = if $kind.is_default(text) { $default } else { text };
                     $kind.read(text).map(|value| settings.$field = value)
                 },
+                amend: |text| $kind.amend(text),
                 show: |settings| $kind.show(&settings.$field),
                 syntax: || $kind.syntax(),
             }),*];
@@ -46,7 +49,7 @@ settings! {
     /// Transports to use, or after `^` to avoid. `name:aux` allows one for wireup only, and
     /// `\name` turns alias expansion off.
     "TLS" tls: NameList = "all", Names::Transports;
-    /// Network devices to use, or after `^` to avoid, such as `eth0` or `mlx5_0:1`.
+    /// Network devices to use, or after `^` to avoid, such as `eth0`, `mlx5_0:1` or `mlx5_[0-3]`.
     "NET_DEVICES" net_devices: NameList = "all", Names::Devices;
     /// Shared-memory devices to use, or after `^` to avoid. The only one is `memory`.
     "SHM_DEVICES" shm_devices: NameList = "all", Names::Devices;
@@ -59,7 +62,7 @@ settings! {
     /// Transfers of this size and more go straight from and to the user's buffer, where a lane can.
     "ZCOPY_THRESH" zcopy_thresh: Option<Bytes> = "auto", Auto(Size);
     /// The most devices over which one large transfer is striped.
-    "MAX_RNDV_RAILS" max_rndv_rails: u8 = "2", UpTo(64);
+    "MAX_RNDV_RAILS" max_rndv_rails: u8 = "2", RAILS;
     /// Memory that one worker keeps for messages that nobody has asked for yet. Past it, senders
     /// hold their data until it is asked for.
     "MAX_UNEXPECTED" max_unexpected: Bytes = "256M", Size;
@@ -78,6 +81,12 @@ settings! {
 
     /// The ports on which TCP listens, as `first-last`. 0 lets the kernel choose.
     "TCP_PORT_RANGE" tcp_port_range: RangeInclusive<u16> = "0", Ports;
+    /// The versions of IP that TCP uses, the preferred one first.
+    "TCP_AF_PRIO" tcp_af_prio: IpFamilies = "inet,inet6", FAMILIES;
+    /// The kernel's send buffer for each TCP socket. By default the kernel tunes it.
+    "TCP_SNDBUF" tcp_sndbuf: Option<Bytes> = "auto", Auto(Size);
+    /// The kernel's receive buffer for each TCP socket. By default the kernel tunes it.
+    "TCP_RCVBUF" tcp_rcvbuf: Option<Bytes> = "auto", Auto(Size);
     /// How long a peer's host may be silent before its TCP connections fail. `auto` is 15 minutes,
     /// or twice `UCX_KEEPALIVE_INTERVAL` if that has been lowered.
     "TCP_USER_TIMEOUT" tcp_user_timeout: Option<Duration> = "auto", Auto(ANY_TIME);
@@ -90,15 +99,19 @@ settings! {
     "IB_TRAFFIC_CLASS" ib_traffic_class: Option<u8> = "auto", Auto(UpTo(255));
     /// The partition key. By default the first one with full membership.
     "IB_PKEY" ib_pkey: Option<u16> = "auto", Auto(PartitionKey);
+    /// The longest packet, where the fabric carries less than the port. Datagrams take at least 1024.
+    "IB_PATH_MTU" ib_path_mtu: Option<u16> = "default", MTU;
+    /// Whether packets have a global route header even within an InfiniBand subnet.
+    "IB_IS_GLOBAL" ib_is_global: bool = "n", SWITCH;
 
     /// How long RC waits for an acknowledgement before it resends.
     "RC_TIMEOUT" rc_timeout: Duration = "1s", ANY_TIME;
     /// How often RC resends before the peer counts as dead.
-    "RC_RETRY_COUNT" rc_retry_count: u8 = "6", UpTo(7);
+    "RC_RETRY_COUNT" rc_retry_count: u8 = "6", RETRIES;
     /// How long a sender waits when the receiver has no buffer posted.
     "RC_RNR_TIMEOUT" rc_rnr_timeout: Duration = "1ms", ANY_TIME;
     /// How often it tries again then. 7 means without limit.
-    "RC_RNR_RETRY_COUNT" rc_rnr_retry_count: u8 = "7", UpTo(7);
+    "RC_RNR_RETRY_COUNT" rc_rnr_retry_count: u8 = "7", ENDLESS_RETRIES;
     /// Whether RC endpoints share one receive queue, where the device has them.
     "RC_SRQ" rc_srq: bool = "y", SWITCH;
 
@@ -108,12 +121,14 @@ settings! {
     /// How much is logged: `fatal`, `error`, `warn`, `info` or `debug`.
     "LOG_LEVEL" log_level: Level = "warn", LEVEL;
     /// Where the log goes: `stderr`, `stdout` or a file. `%p` is the process id, `%h` the host, `%u`
-    /// the user and `%e` the program.
+    /// the user, `%i` the user's id, `%e` the program, `%c` its first CPU and `%t` the time.
     "LOG_FILE" log_file: String = "stderr", Text;
     /// Whether to print the lanes and the protocol for each size when a connection is made.
     "PROTO_INFO" proto_info: bool = "n", SWITCH_OR_PATTERN;
     /// Whether to warn of variables whose names look like settings and are none.
     "WARN_UNUSED_ENV_VARS" warn_unused_env_vars: bool = "y", SWITCH;
+    /// Whether to warn of transports and devices that are listed and cannot be used.
+    "WARN_INVALID_CONFIG" warn_invalid_config: bool = "y", SWITCH;
 }
 
 impl Settings {

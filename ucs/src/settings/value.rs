@@ -1,6 +1,6 @@
 //! The values that settings take, beyond numbers and text.
 
-use std::fmt;
+use std::{fmt, net::IpAddr};
 
 use super::kind::{Kind, Size, bare};
 
@@ -70,6 +70,27 @@ pub enum RndvScheme {
     Put,
     /// Pipelined copies through active messages.
     Copy,
+}
+
+/// Which versions of IP a socket uses, and which it tries first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum IpFamilies {
+    /// Both, and IPv4 first.
+    V4First,
+    /// Both, and IPv6 first.
+    V6First,
+    /// Only IPv4.
+    OnlyV4,
+    /// Only IPv6.
+    OnlyV6,
+}
+
+impl IpFamilies {
+    /// The place of `ip` in the order of preference, if it may be used.
+    pub fn rank(self, ip: IpAddr) -> Option<u8> {
+        let is_first = ip.is_ipv4() == matches!(self, Self::V4First | Self::OnlyV4);
+        (is_first || matches!(self, Self::V4First | Self::V6First)).then_some(u8::from(!is_first))
+    }
 }
 
 /// What the async thread does for a worker whose owner is away.

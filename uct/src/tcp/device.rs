@@ -1,13 +1,13 @@
 //! The host's network interfaces.
 
-use std::{fs, net::IpAddr};
+use std::{fs, net::IpAddr, path::Path};
 
 use nix::{
     ifaddrs::getifaddrs,
     net::if_::{InterfaceFlags, if_nametoindex},
     sys::socket::SockaddrStorage,
 };
-use ucs::{Error, Result, Status};
+use ucs::{Error, Result, Status, settings::IpFamilies};
 
 use crate::Cost;
 
@@ -39,12 +39,14 @@ pub(super) fn is_link_local(ip: IpAddr) -> bool {
 pub(super) struct Interface {
     pub name: String,
     flags: InterfaceFlags,
-    /// IPv4 first, and link-local ones last.
+    /// The preferred family first, and in each the link-local ones last.
     pub nets: Vec<Net>,
+    /// Whether it has addresses, and none of a family that may be used.
+    barred: bool,
 }
 
 impl Interface {
-    pub fn all() -> Result<Vec<Self>> {
+    pub fn all(families: IpFamilies) -> Result<Vec<Self>> {
         let ip = |address: Option<SockaddrStorage>| -> Option<IpAddr> {
             let v4 = address?.as_sockaddr_in().map(|address| address.ip().into());
             v4.or(address?.as_sockaddr_in6().map(|address| address.ip().into()))
@@ -53,16 +55,34 @@ impl Interface {
         for found in getifaddrs().map_err(|errno| Error::os("list network interfaces", errno))? {
             let name = found.interface_name;
             let index = all.iter().position(|known| known.name == name).unwrap_or_else(|| {
-                all.push(Self { name, flags: found.flags, nets: Vec::new() });
+                all.push(Self { name, flags: found.flags, nets: Vec::new(), barred: false });
                 all.len() - 1
             });
             let nets = &mut all[index].nets;
             nets.extend(
                 ip(found.address).zip(ip(found.netmask)).map(|(ip, mask)| Net { ip, mask }),
             );
-            nets.sort_by_key(|net| (net.ip.is_ipv6(), is_link_local(net.ip)));
+        }
+        for Self { nets, barred, .. } in &mut all {
+            *barred = !nets.is_empty() && nets.iter().all(|net| families.rank(net.ip).is_none());
+            nets.retain(|net| families.rank(net.ip).is_some());
+            nets.sort_by_key(|net| (families.rank(net.ip), is_link_local(net.ip)));
         }
         Ok(all)
+    }
+
+    /// Lower is more likely to lead to peers: loopback, hardware, and last a link with no address
+    /// that can be routed to.
+    pub fn rank(&self) -> impl Ord + use<> {
+        (
+            !self.flags.contains(InterfaceFlags::IFF_LOOPBACK),
+            self.routable().is_none(),
+            !Path::new("/sys/class/net").join(&self.name).join("device").exists(),
+        )
+    }
+
+    pub fn routable(&self) -> Option<Net> {
+        self.nets.iter().copied().find(|net| !is_link_local(net.ip))
     }
 
     /// Why it cannot be used.
@@ -73,6 +93,8 @@ impl Interface {
         } else if !self.flags.intersects(InterfaceFlags::IFF_RUNNING | InterfaceFlags::IFF_LOWER_UP)
         {
             ("has no carrier", "check its cable, or the other end of its link".into())
+        } else if self.barred {
+            ("has no address of the family in UCX_TCP_AF_PRIO", "use inet,inet6".into())
         } else if self.nets.is_empty() {
             ("has no IP address", format!("give it one with `ip address add ... dev {name}`"))
         } else {

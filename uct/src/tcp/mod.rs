@@ -24,7 +24,7 @@ use crate::{
     Memory, Rkey, host::Host, registry::Registry, socket::Switchboard,
 };
 use buffer::Spares;
-use device::Interface;
+use device::{Interface, Net};
 use frame::{MAX_LEN, MAX_MESSAGE};
 use station::{Site, Station};
 
@@ -60,37 +60,61 @@ unsafe impl Component for Tcp {
         Medium::Socket
     }
 
-    fn devices(&self, _: &Settings) -> Result<Vec<Device>> {
-        Ok(Interface::all()?.iter().map(|found| Device::new(&found.name, found.fault())).collect())
+    fn devices(&self, settings: &Settings) -> Result<Vec<Device>> {
+        let mut all = Interface::all(settings.tcp_af_prio)?;
+        all.sort_by_cached_key(Interface::rank);
+        Ok(all.iter().map(|found| Device::new(&found.name, found.fault())).collect())
     }
 
     fn open(&self, device: &str, settings: &Settings) -> Result<Arc<dyn Md>> {
-        let interface = Interface::all()?.into_iter().find(|found| found.name == device);
-        let interface = interface.ok_or_else(|| {
+        let all = Interface::all(settings.tcp_af_prio)?;
+        let interface = all.into_iter().find(|found| found.name == device).ok_or_else(|| {
             Error::new(Status::NoDevice, format!("there is no network interface {device}"))
                 .with_remedy("`rucx info -d` lists them")
         })?;
         interface.fault().map_or(Ok(()), Err)?;
-        let caps = Caps::all() - Caps::CONNECT_TO_EP;
-        let attr =
-            IfaceAttr { medium: Medium::Socket, caps, limits: LIMITS, cost: interface.cost() };
-        let site = Site {
-            index: interface.index(),
-            device: interface.name,
-            nets: interface.nets,
-            network: Host::current().network,
-            ports: settings.tcp_port_range.clone(),
-            keepalive: settings.keepalive_interval,
-            outage_limit: settings.tcp_outage_limit(),
-        };
-        Ok(Arc::new(Domain { attr, site: Arc::new(site), registry: Registry::default() }))
+        Ok(Domain::open(&interface, None, settings))
     }
+}
+
+/// Opens many usable devices as one, on a host that has [too many](crate::fit) to open each.
+pub(crate) fn open_together(devices: &[String], settings: &Settings) -> Result<Arc<dyn Md>> {
+    let mut all = Interface::all(settings.tcp_af_prio)?;
+    // A link-local address does not say which of the links it is on.
+    all.retain(|found| devices.contains(&found.name) && found.routable().is_some());
+    let first = all.first().ok_or_else(|| {
+        Error::new(Status::Unsupported, "the other interfaces have only link-local addresses")
+            .with_remedy("to use one of them, name it in UCX_NET_DEVICES")
+    })?;
+    Ok(Domain::open(first, Some(all.iter().filter_map(Interface::routable).collect()), settings))
 }
 
 struct Domain {
     attr: IfaceAttr,
     site: Arc<Site>,
     registry: Registry,
+}
+
+impl Domain {
+    /// With `shared` it serves all those networks, and takes `interface` to be typical of them.
+    fn open(interface: &Interface, shared: Option<Vec<Net>>, settings: &Settings) -> Arc<dyn Md> {
+        let caps = Caps::all() - Caps::CONNECT_TO_EP;
+        let attr =
+            IfaceAttr { medium: Medium::Socket, caps, limits: LIMITS, cost: interface.cost() };
+        let site = Site {
+            index: interface.index(),
+            device: interface.name.clone(),
+            is_shared: shared.is_some(),
+            nets: shared.unwrap_or_else(|| interface.nets.clone()),
+            network: Host::current().network,
+            ports: settings.tcp_port_range.clone(),
+            keepalive: settings.keepalive_interval,
+            outage_limit: settings.tcp_outage_limit(),
+            send_buffer: settings.tcp_sndbuf,
+            receive_buffer: settings.tcp_rcvbuf,
+        };
+        Arc::new(Self { attr, site: Arc::new(site), registry: Registry::default() })
+    }
 }
 
 impl Md for Domain {

@@ -3,12 +3,15 @@
 //! ```text
 //! address:   | network: u64 | listener | listener, if there is a second |
 //! listener:  | length of the IP address: u8 | port: u16 | IP address |
+//!        or  | that length + 0x80: u8 | port: u16 | count: u8 | so many IP addresses |
 //! ```
+//!
+//! The second form is that of an interface for many devices, which listens on any address.
 
 use std::{
     collections::VecDeque,
     io,
-    net::{IpAddr, SocketAddr, SocketAddrV6},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6},
     ops::RangeInclusive,
     sync::Arc,
     time::Duration,
@@ -16,11 +19,12 @@ use std::{
 
 use nix::sys::socket::{setsockopt, sockopt::IpBindAddressNoPort};
 use socket2::{Domain, Socket, TcpKeepalive, Type};
-use ucs::{Error, Fd, Result, Status};
+use ucs::{Error, Fd, Result, Status, settings::Bytes};
 
 use super::device::{Net, is_link_local};
 use crate::{
     Peer,
+    room::SHARED_ADDRESS,
     socket::{PATIENCE, Route},
 };
 
@@ -29,18 +33,26 @@ const LONGEST_TIMEOUT: Duration = Duration::from_millis(i32::MAX as u64);
 /// The most keepalive probes that the kernel sends, and its longest pause before one in seconds.
 const MAX_PROBES: u64 = 127;
 const MAX_PAUSE: u64 = i16::MAX as u64;
+/// Marks a listener with a list of addresses.
+const LIST: u8 = 0x80;
+/// The most routes to one interface that are tried.
+const MAX_ROUTES: usize = 4;
 
 /// What the interfaces on one device have in common.
 pub(super) struct Site {
     pub device: String,
     pub index: u32,
     pub nets: Vec<Net>,
+    /// Whether `nets` are those of many devices.
+    pub is_shared: bool,
     /// See [`Host::network`](crate::host::Host::network).
     pub network: u64,
     pub ports: RangeInclusive<u16>,
     pub keepalive: Duration,
     /// How long a peer's host may be silent.
     pub outage_limit: Duration,
+    pub send_buffer: Option<Bytes>,
+    pub receive_buffer: Option<Bytes>,
 }
 
 pub(super) struct Station {
@@ -63,6 +75,12 @@ impl Site {
     fn socket(&self, at: SocketAddr) -> io::Result<Socket> {
         let socket = Socket::new(Domain::for_address(at), Type::STREAM.nonblocking(), None)?;
         socket.set_tcp_nodelay(true)?;
+        let size = |Bytes(size)| size.min(i32::MAX as usize);
+        self.send_buffer.map_or(Ok(()), |it| socket.set_send_buffer_size(size(it)))?;
+        self.receive_buffer.map_or(Ok(()), |it| socket.set_recv_buffer_size(size(it)))?;
+        if at.ip() == Ipv6Addr::UNSPECIFIED {
+            socket.set_only_v6(true)?;
+        }
         if self.keepalive != Duration::MAX {
             let limit = self.outage_limit.as_secs();
             let idle = self.keepalive.as_secs().min(limit / 2).clamp(1, MAX_PAUSE);
@@ -142,7 +160,12 @@ impl Station {
         let (mut listeners, mut listening, mut fault) = (vec![], Vec::<SocketAddr>::new(), None);
         for Net { ip, .. } in &site.nets {
             if listening.iter().all(|at| at.is_ipv4() != ip.is_ipv4()) {
-                match site.listen(*ip) {
+                let any = if ip.is_ipv4() {
+                    Ipv4Addr::UNSPECIFIED.into()
+                } else {
+                    Ipv6Addr::UNSPECIFIED.into()
+                };
+                match site.listen(if site.is_shared { any } else { *ip }) {
                     Ok((listener, at)) => _ = (listeners.push(listener), listening.push(at)),
                     Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => {
                         fault = Some(Error::os(format_args!("listen on {ip}"), error));
@@ -172,12 +195,22 @@ impl Station {
 
     pub fn address(&self) -> Vec<u8> {
         let mut address = self.site.network.to_le_bytes().to_vec();
+        let octets = |ip| match ip {
+            IpAddr::V4(ip) => ip.octets().to_vec(),
+            IpAddr::V6(ip) => ip.octets().to_vec(),
+        };
+        let mut room = SHARED_ADDRESS;
         for at in &self.listening {
-            let ip = match at.ip() {
-                IpAddr::V4(ip) => ip.octets().to_vec(),
-                IpAddr::V6(ip) => ip.octets().to_vec(),
-            };
-            address.extend([&[ip.len() as u8][..], &at.port().to_le_bytes(), &ip].concat());
+            let (ip, port) = (octets(at.ip()), at.port().to_le_bytes());
+            if self.site.is_shared {
+                let nets = self.site.nets.iter().filter(|net| net.ip.is_ipv4() == at.is_ipv4());
+                let list: Vec<_> = nets.take(room / ip.len()).map(|net| octets(net.ip)).collect();
+                room -= list.len() * ip.len();
+                let head = [ip.len() as u8 | LIST, port[0], port[1], list.len() as u8];
+                address.extend(head.into_iter().chain(list.concat()));
+            } else {
+                address.extend([&[ip.len() as u8][..], &port, &ip].concat());
+            }
         }
         address
     }
@@ -193,13 +226,19 @@ impl Station {
         let (network, listeners) = parse(peer.address)
             .ok_or_else(|| Error::new(Status::InvalidParam, "the TCP address is malformed"))?;
         let (mut found, mut why) = (Vec::new(), None);
-        for (ip, port) in listeners {
+        let (is_list, same_network) = (listeners.len() > 2, network == self.site.network);
+        for (place, (ip, port)) in listeners.into_iter().enumerate() {
             let Some(own) = self.listening.iter().find(|at| at.is_ipv4() == ip.is_ipv4()) else {
                 continue;
             };
             let near = self.site.nets.iter().find(|net| net.contains(ip));
+            // Asking for a route takes a socket. Of a list, only neighbours' addresses are worth it.
+            let is_worth = near.is_some_and(|net| net.ip != ip) && found.len() < MAX_ROUTES;
+            if is_list && place > 0 && !is_worth {
+                continue;
+            }
             let from = near.map_or(own.ip(), |net| net.ip);
-            match self.site.distance(from, ip, network == self.site.network) {
+            match self.site.distance(from, ip, same_network) {
                 Ok(distance) => found.push((distance, from, self.site.at(ip, port))),
                 Err(cause) => why = why.or(Some(cause)),
             }
@@ -247,22 +286,25 @@ fn explain(ip: IpAddr, ports: &RangeInclusive<u16>, error: io::Error) -> Error {
 
 fn parse(address: &[u8]) -> Option<(u64, Vec<(IpAddr, u16)>)> {
     let (network, mut rest) = address.split_first_chunk()?;
-    let mut listeners = Vec::new();
-    while let Some((&[len, low, high], tail)) = rest.split_first_chunk() {
-        let (ip, tail) = tail.split_at_checked(len.into())?;
-        let v4 = <[u8; 4]>::try_from(ip).map(IpAddr::from);
-        let ip = v4.or_else(|_| <[u8; 16]>::try_from(ip).map(IpAddr::from)).ok()?;
-        listeners.push((ip, u16::from_le_bytes([low, high])));
-        rest = tail;
+    let (mut listeners, mut families) = (Vec::new(), 0);
+    while let Some((&[form, low, high], tail)) = rest.split_first_chunk() {
+        let count;
+        (count, rest) = if form & LIST == 0 { (&1, tail) } else { tail.split_first()? };
+        for _ in 0..*count {
+            let (ip, tail) = rest.split_at_checked((form & !LIST).into())?;
+            let v4 = <[u8; 4]>::try_from(ip).map(IpAddr::from);
+            let ip = v4.or_else(|_| <[u8; 16]>::try_from(ip).map(IpAddr::from)).ok()?;
+            listeners.push((ip, u16::from_le_bytes([low, high])));
+            rest = tail;
+        }
+        families += 1;
     }
-    let is_sound = rest.is_empty() && (1..=2).contains(&listeners.len());
+    let is_sound = rest.is_empty() && families <= 2 && !listeners.is_empty();
     is_sound.then_some((u64::from_le_bytes(*network), listeners))
 }
 
 #[cfg(test)]
 mod tests {
-    use std::net::Ipv4Addr;
-
     use super::*;
 
     #[test]
@@ -283,6 +325,9 @@ mod tests {
                 device: "lo".into(),
                 index: 1,
                 nets: vec![],
+                is_shared: false,
+                send_buffer: None,
+                receive_buffer: None,
                 network: 0,
                 ports: 0..=0,
                 keepalive: settings.keepalive_interval,

@@ -37,6 +37,15 @@ impl Transport {
         Arc::new(Listed { transport: self, open: Mutex::default() })
     }
 
+    /// The settings as this transport sees them.
+    fn own(&self, settings: &Settings) -> Settings {
+        let mut own = settings.of_transport(self.name);
+        // Datagrams need this much for their headers to pay.
+        let least = if self.name == "rc_verbs" { 0 } else { 1024 };
+        own.ib_path_mtu = own.ib_path_mtu.map(|mtu| mtu.max(least));
+        own
+    }
+
     fn fault(&self, hca: &Arc<Hca>, number: u8, settings: &Settings) -> Result<()> {
         let checked = (self.check)(&Port::new(Arc::clone(hca), number, settings)?);
         if checked.as_ref().err().is_none_or(|error| error.status() == Status::NoMemory) {
@@ -58,7 +67,7 @@ unsafe impl Component for Listed {
     }
 
     fn devices(&self, settings: &Settings) -> Result<Vec<Device>> {
-        let names = Hca::names();
+        let (names, settings) = (Hca::names(), &self.transport.own(settings));
         let (mut devices, mut open) = (vec![], vec![]);
         for name in names.iter().flatten() {
             match Hca::open(name) {
@@ -87,10 +96,11 @@ unsafe impl Component for Listed {
     }
 
     fn open(&self, device: &str, settings: &Settings) -> Result<Arc<dyn Md>> {
-        let port = Port::open(device, settings)?;
+        let settings = self.transport.own(settings);
+        let port = Port::open(device, &settings)?;
         let Transport { check, open_iface, .. } = self.transport;
         check(&port)?;
-        Ok(Arc::new(Domain { port, settings: settings.clone(), open_iface }))
+        Ok(Arc::new(Domain { port, settings, open_iface }))
     }
 }
 

@@ -147,14 +147,17 @@ impl Port {
                 .map_err(|error| error.context(&name))?,
             _ => (0, u16::MAX),
         };
-        let needs_grh =
-            link != Link::InfiniBand || u32::from(attr.flags) & sys::QPF_GRH_REQUIRED != 0;
+        let needs_grh = link != Link::InfiniBand
+            || settings.ib_is_global
+            || u32::from(attr.flags) & sys::QPF_GRH_REQUIRED != 0;
+        let chosen_mtu = settings.ib_path_mtu.filter(|_| link != Link::Efa);
+        let most_mtu = chosen_mtu.map_or(u8::MAX, |bytes| (bytes / 128).max(2).ilog2() as u8);
         let address = PortAddress {
             gid: entry.gid.0,
             lid: attr.lid.into(),
             pkey: pkey.into(),
             link: link as u8,
-            mtu: attr.active_mtu as u8,
+            mtu: most_mtu.min(attr.active_mtu as u8),
             needs_grh: needs_grh.into(),
         };
         let prefix = match link {
