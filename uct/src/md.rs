@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use ucs::{Error, Result, Settings, Status};
+use ucs::{Error, Result, Settings, Status, engine::Seat};
 
 use crate::{Access, Identity, Iface, Medium, Memory, Placement, Rkey};
 
@@ -74,6 +74,14 @@ pub trait Md: Send + Sync {
 
     /// Opens an interface for the worker `identity`. Only peers that know it can connect.
     fn open_iface(&self, identity: &Identity) -> Result<Box<dyn Iface>>;
+
+    /// Like [`open_iface`](Self::open_iface), for a worker whose descriptor sets the interface may
+    /// join through `seat` instead of making its own. It is not a stable API.
+    #[doc(hidden)]
+    fn open_seated(&self, identity: &Identity, seat: Seat) -> Result<Box<dyn Iface>> {
+        let _ = seat;
+        self.open_iface(identity)
+    }
 
     /// Registers `len` bytes at `address`, with `len` above 0. Once the result is dropped, no
     /// peer touches them any more.

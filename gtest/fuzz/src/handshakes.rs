@@ -27,7 +27,7 @@ pub fn greeting(mut random: Random) {
     let transport = random.pick(&["posix", "tcp"]);
     let (mut subject, other) = (Subject::new(transport), Identity::random().unwrap());
     let (words, answers) = ([(); 2].map(|()| random.word(&[])), random.one_in(2));
-    let (socket, valid) = match answers {
+    let ((socket, mut preface), valid) = match answers {
         true => (subject.call(&other), peer::greeting(WELCOME, &other, words)),
         false => (subject.knock(), peer::greeting(CALL, &subject.identity, words)),
     };
@@ -35,10 +35,18 @@ pub fn greeting(mut random: Random) {
     if random.one_in(2) {
         random.damage(&mut bytes);
     }
+    if !preface.is_empty() && random.one_in(4) {
+        let place = random.below(preface.len() / 8) * 8;
+        preface[place..][..8].copy_from_slice(&random.word(&[3, 4, 4096]).to_ne_bytes());
+    }
     let files = if transport == "posix" { rings::any_files(&mut random) } else { Vec::new() };
     let fds: Vec<BorrowedFd<'_>> = files.iter().map(AsFd::as_fd).collect();
-    let (front, back) = bytes.split_at(random.below(bytes.len() + 1));
-    let (early, late) = fds.split_at(random.below(fds.len() + 1));
+    // A hub hangs up on pieces.
+    let (all, is_whole) =
+        ([&preface[..], &bytes].concat(), !preface.is_empty() && !random.one_in(4));
+    let mut cut = |len| if is_whole { len } else { random.below(len + 1) };
+    let ((front, back), (early, late)) =
+        (all.split_at(cut(all.len())), fds.split_at(cut(fds.len())));
     for (piece, files) in [(front, early), (back, late)] {
         send(&socket, piece, files);
         subject.step();

@@ -1,4 +1,5 @@
 //! A real interface of `posix` or `tcp`, and the bare sockets with which a target plays its peer.
+//! For `posix`, each socket is the trunk of another hub, with one line.
 
 use std::{
     io::{ErrorKind, IoSlice, IoSliceMut},
@@ -15,6 +16,8 @@ use uct::{EpId, Event, Flow, Identity, Iface, Md, Sink};
 
 pub const CALL: u8 = 1;
 pub const WELCOME: u8 = 2;
+/// A verb on a trunk. Those of a call and its answer are as above.
+pub const WAKE: u8 = 4;
 /// How long the kernel may take to carry something over loopback, on a machine under any load.
 const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -77,9 +80,9 @@ pub fn loopback(port: u16) -> SockAddr {
     SocketAddr::from((Ipv4Addr::LOCALHOST, port)).into()
 }
 
-/// Where the `posix` interface of a worker listens.
-pub fn unix(worker: &Identity) -> SockAddr {
-    SockAddr::unix(format!("\0rucx-{:016x}", worker.id)).unwrap()
+/// Where a hub of `posix` listens.
+fn unix(hub: &Identity) -> SockAddr {
+    SockAddr::unix(format!("\0rucx-{:016x}", hub.id)).unwrap()
 }
 
 /// Sends what the socket takes, if its peer is still there.
@@ -125,6 +128,29 @@ pub fn greeting(kind: u8, called: &Identity, words: [u64; 2]) -> Vec<u8> {
     [b"rucx\x01\0", &[kind, 0][..], words.as_flattened()].concat()
 }
 
+/// What precedes a greeting on a trunk, as `docs/shared-memory.md` lays it out.
+pub fn preface(verb: u8, line: u64, worker: u64) -> Vec<u8> {
+    [verb.into(), line, worker, 0].map(u64::to_ne_bytes).concat()
+}
+
+fn word(bytes: &[u8], index: usize) -> u64 {
+    u64::from_ne_bytes(bytes.as_chunks().0[index])
+}
+
+fn hub(id: u64) -> Identity {
+    Identity { id, secret: [0; 16] }
+}
+
+/// An endpoint that the subject has accepted.
+pub struct Joined {
+    pub socket: Socket,
+    pub ep: EpId,
+    /// On a trunk: the line's name, the welcome's files, and where the home lies in the first.
+    pub line: u64,
+    pub files: Vec<std::fs::File>,
+    pub home: u64,
+}
+
 /// What an interface has reported. Messages are read in full and dropped.
 #[derive(Default)]
 pub struct Heard {
@@ -156,6 +182,8 @@ pub struct Subject {
 impl Subject {
     /// Where a TCP address has the port of its IPv4 listener, which comes first.
     const PORT: std::ops::Range<usize> = 9..11;
+    /// Where a `posix` address has the id of its hub.
+    const HUB: std::ops::Range<usize> = 16..24;
 
     pub fn new(transport: &str) -> Self {
         let identity = Identity::random().unwrap();
@@ -176,33 +204,53 @@ impl Subject {
         })
     }
 
-    /// A socket that is connected to its listener.
-    pub fn knock(&self) -> Socket {
-        let port = |address: Vec<u8>| u16::from_le_bytes(address[Self::PORT].try_into().unwrap());
-        dial(&if self.is_tcp { loopback(port(self.iface.address())) } else { unix(&self.identity) })
+    /// A socket that is connected to it, and what must precede a call there.
+    pub fn knock(&mut self) -> (Socket, Vec<u8>) {
+        let address = self.iface.address();
+        if self.is_tcp {
+            let port = u16::from_le_bytes(address[Self::PORT].try_into().unwrap());
+            return (dial(&loopback(port)), Vec::new());
+        }
+        let theirs = hub(u64::from_le_bytes(address[Self::HUB].try_into().unwrap()));
+        let (socket, ours) = (dial(&unix(&theirs)), ucs::random().unwrap());
+        send(&socket, &greeting(CALL, &theirs, [ours, 0]), &[]);
+        self.until("the hub's welcome", |_| receive(&socket));
+        (socket, preface(CALL, ours, self.identity.id))
     }
 
-    /// Has it call the worker `called`, whose part the returned socket plays.
-    pub fn call(&mut self, called: &Identity) -> Socket {
-        let listener = listen(&if self.is_tcp { loopback(0) } else { unix(called) });
+    /// Has it call the worker `called`. Returns the socket that plays that part, and what must
+    /// precede a welcome there.
+    pub fn call(&mut self, called: &Identity) -> (Socket, Vec<u8>) {
+        let ours = hub(ucs::random().unwrap());
+        let listener = listen(&if self.is_tcp { loopback(0) } else { unix(&ours) });
         let mut address = self.iface.address();
         if let Some(at) = listener.local_addr().unwrap().as_socket() {
             address[Self::PORT].copy_from_slice(&at.port().to_le_bytes());
             address.truncate(Self::PORT.end + 4);
+        } else {
+            address[Self::HUB].copy_from_slice(&ours.id.to_le_bytes());
         }
         self.iface.connect(uct::Peer { identity: called, address: &address, name: "x" }).unwrap();
-        accept(&listener, || self.step())
+        let socket = accept(&listener, || self.step());
+        if self.is_tcp {
+            return (socket, Vec::new());
+        }
+        self.until("the hub's call", |_| receive(&socket));
+        send(&socket, &greeting(WELCOME, &ours, [0; 2]), &[]);
+        let (call, _) = self.until("the worker's call", |_| receive(&socket));
+        (socket, preface(WELCOME, word(&call, 1), called.id))
     }
 
-    /// Calls it properly, and returns the socket, its endpoint, and the files of its welcome.
-    pub fn join(&mut self, files: &[BorrowedFd<'_>]) -> (Socket, EpId, Vec<std::fs::File>) {
-        let socket = self.knock();
-        send(&socket, &greeting(CALL, &self.identity, [0; 2]), files);
-        let (_, files) = self.until("a welcome", |_| receive(&socket));
-        let Some(Event::Accepted(ep)) = self.heard.events.pop() else {
-            panic!("a call was refused")
-        };
-        (socket, ep, files)
+    /// Calls it properly.
+    pub fn join(&mut self, files: &[BorrowedFd<'_>]) -> Joined {
+        let (socket, preface) = self.knock();
+        send(&socket, &[preface, greeting(CALL, &self.identity, [0; 2])].concat(), files);
+        let (welcome, files) = self.until("a welcome", |_| receive(&socket));
+        self.until("an accept", |heard| {
+            matches!(heard.events.last(), Some(Event::Accepted(_))).then_some(())
+        });
+        let Some(Event::Accepted(ep)) = self.heard.events.pop() else { unreachable!() };
+        Joined { socket, ep, line: word(&welcome, 1), files, home: word(&welcome, 3) }
     }
 
     /// Runs it until `ep`, whose peer has hung up, has failed, which it must do once. Closes it.

@@ -4,7 +4,6 @@
 use std::{
     fs::File,
     os::{fd::AsFd, unix::fs::FileExt},
-    sync::LazyLock,
 };
 
 use nix::{
@@ -13,18 +12,12 @@ use nix::{
 };
 use rucx_sim::Random;
 use ucs::Span;
-use uct::{EpId, Identity};
+use uct::EpId;
 
-use crate::peer::{Subject, receive, send};
+use crate::peer::{Joined, Subject, WAKE, preface, send};
 
-/// The sizes of a worker's own segment and of a pair's, as an interface makes them.
-static SIZES: LazyLock<[u64; 2]> = LazyLock::new(|| {
-    let mut subject = Subject::new("posix");
-    let socket = subject.call(&Identity::random().unwrap());
-    let (_, home) = subject.until("its greeting", |_| receive(&socket));
-    let (.., files) = subject.join(&[home[0].as_fd()]);
-    [0, 1].map(|index| files[index].metadata().unwrap().len())
-});
+/// The sizes of a worker's home and of a pair's segment.
+const SIZES: [u64; 2] = [POOL_AT + 256 * ((32 << 10) + 128), 24 << 10];
 
 const SLOT: u64 = 32;
 const LAP: u64 = 1 << 16;
@@ -86,19 +79,22 @@ fn send_from(subject: &mut Subject, ep: EpId, len: usize) -> bool {
 }
 
 pub fn scribble(mut random: Random) {
-    let (mut subject, [home_len, pair_len]) = (Subject::new("posix"), *SIZES);
+    let (mut subject, [home_len, pair_len]) = (Subject::new("posix"), SIZES);
     let ours = memory_file(home_len, SealFlag::F_SEAL_SHRINK);
-    let (socket, ep, theirs) = subject.join(&[ours.as_fd()]);
+    let Joined { socket, ep, line, files: theirs, home: home_at } = subject.join(&[ours.as_fd()]);
     let (home, pair) = (&theirs[0], &theirs[1]);
+    assert_eq!(pair.metadata().unwrap().len(), pair_len);
     let ring_bell = |ep: EpId| {
-        home.write_all_at(&(1_u64 << ep.0).to_le_bytes(), 256).unwrap();
-        home.write_all_at(&[1], 0).unwrap();
+        home.write_all_at(&(1_u64 << ep.0).to_le_bytes(), home_at + 256).unwrap();
+        home.write_all_at(&[1], home_at).unwrap();
     };
     let (mut writer, pool) = (Writer { pair, head: LAP + FIRST }, home_len - POOL_AT);
-    let (other_socket, other, other_files) = subject.join(&[ours.as_fd()]);
+    let Joined { socket: other_socket, ep: other, files: other_files, .. } =
+        subject.join(&[ours.as_fd()]);
 
     for _ in 0..300 {
-        let file = random.pick(&[pair, pair, home, &ours]);
+        // The rest of the home's segment belongs to other workers.
+        let (file, start) = random.pick(&[(pair, 0), (pair, 0), (home, home_at), (&ours, 0)]);
         match random.below(16) {
             _ if !random.has_tape() => break,
             0..3 => {
@@ -116,24 +112,25 @@ pub fn scribble(mut random: Random) {
                 let at = field + random.pick(&[0, pair_len / 2]) + random.pick(&[0, 0, 0, 8, 32]);
                 let lap = LAP * random.below(4) as u64 + FIRST + SLOT * random.below(400) as u64;
                 let word = random.word(&[lap, lap << 32, writer.head, writer.head << 32]);
-                file.write_all_at(&word.to_le_bytes(), at).unwrap();
+                file.write_all_at(&word.to_le_bytes(), start + at).unwrap();
             }
             8 => {
                 let at = random.below(pair_len as usize - 40) as u64;
-                file.write_all_at(&random.bytes(40), at).unwrap();
+                file.write_all_at(&random.bytes(40), start + at).unwrap();
             }
             9 if random.one_in(2) => assert!(file.set_len(0).is_err(), "a segment has shrunk"),
             9 => {
                 let hole =
                     FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
-                fallocate(file, hole, 4096 * random.below(6) as i64, 1 << 20).unwrap();
+                fallocate(file, hole, start as i64 + 4096 * random.below(6) as i64, 1 << 20)
+                    .unwrap();
             }
             10 | 11 => {
                 let len = random.pick(&[0, 8, 100, 1000, 5000, 32 << 10]);
                 (0..random.pick(&[1, 1, 40])).all(|_| send_from(&mut subject, ep, len));
             }
             12 => {
-                send(&socket, &[0], &[]);
+                send(&socket, &[preface(WAKE, line, 0), vec![0; 32]].concat(), &[]);
                 subject.iface.arm(random.one_in(2));
             }
             _ => {

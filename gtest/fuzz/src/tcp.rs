@@ -5,7 +5,7 @@ use rucx_sim::Random;
 use ucs::SpanMut;
 use uct::{Access, Atomic, AtomicOp, Event, Posted, Remote, Rkey, Token, Width};
 
-use crate::peer::{Subject, domain, receive, send};
+use crate::peer::{Joined, Subject, domain, receive, send};
 
 /// Longer than a get that is answered with a copy.
 const SIZE: usize = 10_000;
@@ -24,7 +24,7 @@ pub fn frames(mut random: Random) {
     let (key, base) = (domain("tcp").unpack(region.key()).unwrap().words[0], part(0).addr() as u64);
 
     let mut subject = Subject::new("tcp");
-    let (socket, ep, _) = subject.join(&[]);
+    let Joined { socket, ep, .. } = subject.join(&[]);
     let (mut unsent, mut tokens) = (Vec::new(), Vec::new());
     for _ in 0..100 {
         match random.below(8) {

@@ -2,7 +2,9 @@
 
 use std::{
     cell::RefMut,
+    fs,
     ops::{Index, IndexMut},
+    path::PathBuf,
     rc::Rc,
     time::{Duration, Instant},
 };
@@ -32,6 +34,29 @@ pub struct Net {
     sources: Vec<Rc<Buffer>>,
     settings: Settings,
     pub attr: IfaceAttr,
+    directory: Option<Directory>,
+}
+
+/// Where nodes that are [apart](Net::apart) keep their sockets.
+pub struct Directory(PathBuf);
+
+impl Directory {
+    pub fn path() -> PathBuf {
+        std::env::temp_dir().join(format!("rucx-apart-{}", std::process::id()))
+    }
+
+    /// Another path to it. Interfaces share a hub only if they were given the same one.
+    fn alias(&self, number: usize) -> String {
+        let alias = self.0.join(number.to_string());
+        std::os::unix::fs::symlink(".", &alias).unwrap();
+        alias.display().to_string()
+    }
+}
+
+impl Drop for Directory {
+    fn drop(&mut self) {
+        fs::remove_dir_all(&self.0).unwrap();
+    }
 }
 
 impl Index<End> for Net {
@@ -54,7 +79,7 @@ impl Net {
     /// One node. The case is skipped unless it has all of `needs`.
     pub fn new(needs: Caps, settings: &[(&str, &str)], in_worker: bool) -> Self {
         let (settings, attr) = (config().settings(settings), IfaceAttr::default());
-        let mut net = Self { nodes: vec![], sources: vec![], settings, attr };
+        let mut net = Self { nodes: vec![], sources: vec![], settings, attr, directory: None };
         let first = net.add(in_worker);
         net.attr = net[first].with(|iface| *iface.attr());
         if let Some((name, _)) = (needs - net.attr.caps).iter_names().next() {
@@ -68,6 +93,18 @@ impl Net {
         Self::new(needs, &[], false).with_peer(false)
     }
 
+    /// A pair whose nodes, like any that are added, use sockets as those of separate processes do.
+    pub fn apart() -> (Self, End, End) {
+        if config().transport != "posix" {
+            return Self::pair(Caps::empty());
+        }
+        fs::create_dir(Directory::path()).unwrap();
+        let directory = Directory(Directory::path());
+        let mut net = Self::new(Caps::empty(), &[("POSIX_DIR", &directory.alias(0))], false);
+        net.directory = Some(directory);
+        net.with_peer(false)
+    }
+
     pub fn with_peer(mut self, in_worker: bool) -> (Self, End, End) {
         let other = self.add(in_worker);
         let (a, b) = self.connect(Self::FIRST, other);
@@ -78,6 +115,9 @@ impl Net {
     pub fn add(&mut self, in_worker: bool) -> End {
         if self.is_loopback() {
             return Self::FIRST;
+        }
+        if let Some(directory) = &self.directory {
+            self.settings.set("POSIX_DIR", &directory.alias(self.nodes.len())).unwrap();
         }
         let node = Node::new(&self.settings, in_worker);
         let source = Buffer::local(&*node.md, SOURCE);

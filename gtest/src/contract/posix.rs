@@ -22,9 +22,10 @@ use uct::{Access, Armed, Caps, Refused};
 
 use super::{
     net::{End, Net},
-    socket::{assert_names, knock},
+    node::{Contact, State},
+    socket::{assert_names, knock, socket_file},
 };
-use crate::harness::{Link, Process, assert_same, netns, pattern, skip};
+use crate::harness::{Link, Process, assert_same, descriptors, netns, pattern, skip};
 
 cases![
     peers_that_hold_every_chunk_only_slow_the_others,
@@ -35,6 +36,10 @@ cases![
     another_host_name_is_another_host,
     another_user_cannot_attach,
     a_users_descriptors_in_flight_only_delay_a_connect,
+    calls_that_cross_or_meet_a_close_leave_one_socket,
+    more_calls_than_a_socket_holds_all_connect,
+    a_sleeper_whose_socket_is_out_of_reach_still_wakes,
+    a_worker_that_leaves_a_living_process_is_missed_after_its_last_message,
     the_key_of_a_released_allocation_maps_nothing,
 ];
 
@@ -118,7 +123,7 @@ fn scribbling_fails_at_most_that_endpoint() {
         ranges.filter(|(start, end)| end - start < 1 << 20).map(|(start, _)| start).collect()
     };
     let memory = fs::File::options().write(true).open("/proc/self/mem").unwrap();
-    let (mut net, a, b) = Net::pair(Caps::empty());
+    let (mut net, a, b) = Net::apart();
     let mut sink = Anything(0);
     for seed in 0..100 {
         net.until("closed endpoints to go", |_| (pair_segments().len() == 2).then_some(()));
@@ -183,9 +188,10 @@ fn another_host_name_is_another_host() {
 }
 
 fn another_user_cannot_attach() {
-    let (mut net, a, b) = Net::pair(Caps::empty());
-    let contact = net[b].contact.clone();
+    let mut net = Net::new(Caps::empty(), &[], false);
+    let contact = net[Net::FIRST].contact.clone();
     seteuid(Uid::from_raw(54321)).unwrap_or_else(|_| skip("only root can be another user"));
+    let a = net.add(false);
     let (call, mut stranger) = (net.start_connect(a, &contact).unwrap(), knock(&contact));
     seteuid(Uid::from_raw(0)).unwrap();
     assert_names(&net.connected(call).unwrap_err(), &["another user"]);
@@ -208,21 +214,115 @@ fn clog() -> (UnixStream, UnixStream) {
 }
 
 fn a_users_descriptors_in_flight_only_delay_a_connect() {
+    let mut peer = Process::spawn(|link: &mut Link| {
+        setrlimit(RLIMIT_NOFILE, 200, getrlimit(RLIMIT_NOFILE).unwrap().1).unwrap();
+        let _only_root_is_exempt = seteuid(Uid::from_raw(54321));
+        let mut net = Net::new(Caps::empty(), &[], false);
+        net.connect_over(link, false);
+        link.send(&net[Net::FIRST].contact.to_bytes());
+        net.note(link);
+    });
     let _only_root_is_exempt = seteuid(Uid::from_raw(54321));
     setrlimit(RLIMIT_NOFILE, 200, getrlimit(RLIMIT_NOFILE).unwrap().1).unwrap();
-    let (mut net, a, b) = Net::pair(Caps::empty());
-    let contact = net[b].contact.clone();
+    let mut net = Net::new(Caps::empty(), &[], false);
+    let a = net.connect_over(&mut peer.link, true);
+    let contact = Contact::from_bytes(&peer.link.recv());
     // First the call cannot leave, and then its answer.
     for early in [true, false] {
+        peer.pause();
         let before = early.then(clog);
         let call = net.start_connect(a, &contact).unwrap();
         let clog = before.unwrap_or_else(clog);
+        peer.resume();
         net.linger();
-        assert!(net.seen(b).accepted.is_empty());
+        assert!(matches!(net.seen(a).eps[&call.ep], State::Connecting));
         drop(clog);
         net.connected(call).unwrap();
-        assert_eq!(net.seen(b).accepted.drain(..).count(), 1);
     }
+}
+
+fn sockets() -> usize {
+    descriptors().iter().filter(|(_, what)| what.starts_with("socket:")).count()
+}
+
+fn calls_that_cross_or_meet_a_close_leave_one_socket() {
+    let (mut net, a, b) = Net::apart();
+    let (with_one, contacts) = (sockets(), [a, b].map(|end| net[end].contact.clone()));
+    let mut open = vec![a, b];
+    for round in 0..200 {
+        // The calls meet a socket that is about to close, or none.
+        open.drain(..).for_each(|end| net[end].close(end.ep));
+        if round % 3 == 0 {
+            net.until("the unused socket to close", |_| (sockets() == with_one - 2).then_some(()));
+        }
+        let calls = [(a, 1), (b, 0)].map(|(from, to)| net.start_connect(from, &contacts[to]));
+        for (call, to) in calls.into_iter().zip([b, a]) {
+            let (from, to) = (net.connected(call.unwrap()).unwrap(), net.accepted(to));
+            net.send(from, [round]);
+            net.expect(to, [round]);
+            open.extend([from, to]);
+        }
+        net.until("one socket", |_| (sockets() == with_one).then_some(()));
+    }
+}
+
+fn more_calls_than_a_socket_holds_all_connect() {
+    let mut peer = Process::spawn(|link: &mut Link| {
+        let mut net = Net::new(Caps::empty(), &[], false);
+        net.connect_over(link, false);
+        link.send(&net[Net::FIRST].contact.to_bytes());
+        net.note(link);
+    });
+    let mut net = Net::new(Caps::empty(), &[], false);
+    let a = net.connect_over(&mut peer.link, true);
+    let (contact, before) = (Contact::from_bytes(&peer.link.recv()), descriptors().len());
+    peer.pause();
+    let calls: Vec<_> = (0..700).map(|_| net.start_connect(a, &contact).unwrap()).collect();
+    assert_eq!(descriptors().len(), before);
+    peer.resume();
+    calls.iter().for_each(|&call| _ = net.connected(call).unwrap());
+    assert_eq!(descriptors().len(), before);
+    peer.kill();
+    calls.iter().for_each(|&call| _ = net.failure(call));
+}
+
+fn a_sleeper_whose_socket_is_out_of_reach_still_wakes() {
+    let (mut net, a, b) = Net::apart();
+    fs::remove_file(socket_file(&net[b].contact, net[b].contact.identity.id)).unwrap();
+    for number in 0..20 {
+        net.until("a sleep", |net| {
+            (net[b].arm() == Armed::Yes && !net[b].wants_control()).then_some(())
+        });
+        net.try_send(a, number).unwrap();
+        net.drive("a wakeup", |_| false, |net| net[b].wants_control().then_some(()));
+        net.expect(b, [number]);
+    }
+}
+
+fn a_worker_that_leaves_a_living_process_is_missed_after_its_last_message() {
+    let mut peer = Process::spawn(|link: &mut Link| {
+        let mut net = Net::new(Caps::empty(), &[], false);
+        let leaving = net.connect_over(link, false);
+        let (staying, contact) = (net.add(false), Contact::from_bytes(&link.recv()));
+        let staying = net.start_connect(staying, &contact).unwrap();
+        net.connected(staying).unwrap();
+        link.send(&net[leaving].contact.to_bytes());
+        bulk(&mut net, leaving, 1, 9).unwrap();
+        net.remove(leaving);
+        link.send(b"left");
+        net.send(staying, 0..10);
+        net.note(link);
+    });
+    let mut net = Net::new(Caps::empty(), &[], false);
+    let left = net.connect_over(&mut peer.link, true);
+    peer.link.send(&net[left].contact.to_bytes());
+    let (contact, _left) = (Contact::from_bytes(&peer.link.recv()), peer.link.recv());
+    assert_same(&net.recv(left).data, &vec![9; net.attr.limits.am_bcopy], "the last message");
+    assert_eq!(net.failure(left).status(), Status::ConnectionReset);
+    let call = net.start_connect(left, &contact).unwrap();
+    assert_eq!(net.connected(call).unwrap_err().status(), Status::Unreachable);
+    let stayed = net.accepted(left);
+    net.expect(stayed, 0..10);
 }
 
 fn the_key_of_a_released_allocation_maps_nothing() {

@@ -13,9 +13,11 @@ use std::{
 
 use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
 use ucs::Span;
-use uct::Caps;
 
-use super::{net::Net, node::Contact};
+use super::{
+    net::{Directory, Net},
+    node::Contact,
+};
 use crate::harness::{config, descriptors, is_slow, netns, pattern, readable, skip};
 
 cases![
@@ -41,8 +43,18 @@ pub fn knock(contact: &Contact) -> File {
     if config().transport == "tcp" {
         return OwnedFd::from(TcpStream::connect(tcp_listener(contact)).unwrap()).into();
     }
-    let name = net::SocketAddr::from_abstract_name(format!("rucx-{:016x}", contact.identity.id));
+    let hub = u64::from_le_bytes(contact.address[16..].try_into().unwrap());
+    let name = match socket_file(contact, hub) {
+        file if file.exists() => net::SocketAddr::from_pathname(file),
+        _ => net::SocketAddr::from_abstract_name(format!("rucx-{hub:016x}")),
+    };
     OwnedFd::from(UnixStream::connect_addr(&name.unwrap()).unwrap()).into()
+}
+
+/// The socket of the hub or the worker of a node that is [apart](Net::apart).
+pub fn socket_file(contact: &Contact, id: u64) -> std::path::PathBuf {
+    let host = u32::from_le_bytes(contact.address[..4].try_into().unwrap());
+    Directory::path().join(format!("rucx-{host:08x}-{id:016x}"))
 }
 
 /// Drives every node until one has hung up on `stranger`.
@@ -54,7 +66,7 @@ fn turned_away(net: &mut Net, mut stranger: File) {
 }
 
 fn strangers_are_bounded_and_disturb_nothing() {
-    let (mut net, a, b) = Net::pair(Caps::empty());
+    let (mut net, a, b) = Net::apart();
     let (contact, before) = (net[b].contact.clone(), descriptors().len());
     let forged = [&b"rucx\x01\x00\x01\x00"[..], &pattern(2, 24)].concat();
     for words in [&b"GET / HTTP/1.1\r\n\r\n"[..], &pattern(1, 500), &forged] {
@@ -71,7 +83,8 @@ fn strangers_are_bounded_and_disturb_nothing() {
     net.linger();
     assert!(descriptors().len() <= before + silent.len() + 64);
     assert!(net.seen(b).accepted.is_empty());
-    let (c, d) = net.connect(a, b);
+    let newcomer = net.add(false);
+    let (c, d) = net.connect(newcomer, b);
     net.send(c, 0..10);
     net.expect(d, 0..10);
 }
@@ -79,25 +92,29 @@ fn strangers_are_bounded_and_disturb_nothing() {
 fn a_full_backlog_only_delays() {
     netns::enter().unwrap_or_else(|why| skip(why));
     fs::write("/proc/sys/net/core/somaxconn", "2").unwrap_or_else(|error| skip(error));
-    let (mut net, a, b) = Net::pair(Caps::empty());
+    let (mut net, _, b) = Net::apart();
     let contact = net[b].contact.clone();
-    let calls: Vec<_> = (0..16).map(|_| net.start_connect(a, &contact).unwrap()).collect();
+    let callers: Vec<_> = (0..16).map(|_| net.add(false)).collect();
+    let calls: Vec<_> =
+        callers.iter().map(|&it| net.start_connect(it, &contact).unwrap()).collect();
     for call in calls {
         net.connected(call).unwrap();
     }
-    assert_eq!(net.seen(b).accepted.len(), 16);
+    net.until("every accept", |net| (net.seen(b).accepted.len() == 16).then_some(()));
 }
 
 fn running_out_of_descriptors_fails_only_that_connection() {
-    let (mut net, a, b) = Net::pair(Caps::empty());
+    let (mut net, a, b) = Net::apart();
     let contact = net[b].contact.clone();
     let (soft, hard) = getrlimit(RLIMIT_NOFILE).unwrap();
-    for spare in 0..4 {
+    // The first has a socket to the peer's process already, and the second has not.
+    for (spare, caller) in (0..6).flat_map(|spare| [(spare, Some(a)), (spare, None)]) {
+        let caller = caller.unwrap_or_else(|| net.add(false));
         let highest = descriptors().iter().map(|&(number, _)| number as u64).max().unwrap();
         setrlimit(RLIMIT_NOFILE, highest + 8, hard).unwrap();
         let mut hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
         hoard.truncate(hoard.len() - spare);
-        match net.start_connect(a, &contact).and_then(|end| net.connected(end)) {
+        match net.start_connect(caller, &contact).and_then(|end| net.connected(end)) {
             Ok(end) => assert!(spare >= 2, "{end:?} came from nothing"),
             Err(error) => assert_names(&error, &["ulimit -n"]),
         }
@@ -127,7 +144,7 @@ fn an_idle_peer_takes_little_memory() {
             .parse()
             .unwrap()
     };
-    let (mut net, a, b) = Net::pair(Caps::empty());
+    let (mut net, a, b) = Net::apart();
     let mut talk = |pairs| {
         for _ in 0..pairs {
             let (c, d) = net.connect(a, b);

@@ -2,13 +2,85 @@
 
 use std::{fs, os::unix::fs::MetadataExt};
 
-use nix::sys::resource::{Resource, setrlimit};
-use ucp::{Region, Rights};
+use nix::sys::{
+    resource::{Resource, setrlimit},
+    wait::{WaitStatus, waitpid},
+};
+use ucp::{Handle, Region, Rights, Worker};
 
-use super::site::{context, pair};
-use crate::harness::{config, descriptors, scaled, skip};
+use super::{
+    host::forked,
+    site::{LARGE, Site, context, pair, send},
+};
+use crate::harness::{Link, Process, config, descriptors, netns, patience, scaled, skip};
 
-cases![thousands_of_regions_fit_in_the_usual_descriptors, a_freed_region_gives_its_memory_back];
+cases![
+    two_processes_need_one_socket_however_many_workers_they_have,
+    an_unused_link_costs_a_worker_only_its_listeners,
+    thousands_of_regions_fit_in_the_usual_descriptors,
+    a_freed_region_gives_its_memory_back,
+    a_destroyed_worker_gives_its_pool_back,
+    a_fork_while_threads_start_and_end_leaves_the_child_free,
+];
+
+const LOCAL: &[(&str, &str)] = &[("TLS", "self,posix,cma,tcp")];
+
+fn needs_shared_memory() {
+    if config().transport != "posix" {
+        skip("it shares no memory");
+    }
+}
+
+/// Has each of `own` send a message to each address, and take one for each.
+fn trade_with_all(site: &mut Site, own: &[Handle], addresses: &[Vec<u8>]) -> Vec<ucp::Endpoint> {
+    let pairs = own.iter().flat_map(|from| addresses.iter().map(move |to| (from, to)));
+    let endpoints: Vec<_> = pairs.map(|(from, to)| from.connect(to).unwrap()).collect();
+    site.all_ok(endpoints.iter().map(|endpoint| send(endpoint, 8)).collect::<Vec<_>>());
+    endpoints.iter().for_each(|endpoint| site.expect(endpoint.handle(), 8));
+    endpoints
+}
+
+fn two_processes_need_one_socket_however_many_workers_they_have() {
+    fn meet(link: &mut Link) -> (Site, Vec<ucp::Endpoint>) {
+        let sockets = || descriptors().iter().filter(|it| it.1.starts_with("socket:")).count();
+        let mut site = Site::new(LOCAL);
+        let workers: Vec<_> = (0..8).map(|_| site.add()).collect();
+        let before = sockets();
+        workers.iter().for_each(|worker| link.send(&worker.address().unwrap()));
+        let addresses: Vec<_> = workers.iter().map(|_| link.recv()).collect();
+        let endpoints = trade_with_all(&mut site, &workers, &addresses);
+        site.until("one socket", || (sockets() == before + 1).then_some(()));
+        link.send(b"counted");
+        site.note(link);
+        (site, endpoints)
+    }
+    needs_shared_memory();
+    let mut peer = Process::spawn(|link| {
+        let _connected = meet(link);
+        link.recv();
+    });
+    let (mut site, endpoints) = meet(&mut peer.link);
+    peer.kill();
+    endpoints.iter().for_each(|endpoint| _ = site.failure(endpoint));
+}
+
+fn an_unused_link_costs_a_worker_only_its_listeners() {
+    needs_shared_memory();
+    netns::enter().unwrap_or_else(|why| skip(why));
+    let cost = || {
+        let context = context(&[LOCAL[0], ("NET_DEVICES", "all")]);
+        let (_first, before) = (Worker::new(&context).unwrap(), descriptors().len());
+        let _second = Worker::new(&context).unwrap();
+        (context.resources().count(), descriptors().len() - before)
+    };
+    let (resources, alone) = cost();
+    netns::ip("link add a type veth peer name b; link set a up; link set b up");
+    netns::ip("address add 10.1.0.1/24 dev a; address add 10.2.0.1/24 dev b");
+    ["a", "b"].into_iter().for_each(netns::await_carrier);
+    let (more, linked) = cost();
+    // One for each IP family.
+    assert!(more == resources + 2 && linked <= alone + 2 * 2, "{alone} became {linked}");
+}
 
 fn allow_the_usual_descriptors() {
     setrlimit(Resource::RLIMIT_NOFILE, 1024, 1024).unwrap_or_else(|errno| skip(errno));
@@ -40,9 +112,7 @@ fn segments() -> Vec<u64> {
 
 fn a_freed_region_gives_its_memory_back() {
     const LEN: usize = 16 << 20;
-    if config().transport != "posix" {
-        skip("it shares no memory");
-    }
+    needs_shared_memory();
     let context = context(&[]);
     let allocate = |len, rights| Region::allocate(&context, len, rights).unwrap();
     let (kept, freed) = (allocate(8, Rights::all()), allocate(LEN, Rights::all()));
@@ -54,4 +124,28 @@ fn a_freed_region_gives_its_memory_back() {
     assert_eq!(segments().len(), 2);
     drop((kept, with_other_rights));
     assert_eq!(segments(), []);
+}
+
+fn a_destroyed_worker_gives_its_pool_back() {
+    needs_shared_memory();
+    let (mut site, ab, ba) = pair(&[]);
+    let sent = send(&ab, LARGE);
+    site.expect(ba.handle(), LARGE);
+    site.ok(sent);
+    let taken = || segments().iter().sum::<u64>();
+    let before = taken();
+    drop(site.take(ab.handle()));
+    assert!(before > 1 << 20 && taken() < before / 2, "{before} became {}", taken());
+}
+
+fn a_fork_while_threads_start_and_end_leaves_the_child_free() {
+    let context = context(&[]);
+    for _ in 0..scaled(100) {
+        let _with_a_new_thread = Worker::new(&context).unwrap();
+        let child = forked(|| {
+            nix::unistd::alarm::set(patience().as_secs() as u32);
+            std::thread::spawn(|| ()).join().unwrap();
+        });
+        assert_eq!(waitpid(child, None), Ok(WaitStatus::Exited(child, 0)));
+    }
 }

@@ -14,7 +14,7 @@ use nix::{
 use ucp::Status;
 
 use super::site::{LARGE, Site, mixed, needs_peers, pair, send};
-use crate::harness::{config, descriptors, forbid_cma, is_slow, scaled, skip};
+use crate::harness::{Process, config, descriptors, forbid_cma, is_slow, scaled, skip};
 
 cases![
     a_fork_leaves_the_parent_unharmed,
@@ -163,7 +163,13 @@ fn running_out_of_descriptors_fails_one_connection() {
         skip("its connections take no descriptor of their own");
     }
     let (mut site, ab, ba) = pair(&[]);
-    let (third, address) = (site.add(), ba.handle().address().unwrap());
+    let mut peer = Process::spawn(|link| {
+        let mut site = Site::new(&[]);
+        let own = site.add();
+        link.send(&own.address().unwrap());
+        site.expect(&own, 8);
+    });
+    let (third, address) = (site.add(), peer.link.recv());
     let ceiling = getrlimit(Resource::RLIMIT_NOFILE).unwrap().1;
     setrlimit(Resource::RLIMIT_NOFILE, descriptors().len() as u64 + 20, ceiling).unwrap();
     let hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
@@ -174,7 +180,9 @@ fn running_out_of_descriptors_fails_one_connection() {
     );
     site.passes(&ab, &ba);
     drop(hoard);
-    site.passes(&third.connect(&address).unwrap(), &ba);
+    let endpoint = third.connect(&address).unwrap();
+    site.ok(send(&endpoint, 8));
+    peer.join(|| site.step());
 }
 
 fn forbidding_cross_process_copies_loses_nothing() {

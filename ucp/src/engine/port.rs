@@ -2,7 +2,10 @@
 
 use std::ops::RangeInclusive;
 
-use ucs::{Error, Interest, Result, Span, SpanMut, Status, engine::Watched};
+use ucs::{
+    Error, Interest, Result, Span, SpanMut, Status,
+    engine::{Seat, Watched},
+};
 use uct::{Armed, Identity, Iface, IfaceAttr, Refused, Usage};
 use wireup::{IfaceEntry, Link, Rejection};
 use zerocopy::{Immutable, IntoBytes};
@@ -59,12 +62,11 @@ impl Ports {
         let (mut ports, mut entries, mut failures) = (Vec::new(), Vec::new(), Vec::new());
         let mut slots = std::array::from_fn(|_| Slot::default());
         for (index, domain) in context.0.domains.iter().enumerate() {
-            let opened = domain.md.open_iface(identity).and_then(|iface| {
-                for (set, fd) in
-                    [(&watched.control, iface.control_fd()), (&watched.events, iface.event_fd())]
-                {
-                    fd.map_or(Ok(()), |fd| set.add(fd, Interest::EPOLLIN, index as u64))?;
-                }
+            let seat = Seat::new(watched, index as u8);
+            let opened = domain.md.open_seated(identity, seat).and_then(|iface| {
+                let (readable, token) = (Interest::EPOLLIN, index as u64);
+                iface.control_fd().map_or(Ok(()), |fd| watched.control.add(fd, readable, token))?;
+                iface.event_fd().map_or(Ok(()), |fd| watched.events.add(fd, readable, token))?;
                 Ok(iface)
             });
             let (transport, device) =

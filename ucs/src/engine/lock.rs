@@ -12,6 +12,7 @@ use std::{
     mem::ManuallyDrop,
     num::NonZeroUsize,
     ops::{Deref, DerefMut},
+    panic::{AssertUnwindSafe, catch_unwind},
     ptr::NonNull,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
@@ -27,7 +28,7 @@ use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, m
 use tokio::sync::Notify;
 
 use super::{Driven, thread};
-use crate::{Error, Result, fork::Process};
+use crate::{Error, Result, Status, fork::Process};
 
 /// Lives in a page that `fork` zeroes, so that a child finds the gate shut at no cost to the parent.
 struct Gate {
@@ -46,6 +47,8 @@ pub(super) struct Notes {
     /// Control work is waiting: whoever gets in first does it.
     asked: bool,
     closed: bool,
+    /// The async thread serves the engine no more. The gate stays shut from then on.
+    failure: Option<Error>,
 }
 
 pub(super) struct Lock<T> {
@@ -133,6 +136,13 @@ impl<T: Driven> Lock<T> {
         let mut notes = self.notes();
         self.knocking.store(false, Relaxed);
         gate.inside.store(true, Relaxed);
+        if let Some(cause) = notes.failure.clone() {
+            drop(notes);
+            // SAFETY: as below.
+            let may_enter = tell_failure(unsafe { self.state().as_mut() }, &cause);
+            gate.inside.store(may_enter, Release);
+            return may_enter;
+        }
         gate.open.store(self.wiped_on_fork && thread::has_barrier(), Relaxed);
         notes.entered = true;
         let (parked, asked) = (std::mem::take(&mut notes.parked), std::mem::take(&mut notes.asked));
@@ -188,8 +198,23 @@ impl<T: Driven> Lock<T> {
         self.notes().asked
     }
 
-    pub fn is_closed(&self) -> bool {
-        self.notes().closed
+    /// Makes the engine fail. False if the owner is inside, and the state has yet to hear of it.
+    pub fn fail(&self, cause: &Error) -> bool {
+        let mut notes = self.notes();
+        (notes.failure, notes.asked) = (Some(cause.clone()), false);
+        notes.closed
+            || self.borrow_with(notes, false).map(|it| tell_failure(it.state, cause)).is_some()
+    }
+
+    /// Why the owner could not enter.
+    #[cold]
+    pub fn refusal(&self) -> Error {
+        let failure = self.process.is_current().then(|| self.notes().failure.clone());
+        failure.flatten().unwrap_or_else(|| {
+            let cause = "this worker came through fork, or is inside another call";
+            Error::new(Status::InvalidParam, cause)
+                .with_remedy("a child process must create its own context and workers")
+        })
     }
 
     /// Whether the owner neither waits to enter nor has made progress since the last `reset`.
@@ -210,11 +235,15 @@ impl<T: Driven> Lock<T> {
             return false;
         }
         self.notes().closed = true;
-        self.wake.notify_one();
         // SAFETY: no borrow starts after `closed` is set, and none was running then.
         unsafe { self.state().drop_in_place() };
         true
     }
+}
+
+/// Whether the state, which a panic may have left in any condition, can still be entered.
+fn tell_failure(state: &mut impl Driven, cause: &Error) -> bool {
+    catch_unwind(AssertUnwindSafe(|| state.fail(cause))).unwrap_or(false)
 }
 
 impl<T: Driven> Owner<T> {

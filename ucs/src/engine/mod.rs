@@ -3,39 +3,46 @@
 //! The owner [enters](Engine::enter) for each call, at the price of two plain stores and two loads,
 //! and leaves before any user code runs. The async thread borrows the state for two jobs:
 //!
-//! - [`Driven::control`], whenever a descriptor in [`Watched::control`] is ready;
+//! - [`Driven::control`], whenever a descriptor or an alarm in [`Watched::control`] is ready;
 //! - [`Driven::stand_in`], once the owner has made no progress call for a [`TICK`], and then
 //!   whenever a descriptor in [`Watched::events`] is ready. While the owner is active, that set
 //!   is not watched, so data never wakes the thread.
+//!
+//! If the thread panics, each engine that it serves [fails](Driven::fail).
 
+mod control;
 mod exit;
 mod lock;
 mod thread;
 mod watch;
 
-use std::{
-    cell::Cell,
-    marker::PhantomData,
-    sync::{Arc, mpsc},
-    time::Duration,
-};
+use std::{cell::Cell, marker::PhantomData, sync::Arc, task::Waker, time::Duration};
 
+pub use control::{Alarm, Control, Seat};
 pub(crate) use exit::forget as forget_engines;
 pub use lock::Entered;
+pub use thread::Task;
 pub(crate) use thread::forget as forget_thread;
+pub use watch::watch;
 
-use crate::{Error, Poller, Result, Status};
+use crate::{Error, Poller, Result};
 use lock::{Lock, Owner};
 
 /// How often the async thread checks on an active owner. It steps in within two ticks.
 pub const TICK: Duration = Duration::from_millis(4);
 
-/// State that the async thread can work on. Neither method may block or run user code.
+/// State that the async thread can work on. No method may block or run user code.
 pub trait Driven: Send + 'static {
     /// Serves connects, accepts, handshakes, hang-ups and timers until none is ready.
     fn control(&mut self);
     /// Moves a bounded amount of data for the absent owner, then asks for events.
     fn stand_in(&mut self) -> Armed;
+    /// The async thread has failed, perhaps within one of the other methods. Ends all work with
+    /// `cause`, and wakes the owner. This is called again whenever the owner enters, and unless it
+    /// returns true the owner gets `cause` instead of the state.
+    fn fail(&mut self, _cause: &Error) -> bool {
+        false
+    }
 }
 
 /// The answer to a request for events, from best to worst for a sleeper.
@@ -53,23 +60,25 @@ pub enum Armed {
 #[derive(Clone, Debug)]
 pub struct Watched {
     /// Ready when [`Driven::control`] has work.
-    pub control: Arc<Poller>,
+    pub control: Arc<Control>,
     /// Ready when data has arrived or can leave, after events were asked for.
     pub events: Arc<Poller>,
+    /// Makes `events` ready, for an interface that has a [`Seat`] and no descriptor.
+    pub waker: Option<Waker>,
 }
 
 impl Watched {
     /// Two empty sets.
     pub fn new() -> Result<Self> {
-        Ok(Self { control: Arc::new(Poller::new()?), events: Arc::new(Poller::new()?) })
+        let (control, events) = (Control::new()?, Arc::new(Poller::new()?));
+        Ok(Self { control, events, waker: None })
     }
 }
 
 /// The owner's handle. It is `Send` but not `Sync`: put it in a mutex to share it.
 pub struct Engine<T: Driven> {
     owner: Owner<T>,
-    /// Disconnects when the async thread has let go of the descriptor sets.
-    watcher: Option<mpsc::Receiver<()>>,
+    watcher: Option<Task>,
     one_owner: PhantomData<Cell<()>>,
 }
 
@@ -95,7 +104,7 @@ impl<T: Driven> Engine<T> {
     #[allow(unsafe_code)]
     pub fn enter(&self) -> Result<Entered<'_, T>> {
         // SAFETY: `Engine` is neither `Sync` nor `Clone`, so one thread at a time gets here.
-        unsafe { self.owner.enter() }.ok_or_else(cannot_enter)
+        unsafe { self.owner.enter() }.ok_or_else(|| self.owner.lock.refusal())
     }
 
     /// Enters the state if that takes no call, which spares the caller saving its registers.
@@ -108,23 +117,13 @@ impl<T: Driven> Engine<T> {
     }
 }
 
-#[cold]
-fn cannot_enter() -> Error {
-    Error::new(Status::InvalidParam, "this worker came through fork, or is inside another call")
-        .with_remedy("a child process must create its own context and workers")
-}
-
 impl<T: Driven> Drop for Engine<T> {
     #[allow(unsafe_code)]
     fn drop(&mut self) {
         exit::deregister(&self.owner.lock);
-        let watcher = self.watcher.take();
         // SAFETY: `&mut self` proves that the owner is outside, and it never enters again.
         if !unsafe { self.owner.lock.close() } {
-            std::mem::forget((watcher, Arc::clone(&self.owner.lock)));
-        } else if let Some(watcher) = watcher {
-            // Waiting makes the descriptors gone when this returns.
-            let _gone = watcher.recv_timeout(Duration::from_secs(1));
+            std::mem::forget(Arc::clone(&self.owner.lock));
         }
     }
 }

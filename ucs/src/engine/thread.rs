@@ -1,16 +1,28 @@
 //! The process's one async thread, and its registration for `membarrier`.
+//!
+//! The thread runs for as long as it has a [`Task`]. Nothing here needs the caller's thread-local
+//! storage, which is gone in an `atexit` handler and may be in a thread-local destructor.
 #![allow(unsafe_code)]
 
 use std::{
+    ffi::{CStr, c_void},
+    future::poll_fn,
+    io,
+    mem::MaybeUninit,
     os::unix::fs::MetadataExt,
+    panic::{AssertUnwindSafe, catch_unwind},
+    pin::pin,
     ptr,
     sync::{
-        Mutex, PoisonError,
+        Arc, Mutex, PoisonError, Weak,
         atomic::{
-            AtomicBool, AtomicPtr,
-            Ordering::{AcqRel, Acquire, Release},
+            AtomicBool,
+            Ordering::{Acquire, Release},
         },
+        mpsc,
     },
+    task::Poll,
+    time::{Duration, Instant},
 };
 
 use nix::{
@@ -21,45 +33,111 @@ use nix::{
         signal::{SigSet, SigmaskHow},
     },
 };
-use tokio::runtime::{Builder, Handle};
+use tokio::{
+    runtime::{Builder, Handle},
+    sync::{oneshot, watch},
+    task::AbortHandle,
+};
 
-use crate::{Error, Result};
+use crate::{Error, PerProcess, Result, fork::Process};
 
-/// Behind a pointer so that a forked child can start afresh even if the mutex was held.
-static RUNTIME: AtomicPtr<Mutex<Option<Handle>>> = AtomicPtr::new(ptr::null_mut());
+/// How long to wait for something that takes microseconds, unless user code blocks the thread.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+static RUNNING: PerProcess<Weak<Runtime>> = PerProcess::new();
 static HAS_BARRIER: AtomicBool = AtomicBool::new(false);
 
-/// The runtime on the async thread, which starts on first use.
-pub(super) fn runtime() -> Result<Handle> {
-    if RUNTIME.load(Acquire).is_null() {
-        let fresh = Box::into_raw(Box::default());
-        if RUNTIME.compare_exchange(ptr::null_mut(), fresh, AcqRel, Acquire).is_err() {
-            // SAFETY: the box was never published.
-            drop(unsafe { Box::from_raw(fresh) });
-        }
-    }
-    // SAFETY: a published box is never freed.
-    let slot = unsafe { &*RUNTIME.load(Acquire) };
-    let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some(handle) = &*slot {
-        return Ok(handle.clone());
-    }
-    Ok(slot.insert(start()?).clone())
+/// Tells every task of one that has failed.
+pub(super) type Failures = watch::Sender<Option<Error>>;
+
+/// The fields drop in this order, which ends the threads and then waits for them.
+struct Runtime {
+    handle: Handle,
+    failures: Failures,
+    _stop: oneshot::Sender<()>,
+    thread: Thread,
+    _registrar: Option<Thread>,
 }
 
-fn start() -> Result<Handle> {
-    // The kernel registers a lone thread at once, but makes any other wait some 15 ms.
-    if std::fs::metadata("/proc/self/task").is_ok_and(|tasks| tasks.nlink() <= 3) {
-        register_barrier();
-        let _it_grows_on_demand_otherwise = grow_descriptor_table();
-    } else {
-        let _the_mutex_serves_otherwise = spawn("rucx-barrier", register_barrier);
+/// Work on the async thread. Dropping it ends the work, and the thread if it has no other.
+pub struct Task {
+    /// `None` only while it drops.
+    runtime: Option<Arc<Runtime>>,
+    abort: Option<AbortHandle>,
+    /// Disconnects when the work has let go of all that it held.
+    ended: Mutex<mpsc::Receiver<()>>,
+    process: Process,
+}
+
+impl Task {
+    pub(super) fn start<F>(work: impl FnOnce(Failures) -> F) -> Result<Self>
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let mut known = RUNNING.lock();
+        let runtime = known.upgrade().map_or_else(|| Runtime::start().map(Arc::new), Ok)?;
+        *known = Arc::downgrade(&runtime);
+        drop(known);
+        let (running, ended) = mpsc::channel();
+        let mut both = (Box::pin(work(runtime.failures.clone())), running);
+        let task = runtime.handle.spawn(poll_fn(move |cx| {
+            // Taken as one, so that the two drop in this order.
+            let both = &mut both;
+            let (work, _running) = both;
+            work.as_mut().poll(cx)
+        }));
+        let (runtime, abort) = (Some(runtime), Some(task.abort_handle()));
+        Ok(Self { runtime, abort, ended: Mutex::new(ended), process: Process::current() })
     }
-    let runtime = (Builder::new_current_thread().enable_io().enable_time().build())
-        .map_err(|error| Error::os("start the async runtime", error))?;
-    let handle = runtime.handle().clone();
-    spawn("rucx-async", move || runtime.block_on(std::future::pending()))?;
-    Ok(handle)
+
+    /// Whether the work has ended by itself, which only a failure makes it do.
+    pub fn has_failed(&self) -> bool {
+        self.abort.as_ref().is_none_or(AbortHandle::is_finished)
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        let (runtime, abort) = (self.runtime.take(), self.abort.take());
+        if !self.process.is_current() {
+            return std::mem::forget((runtime, abort));
+        }
+        abort.inspect(AbortHandle::abort);
+        if runtime.as_ref().is_some_and(|runtime| !runtime.thread.is_current()) {
+            let ended = self.ended.get_mut().unwrap_or_else(PoisonError::into_inner);
+            let _gone = ended.recv_timeout(PATIENCE);
+        }
+    }
+}
+
+/// Runs `work`, which ends only by failing or by a panic, and returns the cause.
+pub(super) async fn until_failure(work: impl Future<Output = Error>) -> Error {
+    let mut work = pin!(work);
+    poll_fn(|cx| {
+        catch_unwind(AssertUnwindSafe(|| work.as_mut().poll(cx)))
+            .unwrap_or_else(|panic| Poll::Ready(Error::panicked("rucx's async thread", panic)))
+    })
+    .await
+}
+
+impl Runtime {
+    fn start() -> Result<Self> {
+        let mut registrar = None;
+        // The kernel registers a lone thread at once, but makes any other wait some 15 ms.
+        if std::fs::metadata("/proc/self/task").is_ok_and(|tasks| tasks.nlink() <= 3) {
+            register_barrier();
+            let _it_grows_on_demand_otherwise = grow_descriptor_table();
+        } else if !has_barrier() {
+            // The mutex serves otherwise.
+            registrar = Thread::spawn(c"rucx-barrier", register_barrier).ok();
+        }
+        let runtime = (Builder::new_current_thread().enable_io().enable_time().build())
+            .map_err(|error| Error::os("start the async runtime", error))?;
+        let (handle, (stop, stopped)) = (runtime.handle().clone(), oneshot::channel());
+        let thread = Thread::spawn(c"rucx-async", move || _ = runtime.block_on(stopped))?;
+        let failures = Failures::new(None);
+        Ok(Self { handle, failures, _stop: stop, thread, _registrar: registrar })
+    }
 }
 
 /// Makes room for descriptors. Once a process has a second thread, each doubling of its table,
@@ -70,19 +148,69 @@ fn grow_descriptor_table() -> nix::Result<()> {
     nix::unistd::close(fcntl(&any, FcntlArg::F_DUPFD_CLOEXEC(last))?)
 }
 
-/// Starts a thread that takes none of the application's signals.
-fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
-    let before = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK);
-    let spawned = std::thread::Builder::new().name(name.into()).spawn(work);
-    let _a_valid_mask = before.and_then(|mask| mask.thread_set_mask());
-    spawned.map(drop).map_err(|error| {
-        Error::os("start the async thread", error)
-            .with_remedy("raise `ulimit -u` or the pids limit")
-    })
+/// A thread that takes none of the application's signals. Dropping it waits for its end.
+///
+/// One of the standard library takes a global lock as it starts and as it ends. A child that was
+/// forked at such a moment would wait for that lock in vain.
+struct Thread(libc::pthread_t);
+
+type Start = (&'static CStr, Box<dyn FnOnce() + Send>);
+
+impl Thread {
+    fn spawn(name: &'static CStr, work: impl FnOnce() + Send + 'static) -> Result<Self> {
+        /// Returns the kernel's id of the thread.
+        extern "C" fn run(start: *mut c_void) -> *mut c_void {
+            // SAFETY: `spawn` has given this thread the box.
+            let (name, work) = *unsafe { Box::from_raw(start.cast::<Start>()) };
+            let _nameless_otherwise = nix::sys::prctl::set_name(name);
+            let _the_panic_hook_has_told = catch_unwind(AssertUnwindSafe(work));
+            ptr::without_provenance_mut(nix::unistd::gettid().as_raw() as usize)
+        }
+        let start = Box::into_raw(Box::<Start>::new((name, Box::new(work))));
+        let mut id = MaybeUninit::uninit();
+        let before = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK);
+        // SAFETY: `run` takes the box, and does not unwind.
+        let errno =
+            unsafe { libc::pthread_create(id.as_mut_ptr(), ptr::null(), run, start.cast()) };
+        let _a_valid_mask = before.and_then(|mask| mask.thread_set_mask());
+        if errno != 0 {
+            // SAFETY: no thread has taken the box.
+            drop(unsafe { Box::from_raw(start) });
+            return Err(Error::os("start the async thread", io::Error::from_raw_os_error(errno))
+                .with_remedy("raise `ulimit -u` or the pids limit"));
+        }
+        // SAFETY: the call has succeeded.
+        Ok(Self(unsafe { id.assume_init() }))
+    }
+
+    fn is_current(&self) -> bool {
+        // SAFETY: it has no precondition.
+        self.0 == unsafe { libc::pthread_self() }
+    }
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        if self.is_current() {
+            // SAFETY: the thread is neither joined nor detached yet.
+            unsafe { libc::pthread_detach(self.0) };
+            return;
+        }
+        let mut id = ptr::null_mut();
+        // SAFETY: as above.
+        unsafe { libc::pthread_join(self.0, &mut id) };
+        // The kernel counts the thread for a moment longer, which `unshare` would hold against us.
+        let (process, since) = (std::process::id(), Instant::now());
+        // SAFETY: the call takes no pointer, and signal 0 is not sent.
+        while unsafe { libc::syscall(libc::SYS_tgkill, process, id.addr(), 0) } == 0
+            && since.elapsed() < PATIENCE
+        {
+            std::thread::sleep(Duration::from_micros(20));
+        }
+    }
 }
 
 pub(crate) fn forget() {
-    RUNTIME.store(ptr::null_mut(), Release);
     HAS_BARRIER.store(false, Release);
 }
 

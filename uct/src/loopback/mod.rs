@@ -11,10 +11,11 @@ use std::{
     ops::RangeInclusive,
     os::fd::{AsFd, BorrowedFd},
     sync::Arc,
+    task::Waker,
 };
 
 use slab::Slab;
-use ucs::{Doorbell, Error, Result, Settings, Span, SpanMut, Status};
+use ucs::{Doorbell, Error, Result, Settings, Span, SpanMut, Status, engine::Seat};
 
 use crate::{
     Access, Armed, Atomic, Caps, Component, Cost, Device, EpId, Event, Flow, Identity, Iface,
@@ -66,6 +67,10 @@ impl Md for Domain {
     }
 
     fn open_iface(&self, identity: &Identity) -> Result<Box<dyn Iface>> {
+        self.open_seated(identity, Seat::alone()?)
+    }
+
+    fn open_seated(&self, identity: &Identity, seat: Seat) -> Result<Box<dyn Iface>> {
         Ok(Box::new(SelfIface {
             identity: *identity,
             registry: self.0.clone(),
@@ -74,8 +79,8 @@ impl Md for Domain {
             notes: VecDeque::new(),
             armed: false,
             refused: false,
-            control: Doorbell::new()?,
-            events: Doorbell::new()?,
+            events: seat.waker().is_none().then(Doorbell::new).transpose()?,
+            seat,
         }))
     }
 
@@ -116,8 +121,9 @@ struct SelfIface {
     armed: bool,
     /// A send was refused since the last `arm`.
     refused: bool,
-    control: Doorbell,
-    events: Doorbell,
+    seat: Seat,
+    /// Only without a worker to wake.
+    events: Option<Doorbell>,
 }
 
 impl SelfIface {
@@ -141,7 +147,8 @@ impl SelfIface {
     #[cold]
     fn wake(&mut self) {
         self.armed = false;
-        self.events.ring();
+        self.events.iter().for_each(Doorbell::ring);
+        self.seat.waker().into_iter().for_each(Waker::wake_by_ref);
     }
 
     #[inline(always)]
@@ -220,7 +227,7 @@ impl Iface for SelfIface {
         self.ends[far.0 as usize] = End::Open { peer: near, fault: false };
         self.note(far, Note::Event(Event::Accepted(far)));
         self.note(near, Note::Event(Event::Connected(near)));
-        self.control.ring();
+        self.seat.alarm().ring();
         Ok(near)
     }
 
@@ -230,7 +237,7 @@ impl Iface for SelfIface {
                 self.ends[peer.0 as usize] = End::Failed;
                 let error = Error::new(Status::ConnectionReset, "this worker closed the other end");
                 self.note(peer, Note::Event(Event::Failed(peer, error)));
-                self.control.ring();
+                self.seat.alarm().ring();
             }
             Err(Refused::Failed) => {}
             Err(_) => return,
@@ -316,26 +323,26 @@ impl Iface for SelfIface {
     }
 
     fn control_fd(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.control.as_fd())
+        self.seat.control_fd()
     }
 
     fn control(&mut self, sink: &mut dyn Sink) {
-        self.control.take();
+        self.seat.alarm().take();
         while !self.notes.is_empty() {
             self.progress(sink);
         }
     }
 
     fn event_fd(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.events.as_fd())
+        self.events.as_ref().map(AsFd::as_fd)
     }
 
     fn arm(&mut self, _: bool) -> Armed {
         if std::mem::take(&mut self.refused) || self.queue.len() != 0 {
             return Armed::Busy;
         }
-        if !std::mem::replace(&mut self.armed, true) {
-            self.events.take();
+        if let (false, Some(events)) = (std::mem::replace(&mut self.armed, true), &self.events) {
+            events.take();
         }
         Armed::Yes
     }

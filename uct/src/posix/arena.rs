@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! 0                                                                    size
-//! | one byte for each range: 1 while it is in use | free | ... | 2 | 1 | 0 |
+//! | an 8-byte mark for each range that is in use  | free | ... | 2 | 1 | 0 |
 //! ```
 //!
 //! A range is handed out once, since a peer may keep it mapped for any time. Ranges descend, as
@@ -20,10 +20,16 @@ use nix::{
 use ucs::{Error, Fd, Result};
 
 use super::segment;
+use crate::host::digest;
 
-/// Only pages in use take memory. A process that keeps one range of each segment, and so its
-/// descriptor, has allocated a petabyte by the time that it holds a thousand.
+/// Only pages in use take memory.
 const SIZE: usize = 1 << 40;
+const MARK: usize = 8;
+
+/// The mark of a range in use. It also keeps a damaged key from reaching any other.
+fn mark_of(offset: usize, len: usize) -> [u8; MARK] {
+    (digest([0; 16], &[&offset.to_ne_bytes(), &len.to_ne_bytes()]) | 1).to_ne_bytes()
+}
 
 /// Hands out the ranges of one segment after another. A segment closes with its last range.
 pub(super) struct Arena {
@@ -38,7 +44,7 @@ pub(super) struct Arena {
 pub(super) struct Extent {
     pub file: Arc<Fd>,
     pub offset: usize,
-    /// The place of the byte that tells whether it is in use.
+    /// Where its mark lies.
     pub mark: usize,
     len: usize,
 }
@@ -48,24 +54,27 @@ impl Arena {
         Self { ranges, segment: Weak::new(), free: 0..0, used: 0 }
     }
 
-    pub fn carve(&mut self, len: usize) -> Result<Extent> {
+    pub fn carve(&mut self, asked: usize) -> Result<Extent> {
         let page = segment::page_size();
-        let len = len.next_multiple_of(page);
-        let has_room = len <= self.free.len() && self.used < self.ranges.min(self.free.start);
+        let len = asked.next_multiple_of(page);
+        let has_room =
+            len <= self.free.len() && self.used < self.ranges.min(self.free.start / MARK);
         let file = match self.segment.upgrade().filter(|_| has_room) {
             Some(file) => file,
             None => {
                 let size = (SIZE.min(segment::largest()) / page * page).max(page + len);
                 let file = Arc::new(segment::create(size)?);
-                let marks = self.ranges.min(size / page).next_multiple_of(page).min(size - len);
+                let marks =
+                    (MARK * self.ranges.min(size / page)).next_multiple_of(page).min(size - len);
                 (self.segment, self.free, self.used) = (Arc::downgrade(&file), marks..size, 0);
                 file
             }
         };
-        let mark = self.used;
-        pwrite(&file, &[1], mark as _).map_err(|errno| Error::os("create shared memory", errno))?;
-        (self.used, self.free.end) = (mark + 1, self.free.end - len);
-        Ok(Extent { file, offset: self.free.end, mark, len })
+        let (mark, offset) = (self.used * MARK, self.free.end - len);
+        pwrite(&file, &mark_of(offset, asked), mark as _)
+            .map_err(|errno| Error::os("create shared memory", errno))?;
+        (self.used, self.free.end) = (self.used + 1, offset);
+        Ok(Extent { file, offset, mark, len })
     }
 }
 
@@ -79,19 +88,19 @@ impl Extent {
         }
     }
 
-    /// Gives all of its memory back, and tells later users of its mark.
+    /// Gives all of its memory back, and takes its mark away.
     pub fn release(&self) {
         if !self.file.is_inherited() {
-            let _its_page_exists = pwrite(&self.file, &[0], self.mark as _);
+            let _its_page_exists = pwrite(&self.file, &[0; MARK], self.mark as _);
             self.discard(0, self.len);
         }
     }
 }
 
-/// Whether the range of a segment, which may be a peer's, has not been released.
-pub(super) fn is_in_use(file: &Fd, mark: u64) -> bool {
-    let mut byte = [0];
-    pread(file, &mut byte, mark as _) == Ok(1) && byte == [1]
+/// Whether a segment, which may be a peer's, has this range in use.
+pub(super) fn is_in_use(file: &Fd, mark: usize, offset: usize, len: usize) -> bool {
+    let mut found = [0; MARK];
+    pread(file, &mut found, mark as _) == Ok(MARK) && found == mark_of(offset, len)
 }
 
 #[cfg(test)]
@@ -105,8 +114,10 @@ mod tests {
         second.release();
         let [third, fourth] = [1, 1].map(|len| arena.carve(len).unwrap());
         assert!(third.offset < second.offset && second.offset < first.offset);
-        let in_use = [&first, &second, &third].map(|it| is_in_use(&first.file, it.mark as u64));
+        let in_use = [(&first, 5000), (&second, 1), (&third, 1)]
+            .map(|(it, len)| is_in_use(&it.file, it.mark, it.offset, len));
         assert_eq!(in_use, [true, false, true]);
+        assert!(!is_in_use(&third.file, third.mark, third.offset, 2));
         assert!(Arc::ptr_eq(&first.file, &third.file) && !Arc::ptr_eq(&first.file, &fourth.file));
     }
 }

@@ -18,6 +18,7 @@ const SUMMARY: usize = 0;
 const SLEEP: usize = 128;
 const WORDS: usize = 256;
 
+#[derive(Clone)]
 pub(super) struct Bell<S>(pub S);
 
 impl<S: Shared> Bell<S> {

@@ -1,12 +1,13 @@
-//! The segment that a worker shows to all its peers: its bell, and the pool from which it sends.
+//! The memory that a worker shows to all its peers: its bell, and the pool from which it sends.
 
 use std::{ops::RangeInclusive, sync::Arc};
 
 use ucs::{Fd, Result};
 
 use super::{
+    arena::{Arena, Extent},
     bell::{self, Bell},
-    segment::{self, Mapping, Region},
+    segment::{Mapping, Region},
 };
 use crate::EpId;
 
@@ -22,21 +23,25 @@ const POOL_AT: usize = 128 << 10;
 /// the longest rest, and not if its copies replace whole lines.
 const REST: RangeInclusive<usize> = 32..=96;
 
-/// The mapped segment, our own or a peer's. Only pages that were used take memory.
+/// Our own or a peer's. Only pages that were used take memory.
+#[derive(Clone)]
 pub(super) struct Home {
     pub bell: Bell<Region<{ bell::SIZE }>>,
     pub pool: Region<POOL>,
 }
 
 impl Home {
-    pub fn create() -> Result<(Self, Fd)> {
-        let file = segment::create(POOL_AT + POOL)?;
-        Ok((Self::map(&file)?, file))
+    pub fn create(homes: &mut Arena) -> Result<(Self, Extent)> {
+        let extent = homes.carve(POOL_AT + POOL)?;
+        Ok((Self::new(&Self::map(&extent.file, extent.offset)?), extent))
     }
 
-    pub fn map(file: &Fd) -> Result<Self> {
-        let mapping = Arc::new(Mapping::new(file, 0, POOL_AT + POOL, None)?);
-        Ok(Self { bell: Bell(Region::new(&mapping, 0)), pool: Region::new(&mapping, POOL_AT) })
+    pub fn map(file: &Fd, offset: usize) -> Result<Arc<Mapping>> {
+        Mapping::new(file, offset, POOL_AT + POOL, None).map(Arc::new)
+    }
+
+    pub fn new(mapping: &Arc<Mapping>) -> Self {
+        Self { bell: Bell(Region::new(mapping, 0)), pool: Region::new(mapping, POOL_AT) }
     }
 }
 
@@ -87,6 +92,14 @@ impl Chunks {
     pub fn give_back(&mut self, chunk: u32) {
         self.returned.push(chunk);
     }
+
+    /// Frees the memory of a home whose worker has ended, but for chunks that peers have yet to read.
+    pub fn discard(&self, home: &Extent) {
+        if self.returned.len() == self.touched {
+            return home.release();
+        }
+        self.returned.iter().for_each(|&chunk| home.discard(POOL_AT + chunk as usize, CHUNK));
+    }
 }
 
 #[cfg(test)]
@@ -95,7 +108,7 @@ mod tests {
 
     #[test]
     fn only_a_run_of_loans_to_one_peer_goes_round_many_chunks() {
-        let (home, _file) = Home::create().unwrap();
+        let (home, _) = Home::create(&mut Arena::new(1)).unwrap();
         let touched = [(1, true), (15, true), (1, false)].map(|(peers, fetches)| {
             let mut chunks = Chunks::default();
             for loan in 0..1000 {

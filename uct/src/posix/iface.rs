@@ -1,6 +1,7 @@
 //! The interface: connections, and the choice between ring and pool for each message.
 
 use std::{
+    collections::HashMap,
     ops::RangeInclusive,
     os::fd::{AsFd, BorrowedFd},
     sync::{
@@ -12,19 +13,20 @@ use std::{
     },
 };
 
-use ucs::{Copier, Error, Fd, Ready, Result, Span, SpanMut, Status, fork::Process};
+use ucs::{Copier, Error, Result, Span, SpanMut, Status, engine::Seat, fork::Process};
 
 use super::{
     home::{CHUNK, Chunks, Home},
-    link::{BEST_INLINE, Link, Scribbled, Segments},
+    hub::{Hub, Notice, Opened},
+    link::{BEST_INLINE, Link, Scribbled},
     links::Links,
     place::Place,
     ring::{HALF, MAX_INLINE, SLOT},
+    wake::WakeSocket,
 };
 use crate::{
     Armed, Atomic, Caps, Cost, EpId, Event, Identity, Iface, IfaceAttr, Limits, LocalKey, Medium,
-    Peer, Posted, Refused, Remote, Sink, Token, Window,
-    socket::{Call, Opened, Step, Switchboard, gone},
+    Peer, Posted, Refused, Remote, Sink, Token, Window, socket::gone,
 };
 
 /// Messages taken from one ring in one progress call.
@@ -40,7 +42,7 @@ const ATTR: IfaceAttr = IfaceAttr {
 pub(super) struct PosixIface {
     links: Links,
     /// Made with the first connection.
-    home: Option<(Home, Arc<Fd>)>,
+    home: Option<Home>,
     chunks: Chunks,
     copier: Copier,
     /// Closed links whose peers have yet to read from our pool, until they hang up.
@@ -49,15 +51,17 @@ pub(super) struct PosixIface {
     starved: bool,
     /// A put has come since the last get.
     put_unfenced: bool,
-    board: Switchboard,
-    place: Place,
-    id: u64,
+    /// Why each endpoint that has no link cannot send.
+    unlinked: HashMap<EpId, Refused>,
+    socket: Arc<WakeSocket>,
+    seat: Seat,
+    helps_hub: bool,
     process: Process,
 }
 
 impl PosixIface {
-    pub fn open(identity: &Identity, place: Place) -> Result<Self> {
-        let board = Switchboard::new(identity, vec![place.listen(identity.id)?]);
+    pub fn open(identity: &Identity, place: &Place, seat: Seat) -> Result<Self> {
+        let socket = WakeSocket::open(Hub::at(place)?, identity.id)?;
         Ok(Self {
             links: Links::default(),
             home: None,
@@ -66,64 +70,59 @@ impl PosixIface {
             closing: Vec::new(),
             starved: false,
             put_unfenced: false,
-            board: board.inspect_err(|_| place.remove(identity.id))?,
-            place,
-            id: identity.id,
+            unlinked: HashMap::new(),
+            helps_hub: socket.hub.join(identity, &seat),
+            socket,
+            seat,
             process: Process::current(),
         })
     }
 
-    fn home_file(&mut self) -> Result<Arc<Fd>> {
-        let (_, file) = match &mut self.home {
-            Some(home) => home,
-            none => none.insert(Home::create().map(|(home, file)| (home, Arc::new(file)))?),
-        };
-        Ok(Arc::clone(file))
-    }
-
-    fn welcome(&mut self, caller: &Opened) -> Result<Segments> {
-        let [peer] = &caller.files[..] else { return Err(no_segments()) };
-        let home = self.home_file()?;
-        let (segments, pair) = Segments::create(peer)?;
-        caller.wire.watch(Link::WAKEUPS)?;
-        let words = [caller.ep.0.into(), self.id];
-        self.board.welcome(&caller.wire, words, &[home.as_fd(), pair.as_fd()])?;
-        Ok(segments)
-    }
-
-    fn join(&mut self, Opened { ep, wire, words, files, name }: Opened) -> Result<()> {
-        let [peer, pair] = &files[..] else { return Err(no_segments()) };
-        let segments = Segments::join(peer, pair).map_err(|error| error.context(&name))?;
-        wire.watch(Link::WAKEUPS)?;
-        self.links.insert(ep, Link::new(segments, wire, words, name));
-        Ok(())
+    fn adopt(&mut self, Opened { ep, home, segments, words, called }: Opened, sink: &mut dyn Sink) {
+        sink.event(if called.is_some() { Event::Connected(ep) } else { Event::Accepted(ep) });
+        let name = called.unwrap_or_else(|| format!("worker {:016x} on this host", words[1]));
+        self.unlinked.remove(&ep);
+        self.links.insert(ep, Link::new(segments, self.socket.toward(ep, words[1]), words, name));
+        // Not before, or every sleep would pay for clearing a socket that no peer uses.
+        if self.home.replace(home).is_none()
+            && let Err(error) = self.seat.wake_on(&*self.socket)
+        {
+            self.fail(ep, |_| error, sink);
+            self.home = None;
+        }
     }
 
     fn hung_up(&mut self, ep: EpId, sink: &mut dyn Sink) {
         if let Some(index) = self.closing.iter().position(|(closed, _)| *closed == ep) {
             self.closing.swap_remove(index).1.end(&mut self.chunks);
-            self.board.release(ep);
-        } else if let Some(mut link) = self.links.remove(ep) {
+            self.socket.hub.lock().release(self.socket.worker, ep);
+        } else if let Some(link) = self.links.get(ep) {
             // No more than a full ring, even if the peer goes on writing.
             (0..HALF / SLOT).all(|_| link.receive(ep, 1, false, sink).is_ok_and(|count| count > 0));
-            self.place.remove_if_dead(link.peer_id);
-            sink.event(Event::Failed(ep, gone(&link.name)));
-            link.end(&mut self.chunks);
+            self.socket.hub.place.remove_if_dead(link.peer_id);
+            self.fail(ep, gone, sink);
         }
     }
 
     #[cold]
     fn expel(&mut self, ep: EpId, sink: &mut dyn Sink) {
+        let cause = |peer: &str| format!("{peer} wrote a malformed record to shared memory");
+        self.fail(ep, |peer| Error::new(Status::Protocol, cause(peer)), sink);
+    }
+
+    /// Ends a link, with the error that `explain` makes from the name of its peer.
+    fn fail(&mut self, ep: EpId, explain: impl FnOnce(&str) -> Error, sink: &mut dyn Sink) {
         if let Some(link) = self.links.remove(ep) {
-            let cause = format!("{} wrote a malformed record to shared memory", link.name);
-            sink.event(Event::Failed(ep, Error::new(Status::Protocol, cause)));
+            sink.event(Event::Failed(ep, explain(&link.name)));
             link.end(&mut self.chunks);
+            self.unlinked.insert(ep, Refused::Failed);
+            self.socket.hub.lock().hang_up(self.socket.worker, ep);
         }
     }
 
     #[inline(always)]
     fn link(&mut self, ep: EpId) -> Result<&mut Link, Refused> {
-        self.links.get(ep).ok_or_else(|| self.board.refusal(ep))
+        self.links.get(ep).ok_or_else(|| refusal(&self.unlinked, ep))
     }
 
     /// The link, if its ring has room for `len` bytes.
@@ -158,7 +157,7 @@ impl PosixIface {
         self.chunks.ask(ep, len <= CHUNK / 2 || self.copier.fetches_lines());
         let chunk = self.chunks.reuse().or_else(|| {
             self.links.all().for_each(|link| _ = link.reclaim(&mut self.chunks));
-            self.chunks.take(&self.home.as_ref()?.0)
+            self.chunks.take(self.home.as_ref()?)
         });
         match chunk {
             Some(chunk) => {
@@ -177,8 +176,10 @@ impl PosixIface {
     }
 }
 
-fn no_segments() -> Error {
-    Error::new(Status::Protocol, "the peer's greeting came without its shared memory")
+#[cold]
+#[inline(never)]
+fn refusal(unlinked: &HashMap<EpId, Refused>, ep: EpId) -> Refused {
+    unlinked.get(&ep).copied().unwrap_or(Refused::Invalid)
 }
 
 impl Iface for PosixIface {
@@ -187,33 +188,29 @@ impl Iface for PosixIface {
     }
 
     fn address(&self) -> Vec<u8> {
-        self.place.address()
+        self.socket.hub.place.address(self.socket.hub.id)
     }
 
     fn reach(&self, peer: Peer<'_>) -> Result<u8> {
-        self.place.reach(peer).map(|()| 0)
+        self.socket.hub.place.reach(peer).map(|_| 0)
     }
 
     fn connect(&mut self, peer: Peer<'_>) -> Result<EpId> {
-        self.place.reach(peer)?;
-        let call = Call {
-            identity: *peer.identity,
-            name: peer.name.into(),
-            routes: [self.place.route(peer.identity.id)?].into(),
-            words: [self.board.next_id().0.into(), self.id],
-            file: Some(self.home_file()?),
-        };
-        Ok(self.board.dial(call))
+        let WakeSocket { hub, worker, .. } = &*self.socket;
+        let theirs = hub.place.reach(peer)?;
+        let ep = hub.lock().call(*worker, theirs, *peer.identity, peer.name.into())?;
+        self.unlinked.insert(ep, Refused::Full);
+        Ok(ep)
     }
 
     fn close(&mut self, ep: EpId) {
-        if let Some(mut link) = self.links.remove(ep)
-            && link.reclaim(&mut self.chunks) > 0
-        {
-            let _hung_up_already = link.wire.socket.shutdown(std::net::Shutdown::Write);
+        let WakeSocket { hub, worker, .. } = &*self.socket;
+        let mut link = self.links.remove(ep);
+        if let Some(link) = link.take_if(|link| link.reclaim(&mut self.chunks) > 0) {
+            hub.lock().hang_up(*worker, ep);
             self.closing.push((ep, link));
-        } else if self.closing.iter().all(|(closed, _)| *closed != ep) {
-            self.board.release(ep);
+        } else if link.is_some() || self.unlinked.remove(&ep).is_some() {
+            hub.lock().release(*worker, ep);
         }
     }
 
@@ -243,7 +240,7 @@ impl Iface for PosixIface {
         let (least, mut len) = (*len.start(), Limits::longest(len, CHUNK)?);
         if !self.link(ep)?.prefers_ring(len) {
             if (self.with_room(ep, 0)?.chunk_has_room(len) || self.lend(ep, len)?)
-                && let (Some(link), Some((home, _))) = (self.links.get(ep), &self.home)
+                && let (Some(link), Some(home)) = (self.links.get(ep), &self.home)
             {
                 link.send_pooled(home, &mut self.copier, id, len, pack);
                 return Ok(len);
@@ -305,7 +302,7 @@ impl Iface for PosixIface {
     }
 
     fn progress(&mut self, sink: &mut dyn Sink) -> usize {
-        let Some((home, _)) = &self.home else { return 0 };
+        let Some(home) = &self.home else { return 0 };
         self.links.update(home);
         let (mut count, mut index, is_alone) = (0, 0, self.links.polled.len() == 1);
         while let Some(&ep) = self.links.polled.get(index) {
@@ -321,51 +318,39 @@ impl Iface for PosixIface {
     }
 
     fn control_fd(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.board.control_fd())
+        self.seat.control_fd()
     }
 
     fn control(&mut self, sink: &mut dyn Sink) {
-        while let Some(step) = self.board.step() {
-            match step {
-                Step::Called(caller) => match self.welcome(&caller) {
-                    Ok(segments) => {
-                        let Opened { ep, wire, words, .. } = caller;
-                        let name = format!("worker {:016x} on this host", words[1]);
-                        self.links.insert(ep, Link::new(segments, wire, words, name));
-                        sink.event(Event::Accepted(ep));
-                    }
-                    Err(error) => self.board.refuse(caller.ep, &caller.wire, &error),
-                },
-                Step::Answered(opened) => {
-                    let ep = opened.ep;
-                    let joined = self.join(opened);
-                    sink.event(
-                        joined.map_or_else(|e| Event::Failed(ep, e), |()| Event::Connected(ep)),
-                    );
+        let must_serve = self.helps_hub && !self.seat.ready().is_empty();
+        let mut hub = self.socket.hub.lock();
+        if must_serve {
+            hub.serve();
+        }
+        let notices = hub.take_notices(self.socket.worker);
+        drop(hub);
+        for notice in notices {
+            match notice {
+                Notice::Opened(opened) => self.adopt(*opened, sink),
+                Notice::Failed(ep, error) => {
+                    self.unlinked.insert(ep, Refused::Failed);
+                    sink.event(Event::Failed(ep, error));
                 }
-                Step::Failed(ep, error) => sink.event(Event::Failed(ep, error)),
-                Step::HungUp(ep) => self.hung_up(ep, sink),
-                Step::Reminder => {}
+                Notice::HungUp(ep) => self.hung_up(ep, sink),
             }
         }
     }
 
     fn event_fd(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.board.events().as_fd())
+        // A worker is given it by `adopt`.
+        self.seat.control_fd().map(|_| self.socket.as_fd())
     }
 
     fn arm(&mut self, exact: bool) -> Armed {
-        let Some((home, _)) = &self.home else { return Armed::Yes };
-        let mut room = [Ready::empty(); 32];
-        loop {
-            let woken = self.board.events().ready(&mut room);
-            for ready in woken {
-                self.links.get(EpId(ready.data() as u32)).map(Link::woken);
-            }
-            if woken.len() < 32 {
-                break;
-            }
+        if self.home.is_some() || self.event_fd().is_some() {
+            self.socket.clear();
         }
+        let Some(home) = &self.home else { return Armed::Yes };
         let armed = self.links.arm(home, exact);
         if std::mem::take(&mut self.starved) { armed.max(Armed::Poll) } else { armed }
     }
@@ -374,8 +359,11 @@ impl Iface for PosixIface {
 impl Drop for PosixIface {
     fn drop(&mut self) {
         if self.process.is_current() {
-            self.place.remove(self.id);
-            self.place.sweep();
+            let WakeSocket { hub, worker, .. } = &*self.socket;
+            let closing = self.closing.iter_mut().map(|(_, link)| &mut **link);
+            self.links.all().chain(closing).for_each(|link| _ = link.reclaim(&mut self.chunks));
+            hub.leave(*worker, &self.seat).inspect(|home| self.chunks.discard(home));
+            hub.place.remove(*worker);
         }
     }
 }

@@ -1,21 +1,22 @@
-//! One connected endpoint: its rings, the chunks that its peer holds, and the socket between them.
+//! One connected endpoint: its rings, and the chunks that its peer holds.
 
 use std::{
     collections::VecDeque,
-    mem::MaybeUninit,
+    num::NonZeroUsize,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use ucs::{Clock, Copier, Fd, Interest, Result, SpanMut};
+use ucs::{Clock, Copier, Fd, Result, SpanMut};
 
 use super::{
     contest::Contest,
     home::{CHUNK, Chunks, Home, POOL},
     ring::{self, FENCE, HALF, LINE, MAX_INLINE, Payload, RECORD, ROOM, Rings, START},
     segment::{self, Mapping, Region, Shared},
+    wake::PeerWaker,
 };
-use crate::{EpId, Flow, Sink, socket::Wire};
+use crate::{EpId, Flow, Sink};
 
 /// Messages up to this length always go through the ring.
 pub(super) const BEST_INLINE: usize = 6 * LINE - 8;
@@ -41,24 +42,37 @@ pub(super) struct Segments {
 }
 
 impl Segments {
+    const PAIR: NonZeroUsize = NonZeroUsize::new(2 * HALF).unwrap();
+
     /// For the side that was called. It makes the pair's segment.
-    pub fn create(peer: &Fd) -> Result<(Self, Fd)> {
-        let pair = segment::create(2 * HALF)?;
-        let [first, second] = Self::halves(&pair)?;
-        ring::prepare(&first, START);
-        ring::prepare(&second, START);
-        Ok((Self { rings: Rings::new(first, second, START), peer: Home::map(peer)? }, pair))
+    pub fn create(peer: Home) -> Result<(Self, Fd)> {
+        let pair = segment::create(Self::PAIR.get())?;
+        let [first, second] = Self::prepared(Mapping::new(&pair, 0, Self::PAIR.get(), None)?);
+        Ok((Self { rings: Rings::new(first, second, START), peer }, pair))
     }
 
     /// For the caller.
-    pub fn join(peer: &Fd, pair: &Fd) -> Result<Self> {
-        let [first, second] = Self::halves(pair)?;
-        Ok(Self { rings: Rings::new(second, first, START), peer: Home::map(peer)? })
+    pub fn join(peer: Home, pair: &Fd) -> Result<Self> {
+        let [first, second] = Self::halves(Mapping::new(pair, 0, Self::PAIR.get(), None)?);
+        Ok(Self { rings: Rings::new(second, first, START), peer })
     }
 
-    fn halves(pair: &Fd) -> Result<[Region<HALF>; 2]> {
-        let mapping = Arc::new(Mapping::new(pair, 0, 2 * HALF, None)?);
-        Ok([0, HALF].map(|at| Region::new(&mapping, at)))
+    /// For both sides: those that lead to each of the two homes.
+    pub fn within_process([one, other]: [Home; 2]) -> Result<[Self; 2]> {
+        let [first, second] = Self::prepared(Mapping::private(Self::PAIR)?);
+        let to_one = Self { rings: Rings::new(first.clone(), second.clone(), START), peer: one };
+        Ok([to_one, Self { rings: Rings::new(second, first, START), peer: other }])
+    }
+
+    fn halves(pair: Mapping) -> [Region<HALF>; 2] {
+        let mapping = Arc::new(pair);
+        [0, HALF].map(|at| Region::new(&mapping, at))
+    }
+
+    fn prepared(pair: Mapping) -> [Region<HALF>; 2] {
+        let halves = Self::halves(pair);
+        halves.iter().for_each(|half| ring::prepare(half, START));
+        halves
     }
 }
 
@@ -75,7 +89,7 @@ pub(super) struct Link {
     peer_ep: usize,
     pub peer_id: u64,
     pub name: String,
-    pub wire: Wire,
+    waker: Box<PeerWaker>,
     /// Oldest first. Messages are packed one after another into the last, up to `filled`.
     loans: VecDeque<Loan>,
     filled: usize,
@@ -86,7 +100,6 @@ pub(super) struct Link {
     /// For how many sweeps the tail has stood at `swept_at`; `None` if the ring is not polled.
     pub idle: Option<u8>,
     pub swept_at: u32,
-    wakeups: u8,
     /// The last `receive` found nothing.
     was_empty: bool,
     contest: Contest,
@@ -94,28 +107,24 @@ pub(super) struct Link {
 
 impl Link {
     /// `words` are from the peer's greeting.
-    pub fn new(segments: Segments, wire: Wire, words: [u64; 2], name: String) -> Self {
+    pub fn new(segments: Segments, waker: Box<PeerWaker>, words: [u64; 2], name: String) -> Self {
         Self {
             rings: segments.rings,
             peer: segments.peer,
             peer_ep: words[0] as usize,
             peer_id: words[1],
             name,
-            wire,
+            waker,
             loans: VecDeque::new(),
             filled: 0,
             stuck_at: None,
             fenced: FENCED_REPORTS,
             idle: None,
             swept_at: START,
-            wakeups: 0,
             was_empty: false,
             contest: Contest::default(),
         }
     }
-
-    /// What a wire is watched for. Edges, so that most wakeups need not be read.
-    pub const WAKEUPS: Interest = Interest::EPOLLIN.union(Interest::EPOLLET);
 
     /// Sends a record for which there is room.
     #[inline(always)]
@@ -193,9 +202,7 @@ impl Link {
     #[inline(never)]
     fn ring_if_asked(&self, notice: u64) {
         if self.rings.take_notice(notice) {
-            self.peer.bell.ring(self.peer_ep, || {
-                let _hung_up = self.wire.socket.send_with_flags(&[0], libc::MSG_NOSIGNAL);
-            });
+            self.peer.bell.ring(self.peer_ep, || self.waker.wake());
         }
     }
 
@@ -275,13 +282,5 @@ impl Link {
         let room = if self.stuck_at.is_some() { ROOM } else { 0 };
         self.rings.ask(RECORD | room | if exact { FENCE } else { 0 });
         exact && std::mem::replace(&mut self.fenced, FENCED_REPORTS) == 0
-    }
-
-    /// Notes that the wire was reported, and now and then empties it before it can fill.
-    pub fn woken(&mut self) {
-        self.wakeups = (self.wakeups + 1) % 16;
-        if self.wakeups == 0 {
-            let _nothing_to_learn = self.wire.socket.recv(&mut [MaybeUninit::uninit(); 1024]);
-        }
     }
 }

@@ -26,8 +26,8 @@ use crate::{Access, LocalKey, Memory, Placement, Rkey, Window, host::Host};
 
 /// By the rights of their ranges, since a key to one range opens its whole segment.
 static ARENAS: PerProcess<HashMap<Access, Arena>> = PerProcess::new();
-/// The most allocations of one segment. Their marks outlive them, and take 1 MiB.
-const RANGES: usize = 1 << 20;
+/// The most allocations of one segment. Their marks outlive them, and take 2 MiB.
+const RANGES: usize = 1 << 18;
 
 struct Allocation(Extent);
 
@@ -46,12 +46,12 @@ struct Key {
     inode: u64,
     address: u64,
     len: u64,
-    offset: u64,
-    mark: u64,
     device: u32,
     pid: u32,
     fd: u32,
     access: u32,
+    offset: u64,
+    mark: u64,
 }
 
 pub(super) fn allocate(
@@ -124,10 +124,10 @@ pub(super) fn unpack(host: &Host, key: &[u8]) -> Result<Rkey> {
     let path = format!("/proc/self/fd/{}", handle.as_raw_fd());
     let file = File::options().read(true).write(true).open(path).map_err(failed)?;
     let (file, len) = (Fd::new(OwnedFd::from(file)), key.len as usize);
-    let mapping = Arc::new(Mapping::new(&file, key.offset as usize, len, None)?);
-    if !arena::is_in_use(&file, key.mark) {
+    if !arena::is_in_use(&file, key.mark as usize, key.offset as usize, len) {
         return Err(stale());
     }
+    let mapping = Arc::new(Mapping::new(&file, key.offset as usize, len, None)?);
     let access = Access::from_bits_truncate(key.access as u8);
     // SAFETY: the window keeps the mapping alive, and nothing makes a reference to its bytes.
     let window = unsafe { Window::new(key.address, mapping.start(), len, access, Some(mapping)) };

@@ -1,13 +1,15 @@
 //! `posix`: shared memory between the processes of one user on one host.
 //!
 //! Messages travel through a pair's [`ring`]s, with long payloads in the sender's pool ([`home`]).
-//! A Unix socket per pair passes the segments, wakes a sleeper and reveals a death. Puts, gets and
-//! atomics are loads and stores on mapped [`memory`].
+//! One Unix socket per pair of processes passes the segments and reveals a death ([`hub`]), and
+//! each worker has one on which to [`wake`]. Puts, gets and atomics are loads and stores on mapped
+//! [`memory`].
 
 mod arena;
 mod bell;
 mod contest;
 mod home;
+mod hub;
 mod iface;
 mod link;
 mod links;
@@ -19,10 +21,11 @@ mod ring;
 mod segment;
 #[cfg(test)]
 mod tests;
+mod wake;
 
 use std::sync::Arc;
 
-use ucs::{Result, Settings};
+use ucs::{Result, Settings, engine::Seat};
 
 use crate::{
     Access, Component, Device, Identity, Iface, Md, MdAttr, Medium, Memory, Rkey, host::Host,
@@ -65,7 +68,11 @@ impl Md for Domain {
     }
 
     fn open_iface(&self, identity: &Identity) -> Result<Box<dyn Iface>> {
-        Ok(Box::new(iface::PosixIface::open(identity, self.place.clone())?))
+        self.open_seated(identity, Seat::alone()?)
+    }
+
+    fn open_seated(&self, identity: &Identity, seat: Seat) -> Result<Box<dyn Iface>> {
+        Ok(Box::new(iface::PosixIface::open(identity, &self.place, seat)?))
     }
 
     fn allocate(&self, len: usize, at: Option<crate::Placement>, access: Access) -> Result<Memory> {

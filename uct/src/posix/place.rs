@@ -1,4 +1,4 @@
-//! Where a worker's socket is found, and by whom.
+//! Where the sockets of hubs and workers are found, and by whom.
 
 use std::{
     fs, io,
@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// The abstract namespace of a network namespace, or a directory.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq)]
 pub(super) struct Place {
     host: u64,
     /// Equal for workers that see each other's sockets.
@@ -44,21 +44,22 @@ impl Place {
         Ok(Self { host: host.id, scope, directory: Some(path) })
     }
 
-    pub fn address(&self) -> Vec<u8> {
-        [self.host.to_le_bytes(), self.scope.to_le_bytes()].concat()
+    pub fn address(&self, hub: u64) -> Vec<u8> {
+        [self.host, self.scope, hub].map(u64::to_le_bytes).concat()
     }
 
-    pub fn reach(&self, peer: Peer<'_>) -> Result<()> {
+    /// The id of the peer's hub.
+    pub fn reach(&self, peer: Peer<'_>) -> Result<u64> {
         let unreachable = |why| Error::new(Status::Unreachable, format!("{} {why}", peer.name));
         match peer.address.as_chunks() {
-            ([host, _], []) if *host != self.host.to_le_bytes() => {
+            ([host, _, _], []) if *host != self.host.to_le_bytes() => {
                 Err(unreachable("is on another host"))
             }
-            ([_, scope], []) if *scope != self.scope.to_le_bytes() => {
+            ([_, scope, _], []) if *scope != self.scope.to_le_bytes() => {
                 Err(unreachable("has another network namespace, or another UCX_POSIX_DIR")
                     .with_remedy("set UCX_POSIX_DIR on both sides to a directory that they share"))
             }
-            ([_, _], []) => Ok(()),
+            ([_, _, hub], []) => Ok(u64::from_le_bytes(*hub)),
             _ => Err(Error::new(Status::InvalidParam, "the posix address is malformed")),
         }
     }
@@ -68,51 +69,63 @@ impl Place {
         format!("rucx-{:08x}-", self.host as u32)
     }
 
-    fn file(&self, worker: u64) -> Option<PathBuf> {
-        Some(self.directory.as_ref()?.join(format!("{}{worker:016x}", self.prefix())))
+    fn file(&self, id: u64) -> Option<PathBuf> {
+        Some(self.directory.as_ref()?.join(format!("{}{id:016x}", self.prefix())))
     }
 
-    fn socket(&self, worker: u64) -> io::Result<SockAddr> {
-        SockAddr::unix(self.file(worker).unwrap_or_else(|| format!("\0rucx-{worker:016x}").into()))
+    /// The name of the socket of a hub or a worker.
+    pub fn socket(&self, id: u64) -> io::Result<SockAddr> {
+        SockAddr::unix(self.file(id).unwrap_or_else(|| format!("\0rucx-{id:016x}").into()))
     }
 
-    pub fn listen(&self, worker: u64) -> Result<Fd<Socket>> {
-        self.sweep();
-        let listener = Fd::new(stream().map_err(|error| Error::os("open a socket", error))?);
-        let bound = self.socket(worker).and_then(|name| listener.bind(&name));
-        bound.and_then(|()| listener.listen(i32::MAX)).map_err(|error| match &self.directory {
+    fn bind(&self, id: u64, kind: Type) -> Result<Fd<Socket>> {
+        let socket = Socket::new(Domain::UNIX, kind.nonblocking(), None);
+        let socket = Fd::new(socket.map_err(|error| Error::os("open a socket", error))?);
+        let bound = self.socket(id).and_then(|name| socket.bind(&name));
+        bound.map_err(|error| match &self.directory {
             Some(directory) => unusable(directory, error),
-            None => Error::os("listen on a Unix socket", error),
+            None => Error::os("name a Unix socket", error),
         })?;
+        Ok(socket)
+    }
+
+    pub fn listen(&self, hub: u64) -> Result<Fd<Socket>> {
+        self.sweep();
+        let listener = self.bind(hub, Type::STREAM)?;
+        listener.listen(i32::MAX).map_err(|error| Error::os("listen on a Unix socket", error))?;
         Ok(listener)
     }
 
-    pub fn route(&self, worker: u64) -> Result<Route> {
-        let to = self.socket(worker).map_err(|error| Error::os("name a Unix socket", error))?;
+    pub fn bind_datagrams(&self, worker: u64) -> Result<Fd<Socket>> {
+        self.bind(worker, Type::DGRAM)
+    }
+
+    pub fn route(&self, hub: u64) -> Result<Route> {
+        let to = self.socket(hub).map_err(|error| Error::os("name a Unix socket", error))?;
         Ok(Route { to, name: "its Unix socket".into(), open: Box::new(stream) })
     }
 
-    pub fn remove(&self, worker: u64) {
-        let _gone_already = self.file(worker).map(fs::remove_file);
+    pub fn remove(&self, id: u64) {
+        let _gone_already = self.file(id).map(fs::remove_file);
     }
 
-    /// Removes the file of a worker that was killed before it could.
-    pub fn remove_if_dead(&self, worker: u64) {
+    /// Removes the file of a hub or a worker that was killed before it could.
+    pub fn remove_if_dead(&self, id: u64) {
         let is_refused = |kind: Type| {
             let knock = || {
                 let socket = Fd::new(Socket::new(Domain::UNIX, kind.nonblocking(), None)?);
-                socket.connect(&self.socket(worker)?)
+                socket.connect(&self.socket(id)?)
             };
             knock().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
         };
-        // Linux tells a datagram socket that a live one has the wrong type, even before that
-        // listens, and does not disturb its owner. The second knock is for other kernels.
+        // Linux tells a datagram socket that a live listener has the wrong type, even before it
+        // listens, and disturbs nobody. The second knock is for other kernels.
         if self.directory.is_some() && is_refused(Type::DGRAM) && is_refused(Type::STREAM) {
-            self.remove(worker);
+            self.remove(id);
         }
     }
 
-    /// Removes the files of all killed workers. One that had no connection has no peer to do it.
+    /// Removes the files of all killed processes. One that had no connection has no peer to do it.
     pub fn sweep(&self) {
         let Some(Ok(entries)) = self.directory.as_ref().map(fs::read_dir) else { return };
         let prefix = self.prefix();

@@ -14,7 +14,7 @@ use nix::{
     fcntl::{FcntlArg, SealFlag, fcntl},
     sys::{
         memfd::{MFdFlags, memfd_create},
-        mman::{MapFlags, ProtFlags, mmap, munmap},
+        mman::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap},
         resource::{Resource, getrlimit},
         stat::fstat,
         statfs::{TMPFS_MAGIC, fstatfs},
@@ -84,6 +84,15 @@ impl Mapping {
         if at.is_some_and(|at| at != mapping.start) { Err(in_use()) } else { Ok(mapping) }
     }
 
+    /// Zeroed pages that no other process needs to see.
+    pub fn private(len: NonZeroUsize) -> Result<Self> {
+        let rights = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: a fresh mapping replaces nothing.
+        let start = unsafe { mmap_anonymous(None, len, rights, MapFlags::MAP_PRIVATE) }
+            .map_err(|errno| Error::os(format_args!("map {len} bytes"), errno))?;
+        Ok(Self { start: start.as_ptr().expose_provenance(), len: len.get() })
+    }
+
     pub fn start(&self) -> *mut u8 {
         std::ptr::with_exposed_provenance_mut(self.start)
     }
@@ -115,6 +124,7 @@ pub(super) trait Shared {
 }
 
 /// `SIZE` bytes of a mapping. The size is a constant so that checking bounds is nearly free.
+#[derive(Clone)]
 pub(super) struct Region<const SIZE: usize> {
     start: usize,
     _mapping: Arc<Mapping>,

@@ -1,9 +1,9 @@
 //! An outgoing call: connect, greet, and try again while the peer is only crowded.
 
-use std::{collections::VecDeque, io, os::fd::AsFd, sync::Arc, time::Duration};
+use std::{collections::VecDeque, io, sync::Arc, time::Duration};
 
 use socket2::{SockAddr, Socket};
-use ucs::{Clock, Error, Fd, Interest, Result, Status};
+use ucs::{Clock, Error, Interest, Result, Status};
 use zerocopy::IntoBytes;
 
 use super::{Greeting, Hearing, Kind, Opened, Sets, Wire};
@@ -13,8 +13,7 @@ use crate::{EpId, Identity};
 pub(crate) const PATIENCE: Duration = Duration::from_secs(20);
 /// A crowded listener hangs up on callers that have not spoken yet, but not this often.
 const MAX_HANG_UPS: u32 = 8;
-/// How often to wait until the kernel lets descriptors pass: for about `PATIENCE` in all. It counts
-/// those in flight for each user, so a large job that starts at once can run into that limit.
+/// How often to call again while the peer answers that it is busy: for about `PATIENCE` in all.
 const MAX_WAITS: u32 = 160;
 
 /// One way to a peer's listener.
@@ -33,7 +32,6 @@ pub(crate) struct Call {
     /// Tried in order. There is at least one.
     pub routes: VecDeque<Route>,
     pub words: [u64; 2],
-    pub file: Option<Arc<Fd>>,
 }
 
 enum Stage {
@@ -149,13 +147,12 @@ impl Dial {
     /// Gives the wire back if it is not connected yet.
     fn greet(&self, wire: Wire, ep: EpId, sets: &Sets) -> Result<Result<Hearing, Wire>> {
         let greeting = Greeting::new(Kind::Call, &self.call.identity, self.call.words);
-        let file = self.call.file.as_ref().map(|file| file.as_fd());
-        if let Err(error) = wire.send_with(greeting.as_bytes(), file.as_slice()) {
+        if let Err(error) = wire.send_with(greeting.as_bytes(), &[]) {
             match error.kind() {
                 io::ErrorKind::WouldBlock => return Ok(Err(wire)),
                 // It may have said why before it hung up.
                 io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => {}
-                _ => return Err(unanswered(error).unwrap_or_else(|e| super::unsent("connect", e))),
+                _ => return Err(unanswered(error).unwrap_or_else(|e| Error::os("connect", e))),
             }
         }
         sets.control.modify(&wire, Interest::EPOLLIN, ep.0.into())?;

@@ -21,7 +21,7 @@ pub(super) const MAGIC: [u8; 4] = *b"rucx";
 const VERSION: u16 = 1;
 
 #[derive(Clone, Copy)]
-pub(super) enum Kind {
+pub(crate) enum Kind {
     Call = 1,
     Welcome = 2,
     /// The first word is an `errno`, or 0 for a call that was not meant for this worker.
@@ -30,7 +30,7 @@ pub(super) enum Kind {
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Greeting {
+pub(crate) struct Greeting {
     magic: [u8; 4],
     version: U16,
     kind: U16,
@@ -50,6 +50,20 @@ impl Greeting {
         }
     }
 
+    /// Turns a call down for want of something that `error` names.
+    pub fn refusal(called: &Identity, error: &Error) -> Self {
+        let errno = match error.status() {
+            Status::ExceedsLimit => libc::EMFILE,
+            Status::NoMemory => libc::ENOMEM,
+            Status::Busy => libc::EALREADY,
+            _ => libc::EPROTO,
+        };
+        if matches!(errno, libc::EMFILE | libc::ENOMEM) {
+            ucs::log!(Warn, "refused a peer's connection: {error}");
+        }
+        Self::new(Kind::Refusal, called, [errno as u64, 0])
+    }
+
     /// The transport's words, if this is the greeting expected.
     pub fn check(&self, kind: Kind, called: &Identity) -> Result<[u64; 2]> {
         let words = self.words.map(U64::get);
@@ -66,7 +80,7 @@ impl Greeting {
             let error = Error::new(Status::Rejected, format!("it refused the call: {reason}"));
             Err(match words[0] as i32 {
                 libc::EMFILE => error.with_remedy("raise its descriptor limit with `ulimit -n`"),
-                libc::ETOOMANYREFS => super::unsent("get an answer", reason),
+                libc::EALREADY => Error::new(Status::Busy, error.cause()),
                 _ => error,
             })
         } else {

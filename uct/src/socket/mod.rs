@@ -1,4 +1,4 @@
-//! Listening, calling and hanging up, for the transports that keep a stream socket per endpoint.
+//! Listening, calling and hanging up, for the transports that keep stream sockets.
 //!
 //! A [`Switchboard`] gives out endpoint ids and holds each socket until its greeting is checked.
 //! Then the transport takes the socket, and hears from the switchboard only of its hang-up.
@@ -11,21 +11,21 @@ use std::{
     collections::VecDeque,
     io,
     os::fd::{AsFd, BorrowedFd},
-    sync::Arc,
+    sync::{Arc, Mutex, OnceLock, PoisonError, Weak},
     time::Duration,
 };
 
 use slab::Slab;
 use socket2::Socket;
-use ucs::{Clock, Doorbell, Error, Fd, Interest, Poller, Ready, Result, Status, Timer};
+use ucs::{
+    Clock, Doorbell, Error, Fd, Interest, PerProcess, Poller, Ready, Result, Status, engine::Seat,
+};
 use zerocopy::IntoBytes;
 
-use self::{
-    dial::Dial,
-    greeting::{Greeting, Kind, MAGIC},
-};
+use self::{dial::Dial, greeting::MAGIC};
 pub(crate) use self::{
     dial::{Call, PATIENCE, Route},
+    greeting::{Greeting, Kind},
     wire::{Sets, Wire},
 };
 use crate::{EpId, Identity, Refused};
@@ -37,16 +37,24 @@ const STRANGER_TIME: Duration = Duration::from_secs(10);
 const REST: Duration = Duration::from_millis(100);
 
 /// Tokens in the control set. Lower ones are endpoint ids.
-const TIMER: u64 = 1 << 32;
-const FIRST_LISTENER: u64 = TIMER + 1;
+const FIRST_LISTENER: u64 = Seat::TOKENS - 16;
+
+/// A descriptor to give up, so that a caller can be told that we have no other.
+type Spare = Mutex<Option<Doorbell>>;
+static SPARE: PerProcess<Weak<Spare>> = PerProcess::new();
+
+fn spare() -> Result<Arc<Spare>> {
+    let mut known = SPARE.lock();
+    let make = || Doorbell::new().map(|bell| Arc::new(Mutex::new(Some(bell))));
+    known.upgrade().map_or_else(make, Ok).inspect(|spare| *known = Arc::downgrade(spare))
+}
 
 /// A socket whose peer has proved itself.
 pub(crate) struct Opened {
     pub ep: EpId,
     pub wire: Wire,
-    /// The words and descriptors that came with its greeting.
+    /// The words that came with its greeting.
     pub words: [u64; 2],
-    pub files: Vec<Fd>,
     /// The peer in words, if we called it.
     pub name: String,
 }
@@ -59,7 +67,8 @@ pub(crate) enum Step {
     Answered(Opened),
     /// Our call failed.
     Failed(EpId, Error),
-    /// The peer of an open socket has hung up. This repeats until its `Wire` is dropped.
+    /// The peer of an open socket has hung up, or it is ready for what [`Wire::attend`] asked.
+    /// This repeats for as long as that holds.
     HungUp(EpId),
     /// The time given to `remind` has come.
     Reminder,
@@ -70,18 +79,16 @@ struct Hearing {
     wire: Wire,
     bytes: [u8; size_of::<Greeting>()],
     len: usize,
-    files: Vec<Fd>,
 }
 
 impl Hearing {
     fn new(wire: Wire) -> Self {
-        Self { wire, bytes: [0; _], len: 0, files: Vec::new() }
+        Self { wire, bytes: [0; _], len: 0 }
     }
 
     /// The greeting, once it is whole or cannot be ours.
     fn listen(&mut self) -> io::Result<Option<Greeting>> {
-        self.files.truncate(2);
-        match self.wire.recv_with(&mut self.bytes[self.len..], &mut self.files) {
+        match self.wire.recv_with(&mut self.bytes[self.len..], &mut Vec::new()) {
             Ok(0) => return Err(io::Error::from_raw_os_error(libc::ECONNRESET)),
             Ok(count) => self.len += count,
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
@@ -92,7 +99,7 @@ impl Hearing {
     }
 
     fn open(self, ep: EpId, words: [u64; 2], name: String) -> Opened {
-        Opened { ep, wire: self.wire, words, files: self.files, name }
+        Opened { ep, wire: self.wire, words, name }
     }
 }
 
@@ -111,46 +118,59 @@ pub(crate) struct Switchboard {
     /// Oldest first, each with its deadline.
     strangers: VecDeque<(EpId, Duration)>,
     steps: VecDeque<Step>,
-    timer: Timer,
+    /// Reports of the control set that have yet to be served.
+    ready: Vec<u64>,
     reminder: Option<Duration>,
     resting: bool,
-    /// A descriptor to give up, so that a caller can be told that we have no other.
-    spare: Option<Doorbell>,
+    spare: Arc<Spare>,
 }
 
 impl Switchboard {
     /// Serves `listeners`, which must not block.
-    pub fn new(identity: &Identity, listeners: Vec<Fd<Socket>>) -> Result<Self> {
+    pub fn new(identity: &Identity, listeners: Vec<Fd<Socket>>, seat: Seat) -> Result<Self> {
         let board = Self {
             identity: *identity,
-            sets: Arc::new(Sets { control: Poller::new()?, events: Poller::new()? }),
+            sets: Arc::new(Sets { control: seat, events: OnceLock::new() }),
             listeners,
             lines: Slab::new(),
             strangers: VecDeque::new(),
             steps: VecDeque::new(),
-            timer: Timer::new()?,
+            ready: Vec::new(),
             reminder: None,
             resting: false,
-            spare: Some(Doorbell::new()?),
+            spare: spare()?,
         };
-        board.sets.control.add(&board.timer, Interest::EPOLLIN, TIMER)?;
         for (listener, token) in board.listeners.iter().zip(FIRST_LISTENER..) {
             board.sets.control.add(listener, Interest::EPOLLIN, token)?;
         }
         Ok(board)
     }
 
-    pub fn control_fd(&self) -> BorrowedFd<'_> {
-        self.sets.control.as_fd()
+    pub fn control_fd(&self) -> Option<BorrowedFd<'_>> {
+        self.sets.control.control_fd()
     }
 
-    /// The set that [`Wire::watch`] joins.
-    pub fn events(&self) -> &Poller {
-        &self.sets.events
+    /// Makes the set that [`Wire::watch`] joins now, unless a worker will learn of it on first use.
+    pub fn with_events(self) -> Result<Self> {
+        self.control_fd().map(|_| self.sets.open_events()).transpose()?;
+        Ok(self)
     }
 
-    /// The id that the next `dial` returns.
-    pub fn next_id(&self) -> EpId {
+    pub fn event_fd(&self) -> Option<BorrowedFd<'_>> {
+        self.sets.events.get().map(Poller::as_fd)
+    }
+
+    /// The sockets that are ready for what they [watch](Wire::watch).
+    #[inline]
+    pub fn events<'a>(&self, room: &'a mut [Ready]) -> &'a [Ready] {
+        self.sets.events.get().map_or(&[], |events| events.ready(room))
+    }
+
+    fn fire_by(&self, time: Duration) {
+        self.sets.control.alarm().fire_by(time);
+    }
+
+    fn next_id(&self) -> EpId {
         EpId(self.lines.vacant_key() as u32)
     }
 
@@ -158,7 +178,7 @@ impl Switchboard {
         let ep = EpId(self.lines.insert(Line::Dialing(Box::new(Dial::new(call)))) as u32);
         self.advance(ep);
         if !self.steps.is_empty() {
-            self.timer.fire_by(Duration::ZERO);
+            self.fire_by(Duration::ZERO);
         }
         ep
     }
@@ -176,29 +196,23 @@ impl Switchboard {
         }
     }
 
-    pub fn welcome(&self, wire: &Wire, words: [u64; 2], files: &[BorrowedFd<'_>]) -> Result<()> {
+    pub fn welcome(&self, wire: &Wire, words: [u64; 2]) -> Result<()> {
         let greeting = Greeting::new(Kind::Welcome, &self.identity, words);
-        (wire.send_with(greeting.as_bytes(), files)).map_err(|e| unsent("answer a call", e))
+        (wire.send_with(greeting.as_bytes(), &[])).map_err(|e| Error::os("answer a call", e))
     }
 
     /// Turns a call down for want of something that `error` names, and frees its id.
     pub fn refuse(&mut self, ep: EpId, wire: &Wire, error: &Error) {
-        let errno = match error.status() {
-            Status::ExceedsLimit => libc::EMFILE,
-            Status::NoMemory => libc::ENOMEM,
-            Status::Busy => libc::ETOOMANYREFS,
-            _ => libc::EPROTO,
-        };
-        if matches!(errno, libc::EMFILE | libc::ENOMEM) {
-            ucs::log!(Warn, "refused a peer's connection: {error}");
-        }
-        self.turn_away(wire, errno);
+        let greeting = Greeting::refusal(&self.identity, error);
+        let _it_may_have_left = wire.send_with(greeting.as_bytes(), &[]);
         self.release(ep);
     }
 
     /// Frees an id, and gives up its call if that is still under way.
     pub fn release(&mut self, ep: EpId) {
         self.lines.try_remove(ep.0 as usize);
+        // Another socket may get the id.
+        self.ready.retain(|&token| token != u64::from(ep.0));
         self.strangers.retain(|&(stranger, _)| stranger != ep);
         self.steps.retain(|step| match step {
             Step::Called(opened) | Step::Answered(opened) => opened.ep != ep,
@@ -212,16 +226,23 @@ impl Switchboard {
     pub fn remind(&mut self, after: Duration) {
         if self.reminder.is_none() {
             let due = Clock::default().now().saturating_add(after);
-            self.timer.fire_by(*self.reminder.insert(due));
+            self.reminder = Some(due);
+            self.fire_by(due);
         }
     }
 
     /// Serves the control set until the transport must act, or nothing is ready.
     pub fn step(&mut self) -> Option<Step> {
         while self.steps.is_empty() {
-            // One at a time: serving a report can give the next one's id to another socket.
-            match self.sets.control.ready(&mut [Ready::empty()]).first()?.data() {
-                TIMER => self.expire(),
+            if self.ready.is_empty() {
+                if self.sets.control.alarm().take() {
+                    self.expire();
+                    continue;
+                }
+                self.ready = self.sets.control.ready();
+                self.ready.reverse();
+            }
+            match self.ready.pop()? {
                 token @ FIRST_LISTENER.. => self.accept((token - FIRST_LISTENER) as usize),
                 token => self.advance(EpId(token as u32)),
             }
@@ -237,7 +258,7 @@ impl Switchboard {
                 Ok(Some(opened)) => Step::Answered(opened),
                 Err(error) => Step::Failed(ep, error),
                 Ok(None) => {
-                    dial.due.inspect(|&due| self.timer.fire_by(due));
+                    dial.due.inspect(|&due| self.sets.control.alarm().fire_by(due));
                     return *line = Line::Dialing(dial);
                 }
             },
@@ -258,8 +279,7 @@ impl Switchboard {
             }
         };
         if let Step::Called(opened) | Step::Answered(opened) = &step {
-            let control = &self.sets.control;
-            let _a_member = control.modify(&opened.wire, Interest::EPOLLRDHUP, ep.0.into());
+            opened.wire.attend(Interest::empty());
         }
         self.steps.push_back(step);
     }
@@ -270,17 +290,20 @@ impl Switchboard {
         let (socket, from) = match self.listeners[listener].accept4(flags) {
             Ok(accepted) => accepted,
             Err(error) => {
+                let spare = Arc::clone(&self.spare);
+                let mut spare = spare.lock().unwrap_or_else(PoisonError::into_inner);
                 match error.raw_os_error() {
                     Some(libc::EAGAIN | libc::ECONNABORTED) => {}
-                    Some(errno @ (libc::EMFILE | libc::ENFILE)) if self.spare.is_some() => {
-                        self.spare = None;
+                    Some(errno @ (libc::EMFILE | libc::ENFILE)) if spare.take().is_some() => {
                         if let Ok((socket, _)) = self.listeners[listener].accept4(flags) {
                             ucs::log!(Warn, "{}", Error::os("accept a connection", error));
                             self.turn_away(&Wire::new(socket, &self.sets, 0), errno);
                         }
-                        self.spare = Doorbell::new().ok();
                     }
                     _ => self.rest(true),
+                }
+                if spare.is_none() {
+                    *spare = Doorbell::new().ok();
                 }
                 return;
             }
@@ -297,7 +320,7 @@ impl Switchboard {
         if let Some(Line::Stranger(_)) = self.lines.get(ep.0 as usize) {
             let deadline = Clock::default().now() + STRANGER_TIME;
             self.strangers.push_back((ep, deadline));
-            self.timer.fire_by(deadline);
+            self.fire_by(deadline);
             if self.strangers.len() > MAX_STRANGERS {
                 self.release(self.strangers[0].0);
             }
@@ -316,14 +339,11 @@ impl Switchboard {
             let _a_member = self.sets.control.modify(listener, interest, token);
         }
         if resting {
-            self.timer.fire_by(Clock::default().now() + REST);
-        } else if self.spare.is_none() {
-            self.spare = Doorbell::new().ok();
+            self.fire_by(Clock::default().now() + REST);
         }
     }
 
     fn expire(&mut self) {
-        self.timer.take();
         let now = Clock::default().now();
         if self.resting {
             self.rest(false);
@@ -339,21 +359,12 @@ impl Switchboard {
             _ => None,
         });
         for (ep, due) in dials.collect::<Vec<_>>() {
-            if due <= now { self.advance(ep) } else { self.timer.fire_by(due) }
+            if due <= now { self.advance(ep) } else { self.fire_by(due) }
         }
         for due in self.strangers.front().map(|&(_, due)| due).into_iter().chain(self.reminder) {
-            self.timer.fire_by(due);
+            self.fire_by(due);
         }
     }
-}
-
-/// The error of a greeting that was not sent. With [`Status::Busy`], a later one may be.
-fn unsent(action: &str, error: io::Error) -> Error {
-    if error.raw_os_error() != Some(libc::ETOOMANYREFS) {
-        return Error::os(action, error);
-    }
-    Error::new(Status::Busy, "too many descriptors are on their way between this user's processes")
-        .with_remedy("raise `ulimit -n`, which limits those too")
 }
 
 /// The error for a peer that has hung up.

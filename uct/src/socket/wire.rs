@@ -4,17 +4,29 @@
 use std::{
     io::{self, IoSlice},
     os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
-    sync::Arc,
+    sync::{Arc, OnceLock},
 };
 
 use nix::sys::socket::{self, ControlMessage, MsgFlags, sockopt::PeerCredentials};
 use socket2::Socket;
-use ucs::{Fd, Interest, Poller, Result};
+use ucs::{Fd, Interest, Poller, Result, engine::Seat};
 
 /// The two descriptor sets of an interface.
 pub(crate) struct Sets {
-    pub control: Poller,
-    pub events: Poller,
+    pub control: Seat,
+    /// Made on first use.
+    pub events: OnceLock<Poller>,
+}
+
+impl Sets {
+    pub fn open_events(&self) -> Result<&Poller> {
+        if let Some(events) = self.events.get() {
+            return Ok(events);
+        }
+        let events = Poller::new()?;
+        self.control.wake_on(&events)?;
+        Ok(self.events.get_or_init(|| events))
+    }
 }
 
 /// A socket that leaves both sets when dropped. Closing alone would leave it there while a child
@@ -32,12 +44,19 @@ impl Wire {
 
     /// Joins the event set, under the endpoint's id.
     pub fn watch(&self, interest: Interest) -> Result<()> {
-        self.sets.events.add(&self.socket, interest, self.token)
+        self.sets.open_events()?.add(&self.socket, interest, self.token)
     }
 
     /// Changes what the event set reports.
     pub fn rewatch(&self, interest: Interest) {
-        let _a_member = self.sets.events.modify(&self.socket, interest, self.token);
+        let _a_member =
+            self.sets.events.get().map(|it| it.modify(&self.socket, interest, self.token));
+    }
+
+    /// Has the switchboard report these conditions as it does a hang-up.
+    pub fn attend(&self, interest: Interest) {
+        let interest = interest | Interest::EPOLLRDHUP;
+        let _a_member = self.sets.control.modify(&self.socket, interest, self.token);
     }
 
     /// Whether the peer of a Unix socket runs as the same user.
@@ -46,8 +65,8 @@ impl Wire {
             .is_ok_and(|peer| peer.uid() == nix::unistd::geteuid().as_raw())
     }
 
-    /// Sends bytes so few that a new socket takes them whole.
-    pub(super) fn send_with(&self, bytes: &[u8], files: &[BorrowedFd<'_>]) -> io::Result<()> {
+    /// Sends bytes so few that a new socket, or a Unix one, takes them whole or not at all.
+    pub fn send_with(&self, bytes: &[u8], files: &[BorrowedFd<'_>]) -> io::Result<()> {
         let files: Vec<_> = files.iter().map(AsRawFd::as_raw_fd).collect();
         let rights = [ControlMessage::ScmRights(&files)];
         let rights = if files.is_empty() { &[][..] } else { &rights };
@@ -57,7 +76,7 @@ impl Wire {
     }
 
     /// Receives bytes, and up to two descriptors. `nix` would leak those of a truncated list.
-    pub(super) fn recv_with(&self, bytes: &mut [u8], files: &mut Vec<Fd>) -> io::Result<usize> {
+    pub fn recv_with(&self, bytes: &mut [u8], files: &mut Vec<Fd>) -> io::Result<usize> {
         #[repr(C)]
         struct Rights(libc::cmsghdr, [libc::c_int; 2]);
         // SAFETY: both are C structures for which all zeroes are valid.
@@ -95,7 +114,7 @@ impl Drop for Wire {
     fn drop(&mut self) {
         if !self.socket.is_inherited() {
             self.sets.control.remove(&self.socket);
-            self.sets.events.remove(&self.socket);
+            self.sets.events.get().inspect(|events| events.remove(&self.socket));
         }
     }
 }

@@ -1,9 +1,6 @@
 //! The interface: operations become frames, and progress serves the sockets that have work.
 
-use std::{
-    ops::RangeInclusive,
-    os::fd::{AsFd, BorrowedFd},
-};
+use std::{ops::RangeInclusive, os::fd::BorrowedFd};
 
 use ucs::{Error, Interest, Ready, Result, Span, SpanMut, Status};
 
@@ -265,7 +262,7 @@ impl TcpIface {
             }
         } else if self.open > 0 {
             let had_backlog = count > 0;
-            for ready in self.board.events().ready(&mut [Ready::empty(); 16]) {
+            for ready in self.board.events(&mut [Ready::empty(); 16]) {
                 let ep = EpId(ready.data() as u32);
                 self.pace.reported(ep);
                 if !(had_backlog && self.restless.contains(&ep)) {
@@ -302,7 +299,7 @@ impl Iface for TcpIface {
     fn connect(&mut self, peer: Peer<'_>) -> Result<EpId> {
         let (_, routes) = self.station.routes(peer)?;
         let (identity, name) = (*peer.identity, peer.name.into());
-        Ok(self.board.dial(Call { identity, name, routes, words: [0; 2], file: None }))
+        Ok(self.board.dial(Call { identity, name, routes, words: [0; 2] }))
     }
 
     fn close(&mut self, ep: EpId) {
@@ -456,7 +453,7 @@ impl Iface for TcpIface {
     }
 
     fn control_fd(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.board.control_fd())
+        self.board.control_fd()
     }
 
     fn control(&mut self, sink: &mut dyn Sink) {
@@ -468,7 +465,7 @@ impl Iface for TcpIface {
                 Step::Called(caller) => {
                     let (ep, wire) = (caller.ep, &caller.wire);
                     let welcomed = (wire.watch(Interest::EPOLLIN))
-                        .and_then(|()| self.board.welcome(wire, [0; 2], &[]));
+                        .and_then(|()| self.board.welcome(wire, [0; 2]));
                     if let Err(error) = welcomed {
                         self.board.refuse(ep, wire, &error);
                         continue;
@@ -497,7 +494,7 @@ impl Iface for TcpIface {
     }
 
     fn event_fd(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.board.events().as_fd())
+        self.board.event_fd()
     }
 
     fn arm(&mut self, _: bool) -> Armed {
@@ -512,7 +509,7 @@ impl Iface for TcpIface {
         if self.relieved.take_if(|relieved| *relieved).is_some()
             || !self.common.events.is_empty()
             || self.restless.iter().filter_map(conn).any(Conn::has_work)
-            || (self.open > 0 && !self.board.events().ready(&mut [Ready::empty()]).is_empty())
+            || (self.open > 0 && !self.board.events(&mut [Ready::empty()]).is_empty())
         {
             Armed::Busy
         } else if self.restless.iter().filter_map(conn).any(Conn::is_restless) {

@@ -17,7 +17,7 @@ mod sys;
 
 use std::{collections::VecDeque, sync::Arc};
 
-use ucs::{Error, Result, Settings, Status};
+use ucs::{Error, Result, Settings, Status, engine::Seat};
 
 use crate::{
     Access, Caps, Component, Device, Event, Identity, Iface, IfaceAttr, Limits, Md, MdAttr, Medium,
@@ -123,8 +123,12 @@ impl Md for Domain {
     }
 
     fn open_iface(&self, identity: &Identity) -> Result<Box<dyn Iface>> {
+        self.open_seated(identity, Seat::alone()?)
+    }
+
+    fn open_seated(&self, identity: &Identity, seat: Seat) -> Result<Box<dyn Iface>> {
         let (station, listeners) = Station::open(&self.site)?;
-        let board = Switchboard::new(identity, listeners)?;
+        let board = Switchboard::new(identity, listeners, seat)?.with_events()?;
         let registry = self.registry.clone();
         let common = Common { registry, spares: Spares::default(), events: VecDeque::new() };
         Ok(Box::new(iface::TcpIface::new(self.attr, common, board, station)))

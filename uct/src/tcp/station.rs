@@ -155,11 +155,15 @@ impl Site {
 }
 
 impl Station {
-    /// Listens on the first usable address of each family.
+    /// Listens on the first usable address of each family. Loopback needs only one, since all
+    /// its peers have the same.
     pub fn open(site: &Arc<Site>) -> Result<(Self, Vec<Fd<Socket>>)> {
         let (mut listeners, mut listening, mut fault) = (vec![], Vec::<SocketAddr>::new(), None);
         for Net { ip, .. } in &site.nets {
-            if listening.iter().all(|at| at.is_ipv4() != ip.is_ipv4()) {
+            let covers = |at: &SocketAddr| {
+                at.is_ipv4() == ip.is_ipv4() || (at.ip().is_loopback() && ip.is_loopback())
+            };
+            if !listening.iter().any(covers) {
                 let any = if ip.is_ipv4() {
                     Ipv4Addr::UNSPECIFIED.into()
                 } else {

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 
 use ucs::{
-    Doorbell, Interest, Ready, Result, Settings, Span,
+    Doorbell, Error, Interest, Ready, Result, Settings, Span,
     engine::{Driven, Watched},
     log,
     settings::AsyncProgress,
@@ -72,10 +72,9 @@ impl State {
     }
 
     pub fn add(&mut self, iface: Box<dyn Iface>) -> Result<IfaceId> {
-        let Watched { control, events } = &self.watched;
-        for (set, fd) in [(control, iface.control_fd()), (events, iface.event_fd())] {
-            fd.map_or(Ok(()), |fd| set.add(fd, Interest::EPOLLIN, 0))?;
-        }
+        let Watched { control, events, .. } = &self.watched;
+        iface.control_fd().map_or(Ok(()), |fd| control.add(fd, Interest::EPOLLIN, 0))?;
+        iface.event_fd().map_or(Ok(()), |fd| events.add(fd, Interest::EPOLLIN, 0))?;
         self.armed = false;
         self.ifaces.push(iface);
         Ok(IfaceId(self.ifaces.len() - 1))
@@ -157,6 +156,13 @@ impl Driven for State {
             }
         });
         worst
+    }
+
+    fn fail(&mut self, _: &Error) -> bool {
+        // Which tells the peers, and stops all access to buffers.
+        self.ifaces.clear();
+        self.doorbell.ring();
+        false
     }
 }
 
