@@ -8,7 +8,7 @@ use std::{
     sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
 };
 
-use crate::fork::Process;
+use crate::fork::{Pause, Process};
 
 /// One bit per descriptor, up to the kernel's default ceiling. A fork handler can take no lock.
 static OURS: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
@@ -33,6 +33,12 @@ impl<T: AsFd> Fd<T> {
         Self { inner: ManuallyDrop::new(inner), process }
     }
 
+    /// Takes charge of what `open` makes, with no moment at which a child could be left with it.
+    pub fn open<E>(open: impl FnOnce() -> Result<T, E>) -> Result<Self, E> {
+        let _no_fork = Pause::begin();
+        open().map(Self::new)
+    }
+
     /// True in a forked child, where the descriptor is closed and must not be used.
     pub fn is_inherited(&self) -> bool {
         !self.process.is_current()
@@ -43,6 +49,7 @@ impl<T: AsFd> Drop for Fd<T> {
     fn drop(&mut self) {
         // In a child the number is closed already, and may be somebody else's by now.
         if self.process.is_current() {
+            let _no_fork = Pause::begin();
             let number = self.as_fd().as_raw_fd() as usize;
             if let Some(word) = OURS.get(number / 64) {
                 word.fetch_and(!(1 << (number % 64)), Relaxed);

@@ -1,9 +1,15 @@
 //! What rucx takes from the process that it lives in, and gives back.
+#![allow(unsafe_code)]
 
-use std::{fs, os::unix::fs::MetadataExt};
+use std::{
+    fs,
+    os::{fd::BorrowedFd, unix::fs::MetadataExt},
+    sync::mpsc,
+};
 
 use nix::sys::{
     resource::{Resource, setrlimit},
+    socket::{SockType, getsockopt, sockopt},
     wait::{WaitStatus, waitpid},
 };
 use ucp::{Handle, Region, Rights, Worker};
@@ -21,6 +27,7 @@ cases![
     a_freed_region_gives_its_memory_back,
     a_destroyed_worker_gives_its_pool_back,
     a_fork_while_threads_start_and_end_leaves_the_child_free,
+    a_fork_while_sockets_open_and_close_leaves_the_child_none,
 ];
 
 const LOCAL: &[(&str, &str)] = &[("TLS", "self,posix,cma,tcp")];
@@ -136,6 +143,30 @@ fn a_destroyed_worker_gives_its_pool_back() {
     let before = taken();
     drop(site.take(ab.handle()));
     assert!(before > 1 << 20 && taken() < before / 2, "{before} became {}", taken());
+}
+
+fn a_fork_while_sockets_open_and_close_leaves_the_child_none() {
+    // Those of other kinds, with which devices and routes are looked up, hide no death.
+    let streams = || {
+        let is_stream = |&(fd, _): &(i32, String)| {
+            // SAFETY: no other thread runs meanwhile, and the kernel checks the number.
+            let fd = unsafe { BorrowedFd::borrow_raw(fd) };
+            getsockopt(&fd, sockopt::SockType) == Ok(SockType::Stream)
+        };
+        descriptors().into_iter().filter(is_stream).count()
+    };
+    let (before, (going_on, ended)) = (streams(), mpsc::channel::<()>());
+    let churn = std::thread::spawn(move || {
+        while ended.try_recv() == Err(mpsc::TryRecvError::Empty) {
+            pair(&[]);
+        }
+    });
+    for _ in 0..scaled(500) {
+        let child = forked(|| assert_eq!(streams(), before));
+        assert_eq!(waitpid(child, None), Ok(WaitStatus::Exited(child, 0)));
+    }
+    drop(going_on);
+    churn.join().unwrap();
 }
 
 fn a_fork_while_threads_start_and_end_leaves_the_child_free() {

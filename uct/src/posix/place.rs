@@ -79,8 +79,8 @@ impl Place {
     }
 
     fn bind(&self, id: u64, kind: Type) -> Result<Fd<Socket>> {
-        let socket = Socket::new(Domain::UNIX, kind.nonblocking(), None);
-        let socket = Fd::new(socket.map_err(|error| Error::os("open a socket", error))?);
+        let socket = Fd::open(|| Socket::new(Domain::UNIX, kind.nonblocking(), None));
+        let socket = socket.map_err(|error| Error::os("open a socket", error))?;
         let bound = self.socket(id).and_then(|name| socket.bind(&name));
         bound.map_err(|error| match &self.directory {
             Some(directory) => unusable(directory, error),

@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, io, sync::Arc, time::Duration};
 
 use socket2::{SockAddr, Socket};
-use ucs::{Clock, Error, Interest, Result, Status};
+use ucs::{Clock, Error, Fd, Interest, Result, Status};
 use zerocopy::IntoBytes;
 
 use super::{Greeting, Hearing, Kind, Opened, Sets, Wire};
@@ -94,7 +94,8 @@ impl Dial {
                 Err(_) => return Err(silence("its host does not answer")),
             },
             Stage::Pausing => {
-                let socket = (route.open)().map_err(|error| Error::os("open a socket", error))?;
+                let socket =
+                    Fd::open(&route.open).map_err(|error| Error::os("open a socket", error))?;
                 let wire = Wire::new(socket, sets, ep.0.into());
                 self.attempts += 1;
                 match wire.socket.connect(&route.to) {

@@ -286,8 +286,16 @@ impl Switchboard {
 
     fn accept(&mut self, listener: usize) {
         let flags = libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
+        let mut is_unix = false;
+        let mut accept = |board: &Self| {
+            Fd::open(|| {
+                let (socket, from) = board.listeners[listener].accept4(flags)?;
+                is_unix = from.is_unix();
+                io::Result::Ok(socket)
+            })
+        };
         let ep = self.next_id();
-        let (socket, from) = match self.listeners[listener].accept4(flags) {
+        let socket = match accept(self) {
             Ok(accepted) => accepted,
             Err(error) => {
                 let spare = Arc::clone(&self.spare);
@@ -295,7 +303,7 @@ impl Switchboard {
                 match error.raw_os_error() {
                     Some(libc::EAGAIN | libc::ECONNABORTED) => {}
                     Some(errno @ (libc::EMFILE | libc::ENFILE)) if spare.take().is_some() => {
-                        if let Ok((socket, _)) = self.listeners[listener].accept4(flags) {
+                        if let Ok(socket) = accept(self) {
                             ucs::log!(Warn, "{}", Error::os("accept a connection", error));
                             self.turn_away(&Wire::new(socket, &self.sets, 0), errno);
                         }
@@ -309,7 +317,7 @@ impl Switchboard {
             }
         };
         let wire = Wire::new(socket, &self.sets, ep.0.into());
-        if from.is_unix() && !wire.is_same_user() {
+        if is_unix && !wire.is_same_user() {
             return self.turn_away(&wire, libc::EACCES);
         }
         if self.sets.control.add(&wire, Interest::EPOLLIN, ep.0.into()).is_err() {

@@ -38,8 +38,8 @@ pub(crate) struct Wire {
 }
 
 impl Wire {
-    pub(super) fn new(socket: Socket, sets: &Arc<Sets>, token: u64) -> Self {
-        Self { socket: Fd::new(socket), sets: Arc::clone(sets), token }
+    pub(super) fn new(socket: Fd<Socket>, sets: &Arc<Sets>, token: u64) -> Self {
+        Self { socket, sets: Arc::clone(sets), token }
     }
 
     /// Joins the event set, under the endpoint's id.

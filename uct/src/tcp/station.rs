@@ -102,7 +102,7 @@ impl Site {
     fn listen(&self, ip: IpAddr) -> io::Result<(Fd<Socket>, SocketAddr)> {
         for port in self.ports.clone() {
             let at = self.at(ip, port);
-            let socket = Fd::new(self.socket(at)?);
+            let socket = Fd::open(|| self.socket(at))?;
             // A fixed port may be held by the connections of an earlier run.
             socket.set_reuse_address(port != 0)?;
             match socket.bind(&at.into()).and_then(|()| socket.listen(i32::MAX)) {
