@@ -24,6 +24,12 @@ static int entries(const char *path)
 static int descriptors(void) { return entries("/proc/self/fd"); }
 static int threads(void) { return entries("/proc/self/task"); }
 
+static void close_pair(void)
+{
+    close_side(&a);
+    close_side(&b);
+}
+
 /* Two contexts, from their start to their end. */
 static void whole_life(void)
 {
@@ -37,8 +43,7 @@ static void whole_life(void)
     OK(finish(ucp_tag_recv_nbx(b.worker, &got, 1, 1, ALL_BITS, &plain)));
     EQUAL(got, 'x');
     OK(ucp_mem_unmap(a.context, region));
-    close_side(&a);
-    close_side(&b);
+    close_pair();
 }
 
 CASE(no_thread_or_descriptor_outlives_the_last_context)
@@ -81,6 +86,32 @@ CASE(nothing_runs_after_dlclose)
     if (child == 0)
         _exit(0);
     CHECK(waitpid(child, &status, 0) == child && status == 0);
+}
+
+/* The loader holds its lock meanwhile, which a thread needs for its first thread-local destructor. */
+CASE(a_plugin_may_clean_up_while_it_is_closed)
+{
+    char path[] = "/tmp/rucx-plugin.XXXXXX", command[200];
+    close(mkstemp(path));
+    snprintf(command, sizeof command,
+             "echo 'void (*last)(void); __attribute__((destructor)) void f(void) { last(); }' |"
+             " ${CC:-cc} -shared -fPIC -x c - -o %s", path);
+    EQUAL(system(command), 0);
+    void *plugin = dlopen(path, RTLD_NOW);
+    unlink(path);
+    CHECK(plugin);
+    *(void (**)(void))dlsym(plugin, "last") = close_pair;
+
+    int had_descriptors = descriptors(), had_threads = threads();
+    open_pair();
+    OK(finish(ucp_ep_flush_nbx(a.ep, &plain)));
+    /* Closing a worker waits for the async thread, which has then started. */
+    struct side third;
+    open_side(&third, NULL);
+    close_side(&third);
+    CHECK(!dlclose(plugin) && !a.worker);
+    EQUAL(descriptors(), had_descriptors);
+    EQUAL(threads(), had_threads);
 }
 
 /* In these, the first life makes the thread-local state that is gone during the second. */

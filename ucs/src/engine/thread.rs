@@ -31,7 +31,9 @@ use nix::{
         eventfd::{EfdFlags, EventFd},
         resource::{Resource, getrlimit},
         signal::{SigSet, SigmaskHow},
+        time::TimeSpec,
     },
+    time::ClockId,
 };
 use tokio::{
     runtime::{Builder, Handle},
@@ -41,7 +43,8 @@ use tokio::{
 
 use crate::{Error, PerProcess, Result, fork::Process};
 
-/// How long to wait for something that takes microseconds, unless user code blocks the thread.
+/// How long to wait for something that takes microseconds, unless the thread is blocked: by a
+/// handler, or by the loader if the caller is a constructor within `dlopen`.
 const PATIENCE: Duration = Duration::from_secs(1);
 
 static RUNNING: PerProcess<Weak<Runtime>> = PerProcess::new();
@@ -134,7 +137,12 @@ impl Runtime {
         let runtime = (Builder::new_current_thread().enable_io().enable_time().build())
             .map_err(|error| Error::os("start the async runtime", error))?;
         let (handle, (stop, stopped)) = (runtime.handle().clone(), oneshot::channel());
-        let thread = Thread::spawn(c"rucx-async", move || _ = runtime.block_on(stopped))?;
+        let thread = Thread::spawn(c"rucx-async", move || {
+            let _the_sender_has_gone = runtime.block_on(stopped);
+            // Dropping it would make a thread-local, for which the loader's lock is needed. The
+            // thread that waits for this one may hold that, if it is inside `dlclose`.
+            runtime.shutdown_background();
+        })?;
         let failures = Failures::new(None);
         Ok(Self { handle, failures, _stop: stop, thread, _registrar: registrar })
     }
@@ -191,14 +199,16 @@ impl Thread {
 
 impl Drop for Thread {
     fn drop(&mut self) {
-        if self.is_current() {
-            // SAFETY: the thread is neither joined nor detached yet.
+        let end = ClockId::CLOCK_REALTIME.now().unwrap_or(TimeSpec::new(0, 0)) + PATIENCE.into();
+        let mut id = ptr::null_mut();
+        // SAFETY: the thread is neither joined nor detached yet.
+        if self.is_current()
+            || unsafe { libc::pthread_timedjoin_np(self.0, &mut id, end.as_ref()) } != 0
+        {
+            // SAFETY: as above.
             unsafe { libc::pthread_detach(self.0) };
             return;
         }
-        let mut id = ptr::null_mut();
-        // SAFETY: as above.
-        unsafe { libc::pthread_join(self.0, &mut id) };
         // The kernel counts the thread for a moment longer, which `unshare` would hold against us.
         let (process, since) = (std::process::id(), Instant::now());
         // SAFETY: the call takes no pointer, and signal 0 is not sent.
