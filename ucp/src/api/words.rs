@@ -90,10 +90,10 @@ impl Words<'_> {
 
 /// Changes some bytes of a word, and loses no write to the others.
 fn patch(word: &AtomicU64, at: usize, data: &[u8]) {
-    word.update(Relaxed, Relaxed, |old| {
+    let _never_refused = word.fetch_update(Relaxed, Relaxed, |old| {
         let mut bytes = old.to_ne_bytes();
         bytes[at..][..data.len()].copy_from_slice(data);
-        u64::from_ne_bytes(bytes)
+        Some(u64::from_ne_bytes(bytes))
     });
 }
 

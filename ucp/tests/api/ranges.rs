@@ -32,7 +32,7 @@ fn a_part_outside_its_buffer_is_never_sent() {
             refused(remote.put(0, part()));
             refused(pair.to_b.tag_send(Tag(0), Part::new(part(), 0..0)));
             refused(pair.to_b.tag_send(Tag(0), Iov(vec![Part::new("good", 0..4), part()])));
-            pair.a.scope(|scope| drop(refused(pair.to_b.tag_send(Tag(0), scope.lend(part())))));
+            pair.a.scope(|scope| _ = refused(pair.to_b.tag_send(Tag(0), scope.lend(part()))));
         }
         let _sent = pair.to_b.tag_send(Tag(1), Part::new("data", 4..4));
         let first = pair.wait(pair.b.tag_recv(TagMatch::ANY, vec![0; 4])).result.unwrap();
