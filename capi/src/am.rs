@@ -1,13 +1,17 @@
 //! Sending active messages, and fetching or releasing their payloads.
 #![allow(unsafe_code)]
 
-use std::ptr;
+use std::{num::NonZeroU8, ptr};
 
-use ucp::raw::{AmSend, MAX_AM_HEADER, Posted, Span};
+use ucp::raw::{AmSend, MAX_AM_HEADER, MessageId, Posted, Span};
 use ucs::Result;
 
 use crate::{
-    abi::*, descriptor::Descriptor, operation::Options, request::Kind, status::invalid,
+    abi::*,
+    descriptor::Descriptor,
+    operation::Options,
+    request::Kind,
+    status::{self, invalid},
     worker::Worker,
 };
 
@@ -34,12 +38,20 @@ fn describe(id: c_uint, header: Span<'_>, flags: u32) -> Result<AmSend<'_>> {
     Ok(AmSend { id: check_id(id)?, header, reply: flags & UCP_AM_SEND_FLAG_REPLY != 0, rendezvous })
 }
 
-/// Drops a payload. One that is still at its sender lets the sender complete.
+/// Drops a payload that is still at its sender, which completes with `status` if that is an error.
+pub fn drop_offer(worker: &Worker, message: MessageId, status: ucs_status_t) {
+    match u8::try_from(-i32::from(status)).ok().and_then(NonZeroU8::new) {
+        Some(code) => worker.raw.refuse(message, code),
+        None => worker.raw.discard(message),
+    }
+}
+
+/// Drops a payload, wherever it is.
 ///
 /// # Safety
 /// This is the descriptor's last use.
-pub unsafe fn release(worker: &Worker, descriptor: Descriptor) {
-    descriptor.remote().inspect(|&message| worker.raw.discard(message));
+pub unsafe fn release(worker: &Worker, descriptor: Descriptor, status: ucs_status_t) {
+    descriptor.remote().inspect(|&message| drop_offer(worker, message, status));
     // SAFETY: passed on from the caller.
     unsafe { descriptor.use_up() }
 }
@@ -65,6 +77,9 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
         };
         match options.quick(buffer, count) {
             Some(data) if raw.am_send_quick(ep.id, am, data) => ptr::null_mut(),
+            _ if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) => {
+                options.send_now(ep.worker, buffer, count, |data| raw.try_am_send(ep.id, am, data))
+            }
             _ => options.send(ep.worker, buffer, count, |source, ticket| {
                 raw.am_send(ep.id, am, source, ticket)
             }),
@@ -89,8 +104,8 @@ pub unsafe extern "C" fn ucp_am_send_nb(
     unsafe { ucp_am_send_nbx(ep, id.into(), ptr::null(), 0, buffer, count, &param) }
 }
 
-/// Receives the payload that a handler was given with `UCP_AM_RECV_ATTR_FLAG_RNDV` or
-/// `UCP_AM_RECV_ATTR_FLAG_DATA`, and releases `data_desc`. The former always gives a request.
+/// Receives the payload that a running handler was given, or that one has kept, and releases
+/// `data_desc`. With `UCP_AM_RECV_ATTR_FLAG_RNDV` it always gives a request.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_am_recv_data_nbx(
     worker: ucp_worker_h,
@@ -102,7 +117,16 @@ pub unsafe extern "C" fn ucp_am_recv_data_nbx(
     let _lock = worker.lock();
     // SAFETY: by the contract, and a posted receive is the last use of the descriptor.
     unsafe {
-        let (descriptor, options) = (Descriptor::from_c(data_desc), Options::new(param));
+        let options = Options::new(param);
+        if let Some(len) = worker.inbox.lent_at(data_desc) {
+            return options.receive(worker, Kind::Bytes, buffer, count, |target, _, ticket| {
+                Posted::Done(target.fill(Span::from_raw(data_desc.cast(), len), ticket))
+            });
+        }
+        let descriptor = Descriptor::from_c(data_desc);
+        if descriptor.remote().is_some() && options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+            return status::pointer(UCS_ERR_NO_RESOURCE);
+        }
         let options = if descriptor.remote().is_some() { options.with_request() } else { options };
         options.receive(worker, Kind::Bytes, buffer, count, |target, _, ticket| {
             let posted = match descriptor.remote() {
@@ -119,6 +143,8 @@ pub unsafe extern "C" fn ucp_am_recv_data_nbx(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_am_data_release(worker: ucp_worker_h, data: *mut c_void) {
     let _lock = worker.lock();
-    // SAFETY: by the contract.
-    unsafe { release(&worker, Descriptor::from_c(data)) }
+    if worker.inbox.lent_at(data).is_none() {
+        // SAFETY: by the contract.
+        unsafe { release(&worker, Descriptor::from_c(data), UCS_OK) }
+    }
 }

@@ -6,6 +6,9 @@
 //! A message that has no handler waits likewise, until the next progress call. A program may set
 //! the handler for an answer only once its request has completed, and the async thread can put
 //! both into one batch.
+//!
+//! Messages also wait while too many handlers run inside each other. As long as any wait, their
+//! senders get no credit for more.
 #![allow(unsafe_code)]
 
 use std::{
@@ -30,6 +33,9 @@ use crate::{
 
 /// How the engine aligns the payloads that it lends.
 const LENT_ALIGNMENT: usize = 16;
+/// Handlers that may run inside each other. Under a flood, ones that make progress would otherwise
+/// use up the stack.
+const MAX_DEPTH: usize = 64;
 
 #[derive(Clone, Copy)]
 enum Function {
@@ -67,6 +73,10 @@ pub struct Inbox {
     held: RefCell<VecDeque<Held>>,
     /// They stay until [`resume`].
     paused: Cell<bool>,
+    /// How many handlers are running.
+    depth: Cell<usize>,
+    /// For each, the payload that it was given without a descriptor, or null.
+    lent: [Cell<(*const u8, usize)>; MAX_DEPTH],
 }
 
 impl Inbox {
@@ -82,11 +92,35 @@ impl Inbox {
             alignment,
             held: RefCell::default(),
             paused: Cell::new(false),
+            depth: Cell::new(0),
+            lent: [const { Cell::new((ptr::null(), 0)) }; MAX_DEPTH],
         })
     }
 
     pub fn is_paused(&self) -> bool {
         self.paused.get()
+    }
+
+    /// The length of the payload at `data`, if a running handler was given it without a descriptor.
+    pub fn lent_at(&self, data: *mut c_void) -> Option<usize> {
+        let lent = self.lent[..self.depth.get()].iter().rev().map(Cell::get);
+        lent.filter(|(start, _)| *start == data.cast()).map(|(_, len)| len).next()
+    }
+
+    #[inline(always)]
+    fn is_too_deep(&self) -> bool {
+        self.depth.get() >= MAX_DEPTH
+    }
+
+    /// Runs a handler, which must not be too deep.
+    #[inline(always)]
+    fn run<R>(&self, lent: (*const u8, usize), handler: impl FnOnce() -> R) -> R {
+        let depth = self.depth.get();
+        self.lent[depth].set(lent);
+        self.depth.set(depth + 1);
+        let result = handler();
+        self.depth.set(depth);
+        result
     }
 
     #[inline(always)]
@@ -110,10 +144,10 @@ fn set(worker: ucp_worker_h, id: u16, function: Function, arg: *mut c_void, flag
 pub fn arrived(worker: &Worker, message: AmMessage<'_>) {
     let AmMessage { id, header, data, reply } = message;
     let handler = worker.inbox.handler(id);
-    if handler.is_none() || !worker.inbox.held.borrow().is_empty() || must_fetch(handler, &data) {
+    let is_behind = !worker.inbox.held.borrow().is_empty() || worker.inbox.is_too_deep();
+    if handler.is_none() || is_behind || must_fetch(handler, &data) {
         if handler.is_none() {
-            worker.inbox.paused.set(true);
-            worker.queue.come_back();
+            pause(worker);
         }
         let payload = match data {
             AmData::Eager(bytes) => Payload::Here(bytes.into()),
@@ -141,7 +175,7 @@ fn must_fetch(handler: Option<Handler>, data: &AmData<'_>) -> bool {
 fn deliver(worker: &Worker, handler: Option<Handler>, message: AmMessage<'_>) {
     let Some(handler) = handler else {
         if let AmData::Rendezvous { message, .. } = message.data {
-            worker.raw.discard(message);
+            am::drop_offer(worker, message, UCS_ERR_INVALID_PARAM);
         }
         return ucs::log!(
             Warn,
@@ -172,7 +206,8 @@ fn deliver(worker: &Worker, handler: Option<Handler>, message: AmMessage<'_>) {
         AmData::Eager(bytes)
             if !handler.keeps && bytes.as_ptr().addr() & (worker.inbox.alignment - 1) == 0 =>
         {
-            run(bytes.as_ptr().cast_mut().cast(), bytes.len(), 0);
+            let (start, len) = (bytes.as_ptr(), bytes.len());
+            worker.inbox.run((start, len), || run(start.cast_mut().cast(), len, 0));
             return;
         }
         AmData::Eager(bytes) => {
@@ -182,27 +217,45 @@ fn deliver(worker: &Worker, handler: Option<Handler>, message: AmMessage<'_>) {
             (Descriptor::offering(message, len), UCP_AM_RECV_ATTR_FLAG_RNDV)
         }
     };
-    if descriptor.offer(|| run(descriptor.to_c(), descriptor.size(), flag)) {
+    let offer = || descriptor.offer(|| run(descriptor.to_c(), descriptor.size(), flag));
+    if let Some(status) = worker.inbox.run((ptr::null(), 0), offer) {
         // SAFETY: the handler has not kept it.
-        unsafe { am::release(worker, descriptor) };
+        unsafe { am::release(worker, descriptor, status) };
     }
 }
 
-/// Lets the messages go that an earlier progress call has paused.
+/// Leaves the held messages to the next progress call.
+fn pause(worker: &Worker) {
+    worker.inbox.paused.set(true);
+    worker.queue.come_back();
+}
+
+/// Lets the messages go that an earlier progress call has paused. False if it cannot yet.
 #[cold]
-pub fn resume(worker: &Worker) {
-    worker.inbox.paused.set(false);
-    advance(worker);
+pub fn resume(worker: &Worker) -> bool {
+    let resumes = !worker.inbox.is_too_deep();
+    if resumes {
+        worker.inbox.paused.set(false);
+        advance(worker);
+    }
+    resumes
 }
 
 /// Delivers held messages up to the first whose payload has yet to come.
 #[cold]
 fn advance(worker: &Worker) {
     let held = &worker.inbox.held;
+    if worker.inbox.is_too_deep() {
+        pause(worker);
+    }
     let is_due = |first: &mut Held| {
         !worker.inbox.is_paused() && !matches!(first.payload, Payload::Coming(_))
     };
-    let next = || held.borrow_mut().pop_front_if(is_due);
+    let next = || {
+        let first = held.borrow_mut().pop_front_if(is_due);
+        worker.raw.set_backlog(held.borrow().len());
+        first
+    };
     while let Some(first) = next() {
         let handler = worker.inbox.handler(first.id);
         let data = match first.payload {
@@ -225,7 +278,7 @@ fn advance(worker: &Worker) {
 fn fetch(worker: ucp_worker_h, first: Held, message: MessageId, len: usize) {
     // Zeroed, since a peer can claim to have written what it has not.
     let Some(mut room) = crate::convert::zeroes(len) else {
-        worker.raw.discard(message);
+        am::drop_offer(&worker, message, UCS_ERR_NO_MEMORY);
         status::refuse(crate::convert::no_memory(len).context("an active message is dropped"));
         return;
     };

@@ -86,17 +86,17 @@ impl Descriptor {
         unsafe { Span::from_raw(self.0.as_ptr(), len) }
     }
 
-    /// Runs a handler on it. True if it is still there afterwards, and the handler did not keep it.
-    pub fn offer(self, handler: impl FnOnce() -> ucs_status_t) -> bool {
+    /// Runs a handler on it. Gives the handler's status if it is still there, and was not kept.
+    pub fn offer(self, handler: impl FnOnce() -> ucs_status_t) -> Option<ucs_status_t> {
         self.header().in_handler.set(true);
-        let kept = handler() == UCS_INPROGRESS;
+        let status = handler();
         self.header().in_handler.set(false);
         let used_up = self.header().used_up.get();
         if used_up {
             // SAFETY: the program has let go of it, and so has the handler.
             unsafe { self.use_up() };
         }
-        !used_up && !kept
+        (!used_up && status != UCS_INPROGRESS).then_some(status)
     }
 
     /// Frees it, or leaves that to [`offer`](Self::offer).

@@ -27,6 +27,7 @@ mod descriptor;
 mod endpoint;
 #[cfg(test)]
 mod header;
+mod immediate;
 mod listener;
 mod memory;
 mod nesting;

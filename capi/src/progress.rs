@@ -93,10 +93,7 @@ impl Worker {
 
     #[inline(never)]
     fn report(&self) -> usize {
-        let mut count = usize::from(self.inbox.is_paused());
-        if count > 0 {
-            am_receive::resume(self);
-        }
+        let mut count = usize::from(self.inbox.is_paused() && am_receive::resume(self));
         // SAFETY: the worker is ours, and no borrow lasts across a callback.
         while let Some((ticket, value, len)) = unsafe { (*self.queue.events.get()).pop_plain() } {
             // SAFETY: every ticket is a request that has not ended.

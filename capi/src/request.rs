@@ -189,7 +189,16 @@ impl Request {
     #[inline(never)]
     fn absorb_more(self, done: Done) -> ucs_status_t {
         let header = self.header();
-        let status = done.error.map_or(UCS_OK, |error| header.worker.failure(&error));
+        let status = match done.error {
+            None => UCS_OK,
+            // The peer's handler has refused a rendezvous, with a status for the sender.
+            Some(error)
+                if error.status() == ucs::Status::Rejected && matches!(done.value, 1..=100) =>
+            {
+                -(done.value as ucs_status_t)
+            }
+            Some(error) => header.worker.failure(&error),
+        };
         if let (Kind::Fetch(reply, width), UCS_OK) = (header.kind, status) {
             // SAFETY: by the contract, the reply buffer holds a word until completion.
             unsafe { crate::atomic::store(reply, width, done.value) };

@@ -49,6 +49,10 @@ pub unsafe extern "C" fn ucp_put_nbx(
         let options = Options::new(param);
         match options.quick(buffer, count) {
             Some(data) if raw.put_quick(ep.id, &rkey, remote_addr, data) => ptr::null_mut(),
+            _ if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) => {
+                let put = |data| raw.try_put(ep.id, &rkey, remote_addr, data);
+                options.send_now(ep.worker, buffer, count, put)
+            }
             _ => options.send(ep.worker, buffer, count, |source, ticket| {
                 raw.put(ep.id, &rkey, remote_addr, source, ticket)
             }),

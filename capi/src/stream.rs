@@ -23,6 +23,10 @@ pub unsafe extern "C" fn ucp_stream_send_nbx(
         {
             return std::ptr::null_mut();
         }
+        if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+            let send = |data| ep.worker.raw.try_stream_send(ep.id, data);
+            return options.send_now(ep.worker, buffer, count, send);
+        }
         options.send(ep.worker, buffer, count, |source, ticket| {
             ep.worker.raw.stream_send(ep.id, source, ticket)
         })
@@ -64,14 +68,18 @@ pub unsafe extern "C" fn ucp_stream_recv_nbx(
     // SAFETY: by the contract.
     unsafe {
         let options = Options::new(param);
-        if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+        let unit = |len: usize| match options.flags() & UCP_STREAM_RECV_FLAG_WAITALL {
+            0 => datatype::contiguous(options.datatype(), 1).unwrap_or(1).min(len),
+            _ => len,
+        };
+        if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
+            && datatype::target(options.datatype(), buffer, count)
+                .is_ok_and(|(_, len, _)| !ep.worker.raw.stream_is_ready(ep.id, unit(len)))
+        {
             return status::pointer(UCS_ERR_NO_RESOURCE);
         }
         options.receive(ep.worker, Kind::Bytes, buffer, count, |target, len, ticket| {
-            let unit = match options.flags() & UCP_STREAM_RECV_FLAG_WAITALL {
-                0 => datatype::contiguous(options.datatype(), 1).unwrap_or(1).min(len),
-                _ => len,
-            };
+            let unit = unit(len);
             let posted = ep.worker.raw.stream_recv(ep.id, target, unit, ticket);
             if let (Posted::Done(done), false) = (&posted, length.is_null()) {
                 length.write(done.len);

@@ -3,7 +3,7 @@
 
 use std::ptr;
 
-use ucp::raw::{SpanMut, Want};
+use ucp::raw::{SendEnds, SpanMut, Want};
 
 use crate::{abi::*, operation::Options, request::Kind, status};
 
@@ -44,17 +44,17 @@ unsafe fn post_send(
     // SAFETY: passed on from the caller.
     unsafe {
         let options = Options::new(param);
-        if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && !sync {
-            match options.quick(buffer, count).map(|data| raw.try_tag_send(ep.id, tag, data)) {
-                Some(Ok(true)) => return ptr::null_mut(),
-                Some(Err(error)) if error.status() != ucs::Status::ExceedsLimit => {
-                    return options.refuse(ep.worker, Kind::Plain, error);
-                }
-                _ => {}
-            }
+        if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+            let send = |data| if sync { Ok(false) } else { raw.try_tag_send(ep.id, tag, data) };
+            return options.send_now(ep.worker, buffer, count, send);
         }
+        let ends = match (sync, options.has(UCP_OP_ATTR_FLAG_FAST_CMPL)) {
+            (true, _) => SendEnds::WhenMatched,
+            (false, true) => SendEnds::Soon,
+            (false, false) => SendEnds::WhenFree,
+        };
         options.send(ep.worker, buffer, count, |source, ticket| {
-            raw.tag_send(ep.id, tag, source, sync, ticket)
+            raw.tag_send(ep.id, tag, source, ends, ticket)
         })
     }
 }
@@ -94,7 +94,7 @@ unsafe fn post_receive(
 ) -> ucs_status_ptr_t {
     // SAFETY: passed on from the caller.
     let options = unsafe { Options::new(param) };
-    if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && worker.raw.tag_probe(want, false).is_none() {
+    if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && !worker.raw.tag_is_ready(want) {
         options.start(worker, Kind::Tag(Some(want)), None).retract(UCS_ERR_NO_RESOURCE);
         return status::pointer(UCS_ERR_NO_RESOURCE);
     }
@@ -155,7 +155,8 @@ pub unsafe extern "C" fn ucp_tag_send_nbr(
     tag: ucp_tag_t,
     req: *mut c_void,
 ) -> ucs_status_t {
-    let param = ucp_request_param_t::older(datatype, None, 0).stored_at(req);
+    let mut param = ucp_request_param_t::older(datatype, None, 0).stored_at(req);
+    param.op_attr_mask |= UCP_OP_ATTR_FLAG_FAST_CMPL;
     // SAFETY: by the contract.
     status::of_pointer(unsafe { ucp_tag_send_nbx(ep, buffer, count, tag, &param) })
 }

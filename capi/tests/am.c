@@ -216,3 +216,36 @@ CASE(bad_active_messages_are_refused)
     EQUAL(finish(send_am(a.ep, 65536, 1, 0)), UCS_ERR_INVALID_PARAM);
     EQUAL(finish(send_am(a.ep, 1, 1, UCP_AM_SEND_FLAG_EAGER | UCP_AM_SEND_FLAG_RNDV)), UCS_ERR_INVALID_PARAM);
 }
+
+static ucs_status_t fetch_eager(void *arg, const void *header, size_t header_length, void *payload,
+                                size_t length, const ucp_am_recv_param_t *param)
+{
+    note(arg, header, header_length, payload, length, param);
+    OK(finish(ucp_am_recv_data_nbx(b.worker, payload, got, length, &plain)));
+    CHECK(!memcmp(got, data, length));
+    return UCS_OK;
+}
+
+/* Java's binding does this, whatever flags the handler is given. */
+CASE(a_handler_may_fetch_an_eager_payload)
+{
+    const size_t lengths[] = {0, 1, 100, 5000, 200000};
+    begin();
+    handle(b.worker, 1, fetch_eager, 0);
+    for (int i = 0; i < 5; i++) {
+        OK(finish(send_am(a.ep, 1, lengths[i], UCP_AM_SEND_FLAG_EAGER)));
+        UNTIL(last.calls > i);
+    }
+}
+
+CASE(a_sender_hears_why_its_rendezvous_was_refused)
+{
+    const ucs_status_t verdicts[] = {UCS_ERR_NO_MEMORY, UCS_ERR_CANCELED, UCS_ERR_ENDPOINT_TIMEOUT, UCS_OK};
+    begin();
+    handle(b.worker, 1, note, 0);
+    for (int i = 0; i < 4; i++) {
+        verdict = verdicts[i];
+        EQUAL(finish(send_am(a.ep, 1, 1000, UCP_AM_SEND_FLAG_RNDV)), verdict);
+    }
+    EQUAL(finish(send_am(a.ep, 2, 1000, UCP_AM_SEND_FLAG_RNDV)), UCS_ERR_INVALID_PARAM);
+}

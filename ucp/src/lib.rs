@@ -37,6 +37,7 @@
 mod api;
 mod context;
 mod engine;
+mod flow;
 mod memory;
 mod query;
 pub mod raw;

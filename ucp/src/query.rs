@@ -19,7 +19,7 @@ pub struct WorkerInfo {
     pub connections: usize,
     /// Tagged messages that no receive has matched yet.
     pub unexpected_messages: usize,
-    /// Payload bytes that count against `UCX_MAX_UNEXPECTED`.
+    /// Bytes that count against `UCX_MAX_UNEXPECTED`: payloads, and a record for each message.
     pub unexpected_bytes: usize,
     /// Packets that its interfaces have had to send again.
     pub retransmits: u64,

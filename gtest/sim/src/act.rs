@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ucp::raw::{
-    AmSend, Atomic, AtomicOp, Cancel, Canceled, Close, Done, Posted, Ticket, Want, Width,
+    AmSend, Atomic, AtomicOp, Cancel, Canceled, Close, Done, Posted, SendEnds, Ticket, Want, Width,
 };
 
 use crate::{
@@ -146,7 +146,11 @@ impl World {
                         at_once(ticket)
                     }
                     1..4 if !sync && it.tag_send_quick(id, tag, bytes) => at_once(ticket),
-                    _ => it.tag_send(id, tag, data.source(split), sync, ticket),
+                    _ => {
+                        let free = if way == 4 { SendEnds::Soon } else { SendEnds::WhenFree };
+                        let ends = if sync { SendEnds::WhenMatched } else { free };
+                        it.tag_send(id, tag, data.source(split), ends, ticket)
+                    }
                 }
             },
         );

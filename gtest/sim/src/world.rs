@@ -336,8 +336,14 @@ impl World {
     /// Heals the network, receives all that was sent, and expects everything to end.
     pub fn finish(&mut self) {
         self.net.lock().stalled.clear();
-        loop {
-            self.settle();
+        let mut quiet_rounds = 0;
+        while quiet_rounds < 2 {
+            // Budgets give way to the probes below, by timers that wake no sleeper here.
+            for _ in 0..2 {
+                self.config.clock.advance(Duration::from_millis(150));
+                self.nodes.iter_mut().for_each(|node| node.asleep = false);
+                self.settle();
+            }
             let count = self.model.ops.len();
             for node in 0..self.nodes.len() {
                 let any = Want { tag: 0, mask: 0 };
@@ -350,25 +356,11 @@ impl World {
             for endpoint in 0..self.model.endpoints.len() {
                 self.read_rest_of_stream(endpoint);
             }
-            if count == self.model.ops.len() {
-                break;
-            }
+            quiet_rounds = if count == self.model.ops.len() { quiet_rounds + 1 } else { 0 };
         }
-        // A stream whose reader is closed, or was never made, can wait for ever under a full budget.
-        let unread = |endpoint: usize| self.stream_reader(endpoint).is_none();
         for (id, op) in self.model.ops.iter().enumerate().filter(|(_, op)| op.outcome.is_none()) {
-            let waits_for_stream = |it: &Op| {
-                matches!(it.kind, Kind::StreamSend)
-                    && it.endpoint == op.endpoint
-                    && it.outcome.is_none()
-            };
-            let may_wait = match op.kind {
-                Kind::Recv(_) | Kind::StreamRecv { .. } => true,
-                Kind::StreamSend | Kind::Close { forced: false } => {
-                    op.endpoint.is_some_and(unread) && self.model.ops.iter().any(waits_for_stream)
-                }
-                _ => false,
-            } || self.model.garbled;
+            let may_wait =
+                matches!(op.kind, Kind::Recv(_) | Kind::StreamRecv { .. }) || self.model.garbled;
             assert!(
                 may_wait || self.nodes[op.worker].worker.is_none(),
                 "operation {id} hangs: {:?}",

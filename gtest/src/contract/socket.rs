@@ -68,7 +68,7 @@ fn turned_away(net: &mut Net, mut stranger: File) {
 fn strangers_are_bounded_and_disturb_nothing() {
     let (mut net, a, b) = Net::apart();
     let (contact, before) = (net[b].contact.clone(), descriptors().len());
-    let forged = [&b"rucx\x01\x00\x01\x00"[..], &pattern(2, 24)].concat();
+    let forged = [&b"rucx\x02\x00\x01\x00"[..], &pattern(2, 24)].concat();
     for words in [&b"GET / HTTP/1.1\r\n\r\n"[..], &pattern(1, 500), &forged] {
         let mut stranger = knock(&contact);
         stranger.write_all(words).unwrap();

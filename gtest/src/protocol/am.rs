@@ -1,10 +1,17 @@
 //! Active messages.
 
-use std::{cell::RefCell, collections::VecDeque, rc::Rc};
+use std::{
+    cell::{Cell, RefCell},
+    collections::VecDeque,
+    rc::Rc,
+};
 
-use ucp::{Am, AmId, AmMessage, Endpoint, Handle, Status};
+use ucp::{Am, AmId, AmMessage, Endpoint, Handle, Rights, Status};
 
-use super::site::{LARGE, Site, each_protocol, mixed, pair, payload, sizes, status};
+use super::{
+    rma::Exposed,
+    site::{LARGE, Site, each_protocol, mixed, pair, payload, sizes, status},
+};
 use crate::harness::{assert_same, edges, pattern, scaled};
 
 cases![
@@ -15,7 +22,8 @@ cases![
     a_handler_replies_to_a_stranger,
     a_rendezvous_payload_may_be_dropped_or_cut,
     handlers_run_only_in_progress,
-    a_message_without_a_handler_harms_nothing,
+    messages_wait_for_their_handler,
+    a_fence_holds_a_message_back_until_gets_have_ended,
 ];
 
 pub const ID: AmId = AmId(7);
@@ -154,8 +162,35 @@ fn handlers_run_only_in_progress() {
     site.all_ok(sends);
 }
 
-fn a_message_without_a_handler_harms_nothing() {
+fn messages_wait_for_their_handler() {
     let (mut site, ab, ba) = pair(&[]);
-    site.all_ok([8, LARGE].map(|len| ab.am_send(AmId(9), b"nobody", payload(len))));
+    let lengths = [8, LARGE, 0, 50_000];
+    let mut sends: Vec<_> = lengths.map(|len| ab.am_send(ID, b"early", payload(len))).into();
     site.passes(&ab, &ba);
+    let inbox = Inbox::open(&mut site, ba.handle());
+    sends.push(ab.am_send(ID, b"late", payload(9)));
+    lengths.into_iter().for_each(|len| _ = inbox.expect(&mut site, b"early", len));
+    inbox.expect(&mut site, b"late", 9);
+    site.all_ok(sends);
+}
+
+fn a_fence_holds_a_message_back_until_gets_have_ended() {
+    let (mut site, ab, ba) = pair(&[]);
+    for region in Exposed::both(ba.handle(), LARGE, Rights::all()) {
+        let (remote, region) = (region.import(&ab), Rc::new(region));
+        region.write(0, &payload(LARGE));
+        let (owned, is_done) = (Rc::clone(&region), Rc::new(Cell::new(false)));
+        let said = Rc::clone(&is_done);
+        site.worker(ba.handle()).on_am(ID, move |_, _| {
+            owned.write(0, &vec![0; LARGE]);
+            said.set(true);
+        });
+        let gets = [(); 4].map(|()| remote.get(0, vec![0; LARGE]));
+        ab.handle().fence();
+        site.ok(ab.am_send(ID, b"done", ""));
+        site.until("the message", || is_done.get().then_some(()));
+        for get in gets {
+            assert_same(&site.ok(get).1, &payload(LARGE), "what was there before the message");
+        }
+    }
 }

@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use ucp::{Atomic, Canceled, Region, Rights, Status, Tag, TagMatch};
+use ucp::{Atomic, Canceled, Region, Request, Rights, Status, Tag, TagMatch};
 
 use super::site::{LARGE, Site, each_protocol, needs_peers, pair, payload, send, status};
-use crate::harness::{Link, Process, assert_same, config, scaled};
+use crate::harness::{Link, Process, assert_same, config, cpu_time, scaled, skip};
 
 cases![
     a_cancelled_receive_takes_no_message,
@@ -13,6 +13,7 @@ cases![
     a_send_that_nobody_receives_is_given_up,
     a_cancel_that_races_its_match_has_one_outcome,
     a_queued_send_is_withdrawn,
+    many_are_cancelled_in_any_order,
     a_connect_meets_its_deadline,
     a_flush_meets_its_deadline,
     a_close_meets_its_deadline,
@@ -31,6 +32,29 @@ fn a_cancelled_receive_takes_no_message() {
     assert_eq!(site.ok(ba.stream_recv_all(vec![0; 5])).1, b"hello");
     assert_eq!(receives.map(|it| status(site.wait(it))), [Status::Canceled; 2]);
     assert_eq!(site.wait(read).buf, [0; 8]);
+}
+
+fn many_are_cancelled_in_any_order() {
+    fn cancel_all<T, B>(post: impl Fn() -> Request<T, B>) {
+        let (count, start) = (scaled(60_000), cpu_time());
+        let mut requests: Vec<_> = (0..count).map(|_| post()).collect();
+        let posted = cpu_time();
+        let mut cancel = |number: usize| requests[number * 7919 % count].cancel();
+        assert!((0..count).all(|number| cancel(number) == Canceled::Now));
+        // With a search for each, it would be hundreds of times.
+        assert!(cpu_time() - posted < 40 * (posted - start), "{:?}", cpu_time() - posted);
+    }
+    if config().name != "posix" {
+        skip("it lies above the transports");
+    }
+    let (mut site, ab, ba) = pair(&[]);
+    cancel_all(|| ba.handle().tag_recv(Tag(1), vec![0; 8]));
+    cancel_all(|| ba.stream_recv(vec![0; 8]));
+    // These stay queued behind the first, which uses up the credit.
+    let _absent = site.take(ba.handle());
+    let _first = ab.stream_send(payload(2 * LARGE));
+    cancel_all(|| ab.tag_send(Tag(1), "queued"));
+    drop(ab.abort());
 }
 
 fn a_matched_receive_is_too_late() {

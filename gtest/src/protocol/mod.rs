@@ -3,11 +3,11 @@
 mod access;
 mod am;
 mod atomic;
-mod budget;
 mod burst;
 mod cancel;
 mod close;
 mod container;
+mod credit;
 mod datatype;
 mod death;
 mod device;
@@ -54,7 +54,7 @@ pub const SUITE: Suite = Suite {
         ("rails::", rails::CASES),
         ("rcache::", rcache::CASES),
         ("query::", query::CASES),
-        ("budget::", budget::CASES),
+        ("credit::", credit::CASES),
         ("close::", close::CASES),
         ("overlap::", overlap::CASES),
         ("death::", death::CASES),
@@ -69,6 +69,9 @@ pub const SUITE: Suite = Suite {
         ("device::", device::CASES),
     ],
     runs_on: |group, config| match group {
+        "credit::" => {
+            ["self", "posix", "tcp", "rc_verbs", "ud_verbs", "srd"].contains(&config.name)
+        }
         "rcache::" => config.profile.is_some(),
         "device::" => config.is_mock() && config.faults.is_empty(),
         "container::" => config.name == "cma",

@@ -32,8 +32,7 @@ impl Am {
         Self { reply: true, ..self }
     }
 
-    /// Sends the payload along at any size up to 128 MiB,
-    /// unless the receiver is over `UCX_MAX_UNEXPECTED`.
+    /// Sends the payload along, at any size.
     pub const fn eager(self) -> Self {
         Self { rendezvous: Some(false), ..self }
     }

@@ -83,6 +83,7 @@ pub(super) fn worker_gone() -> Error {
 impl<M: Mode> Handle<M> {
     pub(super) fn open(context: &Context) -> Result<Self> {
         let raw = raw::Worker::new(context)?;
+        raw.keep_unhandled();
         let signal = Signal(Arc::clone(raw.signal()));
         let state = State {
             raw: Some(raw),
@@ -154,7 +155,8 @@ impl<M: Mode> Handle<M> {
         self.own_endpoint(|raw| raw.dial(server, client_id, limit))
     }
 
-    /// Makes later puts, gets and atomics toward each peer take effect after earlier ones.
+    /// Makes later puts, gets, atomics and messages toward each peer take effect after earlier
+    /// puts, gets and atomics.
     #[inline]
     pub fn fence(&self) {
         if let Some(raw) = &self.state().raw {

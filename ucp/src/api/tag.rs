@@ -5,7 +5,7 @@ use std::fmt;
 use ucs::Error;
 
 use super::{Endpoint, Fits, Handle, Local, Mode, RecvBuf, Request, SendBuf, slots::Kind};
-use crate::raw::{MessageId, Want};
+use crate::raw::{MessageId, SendEnds, Want};
 
 /// The label by which a receive chooses a message.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -79,7 +79,9 @@ impl<M: Mode> Endpoint<M> {
             buf,
             #[inline(always)]
             |raw, bytes| raw.tag_send_quick(self.id, tag.0, bytes),
-            move |raw, source, ticket| raw.tag_send(self.id, tag.0, source, false, ticket),
+            move |raw, source, ticket| {
+                raw.tag_send(self.id, tag.0, source, SendEnds::WhenFree, ticket)
+            },
         )
     }
 
@@ -89,7 +91,9 @@ impl<M: Mode> Endpoint<M> {
             Kind::On(self.id),
             buf,
             |_, _| false,
-            |raw, source, ticket| raw.tag_send(self.id, tag.0, source, true, ticket),
+            |raw, source, ticket| {
+                raw.tag_send(self.id, tag.0, source, SendEnds::WhenMatched, ticket)
+            },
         )
     }
 

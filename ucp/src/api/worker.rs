@@ -46,12 +46,11 @@ pub(super) struct Dispatcher<M: Mode> {
 struct Handlers<M: Mode> {
     am: Vec<Option<AmHandler<M>>>,
     error: Option<ErrorHandler<M>>,
-    warned: bool,
 }
 
 impl<M: Mode> Default for Dispatcher<M> {
     fn default() -> Self {
-        let handlers = Handlers { am: Vec::new(), error: None, warned: false };
+        let handlers = Handlers { am: Vec::new(), error: None };
         Self { events: Events::default(), handlers }
     }
 }
@@ -94,9 +93,9 @@ impl<M: Mode> Worker<M> {
         self.handle.clone()
     }
 
-    /// Sets the handler for active messages with this id, in place of any earlier one. A message
-    /// that has no handler is dropped, with one warning. So set the handler for an answer before
-    /// sending the request: one progress call may bring both the send's end and the answer.
+    /// Sets the handler for active messages with this id, in place of any earlier one. Messages
+    /// that came before their id had one have waited, as unexpected tagged ones do, and reach it
+    /// in the next progress call.
     ///
     /// A panic in the handler ends the connection to the sender of a message that has a
     /// [reply](AmMessage::reply) endpoint, and otherwise stops the worker. What that ends fails
@@ -110,6 +109,7 @@ impl<M: Mode> Worker<M> {
         let table = &mut M::lock(&self.0.dispatcher).handlers.am;
         table.resize_with(table.len().max(index + 1), || None);
         mem::swap(&mut table[index], &mut handler);
+        self.state().raw.iter().for_each(|raw| raw.handle(id.0));
     }
 
     /// Sets the handler that hears, once, of each endpoint that fails or whose peer leaves. The
@@ -230,19 +230,9 @@ impl<M: Mode> Handlers<M> {
     #[inline(always)]
     fn am(&mut self, handle: &Handle<M>, message: raw::AmMessage<'_>) -> Result<()> {
         let (id, reply) = (message.id, message.reply);
-        // Made in each branch, so that it is made in place.
-        if let Some(Some(handler)) = self.am.get_mut(usize::from(id)) {
-            let call = AssertUnwindSafe(|| handler(handle, AmMessage::new(handle, message)));
-            return catch_unwind(call).or_else(|panic| contain(handle, id, reply, panic));
-        }
-        drop(AmMessage::new(handle, message));
-        if !mem::replace(&mut self.warned, true) {
-            ucs::log!(
-                Warn,
-                "an active message with id {id} was dropped: set a handler with `on_am`"
-            );
-        }
-        Ok(())
+        let handler = self.am[usize::from(id)].as_mut().expect("the engine keeps all others");
+        let call = AssertUnwindSafe(|| handler(handle, AmMessage::new(handle, message)));
+        catch_unwind(call).or_else(|panic| contain(handle, id, reply, panic))
     }
 
     #[cold]

@@ -86,7 +86,7 @@ impl State {
             let conn = &mut self.conns[key];
             for &Short { id, word, data, ticket } in &self.batch.sends {
                 if data.len() >= conn.single_below
-                    || self.ports.send_word(conn.main, id, word, data).is_err()
+                    || conn.send_word(&mut self.ports, id, word, data).is_err()
                 {
                     break;
                 }

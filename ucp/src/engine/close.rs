@@ -26,6 +26,10 @@ pub struct Closing {
     /// It waits a moment for its offers, rather than cut the connection at once.
     in_grace: bool,
     deadline: Option<Deadline>,
+    /// The caller has set no limit.
+    is_patient: bool,
+    /// When the limit last passed, messages waited for credit.
+    was_starved: bool,
     /// The flush that ends it, once its operations have.
     flush: Key,
     pub error: Option<Error>,
@@ -49,6 +53,8 @@ impl State {
             forced,
             in_grace: false,
             deadline: None,
+            is_patient: limit.is_none(),
+            was_starved: false,
             flush: Key::NONE,
             error: None,
         }));
@@ -116,9 +122,18 @@ impl State {
     }
 
     pub(super) fn close_is_late(&mut self, key: Key, error: Error) {
+        let conn = self.endpoints.get(key).and_then(|endpoint| self.conns.get(endpoint.conn));
+        let is_starved = conn.is_some_and(|conn| !conn.starved.is_empty());
+        let limit = self.context.settings().close_timeout.max(GRACE);
         let Some(closing) = self.closing(key) else { return };
         if closing.in_grace {
             return self.cut(key, canceled());
+        }
+        // A peer that is busy keeps its credit, and that must not cost it the messages.
+        let was_starved = std::mem::replace(&mut closing.was_starved, is_starved);
+        if (is_starved || was_starved) && closing.is_patient && !closing.forced {
+            let deadline = self.after(limit, Due::Close(key));
+            return self.closing(key).into_iter().for_each(|it| it.deadline = Some(deadline));
         }
         let error = error.with_remedy("the peer is stopped, or has not received all that was sent");
         closing.error.get_or_insert_with(|| error.clone());
@@ -271,7 +286,7 @@ impl State {
             ));
         }
         ucs::engine::Driven::control(self);
-        self.work();
+        self.work_while_leaving();
         let is_goodbye =
             |op: &Op| matches!(&op.kind, Kind::Flush(flush) if flush.purpose == Purpose::Goodbye);
         !self.ops.iter().any(|(_, op)| is_goodbye(op) && !op.aborted)
@@ -280,6 +295,7 @@ impl State {
     /// Ends everything, and returns the completions that are left.
     pub fn stop(&mut self) -> Events {
         let error = shut_down();
+        self.warn_of_unreceived();
         self.close_lobby();
         for endpoint in self.endpoints.keys(|_| true) {
             self.endpoints[endpoint].peer = None;

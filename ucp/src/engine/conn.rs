@@ -14,24 +14,29 @@ use wireup::{Address, Lane, Link, Parting, PeerKey, Plan};
 
 use super::{
     Key, State,
-    budget::Overdraft,
     flush::Unflushed,
     port::Bound,
     protocols::Protocols,
+    pump::Starved,
     receive::Incoming,
     wire::{Ask, Note},
 };
-use crate::Counters;
+use crate::{
+    Counters,
+    flow::{self, AccountId},
+};
 
 bitflags::bitflags! {
     /// Reasons why a send cannot go straight to the transport.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub struct Detour: u8 {
         const CONNECTING = 1 << 0;
-        /// Earlier operations wait in `ordered`.
+        /// Earlier operations wait in `ordered` or `starved`.
         const QUEUED = 1 << 1;
         /// The lane gains from batches, and sends have followed each other without progress.
         const BURST = 1 << 2;
+        /// A message could overtake an access from before a fence.
+        const FENCED = 1 << 3;
     }
 }
 
@@ -54,6 +59,9 @@ pub struct Conn {
     pub sent_in: u32,
     /// A payload below this is sent as one frame.
     pub single_below: usize,
+    pub credit: flow::Sender,
+    /// For what arrives.
+    pub account: AccountId,
     pub counters: Counters,
     pub incoming: Incoming,
 
@@ -62,8 +70,9 @@ pub struct Conn {
     /// Frames that answer the peer. They leave first, and so never wait for the peer's answers.
     pub notes: VecDeque<Note>,
     pub asks: VecDeque<(Ask, Vec<u8>)>,
-    /// The user's operations, which leave strictly in order.
+    /// The user's operations, which leave in order unless they have to wait for credit.
     pub ordered: VecDeque<Key>,
+    pub starved: Starved,
     /// Transfers that the peer has asked for, or whose offer was matched.
     pub bulk: VecDeque<Key>,
     /// A send that comes before this time belongs to the burst, and may be held.
@@ -82,14 +91,8 @@ pub struct Conn {
     pub rma: Unflushed,
     /// Whether it is in `State::touched`.
     pub touched: bool,
-    /// The peer is over its budget.
-    pub throttled: bool,
-    /// We have told the peer that we are over ours.
-    pub throttling: bool,
-    /// What it has sent while we were far over ours.
-    pub overdraft: Overdraft,
-    /// A turn, and the bytes that had been sent when the lanes were last read in it.
-    pub listened: (u32, u64),
+    /// The peer has been seen to count on its offers being buffered.
+    pub buffers_offers: bool,
     /// The peer's unmatched offers, by its id for them.
     pub offers: HashMap<u64, Key>,
 
@@ -115,12 +118,15 @@ impl Conn {
             batches: false,
             sent_in: 0,
             single_below: 0,
+            credit: flow::Sender::default(),
+            account: AccountId::NONE,
             counters: Counters::default(),
             incoming: Incoming::Nothing,
             scheduled: false,
             notes: VecDeque::new(),
             asks: VecDeque::new(),
             ordered: VecDeque::new(),
+            starved: Starved::default(),
             bulk: VecDeque::new(),
             burst_until: Duration::ZERO,
             held_bytes: 0,
@@ -131,10 +137,7 @@ impl Conn {
             protocols: Protocols::default(),
             rma: Unflushed::default(),
             touched: false,
-            throttled: false,
-            throttling: false,
-            overdraft: Overdraft::default(),
-            listened: (0, 0),
+            buffers_offers: false,
             offers: HashMap::default(),
             peer,
             channels: BTreeMap::new(),
@@ -155,6 +158,13 @@ impl Conn {
     #[inline]
     pub fn has_queued(&self) -> bool {
         self.notes.len() + self.asks.len() + self.ordered.len() + self.bulk.len() > 0
+            || !self.starved.is_empty()
+    }
+
+    /// A tagged payload of this length or more is offered at the receiver's wish.
+    pub fn eager_below(&self) -> usize {
+        let is_asked = self.credit.wants_rendezvous() && self.protocols.is_automatic;
+        if is_asked { flow::SHORT + 1 } else { usize::MAX }
     }
 
     #[inline(always)]
@@ -173,10 +183,11 @@ impl Conn {
 impl State {
     /// The connection to a peer, made now if there is none.
     pub(super) fn conn_to(&mut self, key: PeerKey, address: &Arc<Address>) -> Key {
-        let Self { by_peer, conns, .. } = self;
-        *by_peer
-            .entry(key)
-            .or_insert_with(|| conns.insert(Conn::new(Some((key, Arc::clone(address))))))
+        let Self { by_peer, conns, flow, .. } = self;
+        *by_peer.entry(key).or_insert_with(|| {
+            let account = flow.open((conns.next_key(), Arc::clone(address)));
+            conns.insert(Conn { account, ..Conn::new(Some((key, Arc::clone(address)))) })
+        })
     }
 
     #[inline]
@@ -269,6 +280,7 @@ impl State {
             self.fail_endpoint(*endpoint, error, harmless);
         }
         self.drop_arrivals(&conn, error);
+        self.flow.close(conn.account);
         if conn.ops > 0 {
             self.abort_ops(|op| op.conn == key, error, harmless);
         }

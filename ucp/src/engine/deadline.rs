@@ -21,8 +21,8 @@ pub enum Due {
     Flush(Key),
     /// The socket is served again, replaced if it has not connected, or dropped if it has not introduced itself.
     Lobby(Key),
-    /// A flood may be over, and seemed so at the last look if this is true.
-    Ebb(bool),
+    /// A limit of flow control gives way, unless something has moved.
+    Stall,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -78,7 +78,7 @@ impl State {
                 }
                 Due::Flush(op) => self.give_up(op, late("the flush did not finish")),
                 Due::Lobby(socket) => self.lobby_is_due(socket),
-                Due::Ebb(was_low) => self.ebb(was_low),
+                Due::Stall => self.stall_is_due(),
             }
         }
     }

@@ -1,8 +1,8 @@
 //! Flush and fence.
 //!
 //! A flush takes its turn in the connection's queue, and then asks each path that has anything
-//! outstanding. A fence only marks the connection: the next access that could overtake earlier
-//! ones is preceded by a flush that holds up the queue.
+//! outstanding. A fence only marks the connection: the next access or message that could
+//! overtake what came before is preceded by a flush that holds up the queue.
 
 use std::{
     sync::atomic::{Ordering, fence},
@@ -14,7 +14,7 @@ use uct::{Caps, Refused};
 
 use super::{
     Key, State,
-    conn::Conn,
+    conn::{Conn, Detour},
     deadline::{Deadline, Due},
     op::{Kind, Op, done_now, token, track},
     pump::Step,
@@ -76,7 +76,7 @@ impl Conn {
         if !self.is_ready() {
             return !self.channels.is_empty();
         }
-        !self.detour.difference(super::conn::Detour::BURST).is_empty()
+        self.detour.contains(Detour::QUEUED)
             || self.rma.queued > 0
             || self.rma.has_writes()
             || self.rma.fault.is_some()
@@ -86,10 +86,11 @@ impl Conn {
     /// memory and while it is not known.
     #[inline(always)]
     pub fn needs_barrier(&mut self, path: Option<Path>) -> bool {
-        let rma = &mut self.rma;
-        rma.fenced = rma.fenced && (rma.queued > 0 || rma.has_writes());
+        self.rma.fenced = self.rma.fenced && self.has_unfinished();
+        let rma = &self.rma;
         rma.fenced
             && (rma.queued > 0
+                || self.detour.contains(Detour::QUEUED)
                 || match path {
                     Some(Path::Emulated) => rma.is_pending(Path::Native),
                     Some(Path::Native) => {
@@ -98,6 +99,21 @@ impl Conn {
                     }
                     None => true,
                 })
+    }
+
+    /// Whether a fence would have anything to wait for.
+    #[inline(always)]
+    fn has_unfinished(&self) -> bool {
+        self.rma.queued > 0 || self.rma.has_writes() || self.detour.contains(Detour::QUEUED)
+    }
+
+    /// Whether a fence lies between a message and earlier accesses that it could overtake.
+    #[inline(always)]
+    pub fn fence_holds_messages(&self) -> bool {
+        let puts_lag = || {
+            self.rma.is_pending(Path::Native) && !self.rails[0].direct.contains(Caps::PUT_THEN_AM)
+        };
+        self.rma.fenced && (self.rma.queued > 0 || puts_lag())
     }
 }
 
@@ -154,8 +170,9 @@ impl State {
         if !self.touched.is_empty() {
             self.prune_touched();
             for key in &self.touched {
-                let rma = &mut self.conns[*key].rma;
-                rma.fenced = rma.queued > 0 || rma.has_writes();
+                let conn = &mut self.conns[*key];
+                conn.rma.fenced = conn.has_unfinished();
+                conn.detour.set(Detour::FENCED, conn.fence_holds_messages());
             }
         }
     }

@@ -8,8 +8,10 @@ use super::{
     Key, State,
     links::Chore,
     port::Bound,
+    send::Answer,
     wire::{self, Breach, Note, read},
 };
+use crate::flow::{self, Part};
 
 /// The link that last brought a tagged or active message, and what has come on it since. Further ones then
 /// need no look at their connection, which lies five dependent loads away.
@@ -18,11 +20,50 @@ pub struct Tally {
     conn: Key,
     messages: u64,
     bytes: u64,
+    /// The cost that could arrive before flow control has to hear of it, at first and now.
+    slack: (usize, usize),
+    /// The cost of the active messages that wait among the events.
+    queued: usize,
 }
 
 impl Tally {
-    pub const NONE: Self =
-        Self { link: Link { iface: u8::MAX, ep: EpId(0) }, conn: Key::NONE, messages: 0, bytes: 0 };
+    pub const NONE: Self = Self {
+        link: Link { iface: u8::MAX, ep: EpId(0) },
+        conn: Key::NONE,
+        messages: 0,
+        bytes: 0,
+        slack: (0, 0),
+        queued: 0,
+    };
+
+    #[inline(always)]
+    pub fn is_for(&self, conn: Key) -> bool {
+        self.conn == conn
+    }
+
+    /// What is left of the slack after a frame of this length, if it covers that.
+    #[inline(always)]
+    fn slack_after(&self, frame: usize) -> Option<usize> {
+        self.slack.1.checked_sub(flow::cost(frame))
+    }
+
+    /// Counts a frame's cost, if it can.
+    #[inline(always)]
+    pub fn charge(&mut self, conn: Key, frame: usize) -> bool {
+        let slack = self.slack_after(frame).filter(|_| self.is_for(conn));
+        slack.map(|slack| self.slack.1 = slack).is_some()
+    }
+
+    /// Counts a frame as waiting among the events, if it can.
+    #[inline(always)]
+    pub fn queue(&mut self, conn: Key, frame: usize) -> bool {
+        self.is_for(conn).then(|| self.queued += flow::cost(frame)).is_some()
+    }
+
+    #[inline(always)]
+    pub fn forget_queued(&mut self) {
+        self.queued = 0;
+    }
 }
 
 impl Sink for State {
@@ -53,13 +94,19 @@ impl State {
         if id == wire::TAG
             && let Some((tag, payload)) = data.read()
             && self.tally.link == (Link { iface: self.pace.delivering, ep })
+            && let Some(slack) = self.tally.slack_after(data.len())
             && let Some(flow) = self.match_in_place(tag, payload)
         {
+            self.tally.slack.1 = slack;
             self.tally.messages += 1;
             self.tally.bytes += payload.len() as u64;
             return flow;
         }
-        if id == wire::AM && self.tally.link == (Link { iface: self.pace.delivering, ep }) {
+        if id == wire::AM
+            && self.tally.link == (Link { iface: self.pace.delivering, ep })
+            && let Some(slack) = self.tally.slack_after(data.len())
+        {
+            self.tally.slack.1 = slack;
             return self.further_am(data);
         }
         self.any_frame(ep, id, data)
@@ -82,12 +129,16 @@ impl State {
         self.deliver(ep, id, data)
     }
 
-    /// Adds the tally to its connection's counters, and forgets its link.
+    /// Adds the tally to its connection's counters and account, and forgets its link.
     pub(super) fn settle_tally(&mut self) {
         let tally = std::mem::replace(&mut self.tally, Tally::NONE);
         if let Some(conn) = self.conns.get_mut(tally.conn) {
             conn.counters.messages_received += tally.messages;
             conn.counters.bytes_received = conn.counters.bytes_received.wrapping_add(tally.bytes);
+            self.flow.queue(conn.account, tally.queued);
+            if let cost @ 1.. = tally.slack.0 - tally.slack.1 {
+                let _within_the_slack = self.flow.arrive(conn.account, cost, Part::First);
+            }
         }
     }
 
@@ -98,7 +149,8 @@ impl State {
             Bound::To(conn) => {
                 if matches!(id, wire::TAG | wire::AM) && self.tally.link != link {
                     self.settle_tally();
-                    (self.tally.link, self.tally.conn) = (link, conn);
+                    let slack = self.flow.slack(self.conns[conn].account);
+                    self.tally = Tally { link, conn, slack: (slack, slack), ..Tally::NONE };
                 }
                 return self.frame(conn, link, id, data);
             }
@@ -118,6 +170,13 @@ impl State {
 
     #[inline(always)]
     fn dispatch(&mut self, conn: Key, id: u8, frame: Span<'_>) -> Result<Flow, Breach> {
+        match id {
+            wire::MORE => self.charge(conn, frame.len(), Part::Rest)?,
+            wire::TAG | wire::SYNC | wire::AM | wire::FIRST | wire::STREAM => {
+                self.charge(conn, frame.len(), Part::First)?
+            }
+            _ => {}
+        }
         match id {
             wire::TAG => return read(frame).and_then(|(tag, rest)| self.on_tag(conn, tag, rest)),
             wire::SYNC => return self.on_sync(conn, frame),
@@ -143,12 +202,12 @@ impl State {
 
     fn on_note(&mut self, conn: Key, Note { kind, about, value }: Note) -> Result<(), Breach> {
         match kind {
-            Note::TAKEN => return self.on_taken(conn, about, false),
-            Note::WITHDRAWN => return self.on_taken(conn, about, true),
+            Note::TAKEN => return self.on_taken(conn, about, Answer::Taken(value as u8)),
+            Note::WITHDRAWN => return self.on_taken(conn, about, Answer::Withdrawn),
             Note::WROTE => return self.on_wrote(conn, about, value),
             Note::WITHDRAW => self.on_withdraw(conn, about, value != 0),
-            Note::THROTTLE => self.on_throttle(conn, value != 0),
-            Note::PULL => self.on_pull(conn, about, value),
+            Note::CREDIT => self.on_credit(conn, about, value != 0),
+            Note::BLOCKED => self.on_blocked(conn),
             Note::OPEN => self.on_open(conn, about),
             Note::CLOSE => self.on_close(conn, about),
             Note::GOODBYE => {

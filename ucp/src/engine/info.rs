@@ -24,8 +24,8 @@ impl State {
             id: self.own.identity.id,
             resources: self.own.ifaces.iter().map(|iface| domain(iface.index)).collect(),
             connections: self.by_peer.keys().filter(|peer| !peer.mirror).count(),
-            unexpected_messages: self.unexpected.len() - self.budget.gone,
-            unexpected_bytes: self.budget.used,
+            unexpected_messages: self.unexpected.len() - self.forgotten,
+            unexpected_bytes: self.flow.held(),
             retransmits: (0..self.ports.0.len() as u8)
                 .filter_map(|port| self.ports.get(port))
                 .map(|it| it.retransmits())

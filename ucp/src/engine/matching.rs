@@ -4,16 +4,12 @@
 //! Only when that fails do they index what they hold, by each mask in use, so that a match costs
 //! amortised constant time at any depth.
 
-use std::{
-    collections::{VecDeque, hash_map::Entry},
-    hash::BuildHasher,
-    hint::black_box,
-};
+use std::{collections::hash_map::Entry, hash::BuildHasher, hint::black_box};
 
 use foldhash::{HashMap, fast::RandomState};
 
-use super::fifo::Fifo;
-use crate::raw::Want;
+use super::{fifo::Fifo, line::Line};
+use crate::raw::{Ticket, Want};
 
 /// Entries that are looked at before an index is used.
 const SCAN: usize = 8;
@@ -27,6 +23,11 @@ fn takes(want: Want, tag: u64) -> bool {
     (want.tag ^ tag) & want.mask == 0
 }
 
+/// What a receive is cancelled by.
+pub trait HasTicket {
+    fn ticket(&self) -> Ticket;
+}
+
 /// Receives that wait for a message.
 pub struct PostedQueue<T> {
     /// Younger than everything in `groups`.
@@ -38,7 +39,7 @@ pub struct PostedQueue<T> {
 /// The receives with one mask, by their masked tag, each with its number in posting order.
 struct Group<T> {
     mask: u64,
-    buckets: HashMap<u64, VecDeque<(u64, T)>>,
+    buckets: HashMap<u64, Line<(u64, T)>>,
 }
 
 impl<T> Default for PostedQueue<T> {
@@ -47,7 +48,7 @@ impl<T> Default for PostedQueue<T> {
     }
 }
 
-impl<T> PostedQueue<T> {
+impl<T: HasTicket> PostedQueue<T> {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.recent.len() == 0 && self.groups.is_empty()
@@ -92,6 +93,11 @@ impl<T> PostedQueue<T> {
         if self.recent.len() <= SCAN {
             return None;
         }
+        self.index_recent();
+        self.take_indexed(tag)
+    }
+
+    fn index_recent(&mut self) {
         for (Want { tag, mask }, receive) in self.recent.drain() {
             let group =
                 self.groups.iter().position(|group| group.mask == mask).unwrap_or_else(|| {
@@ -100,11 +106,8 @@ impl<T> PostedQueue<T> {
                 });
             self.numbered += 1;
             let bucket = self.groups[group].buckets.entry(tag & mask);
-            bucket
-                .or_insert_with(|| VecDeque::with_capacity(1))
-                .push_back((self.numbered, receive));
+            bucket.or_default().push(receive.ticket(), (self.numbered, receive));
         }
-        self.take_indexed(tag)
     }
 
     fn take_indexed(&mut self, tag: u64) -> Option<T> {
@@ -112,14 +115,18 @@ impl<T> PostedQueue<T> {
             Some((group.buckets.get(&(tag & group.mask))?.front()?.0, place))
         };
         let (_, group) = self.groups.iter().enumerate().filter_map(oldest).min()?;
-        self.remove_indexed(group, tag, |_| true)
+        self.remove_indexed(group, tag, Line::pop)
     }
 
-    fn remove_indexed(&mut self, group: usize, tag: u64, pick: impl Fn(&T) -> bool) -> Option<T> {
+    fn remove_indexed(
+        &mut self,
+        group: usize,
+        tag: u64,
+        remove: impl FnOnce(&mut Line<(u64, T)>) -> Option<(u64, T)>,
+    ) -> Option<T> {
         let Group { mask, buckets } = &mut self.groups[group];
         let Entry::Occupied(mut bucket) = buckets.entry(tag & *mask) else { return None };
-        let place = bucket.get().iter().position(|(_, receive)| pick(receive))?;
-        let (_, receive) = bucket.get_mut().remove(place)?;
+        let (_, receive) = remove(bucket.get_mut())?;
         if bucket.get().is_empty() {
             bucket.remove();
         }
@@ -129,22 +136,26 @@ impl<T> PostedQueue<T> {
         Some(receive)
     }
 
-    /// Removes the receive that was posted with `want` and that `pick` accepts.
-    pub fn cancel(&mut self, want: Want, pick: impl Fn(&T) -> bool) -> Option<T> {
-        let group = self.groups.iter().position(|group| group.mask == want.mask);
-        group.and_then(|group| self.remove_indexed(group, want.tag, &pick)).or_else(|| {
-            // Receives are cancelled oldest first or youngest first, so look from both ends.
-            let len = self.recent.len();
-            let mut ends = (0..len.div_ceil(2)).flat_map(|n| [n, len - 1 - n]);
-            let place =
-                ends.find(|&place| self.recent.get(place).is_some_and(|(_, it)| pick(it)))?;
-            self.recent.remove(place).map(|(_, receive)| receive)
-        })
+    /// Removes the receive that was posted with `want` and `ticket`.
+    pub fn cancel(&mut self, want: Want, ticket: Ticket) -> Option<T> {
+        let len = self.recent.len();
+        let mut ends = (0..SCAN.min(len)).flat_map(|place| [place, len - 1 - place]);
+        if let Some(place) =
+            ends.find(|&place| self.recent.get(place).is_some_and(|(_, it)| it.ticket() == ticket))
+        {
+            return self.recent.remove(place).map(|(_, receive)| receive);
+        }
+        if len > 2 * SCAN {
+            self.index_recent();
+        }
+        let group = self.groups.iter().position(|group| group.mask == want.mask)?;
+        self.remove_indexed(group, want.tag, |bucket| bucket.cancel(ticket))
     }
 
     /// Removes every receive.
     pub fn drain(&mut self) -> Vec<T> {
-        let indexed = self.groups.drain(..).flat_map(|group| group.buckets.into_values().flatten());
+        let indexed = self.groups.drain(..).flat_map(|group| group.buckets.into_values());
+        let indexed = indexed.flat_map(Line::into_values);
         indexed.map(|(_, receive)| receive).chain(self.recent.drain().map(|(_, it)| it)).collect()
     }
 }
@@ -280,7 +291,12 @@ impl<T> UnexpectedQueue<T> {
         Some((*tag, message.as_ref()?))
     }
 
-    /// Removes them.
+    /// Every tag and message, oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = (u64, &T)> {
+        self.entries.iter().filter_map(|(tag, message)| Some((*tag, message.as_ref()?)))
+    }
+
+    /// Removes the tag and message at such a place.
     #[inline]
     pub fn remove(&mut self, place: usize) -> Option<(u64, T)> {
         let (tag, message) = self.entries.get_mut(place)?;
@@ -309,6 +325,12 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    impl HasTicket for usize {
+        fn ticket(&self) -> Ticket {
+            Ticket(*self)
+        }
+    }
 
     #[derive(Clone, Debug)]
     enum Move {
@@ -357,7 +379,7 @@ mod tests {
                     Move::Cancel(_) if receives.is_empty() => {}
                     Move::Cancel(which) => {
                         let (want, id) = receives.remove(which.index(receives.len()));
-                        prop_assert_eq!(posted.cancel(want, |it| *it == id), Some(id));
+                        prop_assert_eq!(posted.cancel(want, Ticket(id)), Some(id));
                     }
                 }
                 prop_assert_eq!((posted.is_empty(), unexpected.len()), (receives.is_empty(), messages.len()));

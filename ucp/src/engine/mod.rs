@@ -10,22 +10,26 @@
 //! | `progress`, `port`, `deadline` | Polling, arming, standing in, timers |
 //! | `links`, `conn`, `endpoint`, `close`, `listener` | Connections and their life |
 //! | `wire`, `inbox`, `pump`, `batch`, `op`, `room` | Frames in, frames out, operations in flight |
-//! | `protocols`, `send`, `receive`, `active`, `matching`, `rendezvous`, `budget` | Tags and active messages |
+//! | `protocols`, `send`, `immediate`, `receive`, `active`, `matching`, `rendezvous` | Tags and active messages |
+//! | `credit`, `unexpected`, `buffering` | Flow control, and messages that nobody has asked for |
 //! | `stream`, `rma`, `serve`, `flush` | Streams and one-sided operations |
 //! | `info` | Answers to queries |
-//! | `table`, `fifo` | Containers |
+//! | `table`, `fifo`, `line` | Containers |
 
 mod active;
 mod batch;
-mod budget;
+mod buffering;
 mod close;
 mod conn;
+mod credit;
 mod deadline;
 mod endpoint;
 mod fifo;
 mod flush;
+mod immediate;
 mod inbox;
 mod info;
+mod line;
 mod links;
 mod listener;
 mod matching;
@@ -42,6 +46,7 @@ mod send;
 mod serve;
 mod stream;
 mod table;
+mod unexpected;
 mod wire;
 
 use std::{collections::VecDeque, sync::Arc};
@@ -57,6 +62,7 @@ pub(crate) use table::Key;
 
 use crate::{
     Context,
+    memory::Pool,
     raw::{Done, Events, Queued, Signal, Ticket},
 };
 use table::Table;
@@ -78,6 +84,8 @@ pub(crate) struct State {
     by_peer: HashMap<PeerKey, Key>,
     endpoints: Table<endpoint::Endpoint>,
     ops: Table<op::Op>,
+    /// Operations by their ticket, from a cancel among many until most of them have ended.
+    tickets: Option<HashMap<Ticket, Key>>,
     /// Connections with something queued, or in a burst.
     active: Vec<Key>,
     batch: batch::Batch,
@@ -89,9 +97,15 @@ pub(crate) struct State {
 
     tally: inbox::Tally,
     posted: matching::PostedQueue<receive::Receive>,
-    unexpected: matching::UnexpectedQueue<receive::Body>,
-    arrivals: Table<receive::Arrival>,
-    budget: budget::Budget,
+    unexpected: matching::UnexpectedQueue<unexpected::Body>,
+    arrivals: Table<unexpected::Arrival>,
+    /// Entries of `unexpected` whose arrival is gone.
+    forgotten: usize,
+    offers: buffering::Offers,
+    pool: Pool,
+    handlers: active::Handlers,
+    flow: credit::Receiver,
+    watch: credit::Watch,
     /// Endpoints with stream bytes to report.
     readable: VecDeque<Key>,
 
@@ -118,6 +132,7 @@ impl State {
             by_peer: HashMap::default(),
             endpoints: Table::default(),
             ops: Table::default(),
+            tickets: None,
             active: Vec::new(),
             batch: batch::Batch::default(),
             roomy: room::Roomy::default(),
@@ -127,7 +142,12 @@ impl State {
             posted: matching::PostedQueue::default(),
             unexpected: matching::UnexpectedQueue::default(),
             arrivals: Table::default(),
-            budget: budget::Budget::new(context.settings().max_unexpected.0),
+            forgotten: 0,
+            offers: buffering::Offers::default(),
+            pool: Pool::default(),
+            handlers: active::Handlers::default(),
+            flow: credit::Receiver::new(context.settings().max_unexpected.0),
+            watch: credit::Watch::default(),
             readable: VecDeque::new(),
             events: Events::default(),
             own,

@@ -59,6 +59,14 @@ impl Op {
             pins: Vec::new(),
         }
     }
+
+    /// Whether the owner has started it, rather than a peer.
+    pub fn is_owners(&self) -> bool {
+        match &self.kind {
+            Kind::Receive(matched) => matched.buffers == Key::NONE,
+            kind => !matches!(kind, Kind::Serve(_)),
+        }
+    }
 }
 
 /// Counts a posted operation among `tokens` unless it is done, and then gives its value.
@@ -94,27 +102,43 @@ pub fn done_now(ticket: Ticket) -> Result<Posted> {
 impl State {
     #[inline(always)]
     pub(super) fn add_op(&mut self, op: Op) -> Key {
-        self.count_in(op.conn, op.endpoint);
+        self.count_in(op.ticket, op.conn, op.endpoint);
         self.ops.insert(op)
     }
 
     /// Adds a synchronous send that has left whole.
     #[inline(always)]
     pub(super) fn add_unmatched(&mut self, ticket: Ticket, conn: Key, endpoint: Key) {
-        self.count_in(conn, endpoint);
+        self.count_in(ticket, conn, endpoint);
         let op = || Op::new(const { Kind::Unmatched }, ticket, conn, endpoint);
         let key = self.ops.insert_with(op);
         self.ops[key].started = true;
     }
 
     #[inline(always)]
-    fn count_in(&mut self, conn: Key, endpoint: Key) {
+    fn count_in(&mut self, ticket: Ticket, conn: Key, endpoint: Key) {
+        if self.tickets.is_some() {
+            self.index_next_op(ticket);
+        }
         if let Some(conn) = self.conns.get_mut(conn) {
             conn.ops += 1;
         }
         if let Some(endpoint) = self.endpoints.get_mut(endpoint) {
             endpoint.ops += 1;
         }
+    }
+
+    #[cold]
+    fn index_next_op(&mut self, ticket: Ticket) {
+        self.tickets.take_if(|tickets| tickets.len() > 2 * self.ops.len());
+        self.tickets.iter_mut().for_each(|tickets| _ = tickets.insert(ticket, self.ops.next_key()));
+    }
+
+    /// The operation that was posted on `endpoint` with `ticket`.
+    fn find_op(&mut self, endpoint: Key, ticket: Ticket) -> Option<Key> {
+        let all = || self.ops.iter().map(|(key, op)| (op.ticket, key)).collect();
+        let key = *self.tickets.get_or_insert_with(all).get(&ticket)?;
+        self.ops.get(key).filter(|op| op.ticket == ticket && op.endpoint == endpoint).map(|_| key)
     }
 
     /// The live operation that a frame from `conn` names.
@@ -234,10 +258,17 @@ impl State {
             }
         }
         match kind {
-            Kind::Receive(receive) => done = receive.finish(done),
+            Kind::Receive(receive @ receive::Matched { buffers: Key::NONE, .. }) => {
+                done = receive.finish(done)
+            }
+            Kind::Receive(receive) => {
+                self.buffered(receive.buffers, receive.finish(done));
+                return self.go_on_without(endpoint, parting);
+            }
+            Kind::Send(send) => done.value = send.refusal.into(),
             Kind::Access(access) => access.finish(&mut done),
             Kind::Flush(flush) => self.finish_flush(conn, flush, aborted, &mut done),
-            Kind::Send(_) | Kind::Unmatched | Kind::Push(_) | Kind::Stream(_) | Kind::Serve(_) => {}
+            Kind::Unmatched | Kind::Push(_) | Kind::Stream(_) | Kind::Serve(_) => {}
         }
         if ticket == Ticket::NONE && endpoint != Key::NONE {
             self.keep_fault(
@@ -299,7 +330,7 @@ impl State {
     pub fn cancel(&mut self, what: Cancel, ticket: Ticket) -> Canceled {
         let endpoint = match what {
             Cancel::TagRecv(want) => {
-                let found = self.posted.cancel(want, |receive| receive.ticket == ticket);
+                let found = self.posted.cancel(want, ticket);
                 return found.map_or(Canceled::TooLate, |_| Canceled::Now);
             }
             Cancel::On(endpoint) => endpoint.0,
@@ -307,8 +338,7 @@ impl State {
         if self.cancel_stream_recv(endpoint, ticket) {
             return Canceled::Now;
         }
-        let found = self.ops.iter().find(|(_, op)| op.ticket == ticket && op.endpoint == endpoint);
-        let Some((key, _)) = found else { return Canceled::TooLate };
+        let Some(key) = self.find_op(endpoint, ticket) else { return Canceled::TooLate };
         let outcome = self.recall(key, true);
         self.follow_up();
         self.pace.rouse();
@@ -339,7 +369,7 @@ impl State {
                 self.release(key);
                 Canceled::Asked
             }
-            Kind::Unmatched if !silently => {
+            Kind::Unmatched | Kind::Stream(_) if !silently => {
                 self.abort(key, Some(canceled()));
                 Canceled::Asked
             }

@@ -61,6 +61,12 @@ impl Pace {
         self.until_survey = 0;
     }
 
+    /// Data has moved outside a progress call, so a probe that the owner has made is out of date.
+    pub fn note_moved(&mut self) {
+        self.survey_soon();
+        self.moved = true;
+    }
+
     /// Wakes the owner if it sleeps: something has changed that its arming did not cover.
     #[inline]
     pub fn rouse(&mut self) {
@@ -84,7 +90,7 @@ impl State {
             count += self.pump_all(true);
         }
         if ticked || self.pace.until_survey == 0 {
-            count += self.survey();
+            count += self.survey(events.is_empty());
         } else {
             self.pace.until_survey -= 1;
             count += self.poll_hot();
@@ -108,7 +114,19 @@ impl State {
     fn hand_over(&mut self, events: &mut Events) {
         if events.is_empty() {
             self.events.hand_over(events);
-            self.release_queued_messages();
+            self.events_taken();
+            if self.flow.is_due() {
+                self.follow_up();
+            }
+        }
+    }
+
+    /// Ends a call of the owner, other than progress, that may have left something to do.
+    #[inline(always)]
+    pub(super) fn follow_up_for_owner(&mut self) {
+        if self.pace.has_work {
+            self.follow_up();
+            self.pace.rouse();
         }
     }
 
@@ -117,6 +135,7 @@ impl State {
     pub(super) fn follow_up(&mut self) -> usize {
         let mut count = 0;
         loop {
+            self.grant_credit();
             self.pace.has_work = false;
             if self.links.has_chores() {
                 count += self.do_chores();
@@ -161,7 +180,7 @@ impl State {
     }
 
     #[inline(never)]
-    fn survey(&mut self) -> usize {
+    fn survey(&mut self, owner_has_no_events: bool) -> usize {
         let woke = std::mem::take(&mut self.pace.armed);
         self.pace.moved = false;
         self.pace.surveys = self.pace.surveys.wrapping_add(1);
@@ -183,7 +202,18 @@ impl State {
             (_, true) => 16,
             _ => SURVEY_EVERY,
         };
+        self.attend(owner_has_no_events && !self.events.has_any());
         count + self.follow_up()
+    }
+
+    /// Tells flow control that the owner is here.
+    fn attend(&mut self, has_no_events: bool) {
+        if has_no_events {
+            // Parts of a long active message make no event.
+            self.events_taken();
+        }
+        self.flow.attend();
+        self.watch_for_stall(true);
     }
 
     fn serve_control(&mut self) {
@@ -212,6 +242,7 @@ impl State {
         (self.pace.signal.take() | std::mem::take(&mut self.pace.moved))
             || self.pump_all(true) + self.follow_up() > 0
             || !self.events.is_empty()
+            || self.flow.wants_owner()
     }
 
     /// The same with such a look. What it finds waits for the next progress call.
@@ -227,6 +258,7 @@ impl State {
         if self.has_news() {
             return Ok(false);
         }
+        self.watch_for_stall(true);
         let armed = self.ports.arm(true, |_| true);
         if let Some((timer, _)) = &mut self.pace.nap {
             timer.take();
@@ -267,6 +299,12 @@ impl State {
         self.pace.draining = false;
         count + self.follow_up()
     }
+
+    /// The same for an owner that is leaving, and so stands in its peers' way no more than before.
+    pub(super) fn work_while_leaving(&mut self) {
+        self.attend(true);
+        self.work();
+    }
 }
 
 impl Driven for State {
@@ -274,12 +312,13 @@ impl Driven for State {
         let had_events = !self.events.is_empty();
         self.serve_control();
         self.follow_up();
-        self.pace.survey_soon();
-        self.pace.moved = true;
+        self.pace.note_moved();
         self.rouse_owner(had_events);
     }
 
     fn stand_in(&mut self) -> Armed {
+        // Another thread may have posted a request since the owner went to sleep.
+        self.watch_for_stall(self.pace.armed);
         let had_events = !self.events.is_empty();
         if self.context.settings().async_progress == AsyncProgress::Wireup && !self.links.is_busy()
         {

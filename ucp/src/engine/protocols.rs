@@ -3,15 +3,18 @@
 use ucs::{Settings, settings::RndvScheme};
 use uct::{Caps, IfaceAttr, MdAttr, Medium};
 
-use super::{budget::LONGEST_EAGER, conn::Rail};
-use crate::{Protocol, ProtocolRange};
+use super::conn::Rail;
+use crate::{Protocol, ProtocolRange, flow::SHORT, raw::SendEnds};
 
 /// The nominal rate of a copy between cold buffers.
 const COPY_BYTES_PER_NS: usize = 10;
 /// Bounds what one unexpected message can take from the budget.
 const MAX_EAGER: usize = 512 << 10;
-/// Programs count on sends this small to complete before they are received.
-const MIN_EAGER: usize = 8 << 10;
+/// UCX 1.22 sends eagerly below these: where a rendezvous would copy (566 KiB on `posix`), where a
+/// device would read, and on any lane for a send that asks for fast completion.
+const UCX_EAGER_COPIED: usize = 600 << 10;
+const UCX_EAGER_READ: usize = 64 << 10;
+const UCX_EAGER_FAST: usize = 256 << 10;
 /// Below this, tracking a zero-copy operation costs more than the copy that it saves.
 const MIN_ZCOPY: usize = 8 << 10;
 
@@ -42,6 +45,10 @@ pub struct Protocols {
     pub frame_below: usize,
     pub eager_zcopy: usize,
     pub rendezvous: usize,
+    /// The user has not set that threshold.
+    pub is_automatic: bool,
+    /// UCX would send eagerly below this.
+    buffered_below: usize,
     /// From here a rendezvous uses `scheme`, and before it copies.
     pub direct: usize,
     pub scheme: Scheme,
@@ -97,9 +104,13 @@ impl Protocols {
             short_below: main.limits.am_short + 1,
             frame_below,
             eager_zcopy: if eager_zcopy { zcopy.max(main.limits.am_short + 1) } else { usize::MAX },
-            rendezvous: threshold.map_or(by_cost.clamp(MIN_EAGER + 1, MAX_EAGER), |it| {
-                it.0.clamp(1, LONGEST_EAGER + 1)
-            }),
+            rendezvous: threshold.map_or(by_cost.clamp(SHORT + 1, MAX_EAGER), |it| it.0.max(1)),
+            is_automatic: threshold.is_none(),
+            buffered_below: match main.medium {
+                Medium::Memory if offers(&rails[1..], Scheme::Get) => 0,
+                Medium::Rdma if offers(rails, Scheme::Get) => UCX_EAGER_READ,
+                _ => UCX_EAGER_COPIED,
+            },
             direct: match scheme {
                 Scheme::Copy => usize::MAX,
                 _ if forced && settings.zcopy_thresh.is_none() => 1,
@@ -113,6 +124,16 @@ impl Protocols {
     /// A contiguous payload below this is copied into one frame.
     pub fn single_below(&self) -> usize {
         self.frame_below.min(self.eager_zcopy).min(self.rendezvous)
+    }
+
+    /// Whether a program that runs on UCX may count on such a send to complete unreceived.
+    pub fn is_buffered(&self, len: usize, ends: SendEnds) -> bool {
+        self.is_automatic
+            && match ends {
+                SendEnds::WhenFree => len < self.buffered_below,
+                SendEnds::Soon => len < self.buffered_below.max(UCX_EAGER_FAST),
+                SendEnds::WhenMatched => false,
+            }
     }
 
     fn pick(&self, len: usize) -> Protocol {

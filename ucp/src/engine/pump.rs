@@ -1,6 +1,6 @@
 //! Moving a connection's queues into its transports, and holding sends for a batch.
 
-use std::time::Duration;
+use std::{collections::VecDeque, time::Duration};
 
 use ucs::{Error, Result, Status};
 use uct::Refused;
@@ -8,11 +8,12 @@ use uct::Refused;
 use super::{
     Key, State,
     conn::{Conn, Detour},
+    flush::Purpose,
     links::Chore,
     op::{Kind, Op},
-    wire,
+    wire::{self, Note},
 };
-use crate::raw::Posted;
+use crate::{flow::Part, raw::Posted};
 
 /// Sends this close together are a burst.
 const BURST_GAP: Duration = Duration::from_micros(20);
@@ -22,6 +23,37 @@ const BATCH_BYTES: usize = 128 << 10;
 const BULK_STEPS: usize = 16;
 /// The same for the user's operations: a receiver that keeps up must still be heard.
 const ORDERED_STEPS: usize = 512;
+/// A sender that only posts looks for credit once in this many sends that have to wait for some.
+const LOOK_EVERY: u32 = 64;
+
+/// Messages that wait for credit, and the flushes behind them. They are older than all of the
+/// connection's other operations, of which one-sided ones pass them unless a fence forbids it.
+#[derive(Default)]
+pub struct Starved {
+    ops: VecDeque<Key>,
+    /// How many must leave before the last thing that the receiver would take without asking.
+    urgent: usize,
+    /// Sends that were posted since it was last empty.
+    posts: u32,
+}
+
+impl Starved {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.ops.is_empty()
+    }
+
+    pub fn shrink_to(&mut self, len: usize) {
+        self.ops.shrink_to(len);
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Queue {
+    Starved,
+    Ordered,
+    Bulk,
+}
 
 /// What one step of the operation at the head of a queue has achieved.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,6 +76,43 @@ impl Step {
 }
 
 impl Conn {
+    #[inline(always)]
+    fn queue(&mut self, queue: Queue) -> &mut VecDeque<Key> {
+        match queue {
+            Queue::Starved => &mut self.starved.ops,
+            Queue::Ordered => &mut self.ordered,
+            Queue::Bulk => &mut self.bulk,
+        }
+    }
+
+    /// Whether the operation at the head of a queue has to wait for credit, or behind what does.
+    #[inline(always)]
+    fn starves(&self, queue: Queue, op: &Op) -> bool {
+        let is_behind = queue == Queue::Ordered && !self.starved.is_empty();
+        match &op.kind {
+            Kind::Send(_) if op.started => is_behind || !self.credit.may_send(Part::Rest),
+            Kind::Send(_) | Kind::Stream(_) => is_behind || !self.credit.may_send(Part::First),
+            Kind::Flush(_) => is_behind,
+            _ => false,
+        }
+    }
+
+    /// Moves such an operation out of the way of the others. False for a fence, which stays.
+    #[cold]
+    fn set_aside(&mut self, op: &Op) -> bool {
+        let is_fence = matches!(&op.kind, Kind::Flush(it) if it.purpose == Purpose::Barrier);
+        self.starved.ops.extend(self.ordered.pop_front_if(|_| !is_fence));
+        let is_urgent = match &op.kind {
+            Kind::Send(send) => send.is_active(),
+            Kind::Flush(_) => is_fence || self.rma.queued > 0 || self.rma.has_writes(),
+            _ => false,
+        };
+        if is_urgent {
+            self.starved.urgent = self.starved.ops.len();
+        }
+        !is_fence
+    }
+
     /// Counts a send of `len` bytes towards a batch. False once that is full.
     #[inline(always)]
     pub fn hold(&mut self, len: usize) -> bool {
@@ -81,6 +150,15 @@ impl State {
         key
     }
 
+    /// Like [`post`](Self::post), for a message, which a fence holds back.
+    #[inline(always)]
+    pub(super) fn post_message(&mut self, op: Op, len: usize) -> Result<Posted> {
+        if self.conns[op.conn].fence_holds_messages() {
+            self.barrier(op.conn);
+        }
+        self.post(op, len)
+    }
+
     /// Starts a user's operation of `len` bytes. It leaves at once, unless it is part of a burst.
     #[inline(always)]
     pub(super) fn post(&mut self, op: Op, len: usize) -> Result<Posted> {
@@ -98,12 +176,19 @@ impl State {
 
     #[inline(never)]
     pub(super) fn pump_now(&mut self, key: Key) {
-        self.listen_in_a_flood(key);
         self.pump(key);
+        if let Some(Conn { starved, .. }) =
+            self.conns.get_mut(key).filter(|it| !it.starved.is_empty())
+        {
+            starved.posts = starved.posts.wrapping_add(1);
+            if starved.posts % LOOK_EVERY == 1 {
+                self.look_for_credit();
+            }
+        }
         if let Some(conn) = self.conns.get_mut(key).filter(|conn| conn.batches) {
             conn.detour.insert(Detour::BURST);
             conn.burst_until = self.context.clock().now() + BURST_GAP;
-            // Listening may have retired it, and nobody else would end the burst.
+            // The look for credit may have retired it, and nobody else would end the burst.
             self.activate(key);
         }
     }
@@ -155,9 +240,12 @@ impl State {
         self.cork(key, false);
         let conn = &mut self.conns[key];
         (conn.held_bytes, conn.stalled) = (0, result.is_err());
-        if conn.ordered.is_empty() {
+        if conn.ordered.is_empty() && conn.starved.is_empty() {
             conn.detour.remove(Detour::QUEUED);
+            conn.detour.set(Detour::FENCED, conn.fence_holds_messages());
             conn.ordered.shrink_to(1024);
+            conn.starved.shrink_to(1024);
+            conn.starved.posts = 0;
         }
         if !conn.is_roomy {
             self.roomy.admit(&mut self.conns, key);
@@ -196,22 +284,52 @@ impl State {
             *count += 1;
         }
         // A lane can be full for one queue and not for the other: they may use different rails.
-        let ordered = self.pump_queue(key, false, ORDERED_STEPS, count);
-        self.pump_queue(key, true, BULK_STEPS, count).and(ordered)
+        let ordered = self.pump_users_queues(key, count);
+        self.pump_queue(key, Queue::Bulk, BULK_STEPS, count).and(ordered)
+    }
+
+    #[inline(always)]
+    fn pump_users_queues(&mut self, key: Key, count: &mut usize) -> Result<(), Refused> {
+        if !self.conns[key].starved.is_empty() {
+            self.pump_starved(key, count)?;
+        }
+        self.pump_queue(key, Queue::Ordered, ORDERED_STEPS, count)?;
+        let conn = &mut self.conns[key];
+        if conn.starved.urgent > 0 && conn.credit.blocks() {
+            self.note(key, Note::BLOCKED, 0, 0);
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn pump_starved(&mut self, key: Key, count: &mut usize) -> Result<(), Refused> {
+        let before = self.conns[key].starved.ops.len();
+        let result = self.pump_queue(key, Queue::Starved, ORDERED_STEPS, count);
+        let starved = &mut self.conns[key].starved;
+        starved.urgent = starved.urgent.saturating_sub(before - starved.ops.len());
+        result
     }
 
     #[inline(always)]
     fn pump_queue(
         &mut self,
         conn: Key,
-        bulk: bool,
+        queue: Queue,
         mut steps: usize,
         count: &mut usize,
     ) -> Result<(), Refused> {
         while steps > 0 {
-            let it = &self.conns[conn];
-            let Some(&key) = if bulk { &it.bulk } else { &it.ordered }.front() else { break };
-            let step = match self.ops.get(key).filter(|op| !op.aborted).map(|op| &op.kind) {
+            let it = &mut self.conns[conn];
+            let Some(&key) = it.queue(queue).front() else { break };
+            let op = self.ops.get(key).filter(|op| !op.aborted);
+            if let Some(op) = op.filter(|op| queue != Queue::Bulk && it.starves(queue, op)) {
+                // This takes no step: each operation is set aside only once.
+                if queue == Queue::Ordered && it.set_aside(op) {
+                    continue;
+                }
+                break;
+            }
+            let step = match op.map(|op| &op.kind) {
                 None | Some(Kind::Unmatched) => Step::Parked,
                 Some(Kind::Send(_)) => self.step_send(conn, key)?,
                 Some(Kind::Push(_)) => self.step_push(conn, key)?,
@@ -224,10 +342,7 @@ impl State {
             match step {
                 Step::Blocks => break,
                 Step::Again => {}
-                Step::Finished | Step::Parked => {
-                    let it = &mut self.conns[conn];
-                    if bulk { &mut it.bulk } else { &mut it.ordered }.pop_front();
-                }
+                Step::Finished | Step::Parked => drop(self.conns[conn].queue(queue).pop_front()),
             }
             if step == Step::Finished {
                 self.release(key);

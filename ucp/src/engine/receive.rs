@@ -1,52 +1,32 @@
 //! Joining messages to receives, whether or not anybody has asked for them yet.
 
-use std::cmp::Reverse;
-
+use smallvec::SmallVec;
 use ucs::{Error, Result, Span, SpanMut, Status};
 use uct::Flow;
 
 use super::{
     Key, State,
     active::PartialAm,
-    conn::Conn,
+    matching::HasTicket,
     op::{Kind, Op},
     rendezvous::Fetch,
+    unexpected::{Arrival, Body, Payload},
     wire::{Breach, Envelope, Note, read},
 };
-use crate::raw::{Done, MAX_AM_HEADER, MessageId, Posted, Probed, Target, Ticket, Want};
+use crate::raw::{Done, MAX_AM_HEADER, MessageId, Posted, Target, Ticket, Want};
 
-/// Room that is reserved for a body on the sender's word alone.
-pub const MAX_RESERVE: usize = 1 << 20;
-const INLINE: usize = 22;
 pub const TOO_MUCH: Breach = "more of a message than it had announced";
 
 /// A receive that waits for a message.
 pub struct Receive {
-    pub ticket: Ticket,
+    ticket: Ticket,
     target: Target,
 }
 
-/// An unexpected message.
-pub enum Body {
-    Inline(u8, [u8; INLINE]),
-    Whole(Box<[u8]>),
-    /// It needs more than its bytes. If the arrival is gone, the message was withdrawn or lost.
-    Arrival(Key),
-}
-
-const _: () = assert!(size_of::<(u64, Option<Body>)>() == 32);
-
-/// A message that no receive has yet, and that is incomplete, offered, synchronous or claimed.
-pub struct Arrival {
-    conn: Key,
-    envelope: Envelope,
-    /// The body so far, or a tagged offer's exposure.
-    bytes: Vec<u8>,
-    /// It is in the unexpected queue.
-    listed: bool,
-    /// How many messages its connection had brought, with this one.
-    number: u64,
-    error: Option<Error>,
+impl HasTicket for Receive {
+    fn ticket(&self) -> Ticket {
+        self.ticket
+    }
 }
 
 /// A receive with its message, or an emulated get, that waits for bytes.
@@ -61,6 +41,8 @@ pub struct Matched {
     /// The sender was told that it may write the target directly.
     pub exposed: bool,
     pub is_get: bool,
+    /// The arrival for which it fetches, until a receive takes over.
+    pub buffers: Key,
 }
 
 /// Where the connection's next `MORE` frame goes.
@@ -95,7 +77,8 @@ impl Receive {
 
 impl Matched {
     pub fn new(target: Target, tag: u64, len: usize, expected: usize) -> Self {
-        Self { target, tag, len, expected, got: 0, fetch: None, exposed: false, is_get: false }
+        let (exposed, is_get, buffers) = (false, false, Key::NONE);
+        Self { target, tag, len, expected, got: 0, fetch: None, exposed, is_get, buffers }
     }
 
     pub fn finish(self, done: Done) -> Done {
@@ -130,61 +113,12 @@ impl State {
             self.posted.push(want, || receive);
             return Ok(Posted::Pending);
         };
-        let payload = match &body {
-            Body::Inline(len, bytes) => &bytes[..usize::from(*len)],
-            Body::Whole(bytes) => bytes,
-            Body::Arrival(key) => {
-                return self.receive(MessageId(*key), receive.target, receive.ticket);
-            }
-        };
-        self.refund(payload.len());
-        Ok(Posted::Done(receive.fill(tag, payload.into())))
-    }
-
-    /// The place of the earliest unexpected message that `want` takes and that still exists.
-    #[inline]
-    fn find(&mut self, want: Want) -> Option<usize> {
-        loop {
-            let place = self.unexpected.find(want)?;
-            match self.unexpected.get(place)? {
-                (_, Body::Arrival(key)) if self.arrivals.get(*key).is_none() => {
-                    self.unexpected.remove(place);
-                    self.budget.gone -= 1;
-                }
-                _ => return Some(place),
-            }
+        if let Body::Arrival(key) = body {
+            return self.receive(MessageId(key), receive.target, receive.ticket);
         }
-    }
-
-    pub fn tag_probe(&mut self, want: Want, claim: bool) -> Option<Probed> {
-        let place = self.find(want)?;
-        let (tag, body) = self.unexpected.get(place)?;
-        let len = match body {
-            Body::Inline(len, _) => usize::from(*len),
-            Body::Whole(bytes) => bytes.len(),
-            Body::Arrival(key) => self.arrivals[*key].envelope.len as usize,
-        };
-        if !claim {
-            return Some(Probed { tag, len, claimed: None });
-        }
-        let bytes = match self.unexpected.remove(place)?.1 {
-            Body::Inline(_, bytes) => bytes[..len].to_vec(),
-            Body::Whole(bytes) => bytes.into_vec(),
-            Body::Arrival(key) => {
-                self.arrivals[key].listed = false;
-                return Some(Probed { tag, len, claimed: Some(MessageId(key)) });
-            }
-        };
-        let envelope = Envelope { word: tag, len: len as u64, ..Envelope::default() };
-        let key = self.arrivals.insert(Arrival {
-            conn: Key::NONE,
-            envelope,
-            bytes,
-            listed: false,
-            number: 0,
-            error: None,
-        });
-        Some(Probed { tag, len, claimed: Some(MessageId(key)) })
+        let done = self.consume(body, |payload| receive.fill(tag, payload.into()));
+        self.follow_up_for_owner();
+        Ok(Posted::Done(done))
     }
 
     pub fn receive(
@@ -195,60 +129,78 @@ impl State {
     ) -> Result<Posted> {
         let gone =
             || Error::new(Status::InvalidParam, "the message was received or dropped already");
-        let Arrival { conn, envelope, bytes, error, .. } =
+        let Arrival { conn, envelope, payload, .. } =
             self.remove_arrival(message.0).ok_or_else(gone)?;
-        if let Some(error) = error {
-            return Ok(Posted::Done(Done {
-                value: envelope.word,
-                ..Done::new(ticket, Some(error))
-            }));
-        }
-        let op = self.matched(conn, &envelope, bytes[..].into(), Receive { ticket, target });
+        let mut receive = Receive { ticket, target };
+        let op = match &payload {
+            Payload::Eager { block, got } => {
+                receive.target.write(0, self.pool.bytes(block)[..*got].into());
+                self.matched_eager(conn, &envelope, *got, receive)
+            }
+            Payload::Offered(exposure) => {
+                let exposure = SmallVec::<[u8; 128]>::from_slice(self.pool.bytes(exposure));
+                self.matched_offer(conn, &envelope, exposure[..].into(), receive)
+            }
+            &Payload::Fetching(op) => {
+                self.take_over_fetch(op, receive.target, ticket);
+                op
+            }
+            Payload::Lost(error) => {
+                let done = Done { value: envelope.word, ..Done::new(ticket, Some(error.clone())) };
+                self.follow_up_for_owner();
+                return Ok(Posted::Done(done));
+            }
+        };
+        self.free_payload(payload);
         self.follow_up();
         self.posted(op, ticket)
     }
 
-    fn remove_arrival(&mut self, key: Key) -> Option<Arrival> {
-        let arrival = self.arrivals.remove(key)?;
-        if !arrival.envelope.is(Envelope::OFFER) {
-            self.refund(arrival.bytes.len());
-        } else if let Some(conn) = self.conns.get_mut(arrival.conn) {
-            conn.offers.remove(&arrival.envelope.op);
-            if conn.offers.is_empty() {
-                conn.offers.shrink_to(64);
-            }
+    /// Drops an offer, and fails its send with a code other than 0.
+    pub fn refuse(&mut self, message: MessageId, code: u8) {
+        let Some(Arrival { conn, envelope, payload, .. }) = self.remove_arrival(message.0) else {
+            return;
+        };
+        if matches!(payload, Payload::Offered(_)) {
+            self.note(conn, Note::TAKEN, envelope.op, code.into());
         }
-        Some(arrival)
+        self.free_payload(payload);
+        self.follow_up_for_owner();
     }
 
-    /// Joins a receive to a message. `bytes` is the payload so far, or an offer's exposure.
-    /// Returns the operation, if the receive is not complete yet.
-    fn matched(
-        &mut self,
-        conn: Key,
-        envelope: &Envelope,
-        bytes: Span<'_>,
-        mut receive: Receive,
-    ) -> Key {
+    /// Joins a receive to an eager message, of which it has `got` bytes. Returns the operation, if
+    /// the receive is not complete yet.
+    fn matched_eager(&mut self, conn: Key, envelope: &Envelope, got: usize, it: Receive) -> Key {
         let (tag, len) = (envelope.word, envelope.len as usize);
-        let (offered, ticket) = (envelope.is(Envelope::OFFER), receive.ticket);
-        let expected = if offered { len.min(receive.target.capacity()) } else { len };
-        let got = if offered { 0 } else { bytes.len() };
-        if envelope.op != 0 && (!offered || expected == 0) {
+        if envelope.op != 0 {
             self.note(conn, Note::TAKEN, envelope.op, 0);
         }
-        receive.target.write(0, bytes.take(got));
-        if got == expected {
-            self.report(received(ticket, receive.target, tag, len));
+        if got == len {
+            self.report(received(it.ticket, it.target, tag, len));
             return Key::NONE;
         }
-        let matched = Matched { got, ..Matched::new(receive.target, tag, len, expected) };
-        let key = self.add_op(Op::new(Kind::Receive(matched), ticket, conn, Key::NONE));
-        if offered {
-            self.take_offer(conn, key, envelope.op, bytes);
-        } else {
-            self.conns[conn].incoming = Incoming::Matched(key);
+        let matched = Matched { got, ..Matched::new(it.target, tag, len, len) };
+        let key = self.add_op(Op::new(Kind::Receive(matched), it.ticket, conn, Key::NONE));
+        self.conns[conn].incoming = Incoming::Matched(key);
+        key
+    }
+
+    /// The same for an offer.
+    fn matched_offer(
+        &mut self,
+        conn: Key,
+        offer: &Envelope,
+        exposure: Span<'_>,
+        it: Receive,
+    ) -> Key {
+        let (tag, len) = (offer.word, offer.len as usize);
+        let expected = len.min(it.target.capacity());
+        if expected == 0 {
+            return self.matched_eager(conn, offer, len, it);
         }
+        let matched = Matched::new(it.target, tag, len, expected);
+        let key = self.add_op(Op::new(Kind::Receive(matched), it.ticket, conn, Key::NONE));
+        self.take_offer(conn, key, offer.op, exposure);
         key
     }
 
@@ -284,21 +236,11 @@ impl State {
         if let Some(flow) = self.match_in_place(tag, payload) {
             return Ok(flow);
         }
-        let Some(receive) = self.posted.take(tag) else { return self.keep(conn, tag, payload) };
+        let Some(receive) = self.posted.take(tag) else {
+            return self.keep(conn, tag, payload).map(|()| Flow::More);
+        };
         self.report(receive.fill(tag, payload));
         Ok(self.flow())
-    }
-
-    #[inline(never)]
-    fn keep(&mut self, conn: Key, tag: u64, payload: Span<'_>) -> Result<Flow, Breach> {
-        let mut inline = [0; INLINE];
-        let body = if payload.len() <= INLINE {
-            Body::Inline(SpanMut::from(&mut inline[..]).copy_from(payload) as u8, inline)
-        } else {
-            Body::Whole(payload.to_vec().into())
-        };
-        self.unexpected.push(tag, body);
-        self.charge(conn, payload.len()).map(|()| Flow::More)
     }
 
     #[inline(never)]
@@ -332,44 +274,25 @@ impl State {
             return Err("a message that contradicts itself or the one before");
         }
         it.count_received(envelope.len as usize);
-        let bytes = if offered { exposure } else { body };
         if active {
             return self.first_of_am(conn, envelope, exposure, body).map(|()| Flow::More);
         }
-        if let Some(receive) = self.posted.take(envelope.word) {
-            self.matched(conn, &envelope, bytes, receive);
-            return Ok(if offered { Flow::More } else { self.flow() });
+        if let Some(mut receive) = self.posted.take(envelope.word) {
+            if offered {
+                self.matched_offer(conn, &envelope, exposure, receive);
+                return Ok(Flow::More);
+            }
+            receive.target.write(0, body);
+            self.matched_eager(conn, &envelope, body.len(), receive);
+            return Ok(self.flow());
         }
-        let key = self.add_arrival(conn, envelope, bytes, true);
-        self.unexpected.push(envelope.word, Body::Arrival(key));
+        let key = self.add_arrival(conn, envelope, if offered { exposure } else { body })?;
         if body.len() < envelope.body_len() {
             self.conns[conn].incoming = Incoming::Arrival(key);
+        } else if offered && envelope.is(Envelope::BUFFERED) && envelope.len > 0 {
+            self.may_buffer(conn, key);
         }
-        self.charge(conn, body.len()).map(|()| Flow::More)
-    }
-
-    pub(super) fn add_arrival(
-        &mut self,
-        conn: Key,
-        envelope: Envelope,
-        first: Span<'_>,
-        listed: bool,
-    ) -> Key {
-        let offered = envelope.is(Envelope::OFFER);
-        let mut bytes = Vec::with_capacity(if offered {
-            first.len()
-        } else {
-            envelope.body_len().min(MAX_RESERVE)
-        });
-        first.append_to(&mut bytes);
-        self.settle_tally();
-        let number = self.conns[conn].counters.messages_received;
-        let key =
-            self.arrivals.insert(Arrival { conn, envelope, bytes, listed, number, error: None });
-        if offered {
-            self.conns[conn].offers.insert(envelope.op, key);
-        }
-        key
+        Ok(Flow::More)
     }
 
     pub(super) fn on_more(&mut self, conn: Key, piece: Span<'_>) -> Result<(), Breach> {
@@ -391,72 +314,13 @@ impl State {
                 }
                 Ok(())
             }
-            Incoming::Arrival(key) => {
-                let Arrival { envelope, bytes, .. } = &mut self.arrivals[*key];
-                let left =
-                    (envelope.body_len() - bytes.len()).checked_sub(piece.len()).ok_or(TOO_MUCH)?;
-                piece.append_to(bytes);
-                if left == 0 {
-                    *incoming = Incoming::Nothing;
+            &mut Incoming::Arrival(key) => {
+                if self.more_of_arrival(key, piece)? {
+                    self.conns[conn].incoming = Incoming::Nothing;
                 }
-                self.charge(conn, piece.len())
+                Ok(())
             }
             Incoming::Active(_) => self.more_of_am(conn, piece),
-        }
-    }
-
-    pub(super) fn on_withdraw(&mut self, conn: Key, id: u64, even_if_claimed: bool) {
-        // If it is matched, or stays claimed, the sender hears of that in the usual way.
-        let Some(&key) = self.conns[conn].offers.get(&id) else { return };
-        if self.arrivals[key].listed {
-            self.forget_arrival(key);
-        } else if even_if_claimed {
-            self.conns[conn].offers.remove(&id);
-            let cause = "the sender closed its endpoint before the payload was asked for";
-            self.arrivals[key].error = Some(Error::new(Status::ConnectionReset, cause));
-        } else {
-            return;
-        }
-        self.note(conn, Note::WITHDRAWN, id, 0);
-    }
-
-    /// Removes an arrival that is in the unexpected queue.
-    fn forget_arrival(&mut self, key: Key) {
-        self.remove_arrival(key);
-        self.budget.gone += 1;
-        if self.budget.gone > self.unexpected.len() / 2 {
-            self.unexpected.retain(
-                |body| !matches!(body, Body::Arrival(key) if self.arrivals.get(*key).is_none()),
-            );
-            self.budget.gone = 0;
-        }
-    }
-
-    /// Deals with the messages whose bytes a connection that has ended can no longer bring.
-    pub(super) fn drop_arrivals(&mut self, conn: &Conn, error: &Error) {
-        let mut doomed: Vec<_> = conn.offers.values().copied().collect();
-        match &conn.incoming {
-            Incoming::Arrival(key) => doomed.push(*key),
-            // Nobody has been told of its offer.
-            Incoming::Active(partial) => {
-                self.refund(partial.charged);
-                drop(partial.am.rendezvous.map(|it| self.arrivals.remove(it.0)))
-            }
-            Incoming::Nothing | Incoming::Matched(_) => {}
-        }
-        // The last ones vanish, as if never sent. One that others followed stays to fail its
-        // receive, which would otherwise get the next message in its place.
-        doomed.sort_by_key(|key| Reverse(self.arrivals.get(*key).map(|it| it.number)));
-        let mut last = conn.counters.messages_received;
-        for key in doomed {
-            let Some(arrival) = self.arrivals.get_mut(key) else { continue };
-            let is_last = arrival.number == last;
-            last -= u64::from(is_last);
-            if arrival.listed && (is_last || conn.peer_left) {
-                self.forget_arrival(key);
-            } else {
-                arrival.error = Some(error.clone());
-            }
         }
     }
 

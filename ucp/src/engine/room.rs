@@ -30,6 +30,7 @@ impl Roomy {
             conn.notes.shrink_to_fit();
             conn.asks.shrink_to_fit();
             conn.ordered.shrink_to_fit();
+            conn.starved.shrink_to(0);
             conn.bulk.shrink_to_fit();
             conn.offers.shrink_to_fit();
         }

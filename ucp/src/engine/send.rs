@@ -2,20 +2,23 @@
 
 use ucs::{Error, Result, Span, SpanMut, Status};
 use uct::{Access, LocalKey, Refused};
-use zerocopy::IntoBytes;
+use wireup::Link;
+use zerocopy::{Immutable, IntoBytes};
 
 use super::{
     Key, State,
     batch::Short,
-    budget::{LONGEST_EAGER, TINY},
-    conn::{Conn, Detour},
+    conn::Conn,
     op::{Kind, Op, canceled, done_now, token, track},
     port::{Ports, piece_of},
     protocols::Scheme,
     pump::Step,
     wire::{self, Breach, Envelope},
 };
-use crate::raw::{AmSend, EndpointId, MAX_AM_HEADER, Posted, Source, Ticket};
+use crate::{
+    flow::Part,
+    raw::{AmSend, EndpointId, MAX_AM_HEADER, Posted, SendEnds, Source, Ticket},
+};
 
 pub struct Send {
     envelope: Envelope,
@@ -24,10 +27,20 @@ pub struct Send {
     /// Bytes of the body that have left.
     sent: usize,
     rendezvous: Option<bool>,
-    sync: bool,
+    ends: SendEnds,
     /// The receiver's answer is outstanding.
     pub unanswered: bool,
+    /// The code with which the receiver has refused it, or 0.
+    pub refusal: u8,
     exposure: Option<Box<[u8]>>,
+}
+
+/// What became of an offer or a synchronous send.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Answer {
+    /// With a code other than 0, it was refused.
+    Taken(u8),
+    Withdrawn,
 }
 
 impl Send {
@@ -41,8 +54,9 @@ impl Send {
             source,
             sent: 0,
             rendezvous: None,
-            sync: false,
+            ends: SendEnds::WhenFree,
             unanswered: false,
+            refusal: 0,
             exposure: None,
         }
     }
@@ -55,6 +69,10 @@ impl Send {
             _ => Envelope { word, ..Envelope::default() },
         };
         Self::new(envelope, Source::span(data))
+    }
+
+    pub fn is_active(&self) -> bool {
+        self.envelope.is(Envelope::ACTIVE)
     }
 
     /// Whether the whole offer has left, and nothing has come back.
@@ -75,23 +93,64 @@ impl Send {
     }
 }
 
-/// Sends a whole active message that needs no envelope.
-#[inline(always)]
-fn send_am(
-    ports: &mut Ports,
-    conn: &Conn,
-    id: u16,
-    header: Span<'_>,
-    data: Span<'_>,
-) -> Result<(), Refused> {
-    let word = u64::from(id) | (header.len() as u64) << 16;
-    if header.is_empty() {
-        return ports.send_word(conn.main, wire::AM, word, data);
+impl Conn {
+    /// Sends a frame of a word and `bytes`, if there is credit.
+    #[inline(always)]
+    pub fn send_word(
+        &mut self,
+        ports: &mut Ports,
+        id: u8,
+        word: u64,
+        bytes: Span<'_>,
+    ) -> Result<(), Refused> {
+        self.send_frame(8 + bytes.len(), |link| ports.send_word(link, id, word, bytes))
     }
-    let len = header.len() + data.len();
-    ports
-        .send(conn.main, wire::AM, &word, len..=len, |room| _ = room.put(header).put(data))
-        .map(drop)
+
+    /// Has `send` send a frame of `len` bytes that begins a message, if there is credit.
+    #[inline(always)]
+    fn send_frame(
+        &mut self,
+        len: usize,
+        send: impl FnOnce(Link) -> Result<(), Refused>,
+    ) -> Result<(), Refused> {
+        if !self.credit.may_send(Part::First) {
+            return Err(Refused::Full);
+        }
+        send(self.main).map(|()| self.credit.spend(len))
+    }
+
+    /// Sends a whole active message that needs no envelope.
+    #[inline(always)]
+    fn send_am(
+        &mut self,
+        ports: &mut Ports,
+        id: u16,
+        header: Span<'_>,
+        data: Span<'_>,
+    ) -> Result<(), Refused> {
+        let word = u64::from(id) | (header.len() as u64) << 16;
+        if header.is_empty() {
+            return self.send_word(ports, wire::AM, word, data);
+        }
+        self.send_body(ports, wire::AM, &word, header, data)
+    }
+
+    /// Sends `head`, `header` and `data` as one frame.
+    #[inline(always)]
+    pub fn send_body<H: IntoBytes + Immutable>(
+        &mut self,
+        ports: &mut Ports,
+        id: u8,
+        head: &H,
+        header: Span<'_>,
+        data: Span<'_>,
+    ) -> Result<(), Refused> {
+        let (len, fill) =
+            (header.len() + data.len(), |room: SpanMut<'_>| _ = room.put(header).put(data));
+        self.send_frame(size_of::<H>() + len, |link| {
+            ports.send(link, id, head, len..=len, fill).map(drop)
+        })
+    }
 }
 
 impl State {
@@ -122,9 +181,7 @@ impl State {
             data.len(),
             #[inline(always)]
             |ports, conn| {
-                ports
-                    .send_word(conn.main, wire::TAG, tag, data)
-                    .map(|()| conn.count_sent(data.len()))
+                conn.send_word(ports, wire::TAG, tag, data).map(|()| conn.count_sent(data.len()))
             },
         )
     }
@@ -138,33 +195,10 @@ impl State {
                 am.header.len() + data.len(),
                 #[inline(always)]
                 |ports, conn| {
-                    send_am(ports, conn, am.id, am.header, data)
+                    conn.send_am(ports, am.id, am.header, data)
                         .map(|()| conn.count_sent(data.len()))
                 },
             )
-    }
-
-    pub fn try_tag_send(&mut self, endpoint: EndpointId, tag: u64, data: Span<'_>) -> Result<bool> {
-        let key = self.route(endpoint)?;
-        if self.pump(key) > 0 {
-            self.pace.rouse();
-        }
-        let conn = &mut self.conns[key];
-        if conn.is_ready() && data.len() >= conn.protocols.frame_below {
-            let (len, most) = (data.len(), conn.protocols.frame_below - 1);
-            let cause =
-                format!("{len} bytes are more than the {most} that this lane takes at once");
-            return Err(
-                Error::new(Status::ExceedsLimit, cause).with_remedy("use a send that can wait")
-            );
-        }
-        let clear =
-            (conn.detour - Detour::BURST).is_empty() && (!conn.throttled || data.len() <= TINY);
-        let sent = clear && self.ports.send_word(conn.main, wire::TAG, tag, data).is_ok();
-        if sent {
-            conn.count_sent(data.len());
-        }
-        Ok(sent)
     }
 
     /// The next quickest way. True if the send is pending, and false if nothing has happened.
@@ -199,9 +233,10 @@ impl State {
         to: EndpointId,
         tag: u64,
         source: Source,
-        sync: bool,
+        ends: SendEnds,
         ticket: Ticket,
     ) -> Result<Posted> {
+        let sync = ends == SendEnds::WhenMatched;
         if !sync && source.whole().is_some_and(|data| self.tag_send_quick(to, tag, data)) {
             return done_now(ticket);
         }
@@ -212,8 +247,8 @@ impl State {
         }
         let (conn, len) = (self.route(to)?, source.len());
         let send =
-            Send { sync, ..Send::new(Envelope { word: tag, ..Envelope::default() }, source) };
-        self.post(Op::new(Kind::Send(send), ticket, conn, to.0), len)
+            Send { ends, ..Send::new(Envelope { word: tag, ..Envelope::default() }, source) };
+        self.post_message(Op::new(Kind::Send(send), ticket, conn, to.0), len)
     }
 
     /// Sends a synchronous message as one frame if it can, and leaves only the wait for its answer.
@@ -226,8 +261,7 @@ impl State {
     ) -> bool {
         let op = self.ops.next_key().bits();
         let sent = self.send_quick(to, 8 + data.len(), |ports, conn| {
-            ports
-                .send_whole(conn.main, wire::SYNC, &[tag, op], data)
+            conn.send_body(ports, wire::SYNC, &[tag, op], Span::EMPTY, data)
                 .map(|()| conn.count_sent(data.len()))
         });
         if sent {
@@ -266,7 +300,7 @@ impl State {
         };
         let header = am.header.to_vec().into();
         let send = Send { header, rendezvous: am.rendezvous, ..Send::new(envelope, source) };
-        self.post(Op::new(Kind::Send(send), ticket, conn, to.0), len)
+        self.post_message(Op::new(Kind::Send(send), ticket, conn, to.0), len)
     }
 
     #[inline]
@@ -276,16 +310,17 @@ impl State {
         if op.started {
             return self.step_body(conn_key, key);
         }
-        let plain =
-            !send.sync && !send.envelope.is(Envelope::REPLY) && send.rendezvous != Some(true);
+        let plain = send.ends != SendEnds::WhenMatched
+            && !send.envelope.is(Envelope::REPLY)
+            && send.rendezvous != Some(true);
         let fits = |data: &Span<'_>| plain && send.header.len() + data.len() < conn.single_below;
         let Some(data) = send.source.whole().filter(fits) else {
             return self.step_envelope(conn_key, key);
         };
         if send.envelope.is(Envelope::ACTIVE) {
-            send_am(&mut self.ports, conn, send.envelope.am_id, send.header[..].into(), data)?;
+            conn.send_am(&mut self.ports, send.envelope.am_id, send.header[..].into(), data)?;
         } else {
-            self.ports.send_word(conn.main, wire::TAG, send.envelope.word, data)?;
+            conn.send_word(&mut self.ports, wire::TAG, send.envelope.word, data)?;
         }
         conn.count_sent(data.len());
         Ok(Step::Finished)
@@ -296,7 +331,8 @@ impl State {
         let Kind::Send(send) = &mut op.kind else { return Err(Refused::Invalid) };
         let (len, protocols) = (send.source.len(), &conn.protocols);
         let offer = send.rendezvous.unwrap_or(len >= protocols.rendezvous)
-            || len > if conn.throttled { TINY } else { LONGEST_EAGER };
+            || (!send.is_active() && len >= conn.eager_below());
+        let is_buffered = offer && !send.is_active() && protocols.is_buffered(len, send.ends);
         let whole = send.source.whole();
         if let Some(data) =
             whole.filter(|_| offer && protocols.scheme == Scheme::Get && len >= protocols.direct)
@@ -310,7 +346,8 @@ impl State {
         let mut envelope = send.envelope;
         envelope.exposure_len = if offer { exposure.len() as u16 } else { 0 };
         envelope.flags |= if offer { Envelope::OFFER } else { 0 };
-        envelope.op = if offer || send.sync { key.bits() } else { 0 };
+        envelope.flags |= if is_buffered { Envelope::BUFFERED } else { 0 };
+        envelope.op = if offer || send.ends == SendEnds::WhenMatched { key.bits() } else { 0 };
         if envelope.is(Envelope::REPLY) {
             envelope.word = self.endpoints[op.endpoint].peer_channel();
         }
@@ -328,6 +365,7 @@ impl State {
         let keys_len = keys.len();
         send.exposure = (sent.is_err() && !exposure.is_empty()).then_some(exposure);
         send.sent = sent? - keys_len;
+        conn.credit.spend(size_of::<Envelope>() + keys_len + send.sent);
         conn.count_sent(len);
         (send.envelope, send.unanswered, op.started) = (envelope, envelope.op != 0, true);
         op.waits += u32::from(send.unanswered);
@@ -335,37 +373,45 @@ impl State {
     }
 
     fn step_body(&mut self, conn: Key, key: Key) -> Result<Step, Refused> {
-        let (conn, op) = (&self.conns[conn], &mut self.ops[key]);
+        let (conn, op) = (&mut self.conns[conn], &mut self.ops[key]);
         let Kind::Send(send) = &mut op.kind else { return Err(Refused::Invalid) };
         let (link, body) = (conn.main, send.envelope.body_len());
         let zcopy = send.source.whole().filter(|data| data.len() >= conn.protocols.eager_zcopy);
-        if let (Some(data), Some(offset)) = (zcopy, send.sent.checked_sub(send.header.len())) {
-            let data = data.skip(offset).take(self.ports.attr(link.iface).limits.am_zcopy);
-            let iface = self.ports.iface(link.iface)?;
-            let posted = iface.am_zcopy(
-                link.ep,
-                wire::MORE,
-                ().as_bytes(),
-                data,
-                LocalKey::default(),
-                token(key),
-            );
-            track(&mut op.tokens, posted)?;
-            send.sent += data.len();
-        } else {
-            let room = piece_of(body - send.sent);
-            send.sent += self.ports.send(link, wire::MORE, &(), room, |room| send.fill(room))?;
-        }
+        let count =
+            if let (Some(data), Some(offset)) = (zcopy, send.sent.checked_sub(send.header.len())) {
+                let data = data.skip(offset).take(self.ports.attr(link.iface).limits.am_zcopy);
+                let iface = self.ports.iface(link.iface)?;
+                let posted = iface.am_zcopy(
+                    link.ep,
+                    wire::MORE,
+                    ().as_bytes(),
+                    data,
+                    LocalKey::default(),
+                    token(key),
+                );
+                track(&mut op.tokens, posted)?;
+                data.len()
+            } else {
+                let room = piece_of(body - send.sent);
+                self.ports.send(link, wire::MORE, &(), room, |room| send.fill(room))?
+            };
+        send.sent += count;
+        conn.credit.spend(count);
         Step::finished_if(send.sent == body)
     }
 
-    /// The receiver needs nothing more of a send, or has given its offer back.
-    pub(super) fn on_taken(&mut self, conn: Key, id: u64, withdrawn: bool) -> Result<(), Breach> {
+    /// The receiver needs nothing more of a send, has refused it, or has given its offer back.
+    pub(super) fn on_taken(&mut self, conn: Key, id: u64, answer: Answer) -> Result<(), Breach> {
+        let withdrawn = answer == Answer::Withdrawn;
         match self.op_named(conn, id) {
             Some((_, Op { kind: Kind::Unmatched, .. })) if !withdrawn => {}
             Some((_, Op { kind: Kind::Send(send @ Send { unanswered: true, .. }), error, .. })) => {
                 send.unanswered = false;
                 *error = withdrawn.then(canceled);
+                if let Answer::Taken(code @ 1..) = answer {
+                    let cause = "the receiver has refused an active message";
+                    (send.refusal, *error) = (code, Some(Error::new(Status::Rejected, cause)));
+                }
             }
             // A synchronous send may have been closed by force before its match.
             _ => return if withdrawn { Err("an answer to no send") } else { Ok(()) },

@@ -1,30 +1,28 @@
 //! Streams: ordered bytes between paired endpoints.
-//!
-//! Bytes are sent eagerly. A receiver that is over its budget pulls instead: the sender goes on
-//! only as far as a waiting receive needs.
-
-use std::collections::VecDeque;
 
 use ucs::{Error, Result, Span, Status};
 use uct::{Flow, LocalKey, Refused};
 
 use super::{
     Key, State,
-    conn::Detour,
-    endpoint::{Holder, closed},
+    endpoint::{Endpoint, Holder, closed},
+    line::Line,
     op::{Kind, Op, canceled, done_now, token, track},
     port::piece_of,
     pump::Step,
-    wire::{self, Breach, Note, read},
+    wire::{self, Breach, read},
 };
-use crate::raw::{Done, EndpointId, Posted, Source, Target, Ticket};
+use crate::{
+    flow::{AccountId, Held},
+    raw::{Done, EndpointId, Posted, Source, Target, Ticket},
+};
 
-/// The least that one pull asks for.
-const MIN_PULL: usize = 64 << 10;
+/// The room that a stream keeps when it has been read.
+const KEEP: usize = 64 << 10;
 
 /// Frames of up to this length are taken in batches even if no receive waits: a second copy costs
 /// less than a progress call for each.
-const SHORT_FRAME: u64 = 256;
+const SHORT_FRAME: usize = 256;
 /// A batch ends at this many unread bytes, so that a slow reader slows its sender.
 const READ_AHEAD: usize = 4 << 10;
 
@@ -46,19 +44,20 @@ pub struct Stream {
     /// Unread from `head` on. Empty while a reader waits.
     bytes: Vec<u8>,
     head: usize,
-    readers: VecDeque<Reader>,
-    received: u64,
-    pulled: u64,
+    /// Where they are held, if there are any.
+    account: Option<AccountId>,
+    readers: Line<Reader>,
     /// Why no more will come.
     ended: Option<Error>,
     /// Whether it is in `State::readable`.
     listed: bool,
+}
 
-    sent: u64,
-    /// How far a throttling peer has pulled.
-    allowed: u64,
-    /// Sends that wait for a pull.
-    parked: Vec<Key>,
+impl Endpoint {
+    /// Whether a stream receive waits.
+    pub fn is_being_read(&self) -> bool {
+        self.stream.as_ref().is_some_and(|stream| !stream.readers.is_empty())
+    }
 }
 
 impl Reader {
@@ -100,18 +99,11 @@ impl State {
     pub fn stream_send_quick(&mut self, id: EndpointId, data: Span<'_>) -> bool {
         let Some(endpoint) = self.endpoints.get(id.0) else { return false };
         let (channel, len) = (endpoint.peer_channel(), data.len() as u64);
-        let sent = endpoint.stream.as_ref().is_some_and(|stream| stream.parked.is_empty())
-            && len > 0
+        len > 0
             && self.send_quick(id, data.len(), |ports, conn| {
-                (!conn.throttled).then_some(()).ok_or(Refused::Full)?;
-                ports
-                    .send_word(conn.main, wire::STREAM, channel, data)
+                (conn.send_word(ports, wire::STREAM, channel, data))
                     .map(|()| conn.counters.bytes_sent += len)
-            });
-        if let Some(stream) = self.stream(id.0).filter(|_| sent) {
-            stream.sent += len;
-        }
-        sent
+            })
     }
 
     pub fn stream_send(
@@ -121,31 +113,20 @@ impl State {
         ticket: Ticket,
     ) -> Result<Posted> {
         let (conn, len) = (self.route(id)?, source.len());
-        // The quick way needs the stream to exist.
-        self.users_stream(id)?;
         if len == 0 || source.whole().is_some_and(|data| self.stream_send_quick(id, data)) {
             return done_now(ticket);
         }
-        self.post(Op::new(Kind::Stream(Append { source, sent: 0 }), ticket, conn, id.0), len)
+        let append = Kind::Stream(Append { source, sent: 0 });
+        self.post_message(Op::new(append, ticket, conn, id.0), len)
     }
 
     pub(super) fn step_stream(&mut self, conn: Key, key: Key) -> Result<Step, Refused> {
         let (conn, op) = (&mut self.conns[conn], &mut self.ops[key]);
-        let endpoint = &mut self.endpoints[op.endpoint];
-        let (channel, stream) = (endpoint.peer_channel(), endpoint.stream.get_or_insert_default());
+        let channel = self.endpoints[op.endpoint].peer_channel();
         let Kind::Stream(Append { source, sent }) = &mut op.kind else {
             return Err(Refused::Invalid);
         };
-        let allowed = if conn.throttled {
-            stream.allowed.saturating_sub(stream.sent) as usize
-        } else {
-            usize::MAX
-        };
-        if allowed == 0 || !stream.parked.is_empty() {
-            stream.parked.push(key);
-            return Ok(Step::Parked);
-        }
-        let (link, left) = (conn.main, (source.len() - *sent).min(allowed));
+        let (link, left) = (conn.main, source.len() - *sent);
         let count = if let Some(data) =
             source.whole().filter(|_| left >= conn.protocols.eager_zcopy)
         {
@@ -171,90 +152,59 @@ impl State {
         };
         op.started = true;
         *sent += count;
-        stream.sent += count as u64;
+        conn.credit.spend(8 + count);
         conn.counters.bytes_sent += count as u64;
         Step::finished_if(*sent == source.len())
     }
 
-    pub(super) fn on_pull(&mut self, conn: Key, channel: u64, allowed: u64) {
-        if let Some(key) = self.channel(conn, channel, false) {
-            let stream = self.endpoints[key].stream.get_or_insert_default();
-            stream.allowed = stream.allowed.max(allowed);
-            self.resume_stream(key);
-        }
-    }
-
-    /// Puts an endpoint's parked sends back where they were: ahead of its later ones.
-    pub(super) fn resume_stream(&mut self, key: Key) {
-        let parked =
-            self.stream(key).map(|stream| std::mem::take(&mut stream.parked)).unwrap_or_default();
-        let conn_key = self.endpoints[key].conn;
-        if let Some(conn) = self.conns.get_mut(conn_key).filter(|_| !parked.is_empty()) {
-            parked.into_iter().rev().for_each(|op| conn.ordered.push_front(op));
-            conn.detour.insert(Detour::QUEUED);
-            self.schedule(conn_key);
-        }
-    }
-
-    /// Lets a throttled sender go on if a receive waits for it.
-    #[inline(always)]
-    pub(super) fn pull(&mut self, key: Key) {
-        if self.budget.exceeded {
-            self.pull_past_budget(key);
-        }
-    }
-
-    #[cold]
-    fn pull_past_budget(&mut self, key: Key) {
-        let Some(endpoint) = self.endpoints.get_mut(key) else { return };
-        let (conn, channel) = (endpoint.conn, endpoint.peer_channel());
-        let Some(stream) = endpoint.stream.as_deref_mut() else { return };
-        let Some(reader) = stream.readers.front().filter(|_| stream.pulled <= stream.received)
-        else {
-            return;
-        };
-        let pulled =
-            stream.received.saturating_add((reader.unit - reader.got).max(MIN_PULL) as u64);
-        stream.pulled = pulled;
-        self.note(conn, Note::PULL, channel, pulled);
-    }
-
     pub(super) fn on_stream(&mut self, conn: Key, frame: Span<'_>) -> Result<Flow, Breach> {
-        let (channel, mut bytes) = read::<u64>(frame)?;
-        let len = bytes.len() as u64;
-        let counters = &mut self.conns[conn].counters;
-        counters.bytes_received = counters.bytes_received.wrapping_add(len);
+        let (channel, bytes) = read::<u64>(frame)?;
+        let it = &mut self.conns[conn];
+        it.counters.bytes_received = it.counters.bytes_received.wrapping_add(bytes.len() as u64);
+        let account = it.account;
         let open =
             self.channel(conn, channel, false).filter(|key| self.endpoints[*key].closing.is_none());
-        let Some(key) = open else {
-            // Nobody will read or pull, and the sender must not wait for that.
-            if self.conns[conn].throttling {
-                self.note(conn, Note::PULL, channel ^ (channel >> 63), u64::MAX);
-            }
-            return Ok(Flow::More);
-        };
+        Ok(open.map_or(Flow::More, |key| self.feed_stream(key, account, bytes)))
+    }
+
+    /// Gives bytes to the receives that wait, and keeps the rest.
+    #[inline(always)]
+    fn feed_stream(&mut self, key: Key, account: AccountId, mut bytes: Span<'_>) -> Flow {
+        let is_short = bytes.len() <= SHORT_FRAME;
         let (mut stream, mut has_served) =
             (self.endpoints[key].stream.take().unwrap_or_default(), false);
-        stream.received += len;
         while let Some(reader) = stream.readers.front_mut().filter(|_| !bytes.is_empty()) {
             let (count, finished) = reader.take(bytes);
             bytes = bytes.skip(count);
-            if let Some(reader) = stream.readers.pop_front_if(|_| finished) {
+            if let Some(reader) = finished.then(|| stream.readers.pop()).flatten() {
                 self.report(reader.done(None));
                 has_served = true;
             }
         }
-        bytes.append_to(&mut stream.bytes);
+        if !bytes.is_empty() {
+            // A worker's connection to itself has two ends, and either may bring them.
+            let unread_at = stream.account.filter(|_| stream.head < stream.bytes.len());
+            let account = *stream.account.insert(unread_at.unwrap_or(account));
+            self.flow.hold(account, Held::Other, bytes.len());
+            bytes.append_to(&mut stream.bytes);
+        }
         let unread = stream.bytes.len() - stream.head;
-        let is_enough = if len > SHORT_FRAME { has_served } else { unread >= READ_AHEAD };
+        let is_enough = if is_short { unread >= READ_AHEAD } else { has_served };
         let stops = is_enough && stream.readers.is_empty() && !self.pace.draining;
         self.endpoints[key].stream = Some(stream);
-        self.pull(key);
         if !bytes.is_empty() {
             self.note_readable(key);
-            self.charge(conn, bytes.len())?;
         }
-        Ok(if stops { Flow::Enough } else { Flow::More })
+        if stops { Flow::Enough } else { Flow::More }
+    }
+
+    /// Whether a receive of whole units would end within its call.
+    pub fn stream_is_ready(&mut self, id: EndpointId, unit: usize) -> bool {
+        let is_ready = self.users_stream(id).map_or(true, |stream| {
+            stream.bytes.len() - stream.head >= unit || stream.ended.is_some()
+        });
+        self.watch.has_probed |= !is_ready;
+        is_ready
     }
 
     pub fn stream_recv(
@@ -277,12 +227,12 @@ impl State {
         stream.head += count;
         if stream.head > stream.bytes.len() / 2 {
             stream.bytes.drain(..std::mem::take(&mut stream.head));
-            stream.bytes.shrink_to((2 * stream.bytes.len()).max(MIN_PULL));
+            stream.bytes.shrink_to((2 * stream.bytes.len()).max(KEEP));
         }
         let posted = if finished || stream.ended.is_some() {
             Posted::Done(reader.done(stream.ended.clone().filter(|_| !finished)))
         } else {
-            stream.readers.push_back(reader);
+            stream.readers.push(ticket, reader);
             Posted::Pending
         };
         self.after_reading(id.0, count);
@@ -296,18 +246,22 @@ impl State {
         if let Some(error) = stream.ended.as_ref().filter(|_| bytes.is_empty()) {
             return Err(error.clone());
         }
+        self.watch.has_probed |= bytes.is_empty();
         self.after_reading(id.0, bytes.len());
         Ok(bytes)
     }
 
     #[inline(always)]
     fn after_reading(&mut self, key: Key, count: usize) {
-        self.refund(count);
+        self.release_unread(key, count);
         self.note_readable(key);
-        self.pull(key);
-        if self.pace.has_work {
-            self.follow_up();
-            self.pace.rouse();
+        self.follow_up_for_owner();
+    }
+
+    #[inline(always)]
+    fn release_unread(&mut self, key: Key, count: usize) {
+        if let Some(account) = self.stream(key).and_then(|it| it.account).filter(|_| count > 0) {
+            self.release_held(account, Held::Other, count);
         }
     }
 
@@ -327,6 +281,7 @@ impl State {
 
     pub fn stream_poll(&mut self) -> Option<EndpointId> {
         loop {
+            self.watch.has_probed |= self.readable.is_empty();
             let key = self.readable.pop_front()?;
             self.stream(key).into_iter().for_each(|stream| stream.listed = false);
             if self.has_unread(key) {
@@ -337,19 +292,17 @@ impl State {
 
     pub(super) fn cancel_stream_recv(&mut self, key: Key, ticket: Ticket) -> bool {
         let Some(Stream { readers, .. }) = self.stream(key) else { return false };
-        let place = readers.iter().position(|reader| reader.ticket == ticket && reader.got == 0);
-        place.and_then(|place| readers.remove(place)).is_some()
+        let has_begun = readers.front().is_some_and(|it| it.ticket == ticket && it.got > 0);
+        !has_begun && readers.cancel(ticket).is_some()
     }
 
     /// No more bytes will come. Those that are here can still be read.
     pub(super) fn end_stream(&mut self, key: Key, error: &Error) {
         let stream = self.endpoints[key].stream.get_or_insert_default();
         stream.ended.get_or_insert_with(|| error.clone());
-        stream.allowed = u64::MAX;
-        for reader in std::mem::take(&mut stream.readers) {
+        for reader in std::mem::take(&mut stream.readers).into_values() {
             self.report(reader.done(Some(error.clone())));
         }
-        self.resume_stream(key);
     }
 
     /// Gives up reading: cancels the receives and frees the bytes.
@@ -358,11 +311,11 @@ impl State {
         let (readers, listed) =
             (std::mem::take(&mut stream.readers), std::mem::take(&mut stream.listed));
         let unread = std::mem::take(&mut stream.bytes).len() - std::mem::take(&mut stream.head);
-        self.refund(unread);
+        self.release_unread(key, unread);
         if listed {
             self.readable.retain(|other| *other != key);
         }
-        for reader in readers {
+        for reader in readers.into_values() {
             self.report(reader.done(Some(canceled())));
         }
     }
@@ -370,18 +323,15 @@ impl State {
     /// Moves the unread bytes that came for `from` before `to` was given its channel. The user may
     /// hold `from` to reply on, and its stream ends here.
     pub(super) fn take_over_stream(&mut self, to: Key, from: Key) {
-        let mut frame = self.endpoints[to].channel.to_le_bytes().to_vec();
         let old = self.endpoints[from].stream.get_or_insert_default();
         let unread = std::mem::take(&mut old.bytes).split_off(std::mem::take(&mut old.head));
-        let (allowed, ended) = (old.allowed, old.ended.clone());
-        let read = old.received - unread.len() as u64;
+        let (account, ended) = (old.account, old.ended.clone());
         let cause = "the stream has passed to the endpoint that was made from the peer's address";
         self.end_stream(from, &Error::new(Status::Canceled, cause));
-        let new = self.endpoints[to].stream.get_or_insert_default();
-        (new.allowed, new.received) = (allowed, read);
-        self.refund(unread.len());
-        frame.extend(unread);
-        let _within_its_limits_before = self.on_stream(self.endpoints[to].conn, frame[..].into());
+        if let Some(account) = account.filter(|_| self.endpoints[to].closing.is_none()) {
+            self.feed_stream(to, account, unread[..].into());
+        }
+        self.release_unread(from, unread.len());
         ended.inspect(|error| self.end_stream(to, error));
     }
 }

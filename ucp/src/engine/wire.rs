@@ -14,6 +14,8 @@
 //! | `NOTE` | [`Note`] |
 //! | `WIREUP` | a piece of a wireup message |
 //!
+//! The first six cost [credit](crate::flow), and the others none.
+//!
 //! A body is an active message's header and then, unless it is offered, the payload. An exposure
 //! lets the peer reach a buffer directly. It is empty, or an address `u64` and then for each rail
 //! its number `u8`, a length `u8` and that transport's key.
@@ -72,6 +74,8 @@ impl Envelope {
     pub const ACTIVE: u16 = 1;
     pub const OFFER: u16 = 2;
     pub const REPLY: u16 = 4;
+    /// The sender of this offer may count on it to complete unreceived.
+    pub const BUFFERED: u16 = 8;
 
     #[inline]
     pub fn is(&self, flag: u16) -> bool {
@@ -137,7 +141,8 @@ pub struct Note {
 }
 
 impl Note {
-    /// The send was matched, and its payload is needed no more.
+    /// The send was matched, and its payload is needed no more. A `value` other than 0 is the
+    /// code with which the receiver has refused it.
     pub const TAKEN: u64 = 0;
     /// `value` bytes of the receive were written by puts on this lane.
     pub const WROTE: u64 = 1;
@@ -145,10 +150,10 @@ impl Note {
     pub const WITHDRAW: u64 = 2;
     /// Nobody had matched the offer, and nobody will.
     pub const WITHDRAWN: u64 = 3;
-    /// With `value` 1, offer all but tiny messages and hold streams; with 0, stop that.
-    pub const THROTTLE: u64 = 4;
-    /// The channel's stream may go on up to byte `value`.
-    pub const PULL: u64 = 5;
+    /// `about` bytes more of credit. With `value` 1, long tagged payloads are to be offered.
+    pub const CREDIT: u64 = 4;
+    /// The sender has no credit, and more than messages that nobody asks for waits for some.
+    pub const BLOCKED: u64 = 5;
     /// A server has accepted this channel.
     pub const OPEN: u64 = 6;
     /// The channel's other end is closed.

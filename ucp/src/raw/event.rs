@@ -1,6 +1,6 @@
 //! What comes out of the engine.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, mem::take};
 
 use ucs::Error;
 
@@ -13,7 +13,8 @@ pub struct Done {
     pub ticket: Ticket,
     /// Why it failed. A truncated receive has filled its buffer, and has `value` and `len` too.
     pub error: Option<Error>,
-    /// The sender's tag of a tag receive, or the word that an atomic fetched.
+    /// The sender's tag of a tag receive, the word that an atomic fetched, or the code with which
+    /// a send was [refused](super::Worker::refuse).
     pub value: u64,
     /// The sender's length of a received message, or the bytes that a stream receive got.
     pub len: usize,
@@ -84,7 +85,7 @@ pub enum Event<'a> {
 pub(crate) enum Queued {
     Done(Done),
     Am(QueuedAm),
-    /// A message too long for the shared bytes, laid out in its own from offset 0.
+    /// A message that is not in the shared bytes, laid out in its own from offset 0.
     LongAm(Box<(QueuedAm, Vec<u8>)>),
     Failed(EndpointId, Error),
     Connect(Box<ConnectRequest>),
@@ -115,6 +116,15 @@ struct Entry {
 }
 
 const OTHER: usize = usize::MAX;
+
+impl Entry {
+    #[inline(always)]
+    fn am(self) -> QueuedAm {
+        let Self { value, len: start, .. } = self;
+        let (id, header_len, len) = (value as u16, (value >> 16) as u16, (value >> 32) as usize);
+        QueuedAm { id, header_len, start, len, rendezvous: None, reply: None }
+    }
+}
 
 /// A batch of events, in order. Reusing one keeps progress free of allocation.
 #[derive(Debug, Default)]
@@ -157,13 +167,9 @@ impl Events {
     #[inline(always)]
     pub fn pop_am(&mut self) -> Option<AmMessage<'_>> {
         let is_am = |entry: &&Entry| entry.ticket == Ticket::NONE && entry.len != OTHER;
-        let &Entry { value, len: start, .. } = self.entries.get(self.taken).filter(is_am)?;
+        let am = self.entries.get(self.taken).filter(is_am)?.am();
         self.taken += 1;
-        let (id, header_len, len) = (value as u16, (value >> 16) as u16, (value >> 32) as usize);
-        Some(
-            QueuedAm { id, header_len, start, len, rendezvous: None, reply: None }
-                .lend(&self.bytes),
-        )
+        Some(am.lend(&self.bytes))
     }
 
     /// Takes the next event, whatever it is.
@@ -193,15 +199,26 @@ impl Events {
         })
     }
 
-    /// Moves the events that have not been taken into a new batch. What was lent stays here.
+    /// Moves the events that have not been taken into a new batch. What was lent stays here, so the
+    /// messages among them are copied, each once however often this is done.
     pub fn split_off(&mut self) -> Self {
-        Self {
-            entries: self.entries.split_off(self.taken),
-            others: std::mem::take(&mut self.others),
-            bytes: self.bytes.clone(),
-            soiled: true,
-            ..Self::default()
+        let mut rest = Self { soiled: true, ..Self::default() };
+        if self.bytes.is_empty() {
+            (rest.entries, rest.taken) = (take(&mut self.entries), take(&mut self.taken));
+            rest.others = take(&mut self.others);
         }
+        while let Some(&entry) = self.entries.get(self.taken) {
+            self.taken += 1;
+            match entry {
+                Entry { ticket: Ticket::NONE, len: OTHER, .. } => match self.others.pop_front() {
+                    Some(Queued::Am(am)) => rest.push(am.copy_from(&self.bytes)),
+                    other => other.into_iter().for_each(|other| rest.push(other)),
+                },
+                Entry { ticket: Ticket::NONE, .. } => rest.push(entry.am().copy_from(&self.bytes)),
+                completion => rest.entries.push(completion),
+            }
+        }
+        rest
     }
 
     /// Whether there are any, in a batch from which none was taken.
@@ -337,6 +354,14 @@ impl Vacancy<'_> {
 }
 
 impl QueuedAm {
+    /// The event with bytes of its own.
+    fn copy_from(self, bytes: &[u8]) -> Queued {
+        let payload = if self.rendezvous.is_some() { 0 } else { self.len };
+        let end = self.start + usize::from(self.header_len).next_multiple_of(16) + payload;
+        let own = bytes[self.start..end.min(bytes.len())].to_vec();
+        Queued::LongAm(Box::new((Self { start: 0, ..self }, own)))
+    }
+
     #[inline(always)]
     fn lend(self, bytes: &[u8]) -> AmMessage<'_> {
         let header_len = usize::from(self.header_len);

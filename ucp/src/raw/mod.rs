@@ -84,6 +84,17 @@ pub struct Probed {
     pub claimed: Option<MessageId>,
 }
 
+/// When a tagged send ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SendEnds {
+    /// When its buffer is free, which for a long one takes a receive.
+    WhenFree,
+    /// The same, for a sender that blocks on it, and may expect a longer one to need no receive.
+    Soon,
+    /// When a receive has matched it.
+    WhenMatched,
+}
+
 /// Everything about an active message but its payload.
 #[derive(Clone, Copy, Debug)]
 pub struct AmSend<'a> {
@@ -93,8 +104,7 @@ pub struct AmSend<'a> {
     pub header: Span<'a>,
     /// Gives the receiver an endpoint to reply on.
     pub reply: bool,
-    /// `Some(true)` forces rendezvous. `Some(false)` keeps the message eager up to 128 MiB, unless
-    /// the receiver is over its budget.
+    /// Forces rendezvous, or with `Some(false)` forbids it at any size.
     pub rendezvous: Option<bool>,
 }
 

@@ -2,6 +2,7 @@
 
 use std::{
     net::SocketAddr,
+    num::NonZeroU8,
     os::fd::{AsFd, BorrowedFd},
     sync::{
         Arc,
@@ -18,7 +19,7 @@ use uct::Atomic;
 
 use super::{
     AmSend, Caller, Cancel, Canceled, Close, Done, EndpointId, Events, ListenerId, MessageId,
-    Posted, Probed, RemoteKey, Source, Target, Ticket, Want, linger::Linger,
+    Posted, Probed, RemoteKey, SendEnds, Source, Target, Ticket, Want, linger::Linger,
 };
 use crate::{Context, EndpointInfo, WorkerInfo, engine::State};
 
@@ -227,17 +228,43 @@ impl Worker {
         self.engine.enter()?.try_tag_send(endpoint, tag, data)
     }
 
-    /// Sends a tagged message. With `sync` it completes only once a receive has matched it.
+    /// Like [`try_tag_send`](Self::try_tag_send), for an eager active message.
+    pub fn try_am_send(
+        &self,
+        endpoint: EndpointId,
+        am: AmSend<'_>,
+        data: Span<'_>,
+    ) -> Result<bool> {
+        self.engine.enter()?.try_am_send(endpoint, am, data)
+    }
+
+    /// Like [`try_tag_send`](Self::try_tag_send), for stream bytes.
+    pub fn try_stream_send(&self, endpoint: EndpointId, data: Span<'_>) -> Result<bool> {
+        self.engine.enter()?.try_stream_send(endpoint, data)
+    }
+
+    /// Like [`try_tag_send`](Self::try_tag_send), for a put. It is false too for one that is too long.
+    pub fn try_put(
+        &self,
+        endpoint: EndpointId,
+        key: &RemoteKey,
+        to: u64,
+        data: Span<'_>,
+    ) -> Result<bool> {
+        self.engine.enter()?.try_put(endpoint, key, to, data)
+    }
+
+    /// Sends a tagged message.
     #[inline(always)]
     pub fn tag_send(
         &self,
         endpoint: EndpointId,
         tag: u64,
         source: Source,
-        sync: bool,
+        ends: SendEnds,
         ticket: Ticket,
     ) -> Posted {
-        if let Some(data) = source.lent().filter(|_| !sync)
+        if let Some(data) = source.lent().filter(|_| ends != SendEnds::WhenMatched)
             && self
                 .engine
                 .try_enter()
@@ -245,7 +272,7 @@ impl Worker {
         {
             return Posted::Pending;
         }
-        self.post(ticket, |state| state.tag_send(endpoint, tag, source, sync, ticket))
+        self.post(ticket, |state| state.tag_send(endpoint, tag, source, ends, ticket))
     }
 
     /// The quick way to post a receive. True if it is pending; otherwise nothing has happened, and
@@ -267,6 +294,11 @@ impl Worker {
         self.engine.enter().ok()?.tag_probe(want, claim)
     }
 
+    /// Whether [`tag_recv`](Self::tag_recv) would end within its call.
+    pub fn tag_is_ready(&self, want: Want) -> bool {
+        self.engine.enter().map_or(true, |mut state| state.tag_is_ready(want))
+    }
+
     /// Receives a claimed message, or the payload of a rendezvous active message.
     pub fn receive(&self, message: MessageId, target: Target, ticket: Ticket) -> Posted {
         self.post(ticket, |state| state.receive(message, target, ticket))
@@ -275,6 +307,37 @@ impl Worker {
     /// Drops such a message. Its sender completes as usual.
     pub fn discard(&self, message: MessageId) {
         let _nobody_waits = self.receive(message, Target::staged(0), Ticket::NONE);
+    }
+
+    /// Drops the payload of a rendezvous active message, and fails its send with `code` in
+    /// [`Done::value`].
+    pub fn refuse(&self, message: MessageId, code: NonZeroU8) {
+        if let Ok(mut state) = self.settled() {
+            state.refuse(message, code.get());
+        }
+    }
+
+    /// From now on, an active message becomes an event only once its id is [handled](Self::handle).
+    /// Until then it draws on the budget for unexpected messages.
+    pub fn keep_unhandled(&self) {
+        if let Ok(mut state) = self.engine.enter() {
+            state.keep_unhandled();
+        }
+    }
+
+    /// Says that an id has a handler.
+    pub fn handle(&self, id: u16) {
+        if let Ok(mut state) = self.engine.enter() {
+            state.handle(id);
+        }
+    }
+
+    /// Says how many active messages the caller has taken and put aside. While there are any,
+    /// their senders get no credit for further ones.
+    pub fn set_backlog(&self, messages: usize) {
+        if let Ok(mut state) = self.engine.enter() {
+            state.set_backlog(messages);
+        }
     }
 
     /// Like [`tag_send_quick`](Self::tag_send_quick), before [`am_send`](Self::am_send).
@@ -327,6 +390,11 @@ impl Worker {
         ticket: Ticket,
     ) -> Posted {
         self.post(ticket, |state| state.stream_recv(endpoint, target, unit, ticket))
+    }
+
+    /// Whether [`stream_recv`](Self::stream_recv) with this `unit` would end within its call.
+    pub fn stream_is_ready(&self, endpoint: EndpointId, unit: usize) -> bool {
+        self.engine.enter().map_or(true, |mut state| state.stream_is_ready(endpoint, unit))
     }
 
     /// Takes the stream bytes that are here, which may be none. It fails once the stream has ended.
@@ -401,10 +469,11 @@ impl Worker {
         self.post(ticket, |state| state.atomic(endpoint, key, at, atomic, fetch, ticket))
     }
 
-    /// Makes later puts, gets and atomics toward each peer take effect after earlier ones.
+    /// Makes later accesses and messages toward each peer wait for earlier accesses, and later
+    /// accesses for earlier messages to leave.
     #[inline]
     pub fn fence(&self) {
-        if let Ok(mut state) = self.engine.enter() {
+        if let Ok(mut state) = self.settled() {
             state.fence();
         }
     }

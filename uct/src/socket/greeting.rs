@@ -18,7 +18,7 @@ use crate::{Identity, host::digest};
 
 pub(super) const MAGIC: [u8; 4] = *b"rucx";
 /// Covers everything that follows the greeting too: frames, and the layout of shared memory.
-const VERSION: u16 = 1;
+const VERSION: u16 = 2;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Kind {

@@ -1,6 +1,9 @@
 //! A flood of sends, many times the budget, at a receiver that posts nothing.
 
-use std::collections::VecDeque;
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
 
 use ucp::{Tag, TagMatch};
 
@@ -14,10 +17,8 @@ use crate::harness::{Link, assert_same, cap_memory, pattern, peak_resident, resi
 cases![a_flood_stays_within_the_budget];
 
 const LEN: usize = 4096;
-/// What the receiver may keep for each message whose payload stays at the sender.
-const RECORD: usize = 192;
-/// What a lane can hold, and a sender can add, before that has heard of the budget.
-const IN_FLIGHT: usize = 48 << 20;
+/// What a sender can add past the budget: its window, and the frame that overdraws it.
+const WINDOW: usize = (4 << 20) + 2 * LEN;
 /// What the receiver may keep for later use, such as a transport's buffers.
 const KEPT: usize = 8 << 20;
 /// The sends take turns with this many buffers.
@@ -53,13 +54,14 @@ fn a_flood_stays_within_the_budget() {
     let (mut site, endpoint, mut peer) = Site::with_process(extra, flood);
     let (own, before) = (endpoint.handle(), resident());
     peer.link.send(b"go");
-    let held = site.until("the flood", || {
-        own.info().ok().filter(|it| it.unexpected_messages == count).map(|it| it.unexpected_bytes)
-    });
-    let (grown, all) = (peak_resident() - before, mib(count * LEN));
-    let record = grown.saturating_sub(held) / count;
-    println!("{count} messages, {all} in all, under a budget of {}", mib(budget));
-    println!("it grew by {}: {} of payload, and {record} B a message", mib(grown), mib(held));
+    let held = || own.info().unwrap().unexpected_bytes;
+    site.until("the budget to be spent", || (held() > budget).then_some(()));
+    let end = Instant::now() + Duration::from_millis(sized(3000, 500) as u64);
+    site.until("time to pass", || (Instant::now() > end).then_some(()));
+    let (held, grown) = (held(), peak_resident() - before);
+    println!("{count} messages, {} in all, under a budget of {}", mib(count * LEN), mib(budget));
+    println!("it holds {}, and grew by {}", mib(held), mib(grown));
+    assert!(held <= budget + WINDOW && grown <= held + KEPT);
 
     let (worker, mut window) = (site.worker(own), VecDeque::new());
     for number in 0..count {
@@ -73,8 +75,6 @@ fn a_flood_stays_within_the_budget() {
     site.until("the memory to be given back", || (resident() <= before + KEPT).then_some(()));
     let kept = resident().saturating_sub(before);
     println!("all arrived in order, and {} is left", mib(kept));
-    assert!((budget..=budget + IN_FLIGHT).contains(&held), "the payload held");
-    assert!(grown <= held + count * RECORD + KEPT, "the peak");
     assert_eq!(own.info().unwrap().unexpected_bytes, 0);
     peer.link.send(b"done");
     peer.join(|| site.step());

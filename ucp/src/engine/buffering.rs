@@ -1,0 +1,131 @@
+//! Fetching offered payloads before anybody asks for them.
+//!
+//! UCX sends some payloads eagerly that are offered here, and a program may count on their sends
+//! to complete unreceived. Their senders mark such offers. One that stays unmatched for a while is
+//! fetched into the budget's share for long payloads, and so from then on are that peer's others.
+
+use std::collections::VecDeque;
+
+use ucs::Span;
+
+use super::{
+    Key, State,
+    op::{Kind, Op},
+    receive::Matched,
+    unexpected::Payload,
+};
+use crate::{
+    flow::Held,
+    memory::Block,
+    raw::{Done, Target, Ticket},
+};
+
+/// The arrivals of marked offers, oldest first. Some have been matched since.
+#[derive(Default)]
+pub struct Offers {
+    arrivals: VecDeque<Key>,
+    /// How many of them were here when the timer began.
+    old: usize,
+}
+
+impl Offers {
+    #[inline]
+    pub fn any(&self) -> bool {
+        !self.arrivals.is_empty()
+    }
+}
+
+impl State {
+    /// A marked offer has found no receive.
+    pub(super) fn may_buffer(&mut self, conn: Key, arrival: Key) {
+        if self.conns[conn].buffers_offers && self.buffer(arrival) {
+            return;
+        }
+        self.oldest_offer();
+        let Offers { arrivals, old } = &mut self.offers;
+        if arrivals.len() > 2 * self.arrivals.len() + 64 {
+            let is_live = |key: &Key| self.arrivals.get(*key).is_some();
+            *old = arrivals.iter().take(*old).filter(|key| is_live(key)).count();
+            arrivals.retain(is_live);
+        }
+        arrivals.push_back(arrival);
+    }
+
+    /// The oldest that can still be fetched, and the memory that it would take.
+    fn oldest_offer(&mut self) -> Option<(Key, usize)> {
+        loop {
+            let Some(&key) = self.offers.arrivals.front() else {
+                self.offers.arrivals.shrink_to(64);
+                return None;
+            };
+            match self.arrivals.get(key) {
+                Some(it) if matches!(it.payload, Payload::Offered(_)) => {
+                    return Some((key, Block::size_for(it.envelope.len as usize)));
+                }
+                _ => drop(self.offers.arrivals.pop_front()),
+            }
+            self.offers.old = self.offers.old.saturating_sub(1);
+        }
+    }
+
+    /// Notes which offers are here now. True if they will be fetched unless they are matched soon.
+    pub(super) fn mark_offers(&mut self, owner_waits: bool) -> bool {
+        let oldest = self.oldest_offer();
+        self.offers.old = self.offers.arrivals.len();
+        oldest.is_some_and(|(_, size)| owner_waits || self.flow.has_room_for_long(size))
+    }
+
+    /// Fetches those that have been here since the mark, as far as the share goes. For an owner
+    /// that waits, a full share gives way. True if it has so outgrown the whole budget.
+    pub(super) fn buffer_stale_offers(&mut self, owner_waits: bool) -> bool {
+        let stale = |state: &mut Self| state.oldest_offer().filter(|_| state.offers.old > 0);
+        let is_stuck = stale(self).is_some_and(|(_, size)| !self.flow.has_room_for_long(size));
+        let has_outgrown = is_stuck && owner_waits && self.flow.widen_share();
+        while stale(self).is_some_and(|(key, _)| self.buffer(key)) {}
+        has_outgrown
+    }
+
+    /// Asks for an offer's payload, if there is room for it.
+    fn buffer(&mut self, key: Key) -> bool {
+        let arrival = &self.arrivals[key];
+        let (conn, envelope) = (arrival.conn, arrival.envelope);
+        let (len, size) = (envelope.len as usize, Block::size_for(envelope.len as usize));
+        if !self.flow.has_room_for_long(size) {
+            return false;
+        }
+        let matched = Matched::new(Target::staged(len), envelope.word, len, len);
+        let receive = Kind::Receive(Matched { buffers: key, ..matched });
+        let op = self.add_op(Op::new(receive, Ticket::NONE, conn, Key::NONE));
+        self.take_offer(conn, op, envelope.op, Span::EMPTY);
+        self.conns[conn].buffers_offers = true;
+        self.conns[conn].offers.remove(&envelope.op);
+        self.set_payload(key, Payload::Fetching(op));
+        self.hold_for(key, Held::Long, size);
+        true
+    }
+
+    /// The fetch for an arrival has ended, with no receive for it yet.
+    pub(super) fn buffered(&mut self, key: Key, done: Done) {
+        let bytes = done.staged.unwrap_or_default();
+        let payload = match done.error {
+            Some(error) => Payload::Lost(error),
+            None => match self.keep_bytes(bytes[..].into(), bytes.len()) {
+                Ok(block) => Payload::Eager { block, got: bytes.len() },
+                Err(breach) => Payload::Lost(ucs::Error::new(ucs::Status::NoMemory, breach)),
+            },
+        };
+        // The sender needs no answer: it is done once the payload has left.
+        self.arrivals[key].envelope.op = 0;
+        self.set_payload(key, payload);
+    }
+
+    /// Lets a receive take over such a fetch.
+    pub(super) fn take_over_fetch(&mut self, key: Key, mut target: Target, ticket: Ticket) {
+        let op = &mut self.ops[key];
+        if let Kind::Receive(matched) = &mut op.kind {
+            std::mem::swap(&mut matched.target, &mut target);
+            matched.target.write(0, target.into_staged().unwrap_or_default()[..].into());
+            (matched.buffers, op.ticket) = (Key::NONE, ticket);
+        }
+    }
+}

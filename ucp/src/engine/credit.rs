@@ -1,0 +1,161 @@
+//! Runs [flow control](crate::flow) on the worker's connections: its frames, and its one timer.
+
+use std::{sync::Arc, time::Duration};
+
+use wireup::Address;
+
+use super::{
+    Key, State,
+    deadline::Due,
+    wire::{Breach, Note},
+};
+use crate::flow::{self, AccountId, Grant, Held, Overrun, Part};
+
+/// How long nothing must have moved before a limit gives way.
+const STALL: Duration = Duration::from_millis(100);
+
+/// An account's connection, and its peer.
+pub type Receiver = flow::Receiver<(Key, Arc<Address>)>;
+
+/// What tells a stall from a pause.
+#[derive(Default)]
+pub struct Watch {
+    /// While the timer runs, whether the owner was here and waiting when it began.
+    timed: Option<bool>,
+    /// The owner has looked for a message in vain, under pressure and since the last timer.
+    pub has_probed: bool,
+    has_warned: bool,
+}
+
+impl State {
+    /// Takes the cost of a frame from its sender's credit.
+    #[inline(always)]
+    pub(super) fn charge(&mut self, conn: Key, frame: usize, part: Part) -> Result<(), Breach> {
+        if self.tally.charge(conn, frame) {
+            Ok(())
+        } else {
+            self.charge_untallied(conn, frame, part)
+        }
+    }
+
+    #[inline(never)]
+    fn charge_untallied(&mut self, conn: Key, frame: usize, part: Part) -> Result<(), Breach> {
+        if self.tally.is_for(conn) {
+            self.settle_tally();
+        }
+        let charged = self.flow.arrive(self.conns[conn].account, flow::cost(frame), part);
+        self.pace.has_work |= self.flow.is_due() || self.flow.is_pressed();
+        charged.map_err(|Overrun| "a message for which it had no credit")
+    }
+
+    /// The memory of something that was held is free.
+    #[inline]
+    pub(super) fn release_held(&mut self, account: AccountId, what: Held, bytes: usize) {
+        self.flow.release(account, what, bytes);
+        self.pace.has_work |= self.flow.is_due() || self.flow.wants_owner();
+    }
+
+    /// Queues the grants that are due, and calls the owner for those that need it.
+    #[inline]
+    pub(super) fn grant_credit(&mut self) {
+        if self.flow.is_due() {
+            self.queue_grants();
+        }
+        if self.flow.wants_owner() {
+            self.pace.survey_soon();
+            self.pace.rouse();
+        }
+    }
+
+    #[inline(never)]
+    fn queue_grants(&mut self) {
+        self.settle_tally();
+        while let Some((account, Grant { bytes, rendezvous })) = self.flow.grant() {
+            self.note(self.flow.peer(account).0, Note::CREDIT, bytes as u64, rendezvous.into());
+        }
+    }
+
+    pub(super) fn on_credit(&mut self, key: Key, bytes: u64, rendezvous: bool) {
+        let conn = &mut self.conns[key];
+        conn.credit.add(Grant { bytes: bytes as usize, rendezvous });
+        conn.single_below = conn.protocols.single_below().min(conn.eager_below());
+        if !conn.starved.is_empty() {
+            self.schedule(key);
+        }
+    }
+
+    pub(super) fn on_blocked(&mut self, conn: Key) {
+        self.settle_tally();
+        self.flow.blocked(self.conns[conn].account);
+        self.pace.survey_soon();
+    }
+
+    /// The owner has taken the events, and the active messages among them.
+    #[inline(always)]
+    pub(super) fn events_taken(&mut self) {
+        if self.flow.taken() {
+            self.tally.forget_queued();
+        }
+    }
+
+    /// The owner has put aside this many active messages that it cannot handle yet.
+    pub fn set_backlog(&mut self, messages: usize) {
+        self.flow.set_backlog(messages);
+        self.grant_credit();
+    }
+
+    /// Reads the lanes for a sender that has run out of credit, and may be making no progress call.
+    #[cold]
+    pub(super) fn look_for_credit(&mut self) {
+        if self.poll_every_port() + self.follow_up() > 0 {
+            self.pace.note_moved();
+        }
+    }
+
+    /// Whether the owner has unfinished requests, or probes.
+    fn owner_waits(&self) -> bool {
+        self.watch.has_probed
+            || !self.posted.is_empty()
+            || self.ops.iter().any(|(_, op)| op.is_owners())
+            || self.endpoints.iter().any(|(_, endpoint)| endpoint.is_being_read())
+    }
+
+    /// Starts the timer if a limit of ours may be what a peer waits for. While the owner waits
+    /// for nothing, no timer runs, and it can sleep.
+    #[inline]
+    pub(super) fn watch_for_stall(&mut self, owner_is_here: bool) {
+        if !self.flow.is_pressed() && !self.offers.any() {
+            self.watch.has_probed = false;
+        } else if self.watch.timed.is_none() {
+            self.watch_closely(owner_is_here);
+        }
+    }
+
+    #[cold]
+    fn watch_closely(&mut self, owner_is_here: bool) {
+        let waits = owner_is_here && self.owner_waits();
+        if self.flow.is_stalled(waits) | self.mark_offers(waits) {
+            self.flow.mark();
+            self.watch.timed = Some(waits);
+            self.after(STALL, Due::Stall);
+        }
+    }
+
+    pub(super) fn stall_is_due(&mut self) {
+        let waits = self.watch.timed.take() == Some(true) && self.owner_waits();
+        self.watch.has_probed = false;
+        self.settle_tally();
+        if (self.flow.give_way(waits) | self.buffer_stale_offers(waits))
+            && !std::mem::replace(&mut self.watch.has_warned, true)
+        {
+            ucs::log!(
+                Warn,
+                "messages that nobody has received fill the {} bytes of UCX_MAX_UNEXPECTED, and \
+                 the program waits for something behind them, so it now takes more memory; receive \
+                 sooner, or raise that setting",
+                self.context.settings().max_unexpected.0
+            );
+        }
+        self.pace.has_work = true;
+    }
+}
