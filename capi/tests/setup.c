@@ -28,6 +28,7 @@ CASE(settings_come_from_prefix_then_environment_then_file)
     OK(ucp_config_modify(config, "CLOSE_TIMEOUT", "3s"));
     EQUAL(ucp_config_modify(config, "CLOSE_TIMEOUT", "soon"), UCS_ERR_INVALID_PARAM);
     OK(ucp_config_modify(config, "MEMTYPE_CACHE", "n"));
+    EQUAL(ucp_config_modify(config, "NO_SUCH_SETTING", "n"), UCS_ERR_INVALID_PARAM);
     CHECK(PRINTED(ucp_config_print(config, stream, "", UCS_CONFIG_PRINT_CONFIG), "UCX_RNDV_THRESH=3K\n"));
     CHECK(strstr(printed, "UCX_ZCOPY_THRESH=2K\n") && strstr(printed, "UCX_MAX_RNDV_RAILS=1\n"));
     CHECK(strstr(printed, "UCX_CLOSE_TIMEOUT=3s\n"));

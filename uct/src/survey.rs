@@ -102,7 +102,8 @@ pub fn survey(transports: &[Arc<dyn Component>], settings: &Settings) -> Result<
     let mut misgivings = misgivings(&all, settings).into_iter();
     if all.iter().any(|found| found.usage.as_ref().is_ok_and(|it| it.contains(Usage::DATA))) {
         let level = if settings.warn_invalid_config { Level::Warn } else { Level::Info };
-        misgivings.for_each(|misgiving| log::once(level, misgiving));
+        let first = misgivings.next().or_else(|| of_path(&all));
+        first.into_iter().chain(misgivings).for_each(|misgiving| log::once(level, misgiving));
     } else if let Some(slip) = misgivings.find(|it| it.status() == Status::InvalidSetting) {
         return Err(slip);
     }
@@ -120,6 +121,14 @@ pub fn misgivings(all: &[Found], settings: &Settings) -> Vec<Error> {
     misgivings
         .extend([Medium::Socket, Medium::Memory].map(|it| of_devices(all, settings, it)).concat());
     misgivings
+}
+
+/// A partition or a GID that no device has would move a job to TCP in silence.
+fn of_path(all: &[Found]) -> Option<Error> {
+    let rdma = all.iter().filter(|found| found.component.medium() == Medium::Rdma);
+    let faults: Option<Vec<_>> = rdma.map(|found| found.usage.as_ref().err()).collect();
+    let fault = faults?.into_iter().find(|fault| fault.status() == Status::InvalidSetting)?;
+    Some(fault.clone().context("no RDMA device is used"))
 }
 
 /// The devices of a transport that the survey lists without any, as it does one that is left out.

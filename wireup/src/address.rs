@@ -3,7 +3,7 @@
 //! ```text
 //! prefix | worker u64 | secret [u8; 16] | context u64 | process u32 | host str
 //! then to the end, for each interface:
-//!   index u8 | transport str | device str | flags u8 | caps u32 | MiB/s u32 | address bytes
+//!   index u8 | transport str | device str | flags u8 | caps u32 | MiB/s u32 | address bytes...
 //! ```
 
 use std::fmt;
@@ -17,6 +17,8 @@ use crate::{Kind, Reader, Writer};
 pub const MAX_IFACES: usize = uct::MAX_RESOURCES;
 
 const CHECKS_KEYS: u8 = 1 << 7;
+/// The most bytes that have one count. A transport's address ends with the first shorter piece.
+const PIECE: usize = u8::MAX as usize;
 
 /// Everything that a peer needs to connect to a worker. Whoever holds it can.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -68,7 +70,9 @@ impl Address {
         for iface in &self.ifaces {
             out.u8(iface.index).str(&iface.transport).str(&iface.device);
             out.u8(iface.usage.bits() | if iface.checks_keys { CHECKS_KEYS } else { 0 });
-            out.u32(iface.caps.bits()).u32(iface.bandwidth_mib_s).bytes(&iface.address);
+            out.u32(iface.caps.bits()).u32(iface.bandwidth_mib_s);
+            let (full, last) = iface.address.as_chunks::<PIECE>();
+            full.iter().fold(&mut out, |out, piece| out.bytes(piece)).bytes(last);
         }
         out.finish()
     }
@@ -97,12 +101,23 @@ impl Address {
                 checks_keys: flags & CHECKS_KEYS != 0,
                 caps: Caps::from_bits_truncate(bytes.u32()?),
                 bandwidth_mib_s: bytes.u32()?,
-                address: bytes.bytes()?.to_vec(),
+                address: pieces(&mut bytes)?,
             });
         }
         // A worker keeps one for every peer.
         address.ifaces.shrink_to_fit();
         Ok(address)
+    }
+}
+
+fn pieces(bytes: &mut Reader<'_>) -> Result<Vec<u8>> {
+    let mut whole = Vec::new();
+    loop {
+        let piece = bytes.bytes()?;
+        whole.extend_from_slice(piece);
+        if piece.len() < PIECE {
+            return Ok(whole);
+        }
     }
 }
 

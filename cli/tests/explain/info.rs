@@ -111,15 +111,27 @@ pub const CASES: &[Case] = &[
         name: "what_a_job_would_miss_is_said_once",
         script: "said() { env \"$@\" rucx info -p -e -P intra 2>&1 | grep WARN | cat -n; }
             said UCX_TLS=^posix; said UCX_NET_DEVICES=lo,absent7; said UCX_TCP_KEEPIDLE=1s
-            said UCX_NET_DEVICES=lo,absent8 UCX_WARN_INVALID_CONFIG=n UCX_TCP_KEEPIDLE=10s",
+            said UCX_NET_DEVICES=lo,absent8 UCX_WARN_INVALID_CONFIG=n UCX_TCP_KEEPIDLE=10s
+            mock ib; said UCX_IB_PKEY=1234",
         says: &[
             " 1\t*UCX_TLS=^posix leaves rucx no shared memory",
             " 1\t*there is no device absent7",
             " 1\t*UCX_TCP_KEEPIDLE=1s has no effect in rucx; use UCX_KEEPALIVE_INTERVAL",
+            " 1\t*no RDMA device is used: mock0:1: UCX_IB_PKEY=0x1234 is not in its table",
             "! 2\t",
             "!absent8",
             "!10s",
         ],
+        ..CASE
+    },
+    Case {
+        name: "shared_memory_does_without_a_directory_that_cannot_serve",
+        script: "long=$(printf %080d 0); mkdir $long; touch file
+            for place in absent file $long; do
+                UCX_POSIX_DIR=$place rucx info -e -P intra > said 2>&1; cat said
+                test $(grep -c 'WARN  UCX_POSIX_DIR is not used' said) = 1; grep -q 'lane.0.*posix' said
+            done",
+        says: &["/absent: No such file", "/file: Not a directory"],
         ..CASE
     },
     Case {

@@ -51,8 +51,9 @@ pub const CASES: &[Case] = &[
     Case {
         name: "two_hundred_links_leave_room_for_rdma",
         script: "crowd; mock ib; ulimit -n 1024; rucx info -w -e -u t -P inter > said
-            grep -v 'not used' said; test $(awk '/address:/ { print $3 }' said) -le 4096; doctor",
-        says: &["lane[1]:*rc_verbs/mock0:1 am", "!WARN", "^0 warnings, 0 failures"],
+            grep -v 'not used' said; test $(awk '/address:/ { print $3 }' said) -le 4096; doctor
+            UCX_TLS=ud,tcp UCX_IB_PATH_MTU=1024 rucx info -e -P inter | grep -v 'not used'",
+        says: &["lane[1]:*rc_verbs/mock0:1 am", "lane[0]:*ud_verbs/mock0:1 am", "!WARN", "^0 warnings, 0 failures"],
         ..PAIR
     },
     Case {

@@ -264,6 +264,11 @@ impl Kind for PartitionKey {
         u16::from_str_radix(text.strip_prefix("0x").unwrap_or(&text), 16).ok()
     }
 
+    fn amend(&self, text: &str) -> Option<String> {
+        let text = word(text);
+        text.strip_prefix("0x")?.split(|c: char| !c.is_ascii_hexdigit()).next().map(String::from)
+    }
+
     fn show(&self, value: &u16) -> String {
         format!("{value:#x}")
     }

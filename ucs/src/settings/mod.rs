@@ -274,15 +274,17 @@ impl Settings {
         Ok(())
     }
 
-    /// Like `apply`, but a bad value for the log does not matter, and one for a transport matters
-    /// only where that is used.
+    /// Like `apply`, but a bad value for a transport matters only where that is used, and for a
+    /// few settings the default always serves.
     fn tolerate(&mut self, spelling: Spelling, entry: &Entry) -> Result<()> {
-        const ONLY_TALK: [&str; 3] = ["LOG_LEVEL", "PROTO_INFO", "WARN_UNUSED_ENV_VARS"];
+        const DISPENSABLE: [&str; 4] =
+            ["LOG_LEVEL", "PROTO_INFO", "WARN_UNUSED_ENV_VARS", "TCP_AF_PRIO"];
         let Err(error) = self.apply(spelling, entry) else { return Ok(()) };
         let name = names::plain(&entry.name);
         let stops = match names::owners(&name) {
-            [] if !ONLY_TALK.contains(&spelling.setting.name) => return Err(error),
-            // No host has these transports.
+            _ if DISPENSABLE.contains(&spelling.setting.name) => &[],
+            [] => return Err(error),
+            // These transports are never used.
             _ if name.starts_with("DC_") || name.contains("_MLX5_") => &[],
             [own, ..] if spelling.only.is_some() => std::slice::from_ref(own),
             owners => owners,

@@ -115,6 +115,7 @@ fn a_bad_value_stops_only_what_needs_it() {
         ("UCX_TCP_PORT_RANGE", "tcp"),
         ("UCX_RC_MLX5_TIMEOUT", ""),
         ("UCX_LOG_LEVEL", ""),
+        ("UCX_TCP_AF_PRIO", ""),
     ] {
         let settings = Settings::from_layers(&[environment(&[(name, "much")], "")]).unwrap();
         let all = ["posix", "tcp", "rc_verbs", "ud_verbs", "srd"].into_iter();

@@ -53,7 +53,7 @@ unsafe impl Component for Posix {
     fn open(&self, device: &str, settings: &Settings) -> Result<Arc<dyn Md>> {
         only_memory(device)?;
         let host = Host::current();
-        Ok(Arc::new(Domain { place: Place::new(&host, &settings.posix_dir)?, host }))
+        Ok(Arc::new(Domain { place: Place::new(&host, &settings.posix_dir), host }))
     }
 }
 

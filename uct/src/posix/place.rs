@@ -6,8 +6,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use nix::unistd::{AccessFlags, eaccess};
 use socket2::{Domain, SockAddr, Socket, Type};
-use ucs::{Error, Fd, Result, Status};
+use ucs::{
+    Error, Fd, Result, Status,
+    log::{self, Level},
+};
 
 use crate::{
     Peer,
@@ -34,14 +38,27 @@ fn unusable(directory: &Path, error: io::Error) -> Error {
 }
 
 impl Place {
-    pub fn new(host: &Host, directory: &str) -> Result<Self> {
+    /// A directory that cannot serve gives way to the abstract namespace, with a warning.
+    pub fn new(host: &Host, directory: &str) -> Self {
+        let usual = Self { host: host.id, scope: host.network, directory: None };
         if directory.is_empty() {
-            return Ok(Self { host: host.id, scope: host.network, directory: None });
+            return usual;
         }
         let path = std::path::absolute(directory).unwrap_or_else(|_| directory.into());
-        let found = fs::metadata(&path).map_err(|error| unusable(&path, error))?;
+        Self::within(host, &path).unwrap_or_else(|error| {
+            let error = unusable(&path, error).context("UCX_POSIX_DIR is not used");
+            log::once(Level::Warn, error);
+            usual
+        })
+    }
+
+    fn within(host: &Host, path: &Path) -> io::Result<Self> {
+        // The dot makes a file that is no directory fail.
+        eaccess(&path.join("."), AccessFlags::W_OK | AccessFlags::X_OK)?;
+        let found = fs::metadata(path)?;
         let scope = digest([0; 16], &[&found.dev().to_le_bytes(), &found.ino().to_le_bytes()]);
-        Ok(Self { host: host.id, scope, directory: Some(path) })
+        let place = Self { host: host.id, scope, directory: Some(path.into()) };
+        place.socket(0).map(|_| place)
     }
 
     pub fn address(&self, hub: u64) -> Vec<u8> {

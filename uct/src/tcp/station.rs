@@ -250,7 +250,8 @@ impl Station {
         found.sort_by_key(|&(distance, ..)| distance);
         let Some(&(distance, ..)) = found.first() else {
             let why = why.unwrap_or_else(|| "one has only IPv4 and the other only IPv6".into());
-            let cause = format!("{} does not reach {}: {why}", self.site.device, peer.name);
+            let device = if self.site.is_shared { "others" } else { &self.site.device };
+            let cause = format!("{device} does not reach {}: {why}", peer.name);
             return Err(Error::new(Status::Unreachable, cause));
         };
         Ok((distance, found.into_iter().map(|(_, from, to)| self.route(from, to)).collect()))
