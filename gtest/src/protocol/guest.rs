@@ -3,8 +3,12 @@
 
 use std::{
     fs,
-    os::{fd::BorrowedFd, unix::fs::MetadataExt},
-    sync::mpsc,
+    os::{
+        fd::{AsFd, BorrowedFd},
+        unix::fs::MetadataExt,
+    },
+    sync::{Arc, mpsc},
+    time::Duration,
 };
 
 use nix::sys::{
@@ -12,15 +16,23 @@ use nix::sys::{
     socket::{SockType, getsockopt, sockopt},
     wait::{WaitStatus, waitpid},
 };
-use ucp::{Handle, Region, Rights, Worker};
+use ucp::{Config, Context, Handle, Region, Result, Rights, Settings, Status, Tag, Worker};
+use ucs::Doorbell;
+use uct::{
+    Armed, Component, Device, EpId, Identity, Iface, IfaceAttr, Md, MdAttr, Medium, Peer, Posted,
+    Refused, Sink, Token,
+};
 
 use super::{
     host::forked,
     site::{LARGE, Site, context, pair, send},
 };
-use crate::harness::{Link, Process, config, descriptors, netns, patience, scaled, skip};
+use crate::harness::{
+    Link, Process, config, descriptors, is_slow, netns, patience, readable, scaled, skip,
+};
 
 cases![
+    sixty_four_workers_all_to_all_take_fewer_descriptors_than_on_ucx,
     two_processes_need_one_socket_however_many_workers_they_have,
     an_unused_link_costs_a_worker_only_its_listeners,
     thousands_of_regions_fit_in_the_usual_descriptors,
@@ -28,8 +40,11 @@ cases![
     a_destroyed_worker_gives_its_pool_back,
     a_fork_while_threads_start_and_end_leaves_the_child_free,
     a_fork_while_sockets_open_and_close_leaves_the_child_none,
+    a_panic_of_the_async_thread_fails_every_worker,
 ];
 
+/// What UCX 1.22 takes for each worker where there is only loopback.
+const UCX_PER_WORKER: usize = 6;
 const LOCAL: &[(&str, &str)] = &[("TLS", "self,posix,cma,tcp")];
 
 fn needs_shared_memory() {
@@ -45,6 +60,19 @@ fn trade_with_all(site: &mut Site, own: &[Handle], addresses: &[Vec<u8>]) -> Vec
     site.all_ok(endpoints.iter().map(|endpoint| send(endpoint, 8)).collect::<Vec<_>>());
     endpoints.iter().for_each(|endpoint| site.expect(endpoint.handle(), 8));
     endpoints
+}
+
+fn sixty_four_workers_all_to_all_take_fewer_descriptors_than_on_ucx() {
+    needs_shared_memory();
+    allow_the_usual_descriptors();
+    let (before, count) = (descriptors().len(), if is_slow() { 16 } else { 64 });
+    let mut site = Site::new(LOCAL);
+    let workers: Vec<_> = (0..count).map(|_| site.add()).collect();
+    let addresses: Vec<_> = workers.iter().map(|it| it.address().unwrap()).collect();
+    let _endpoints = trade_with_all(&mut site, &workers, &addresses);
+    let taken = descriptors().len() - before;
+    println!("they take {taken} descriptors");
+    assert!(taken <= count * UCX_PER_WORKER, "{taken}");
 }
 
 fn two_processes_need_one_socket_however_many_workers_they_have() {
@@ -179,4 +207,110 @@ fn a_fork_while_threads_start_and_end_leaves_the_child_free() {
         });
         assert_eq!(waitpid(child, None), Ok(WaitStatus::Exited(child, 0)));
     }
+}
+
+/// A transport that panics when its bell rings.
+#[derive(Clone)]
+struct Faulty(Arc<Doorbell>, IfaceAttr);
+
+// SAFETY: it touches no memory.
+unsafe impl Component for Faulty {
+    fn name(&self) -> &'static str {
+        "self"
+    }
+
+    fn medium(&self) -> Medium {
+        Medium::Loopback
+    }
+
+    fn devices(&self, _: &Settings) -> Result<Vec<Device>> {
+        Ok(vec![Device::new("memory", None)])
+    }
+
+    fn open(&self, _: &str, _: &Settings) -> Result<Arc<dyn Md>> {
+        Ok(Arc::new(self.clone()))
+    }
+}
+
+impl Md for Faulty {
+    fn attr(&self) -> MdAttr {
+        MdAttr::default()
+    }
+
+    fn open_iface(&self, _: &Identity) -> Result<Box<dyn Iface>> {
+        Ok(Box::new(self.clone()))
+    }
+}
+
+impl Iface for Faulty {
+    fn attr(&self) -> &IfaceAttr {
+        &self.1
+    }
+
+    fn address(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn reach(&self, _: Peer<'_>) -> Result<u8> {
+        Err(ucp::Error::new(Status::Unreachable, "it reaches nobody"))
+    }
+
+    fn close(&mut self, _: EpId) {}
+
+    fn flush(&mut self, _: EpId, _: Token) -> Result<Posted, Refused> {
+        Err(Refused::Invalid)
+    }
+
+    fn progress(&mut self, _: &mut dyn Sink) -> usize {
+        0
+    }
+
+    fn control_fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.0.as_fd())
+    }
+
+    fn control(&mut self, _: &mut dyn Sink) {
+        if self.0.take() {
+            // The harness would end the case at a plain panic.
+            std::panic::resume_unwind(Box::new("the bell has rung"));
+        }
+    }
+
+    fn arm(&mut self, _: bool) -> Armed {
+        Armed::Yes
+    }
+}
+
+fn a_panic_of_the_async_thread_fails_every_worker() {
+    let (mut site, ab, ba) = pair(&[]);
+    let bell = Arc::new(Doorbell::new().unwrap());
+    let mut faulty = Config::new(config().settings(LOCAL));
+    faulty.transports.retain(|transport| transport.name() != "self");
+    faulty.transports.push(Arc::new(Faulty(Arc::clone(&bell), IfaceAttr::default())));
+    let culprit = site.add_in(&Context::new(faulty).unwrap());
+
+    let sent = send(&ab, LARGE);
+    let receive = |at: &Handle| at.tag_recv(Tag(1), vec![0; 8]);
+    let waiting = [&culprit, ab.handle(), ba.handle()].map(receive);
+    let (address, sleeper) = (ba.handle().address().unwrap(), site.add());
+    site.linger();
+    let mut asleep = site.take(&sleeper);
+    while asleep.progress() > 0 || !asleep.arm().unwrap() {}
+    assert!(!readable(sleeper.signal(), Duration::ZERO));
+
+    bell.ring();
+    assert!(readable(sleeper.signal(), patience()), "a sleeper was not woken");
+    site.put(asleep);
+    let names_the_cause = |error: ucp::Error| {
+        assert!(error.cause().contains("async thread panicked: the bell has rung"), "{error}");
+    };
+    waiting.into_iter().for_each(|it| names_the_cause(site.wait(it).result.unwrap_err()));
+    // Its peer may be the first to fail, and hang up.
+    site.wait(sent).result.unwrap_err();
+    site.failure(&ab);
+    names_the_cause(site.wait(receive(&sleeper)).result.unwrap_err());
+    names_the_cause(sleeper.connect(&address).unwrap_err());
+
+    let (mut site, ab, ba) = pair(&[]);
+    site.passes(&ab, &ba);
 }

@@ -2,11 +2,14 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use ucs::{Error, Interest, Result, Status, Timer, engine::Watched};
+use ucs::{
+    Error, Status,
+    engine::{Alarm, Watched},
+};
 
 use super::{Key, State};
 
-/// The timer's token in the control set, above those of the interfaces.
+/// The alarm's token in the control set, above those of the interfaces.
 pub const TOKEN: u64 = 1 << 8;
 
 #[derive(Clone, Copy, Debug)]
@@ -29,16 +32,14 @@ pub enum Due {
 pub struct Deadline(Duration, u64);
 
 pub struct Deadlines {
-    timer: Timer,
+    alarm: Alarm,
     pending: BTreeMap<Deadline, (Due, Duration)>,
     count: u64,
 }
 
 impl Deadlines {
-    pub fn new(watched: &Watched) -> Result<Self> {
-        let timer = Timer::new()?;
-        watched.control.add(&timer, Interest::EPOLLIN, TOKEN)?;
-        Ok(Self { timer, pending: BTreeMap::new(), count: 0 })
+    pub fn new(watched: &Watched) -> Self {
+        Self { alarm: watched.control.alarm(TOKEN), pending: BTreeMap::new(), count: 0 }
     }
 
     #[inline]
@@ -55,16 +56,16 @@ impl State {
         let deadline =
             Deadline(self.context.clock().now().saturating_add(limit), self.deadlines.count);
         self.deadlines.pending.insert(deadline, (due, limit));
-        self.deadlines.timer.fire_by(deadline.0);
+        self.deadlines.alarm.fire_by(deadline.0);
         deadline
     }
 
     pub(super) fn meet_deadlines(&mut self) {
-        self.deadlines.timer.take();
+        self.deadlines.alarm.take();
         let now = self.context.clock().now();
         while let Some(first) = self.deadlines.pending.first_entry() {
             if first.key().0 > now {
-                return self.deadlines.timer.fire_by(first.key().0);
+                return self.deadlines.alarm.fire_by(first.key().0);
             }
             let (due, limit) = first.remove();
             let late = |what| Error::new(Status::TimedOut, format!("{what} within {limit:?}"));

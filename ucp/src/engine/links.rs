@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, VecDeque},
     sync::Arc,
+    task::Waker,
     time::Duration,
 };
 
@@ -56,6 +57,8 @@ pub struct Links {
     calls: BTreeMap<PeerKey, Duration>,
     /// The user has been told that a peer is being called again.
     has_warned: bool,
+    /// Why the worker has failed as a whole.
+    failure: Option<Error>,
 }
 
 impl Links {
@@ -70,6 +73,7 @@ impl Links {
             strangers: 0,
             calls: BTreeMap::new(),
             has_warned: false,
+            failure: None,
         }
     }
 
@@ -111,7 +115,9 @@ impl State {
     pub(super) fn select(&self, peer: &Address, failures: &[Failure]) -> Selection {
         let name = peer.to_string();
         let reach = |local: u8, remote: &IfaceEntry| {
-            let iface = self.ports.get(local).ok_or_else(shut_down)?;
+            let iface = self.ports.get(local);
+            let iface =
+                iface.ok_or_else(|| self.links.failure.clone().unwrap_or_else(shut_down))?;
             iface.reach(Peer { identity: &peer.identity, address: &remote.address, name: &name })
         };
         let (address, settings, unused) = (&*self.own, self.context.settings(), &self.unused[..]);
@@ -205,6 +211,37 @@ impl State {
         ucs::engine::Driven::control(self);
         self.work();
         false
+    }
+
+    /// Ends every connection and operation, and closes the interfaces for good.
+    pub(super) fn end_everything(&mut self, error: &Error) {
+        self.close_lobby();
+        for endpoint in self.endpoints.keys(|_| true) {
+            self.endpoints[endpoint].peer = None;
+        }
+        for conn in self.conns.keys(|_| true) {
+            self.end_conn(conn, error);
+        }
+        self.ports.close();
+        self.links.chores.clear();
+        self.links.lost.clear();
+        for op in self.ops.keys(|_| true) {
+            self.abort(op, Some(error.clone()));
+            self.complete(op);
+        }
+        self.cancel_receives(error);
+    }
+
+    /// Fails the worker as a whole, or if it has failed already, what has been posted since.
+    pub(super) fn fail_worker(&mut self, cause: &Error) {
+        if self.links.failure.replace(cause.clone()).is_none() {
+            // First what needs no consistent state, which a panic may not have left.
+            self.watched.waker.iter().for_each(Waker::wake_by_ref);
+            self.ports.close();
+            self.cancel_receives(cause);
+            self.links.wireup.get_or_insert_with(|| Wireup::new(Arc::clone(&self.own)));
+        }
+        self.end_everything(cause);
     }
 
     /// Stops listening to a peer that has broken the protocol, and has its connection ended.

@@ -114,7 +114,8 @@ pub(crate) struct State {
 }
 
 impl State {
-    pub fn new(context: &Context, watched: Watched, signal: Arc<Signal>) -> Result<Self> {
+    pub fn new(context: &Context, mut watched: Watched, signal: Arc<Signal>) -> Result<Self> {
+        watched.waker = Some(Arc::clone(&signal).into());
         let (mut identity, mut unused) = (Identity::random()?, context.0.unused.clone());
         identity.id = context.0.worker_id.unwrap_or(identity.id);
         let (ports, ifaces) = port::Ports::open(context, &identity, &watched, &mut unused)?;
@@ -125,7 +126,7 @@ impl State {
             unused,
             ports,
             pace: progress::Pace::new(signal),
-            deadlines: deadline::Deadlines::new(&watched)?,
+            deadlines: deadline::Deadlines::new(&watched),
             links: links::Links::new(&own),
             lobby: listener::Lobby::default(),
             conns: Table::default(),

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use ucs::{
-    Interest, Ready, Result, Timer,
+    Error, Interest, Ready, Result, Timer,
     engine::{Armed, Driven},
     settings::AsyncProgress,
 };
@@ -337,5 +337,10 @@ impl Driven for State {
         self.pace.moved = true;
         self.rouse_owner(had_events);
         Armed::Busy
+    }
+
+    fn fail(&mut self, cause: &Error) -> bool {
+        self.fail_worker(cause);
+        true
     }
 }

@@ -202,9 +202,8 @@ impl Drop for Thread {
         let end = ClockId::CLOCK_REALTIME.now().unwrap_or(TimeSpec::new(0, 0)) + PATIENCE.into();
         let mut id = ptr::null_mut();
         // SAFETY: the thread is neither joined nor detached yet.
-        if self.is_current()
-            || unsafe { libc::pthread_timedjoin_np(self.0, &mut id, end.as_ref()) } != 0
-        {
+        let mut join = || unsafe { libc::pthread_timedjoin_np(self.0, &mut id, end.as_ref()) };
+        if self.is_current() || join() != 0 {
             // SAFETY: as above.
             unsafe { libc::pthread_detach(self.0) };
             return;
