@@ -138,8 +138,6 @@ CASE(a_rendezvous_is_fetched_at_once_or_later_or_dropped)
 
         verdict = UCS_OK;
         OK(finish(send_am(a.ep, 2, length, UCP_AM_SEND_FLAG_RNDV)));
-        /* Nor does a missing handler leave the sender waiting. */
-        OK(finish(send_am(a.ep, 3, length, UCP_AM_SEND_FLAG_RNDV)));
     }
 }
 

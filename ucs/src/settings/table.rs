@@ -64,13 +64,14 @@ settings! {
     /// The most devices over which one large transfer is striped.
     "MAX_RNDV_RAILS" max_rndv_rails: u8 = "2", RAILS;
     /// Memory that one worker keeps for messages that nobody has asked for yet. Past it, senders
-    /// hold their data until it is asked for.
+    /// wait, unless the program itself waits for something behind those messages.
     "MAX_UNEXPECTED" max_unexpected: Bytes = "256M", Size;
     /// The most memory that the registration cache keeps pinned.
     "RCACHE_MAX_SIZE" rcache_max_size: Bytes = "1G", Size;
     /// What the async thread does while the application computes: `all`, or only `wireup`.
     "ASYNC_PROGRESS" async_progress: AsyncProgress = "all", PROGRESS;
-    /// How long a flushing close, or destroying a worker, waits for a peer.
+    /// How long a flushing close, or destroying a worker, waits for a peer. A close waits without
+    /// limit for a receiver that has no room for its messages yet.
     "CLOSE_TIMEOUT" close_timeout: Duration = "10s", ANY_TIME;
     /// Idle time after which a peer's host is asked for a sign of life.
     "KEEPALIVE_INTERVAL" keepalive_interval: Duration = "20s", Time(Duration::from_millis(1));
