@@ -52,6 +52,7 @@ impl State {
     #[inline]
     pub(super) fn release_held(&mut self, account: AccountId, what: Held, bytes: usize) {
         self.flow.release(account, what, bytes);
+        self.watch.has_probed &= self.flow.held() > 0;
         self.pace.has_work |= self.flow.is_due() || self.flow.wants_owner();
     }
 
