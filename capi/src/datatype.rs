@@ -181,6 +181,14 @@ unsafe fn any_target(layout: Layout<'_>, buffer: *mut c_void, count: usize) -> R
     }
 }
 
+/// The bytes that a receive into the buffer could take.
+pub unsafe fn room(datatype: ucp_datatype_t, buffer: *mut c_void, count: usize) -> Result<usize> {
+    // SAFETY: as in `target`.
+    let (_, len, unpack) = unsafe { target(datatype, buffer, count)? };
+    unpack.map(|unpack| unpack.finish(&[], UCS_ERR_CANCELED));
+    Ok(len)
+}
+
 fn total(list: &[ucp_dt_iov_t]) -> usize {
     list.iter().map(|piece| piece.length).fold(0, usize::saturating_add)
 }

@@ -3,7 +3,7 @@
 
 use std::{cell::Cell, ptr};
 
-use ucp::raw::{Close, EndpointId};
+use ucp::raw::{Close, Done, EndpointId, Posted, Ticket};
 use ucs::{Error, Result, Status};
 
 use crate::{
@@ -13,6 +13,7 @@ use crate::{
     operation::{Options, block},
     request::Kind,
     status::{self, call, invalid, required, unsupported},
+    stream::{self, Receives},
     worker::Worker,
 };
 
@@ -21,6 +22,9 @@ pub struct Endpoint {
     pub id: EndpointId,
     /// Also the argument of the error handler, as in UCX.
     pub user_data: Cell<*mut c_void>,
+    pub receives: Receives,
+    /// Only the callbacks that its close runs can see this.
+    pub is_closed: Cell<bool>,
     on_error: Cell<ucp_err_handler_cb_t>,
     /// The program made or accepted it, and so will close it.
     owned: Cell<bool>,
@@ -61,6 +65,8 @@ pub fn for_reply(worker: ucp_worker_h, id: EndpointId) -> ucp_ep_h {
             worker,
             id,
             user_data: Cell::new(ptr::null_mut()),
+            receives: Receives::default(),
+            is_closed: Cell::new(false),
             on_error: Cell::new(None),
             owned: Cell::new(false),
             name: Cell::new(None),
@@ -93,7 +99,7 @@ pub fn failed(worker: &Worker, id: EndpointId, error: &Error) {
             _ = ep.on_error.get().map(|call| unsafe { call(ep.user_data.get(), ep, status) })
         }
         // The handle stays until the worker goes, since a handler may have kept it.
-        None => _ = worker.raw.close(id, Close::Force, None, ucp::raw::Ticket::NONE),
+        None => _ = worker.raw.close(id, Close::Force, None, Ticket::NONE),
     }
 }
 
@@ -111,17 +117,11 @@ unsafe fn connect(worker: &Worker, params: *const ucp_ep_params_t) -> Result<End
         if flags & UCP_EP_PARAMS_FLAGS_CLIENT_SERVER != 0
             && let Some(server) = flagged!(params.sockaddr, UCP_EP_PARAM_FIELD_SOCK_ADDR)
         {
-            if let Some(local) = flagged!(params.local_sockaddr, UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR)
-            {
-                let local = convert::socket_address(local.addr)?;
-                ucs::log!(
-                    Warn,
-                    "local_sockaddr {local} is not used: the route to the server decides"
-                );
-            }
+            let local = flagged!(params.local_sockaddr, UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR);
+            let local = local.map(|local| convert::socket_address(local.addr)).transpose()?;
             let id =
                 if flags & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID != 0 { worker.client_id } else { 0 };
-            return worker.raw.dial(convert::socket_address(server.addr)?, id, None);
+            return worker.raw.dial(convert::socket_address(server.addr)?, local, id, None);
         }
         if let Some(caller) = flagged!(params.conn_request, UCP_EP_PARAM_FIELD_CONN_REQUEST) {
             return worker.raw.accept(*required(caller.take(), "conn_request")?);
@@ -131,7 +131,11 @@ unsafe fn connect(worker: &Worker, params: *const ucp_ep_params_t) -> Result<End
             address,
             "address, conn_request, or sockaddr with UCP_EP_PARAMS_FLAGS_CLIENT_SERVER",
         )?;
-        worker.raw.connect(convert::packed(address.cast())?, None)
+        let address = convert::packed(address.cast())?;
+        match flags & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK {
+            0 => worker.raw.connect(address, None),
+            _ => worker.raw.connect_in_pairs(address),
+        }
     }
 }
 
@@ -172,8 +176,9 @@ pub unsafe extern "C" fn ucp_ep_modify_nb(
     }))
 }
 
-/// Closes an endpoint after a flush, or with `UCP_EP_CLOSE_FLAG_FORCE` by cancelling what is
-/// unfinished. The handle is gone at once. A peer that has left already is no error.
+/// Closes an endpoint after a flush, or with `UCP_EP_CLOSE_FLAG_FORCE` at once, by cancelling what
+/// is unfinished. Receives from its stream end within the call, and other operations in progress
+/// calls. The handle is then gone. A peer that has left already is no error.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_close_nbx(
     ep: ucp_ep_h,
@@ -181,17 +186,23 @@ pub unsafe extern "C" fn ucp_ep_close_nbx(
 ) -> ucs_status_ptr_t {
     let Endpoint { worker, id, .. } = *ep;
     let _lock = worker.lock();
+    if ep.is_closed.replace(true) {
+        return status::pointer(UCS_ERR_NOT_CONNECTED);
+    }
     worker.endpoints.borrow_mut().remove(&id);
-    // SAFETY: by the contract, this is the handle's last use.
-    let options = unsafe {
-        drop(ep.take());
-        Options::new(param)
+    // SAFETY: by the contract.
+    let options = unsafe { Options::new(param) };
+    let result = if options.flags() & UCP_EP_CLOSE_FLAG_FORCE != 0 {
+        let _goes_on_alone = worker.raw.close(id, Close::Force, None, Ticket::NONE);
+        options.launch(worker, Kind::Plain, None, |ticket| Posted::Done(Done::new(ticket, None)))
+    } else {
+        let close = |ticket| worker.raw.close(id, Close::Flush, None, ticket);
+        worker.after_queued(options).launch(worker, Kind::Plain, None, close)
     };
-    let how =
-        if options.flags() & UCP_EP_CLOSE_FLAG_FORCE != 0 { Close::Force } else { Close::Flush };
-    worker
-        .after_queued(options)
-        .launch(worker, Kind::Plain, None, |ticket| worker.raw.close(id, how, None, ticket))
+    stream::end_receives(ep);
+    // SAFETY: by the contract, this is the handle's last use, and no request refers to it now.
+    drop(unsafe { ep.take() });
+    result
 }
 
 /// The older form of `ucp_ep_close_nbx`.

@@ -198,14 +198,13 @@ impl Options {
         }
     }
 
-    /// Whether this is a receive whose callback would take the stack too far down.
+    /// Whether the callback of a receive that has ended would take the stack too far down.
     #[inline(always)]
-    fn is_too_deep(self, worker: ucp_worker_h, kind: Kind) -> bool {
+    pub fn is_too_deep(self, worker: ucp_worker_h) -> bool {
         // SAFETY: every kind of callback is an optional function.
         let callback =
             option!(self.cb, UCP_OP_ATTR_FIELD_CALLBACK).and_then(|cb| unsafe { cb.send });
         callback.is_some()
-            && matches!(kind, Kind::Tag(_) | Kind::Bytes)
             && !self.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
             && worker.nesting.is_too_deep(|| !worker.queue.is_empty())
     }
@@ -213,7 +212,7 @@ impl Options {
     #[inline]
     fn ended(self, worker: ucp_worker_h, request: Request, done: Done) -> ucs_status_ptr_t {
         let status = request.absorb(done);
-        if self.is_too_deep(worker, request.kind()) {
+        if matches!(request.kind(), Kind::Tag(_)) && self.is_too_deep(worker) {
             worker.defer(request, status);
             return request.to_c();
         }
@@ -230,7 +229,7 @@ impl Options {
             unsafe {
                 match request.kind() {
                     Kind::Tag(_) => out.tag_info.write(request.info()),
-                    Kind::Bytes => out.length.write(request.info().length),
+                    Kind::Bytes | Kind::Stream(_) => out.length.write(request.info().length),
                     _ => {}
                 }
             }

@@ -71,6 +71,19 @@ impl Worker {
         }
     }
 
+    /// Completes the chosen requests among those that the engine has ended, and leaves the rest.
+    pub fn report_only(&self, chosen: impl Fn(Request) -> bool) {
+        // SAFETY: every ticket is a request, which stays until it completes.
+        let request = |ticket| unsafe { Request::from_ticket(ticket) };
+        let chosen = |ticket| chosen(request(ticket));
+        // SAFETY: the worker is ours, and no borrow of the batch lasts across a callback.
+        let earlier = unsafe { (*self.queue.events.get()).withdraw(chosen) };
+        for done in earlier.into_iter().chain(self.raw.withdraw(chosen)) {
+            let request = request(done.ticket);
+            request.complete(request.absorb(done));
+        }
+    }
+
     /// The options for a flush or a close, which must not end before completions that wait here.
     #[inline(always)]
     pub fn after_queued(&self, options: Options) -> Options {

@@ -37,8 +37,10 @@ pub enum Kind {
     Plain,
     /// A tag receive. With a `Want`, it can be cancelled.
     Tag(Option<Want>),
-    /// A receive from a stream or of an active message.
+    /// A receive of an active message.
     Bytes,
+    /// A receive from this endpoint's stream. It ends before the endpoint does.
+    Stream(ucp_ep_h),
     /// An atomic whose earlier value goes to this place.
     Fetch(*mut c_void, Width),
 }
@@ -50,7 +52,7 @@ struct Header {
     pooled: Cell<bool>,
     /// The program has let go, so it is in the pool, or returns there when it completes.
     released: Cell<bool>,
-    /// A reply must be stored, or a datatype finished.
+    /// A reply must be stored, a datatype finished, or a stream told.
     has_more: bool,
     worker: ucp_worker_h,
     callback: Cell<ucp_request_callback_t>,
@@ -115,7 +117,8 @@ impl Request {
                 status: AtomicI8::new(UCS_INPROGRESS),
                 pooled: Cell::new(storage.is_none()),
                 released: Cell::new(false),
-                has_more: start.unpack.is_some() || matches!(start.kind, Kind::Fetch(..)),
+                has_more: start.unpack.is_some()
+                    || matches!(start.kind, Kind::Fetch(..) | Kind::Stream(_)),
                 worker,
                 callback: Cell::new(start.callback),
                 user_data: start.user_data,
@@ -203,6 +206,9 @@ impl Request {
             // SAFETY: by the contract, the reply buffer holds a word until completion.
             unsafe { crate::atomic::store(reply, width, done.value) };
         }
+        if let Kind::Stream(ep) = header.kind {
+            crate::stream::receive_has_ended(&ep);
+        }
         match header.unpack.take() {
             Some(unpack) => {
                 unpack.finish(done.staged.as_deref().map_or(&[], Vec::as_slice), status)
@@ -248,7 +254,7 @@ impl Request {
         unsafe {
             match kind {
                 Kind::Tag(_) => callback.recv.map(|call| call(request, status, info, user_data)),
-                Kind::Bytes => {
+                Kind::Bytes | Kind::Stream(_) => {
                     callback.recv_stream.map(|call| call(request, status, length, user_data))
                 }
                 _ => callback.send.map(|call| call(request, status, user_data)),
@@ -500,7 +506,8 @@ pub unsafe extern "C" fn ucp_request_query(
                     format!("receive of tag {tag:#x} under mask {mask:#x}")
                 }
                 Kind::Tag(None) => "receive of a probed message".into(),
-                Kind::Bytes => "receive from a stream or of an active message".into(),
+                Kind::Bytes => "receive of an active message".into(),
+                Kind::Stream(_) => "receive from a stream".into(),
                 Kind::Fetch(..) => "fetching atomic".into(),
                 Kind::Plain => "send, transfer, flush or close".into(),
             };

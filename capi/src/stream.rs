@@ -1,11 +1,40 @@
 //! Streams of bytes between paired endpoints.
+//!
+//! The engine may have filled a receive that the program has not heard of yet. Until it has, it is
+//! given no later bytes, so that it sees the stream in order.
 #![allow(unsafe_code)]
 
-use std::ptr;
+use std::{cell::Cell, ptr};
 
 use ucp::raw::Posted;
 
-use crate::{abi::*, datatype, descriptor::Descriptor, operation::Options, request::Kind, status};
+use crate::{
+    abi::*, datatype, descriptor::Descriptor, endpoint::Endpoint, operation::Options,
+    request::Kind, status,
+};
+
+/// The receives from one endpoint's stream.
+#[derive(Default)]
+pub struct Receives {
+    /// Those whose end the program has yet to hear of.
+    open: Cell<usize>,
+    /// `ucp_stream_worker_poll` has passed over the endpoint because of them.
+    passed_over: Cell<bool>,
+}
+
+pub fn receive_has_ended(ep: &Endpoint) {
+    ep.receives.open.update(|open| open - 1);
+    if ep.receives.open.get() == 0 && ep.receives.passed_over.take() {
+        ep.worker.raw.stream_poll_again(ep.id);
+    }
+}
+
+/// Reports the receives of an endpoint that the engine has closed.
+pub fn end_receives(ep: ucp_ep_h) {
+    if ep.receives.open.get() > 0 {
+        ep.worker.report_only(|it| matches!(it.kind(), Kind::Stream(from) if from.id == ep.id));
+    }
+}
 
 /// Appends bytes to the stream toward the paired endpoint.
 #[unsafe(no_mangle)]
@@ -72,19 +101,31 @@ pub unsafe extern "C" fn ucp_stream_recv_nbx(
             0 => datatype::contiguous(options.datatype(), 1).unwrap_or(1).min(len),
             _ => len,
         };
-        if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
-            && datatype::target(options.datatype(), buffer, count)
-                .is_ok_and(|(_, len, _)| !ep.worker.raw.stream_is_ready(ep.id, unit(len)))
-        {
-            return status::pointer(UCS_ERR_NO_RESOURCE);
-        }
-        options.receive(ep.worker, Kind::Bytes, buffer, count, |target, len, ticket| {
-            let unit = unit(len);
-            let posted = ep.worker.raw.stream_recv(ep.id, target, unit, ticket);
-            if let (Posted::Done(done), false) = (&posted, length.is_null()) {
-                length.write(done.len);
+        let (raw, is_behind) = (&ep.worker.raw, ep.receives.open.get() > 0);
+        if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+            let len = datatype::room(options.datatype(), buffer, count);
+            if len.is_ok_and(|len| !raw.stream_is_ready(ep.id, unit(len)) || is_behind) {
+                return status::pointer(UCS_ERR_NO_RESOURCE);
             }
-            posted
+        }
+        let waits = || {
+            !ep.is_closed.get()
+                && (is_behind
+                    || options.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
+                    || options.is_too_deep(ep.worker))
+        };
+        options.receive(ep.worker, Kind::Stream(ep), buffer, count, |target, len, ticket| {
+            ep.receives.open.update(|open| open + 1);
+            match raw.stream_recv(ep.id, target, unit(len), ticket) {
+                Posted::Done(done) if waits() => raw.report_later(done),
+                Posted::Done(done) => {
+                    if !length.is_null() {
+                        length.write(done.len);
+                    }
+                    Posted::Done(done)
+                }
+                Posted::Pending => Posted::Pending,
+            }
         })
     }
 }
@@ -112,6 +153,9 @@ pub unsafe extern "C" fn ucp_stream_recv_data_nb(
     length: *mut usize,
 ) -> ucs_status_ptr_t {
     let _lock = ep.worker.lock();
+    if ep.receives.open.get() > 0 {
+        return ptr::null_mut();
+    }
     match ep.worker.raw.stream_take(ep.id) {
         Ok(bytes) if bytes.is_empty() => ptr::null_mut(),
         Ok(bytes) => {
@@ -140,6 +184,10 @@ pub unsafe extern "C" fn ucp_stream_worker_poll(
 ) -> ssize_t {
     let (_lock, endpoints) = (worker.lock(), worker.endpoints.borrow());
     let ready = std::iter::from_fn(|| worker.raw.stream_poll()).filter_map(|id| endpoints.get(&id));
+    let ready = ready.filter(|ep| {
+        ep.receives.passed_over.set(ep.receives.open.get() > 0);
+        !ep.receives.passed_over.get()
+    });
     let listed = ready.take(max_eps).enumerate().map(|(index, &ep)| {
         let entry =
             ucp_stream_poll_ep_t { ep, user_data: ep.user_data.get(), flags: 0, reserved: [0; _] };

@@ -100,7 +100,7 @@ pub fn listener(mut random: Random) {
 
     let middle = peer::listen(&peer::loopback(0));
     let (_, server) = worker.listen(peer::loopback(0).as_socket().unwrap()).unwrap();
-    worker.dial(middle.local_addr().unwrap().as_socket().unwrap(), 7, None).unwrap();
+    worker.dial(middle.local_addr().unwrap().as_socket().unwrap(), None, 7, None).unwrap();
     let (client, server) = (peer::accept(&middle, drive), peer::dial(&server.into()));
     relay(hear("an introduction", &client), &server);
     relay(hear("a verdict or a hang-up", &server), &client);

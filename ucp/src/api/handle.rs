@@ -152,7 +152,7 @@ impl<M: Mode> Handle<M> {
         client_id: u64,
         limit: Option<Duration>,
     ) -> Result<Endpoint<M>> {
-        self.own_endpoint(|raw| raw.dial(server, client_id, limit))
+        self.own_endpoint(|raw| raw.dial(server, None, client_id, limit))
     }
 
     /// Makes later puts, gets, atomics and messages toward each peer take effect after earlier

@@ -87,12 +87,11 @@ impl State {
     /// Cancels what an endpoint has pending. What has begun to leave can only be stopped with the
     /// whole connection, so that ends too unless other endpoints use it.
     fn recall_all(&mut self, key: Key) {
-        let (conn, failed) = (self.endpoints[key].conn, self.endpoints[key].failure.is_some());
+        let failed = self.endpoints[key].failure.is_some();
         for op in self.ops.keys(|op| op.endpoint == key) {
             self.recall(op, false);
         }
-        let alone = |it: &super::conn::Conn| it.channels.values().all(|other| *other == key);
-        if self.endpoints.get(key).is_some() && !failed && self.conns.get(conn).is_some_and(alone) {
+        if !failed && self.is_alone(key) {
             let is_offer = |op: &Op| matches!(&op.kind, Kind::Send(send) if send.is_offered());
             if self.ops.iter().all(|(_, op)| op.endpoint != key || is_offer(op)) {
                 self.closing(key).into_iter().for_each(|closing| closing.in_grace = true);
@@ -100,6 +99,12 @@ impl State {
                 self.cut(key, canceled());
             }
         }
+    }
+
+    /// Whether no other endpoint uses its connection.
+    fn is_alone(&self, key: Key) -> bool {
+        let conn = self.endpoints.get(key).and_then(|endpoint| self.conns.get(endpoint.conn));
+        conn.is_some_and(|conn| conn.channels.values().all(|other| *other == key))
     }
 
     fn cut(&mut self, key: Key, error: Error) {
@@ -125,13 +130,16 @@ impl State {
         let conn = self.endpoints.get(key).and_then(|endpoint| self.conns.get(endpoint.conn));
         let is_starved = conn.is_some_and(|conn| !conn.starved.is_empty());
         let limit = self.context.settings().close_timeout.max(GRACE);
+        let is_alone = self.is_alone(key);
         let Some(closing) = self.closing(key) else { return };
-        if closing.in_grace {
+        let in_grace = std::mem::take(&mut closing.in_grace);
+        if in_grace && is_alone {
             return self.cut(key, canceled());
         }
         // A peer that is busy keeps its credit, and that must not cost it the messages.
         let was_starved = std::mem::replace(&mut closing.was_starved, is_starved);
-        if (is_starved || was_starved) && closing.is_patient && !closing.forced {
+        // Nor must the end of the grace cost an endpoint that has been made since.
+        if in_grace || ((is_starved || was_starved) && closing.is_patient && !closing.forced) {
             let deadline = self.after(limit, Due::Close(key));
             return self.closing(key).into_iter().for_each(|it| it.deadline = Some(deadline));
         }
@@ -190,7 +198,7 @@ impl State {
             Error::new(Status::ConnectionReset, format!("peer {peer} has closed its endpoint"));
         match endpoint.holder {
             // An endpoint made from an address leads to the whole worker, which is still there.
-            Holder::User if channel & INTRODUCED == 0 => self.end_stream(key, &error),
+            Holder::User if !endpoint.is_introduced() => self.end_stream(key, &error),
             Holder::Nobody | Holder::Replier if self.has_unread(key) => {
                 self.end_stream(key, &error)
             }

@@ -1,7 +1,8 @@
 //! Endpoints: numbered channels on a connection.
 //!
 //! Channels made from a worker address count up from 0 on each side, which pairs them. A client
-//! draws a random even number with the top bit set, and its server takes the next one.
+//! draws a random even number with the top bit set, and its server takes the next one. Two endpoints
+//! of one worker that are paired with each other are numbered likewise.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -41,6 +42,8 @@ pub struct Endpoint {
     pub conn: Key,
     pub channel: u64,
     pub holder: Holder,
+    /// It was made from the worker's own address, to be paired with another such.
+    is_twin: bool,
     pub peer: Option<Arc<Address>>,
     pub ops: usize,
     pub stream: Option<Box<Stream>>,
@@ -56,6 +59,11 @@ impl Endpoint {
     /// The peer's number for the other end.
     pub fn peer_channel(&self) -> u64 {
         self.channel ^ (self.channel >> 63)
+    }
+
+    /// Whether a listener introduced it, so that it ends with the endpoint that it is paired with.
+    pub fn is_introduced(&self) -> bool {
+        self.channel & INTRODUCED != 0 && !self.is_twin
     }
 }
 
@@ -92,6 +100,7 @@ impl State {
             conn,
             channel,
             holder,
+            is_twin: false,
             peer: self.conns[conn].peer.as_ref().map(|(_, address)| Arc::clone(address)),
             ops: 0,
             stream: None,
@@ -134,6 +143,31 @@ impl State {
         let key = self.unattached_endpoint(0, limit);
         self.introduce(key, address);
         Ok(EndpointId(key))
+    }
+
+    /// Like [`connect`](Self::connect), but pairs every two endpoints to this worker itself.
+    pub fn connect_in_pairs(&mut self, address: &[u8]) -> Result<EndpointId> {
+        let peer = Arc::new(Address::unpack(address)?);
+        if peer.identity != self.own.identity {
+            return self.connect(address, None);
+        }
+        let is_open = |key: &Key| self.endpoints.get(*key).is_some_and(|it| it.route != Key::NONE);
+        if let Some(second) = self.lobby.twin.take().filter(is_open) {
+            self.endpoints[second].holder = Holder::User;
+            self.note_readable(second);
+            return Ok(EndpointId(second));
+        }
+        self.select(&peer, &[]).plan?;
+        let channel = ucs::random::<u64>()? | INTRODUCED;
+        let [first, second] = [channel, channel ^ 1].map(|channel| {
+            let key = self.unattached_endpoint(channel, None);
+            self.endpoints[key].is_twin = true;
+            self.introduce(key, Arc::clone(&peer));
+            key
+        });
+        self.endpoints.get_mut(second).into_iter().for_each(|it| it.holder = Holder::Nobody);
+        self.lobby.twin = Some(second);
+        Ok(EndpointId(first))
     }
 
     /// Tells an unattached endpoint who its peer is.

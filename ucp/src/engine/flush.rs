@@ -16,6 +16,7 @@ use super::{
     Key, State,
     conn::{Conn, Detour},
     deadline::{Deadline, Due},
+    endpoint::Endpoint,
     op::{Kind, Op, done_now, token, track},
     pump::Step,
     rma::refused,
@@ -268,7 +269,10 @@ impl State {
             (flush.stage, flush.covers) = (1, conn.rma.written);
         }
         if flush.stage == 1 {
-            if conn.rma.is_pending(Path::Emulated) {
+            // The answer proves that the peer has seen the close, and so failed its endpoint.
+            let tells_peer = matches!(flush.purpose, Purpose::Close(endpoint)
+                if self.endpoints.get(endpoint).is_some_and(Endpoint::is_introduced));
+            if tells_peer || conn.rma.is_pending(Path::Emulated) {
                 self.ports.send_note(conn.main, &Note::new(Note::FLUSH, key.bits(), 0))?;
                 (flush.unanswered, op.waits) = (true, op.waits + 1);
             }

@@ -52,7 +52,14 @@ const INTEREST: Interest = Interest::EPOLLIN.union(Interest::EPOLLOUT).union(Int
 enum Part {
     Listener { warned: bool },
     Stranger { listener: Key },
-    Client { endpoint: Key, server: SocketAddr, unsent: Vec<u8>, dials: u32, again: Option<Again> },
+    Client { endpoint: Key, call: Call, unsent: Vec<u8>, dials: u32, again: Option<Again> },
+}
+
+/// Whom a client calls, and from where if it has chosen that.
+#[derive(Clone, Copy)]
+struct Call {
+    server: SocketAddr,
+    local: Option<SocketAddr>,
 }
 
 /// A client's hello, for one more call if the server hangs up at this time or later. It has then
@@ -74,6 +81,8 @@ pub struct Lobby {
     callers: Arc<()>,
     /// Clients that wait for a verdict, by channel.
     pub dialing: HashMap<u64, Key>,
+    /// The second of two endpoints of this worker to each other, until the user asks for it.
+    pub twin: Option<Key>,
 }
 
 /// A client that waits for a verdict. Dropping it rejects it.
@@ -223,18 +232,20 @@ impl State {
     pub fn dial(
         &mut self,
         server: SocketAddr,
+        local: Option<SocketAddr>,
         client_id: u64,
         limit: Option<Duration>,
     ) -> Result<EndpointId> {
         let deaf_from = self.context.clock().now() + STRANGER_TIME;
-        let (socket, started) = self.start_call(server)?;
+        let call = Call { server, local };
+        let (socket, started) = self.start_call(call)?;
         let channel = (ucs::random::<u64>()? | INTRODUCED) & !1;
         let mut hello = Writer::new(Kind::Introduction);
         hello.u64(channel).u64(client_id).raw(&self.own.pack());
         let unsent = hello.finish();
         let again = Some(Again(unsent.clone(), deaf_from));
         let guest = self
-            .admit(socket, Part::Client { endpoint: Key::NONE, server, unsent, dials: 1, again })?;
+            .admit(socket, Part::Client { endpoint: Key::NONE, call, unsent, dials: 1, again })?;
         let key = self.unattached_endpoint(channel, limit);
         self.lobby.dialing.insert(channel, key);
         if let Part::Client { endpoint, .. } = &mut self.lobby.guests[guest].part {
@@ -246,8 +257,12 @@ impl State {
     }
 
     /// A new socket, and what its connect has said so far.
-    fn start_call(&self, server: SocketAddr) -> Result<(Fd<Socket>, io::Result<()>)> {
+    fn start_call(&self, Call { server, local }: Call) -> Result<(Fd<Socket>, io::Result<()>)> {
         let socket = open(server).map_err(|error| Error::os("open a socket", error))?;
+        if let Some(local) = local {
+            (socket.set_reuse_address(true).and_then(|()| socket.bind(&local.into())))
+                .map_err(|error| Error::os(format_args!("call {server} from {local}"), error))?;
+        }
         let idle = self
             .context
             .settings()
@@ -278,14 +293,17 @@ impl State {
         }
     }
 
-    /// The server whose host has not taken a client's connect yet, and the number of tries.
-    fn unanswered_call(&self, key: Key) -> Option<(SocketAddr, u32)> {
+    /// A call that the server's host has not taken yet, and the number of tries. One from a chosen
+    /// port can have no second socket, and is left to the kernel.
+    fn unanswered_call(&self, key: Key) -> Option<(Call, u32)> {
         let guest = self.lobby.guests.get(key)?;
         match &guest.part {
-            Part::Client { server, unsent, dials, .. }
-                if !unsent.is_empty() && guest.socket.peer_addr().is_err() =>
+            Part::Client { call, unsent, dials, .. }
+                if call.local.is_none_or(|local| local.port() == 0)
+                    && !unsent.is_empty()
+                    && guest.socket.peer_addr().is_err() =>
             {
-                Some((*server, *dials))
+                Some((*call, *dials))
             }
             _ => None,
         }
@@ -295,7 +313,7 @@ impl State {
     fn redial(&mut self, key: Key) {
         self.serve_lobby(key.bits());
         let Some(Ok((socket, started))) =
-            self.unanswered_call(key).map(|(server, _)| self.start_call(server))
+            self.unanswered_call(key).map(|(call, _)| self.start_call(call))
         else {
             return;
         };
@@ -313,13 +331,13 @@ impl State {
     /// Starts afresh for a client on which the server has hung up, if that is worth it.
     fn call_again(&mut self, key: Key) -> Option<()> {
         let now = self.context.clock().now();
-        let Part::Client { endpoint, server, again, .. } = &mut self.lobby.guests[key].part else {
+        let Part::Client { endpoint, call, again, .. } = &mut self.lobby.guests[key].part else {
             return None;
         };
-        let (endpoint, server) = (*endpoint, *server);
+        let (endpoint, call) = (*endpoint, *call);
         let Again(unsent, _) = again.take().filter(|again| again.1 <= now)?;
-        let (socket, started) = self.start_call(server).ok()?;
-        let part = Part::Client { endpoint, server, unsent, dials: 1, again: None };
+        let (socket, started) = self.start_call(call).ok()?;
+        let part = Part::Client { endpoint, call, unsent, dials: 1, again: None };
         let next = self.admit(socket, part).ok()?;
         self.dismiss(key);
         self.endpoints.get_mut(endpoint).into_iter().for_each(|it| it.sockets = None);
@@ -408,7 +426,8 @@ impl State {
     }
 
     fn judged(&mut self, key: Key, verdict: Result<Address>) {
-        let Some(Part::Client { endpoint, server, .. }) = self.dismiss(key).map(|guest| guest.part)
+        let Some(Part::Client { endpoint, call: Call { server, .. }, .. }) =
+            self.dismiss(key).map(|guest| guest.part)
         else {
             return;
         };

@@ -318,6 +318,15 @@ impl State {
         self.events.len() > 1 && ticket != Ticket::NONE
     }
 
+    pub fn report_later(&mut self, done: Done) {
+        self.report(done);
+        self.pace.rouse();
+    }
+
+    pub fn withdraw(&mut self, chosen: impl FnMut(Ticket) -> bool) -> Vec<Done> {
+        self.events.withdraw(chosen)
+    }
+
     /// The completion of an operation that has ended within its call, unless others have followed.
     pub(super) fn take_back(&mut self, ticket: Ticket) -> Posted {
         match self.events.take_last(ticket) {

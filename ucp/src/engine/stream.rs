@@ -270,7 +270,7 @@ impl State {
         stream.is_some_and(|stream| stream.head < stream.bytes.len())
     }
 
-    pub(super) fn note_readable(&mut self, key: Key) {
+    pub fn note_readable(&mut self, key: Key) {
         if self.has_unread(key)
             && self.endpoints[key].holder == Holder::User
             && self.stream(key).is_some_and(|stream| !std::mem::replace(&mut stream.listed, true))

@@ -24,8 +24,9 @@ pub struct Done {
 }
 
 impl Done {
+    /// A completion that brings nothing but its outcome.
     #[inline]
-    pub(crate) fn new(ticket: Ticket, error: Option<Error>) -> Self {
+    pub fn new(ticket: Ticket, error: Option<Error>) -> Self {
         Self { ticket, error, value: 0, len: 0, staged: None }
     }
 }
@@ -219,6 +220,28 @@ impl Events {
             }
         }
         rest
+    }
+
+    /// Takes out the completions whose ticket is chosen, in order. What was lent stays in place.
+    pub fn withdraw(&mut self, mut chosen: impl FnMut(Ticket) -> bool) -> Vec<Done> {
+        let (mut withdrawn, mut others) = (Vec::new(), take(&mut self.others));
+        for entry in self.entries.split_off(self.taken) {
+            match entry {
+                Entry { ticket: Ticket::NONE, len: OTHER, .. } => match others.pop_front() {
+                    Some(Queued::Done(done))
+                        if done.ticket != Ticket::NONE && chosen(done.ticket) =>
+                    {
+                        withdrawn.push(done)
+                    }
+                    other => other.into_iter().for_each(|other| self.push(other)),
+                },
+                Entry { ticket, value, len } if ticket != Ticket::NONE && chosen(ticket) => {
+                    withdrawn.push(Done { value, len, ..Done::new(ticket, None) })
+                }
+                _ => self.entries.push(entry),
+            }
+        }
+        withdrawn
     }
 
     /// Whether there are any, in a batch from which none was taken.

@@ -156,14 +156,22 @@ impl Worker {
         self.engine.enter()?.connect(address, limit)
     }
 
-    /// Makes an endpoint to the worker that listens at `server`, which is told `client_id`.
+    /// Like [`connect`](Self::connect), but an endpoint to this worker itself is paired with the
+    /// next such, and not with itself.
+    pub fn connect_in_pairs(&self, address: &[u8]) -> Result<EndpointId> {
+        self.engine.enter()?.connect_in_pairs(address)
+    }
+
+    /// Makes an endpoint to the worker that listens at `server`, which is told `client_id`. It calls
+    /// from `local`, or else from where the route to the server says.
     pub fn dial(
         &self,
         server: SocketAddr,
+        local: Option<SocketAddr>,
         client_id: u64,
         limit: Option<Duration>,
     ) -> Result<EndpointId> {
-        self.engine.enter()?.dial(server, client_id, limit)
+        self.engine.enter()?.dial(server, local, client_id, limit)
     }
 
     /// Listens at `address`, and returns the address with the port that it got.
@@ -408,6 +416,13 @@ impl Worker {
         self.engine.enter().ok()?.stream_poll()
     }
 
+    /// Has [`stream_poll`](Self::stream_poll) report an endpoint again, if it has unread bytes.
+    pub fn stream_poll_again(&self, endpoint: EndpointId) {
+        if let Ok(mut state) = self.engine.enter() {
+            state.note_readable(endpoint.0);
+        }
+    }
+
     /// Unpacks a key, and checks that it is from the endpoint's peer.
     pub fn import(&self, endpoint: EndpointId, key: &[u8]) -> Result<RemoteKey> {
         let key = RemoteKey::unpack(&self.context, key)?;
@@ -489,6 +504,19 @@ impl Worker {
         ticket: Ticket,
     ) -> Posted {
         self.post(ticket, |state| state.flush(endpoint, limit, ticket))
+    }
+
+    /// Turns an operation that has ended within its call into a pending one, whose completion
+    /// follows those that wait.
+    pub fn report_later(&self, done: Done) -> Posted {
+        let Ok(mut state) = self.engine.enter() else { return Posted::Done(done) };
+        state.report_later(done);
+        Posted::Pending
+    }
+
+    /// Takes the chosen completions out of those that wait, in order.
+    pub fn withdraw(&self, chosen: impl FnMut(Ticket) -> bool) -> Vec<Done> {
+        self.engine.enter().map(|mut state| state.withdraw(chosen)).unwrap_or_default()
     }
 
     /// Tries to end a pending operation early.
