@@ -191,6 +191,12 @@ pub trait Iface: Send {
         Err(Refused::Invalid)
     }
 
+    /// Writes `data` within the call, with a key from [`Md::guard`](crate::Md::guard). After false
+    /// any part of it may have been written, and the caller must find another way.
+    fn put_guarded(&mut self, ep: EpId, data: Span<'_>, to: Remote<'_>) -> bool {
+        false
+    }
+
     /// Reads into memory that need not be registered.
     fn get_bcopy(
         &mut self,

@@ -95,6 +95,16 @@ pub trait Md: Send + Sync {
         Err(Error::new(Status::Unsupported, "this transport registers no memory"))
     }
 
+    /// Opens `len` bytes at `address` to [`Iface::put_guarded`], in a domain that does not check
+    /// keys otherwise. Dropping the result waits for the puts under way, and refuses later ones.
+    ///
+    /// # Safety
+    /// As for [`register`](Self::register) with [`Access::REMOTE_WRITE`].
+    unsafe fn guard(&self, address: *mut u8, len: usize) -> Option<Memory> {
+        let _ = (address, len);
+        None
+    }
+
     /// Allocates `len` zeroed bytes, with `len` above 0, that peers can map. With `at` they lie at
     /// exactly that place.
     fn allocate(&self, len: usize, at: Option<Placement>, access: Access) -> Result<Memory> {

@@ -4,6 +4,7 @@ mod access;
 mod am;
 mod atomic;
 mod burst;
+mod bypass;
 mod cancel;
 mod close;
 mod container;
@@ -44,6 +45,7 @@ pub const SUITE: Suite = Suite {
         ("heap::", heap::CASES),
         ("am::", am::CASES),
         ("rma::", rma::CASES),
+        ("bypass::", bypass::CASES),
         ("atomic::", atomic::CASES),
         ("stream::", stream::CASES),
         ("listener::", listener::CASES),
@@ -74,7 +76,7 @@ pub const SUITE: Suite = Suite {
         }
         "rcache::" => config.profile.is_some(),
         "device::" => config.is_mock() && config.faults.is_empty(),
-        "container::" => config.name == "cma",
+        "container::" | "bypass::" => config.name == "cma",
         "network::" | "outage::" => config.name == "tcp",
         "stall::" => ["rc_verbs", "ud_verbs", "srd"].contains(&config.name),
         "guest::" => ["posix", "tcp"].contains(&config.name),

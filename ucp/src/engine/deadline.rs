@@ -20,6 +20,8 @@ pub enum Due {
     Call(Key),
     /// The endpoint's close is forced.
     Close(Key),
+    /// The stand-in may tell the connection's peer again that the owner is away.
+    Absence(Key),
     /// The flush fails.
     Flush(Key),
     /// The socket is served again, replaced if it has not connected, or dropped if it has not introduced itself.
@@ -77,6 +79,7 @@ impl State {
                 Due::Close(endpoint) => {
                     self.close_is_late(endpoint, late("the close did not finish"))
                 }
+                Due::Absence(conn) => self.absence_is_due(conn),
                 Due::Flush(op) => self.give_up(op, late("the flush did not finish")),
                 Due::Lobby(socket) => self.lobby_is_due(socket),
                 Due::Stall => self.stall_is_due(),

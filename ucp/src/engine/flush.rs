@@ -14,6 +14,7 @@ use uct::{Caps, Refused};
 
 use super::{
     Key, State,
+    bypass::{Absence, Bypass},
     conn::{Conn, Detour},
     deadline::{Deadline, Due},
     endpoint::Endpoint,
@@ -45,6 +46,8 @@ pub struct Unflushed {
     fault: Option<Error>,
     /// We have refused a put or atomic of the peer, and its next flush hears of that.
     pub refused_peer: bool,
+    pub bypass: Bypass,
+    pub absence: Absence,
 }
 
 impl Unflushed {
@@ -56,6 +59,18 @@ impl Unflushed {
     #[inline]
     pub fn has_writes(&self) -> bool {
         self.written != self.flushed
+    }
+
+    pub fn emulated_writes(&self) -> u64 {
+        self.written[Path::Emulated as usize]
+    }
+
+    /// Whether every access is known to have taken effect, though a refusal may be unreported.
+    pub fn is_applied(&self) -> bool {
+        let is_served = self.emulated_writes() == self.bypass.served();
+        self.queued == 0
+            && !self.is_pending(Path::Native)
+            && (is_served || !self.is_pending(Path::Emulated))
     }
 
     /// An access has completed.

@@ -217,6 +217,7 @@ impl State {
             Note::NOTHING => {}
             Note::FLUSH => return self.serve_flush(conn, about),
             Note::FLUSHED => self.on_flushed(conn, about, value != 0),
+            Note::AWAY => self.on_away(conn, value),
             Note::FETCHED => return self.on_fetched(conn, about, Some(value)),
             Note::REFUSED => return self.on_fetched(conn, about, None),
             Note::PART => self.on_parting(conn, PartingWord::Ask(value as u32)),

@@ -447,7 +447,7 @@ impl Fabric for State {
             return self.links.chores.push_front(Chore::End(conn, error));
         }
         if !std::mem::replace(&mut self.links.has_warned, true) {
-            ucs::log!(Warn, "calling again, in case a link is down: {error}");
+            ucs::log!(Warn, "calling again, in case a link is down: {}", failures[0].error);
         }
         self.after(CALL_PAUSE, Due::Call(conn));
     }

@@ -12,13 +12,14 @@
 //! | `wire`, `inbox`, `pump`, `batch`, `op`, `room` | Frames in, frames out, operations in flight |
 //! | `protocols`, `send`, `immediate`, `receive`, `active`, `matching`, `rendezvous` | Tags and active messages |
 //! | `credit`, `unexpected`, `buffering` | Flow control, and messages that nobody has asked for |
-//! | `stream`, `rma`, `serve`, `flush` | Streams and one-sided operations |
+//! | `stream`, `rma`, `serve`, `bypass`, `flush` | Streams and one-sided operations |
 //! | `info` | Answers to queries |
 //! | `table`, `fifo`, `line` | Containers |
 
 mod active;
 mod batch;
 mod buffering;
+mod bypass;
 mod close;
 mod conn;
 mod credit;

@@ -194,15 +194,17 @@ impl State {
         address: u64,
         data: Span<'_>,
     ) -> bool {
-        let sent = key.allows(address, data.len(), Rights::REMOTE_WRITE)
-            && !data.is_empty()
-            && self.send_quick(id, data.len(), |ports, conn| {
-                let clear = !conn.needs_barrier(Some(conn.path(key, Caps::PUT_BCOPY)));
-                (clear && data.len() < conn.protocols.rma_zcopy)
-                    .then_some(())
-                    .ok_or(Refused::Full)?;
-                conn.put_copy(ports, key, address, data, true).map(drop)
-            });
+        if !key.allows(address, data.len(), Rights::REMOTE_WRITE) || data.is_empty() {
+            return false;
+        }
+        if self.bypass(id, key, address, data) {
+            return true;
+        }
+        let sent = self.send_quick(id, data.len(), |ports, conn| {
+            let clear = !conn.needs_barrier(Some(conn.path(key, Caps::PUT_BCOPY)));
+            (clear && data.len() < conn.protocols.rma_zcopy).then_some(()).ok_or(Refused::Full)?;
+            conn.put_copy(ports, key, address, data, true).map(drop)
+        });
         if sent {
             self.touch(self.endpoints[id.0].conn);
         }

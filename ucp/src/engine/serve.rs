@@ -31,6 +31,7 @@ impl State {
             .regions
             .with(region, |window| Some(window.target(address, data.len())?.copy_from(data)));
         self.conns[conn].rma.refused_peer |= put.is_none();
+        self.count_write(conn);
         Ok(())
     }
 
@@ -46,7 +47,10 @@ impl State {
             .regions
             .with(amo.place.region, |window| window.atomic(amo.place.address, atomic))
         {
-            found if amo.op == 0 => self.conns[conn].rma.refused_peer |= found.is_none(),
+            found if amo.op == 0 => {
+                self.conns[conn].rma.refused_peer |= found.is_none();
+                self.count_write(conn);
+            }
             Some(found) => self.note(conn, Note::FETCHED, amo.op, found),
             None => self.note(conn, Note::REFUSED, amo.op, 0),
         }

@@ -174,6 +174,8 @@ impl Note {
     pub const PART: u64 = 14;
     pub const PART_YES: u64 = 15;
     pub const PART_NO: u64 = 16;
+    /// The stand-in has served the latest of `value` writes, since the owner is away.
+    pub const AWAY: u64 = 17;
 
     pub fn new(kind: u64, about: u64, value: u64) -> Self {
         Self { kind, about, value }

@@ -77,6 +77,8 @@ pub struct Mapping {
     address: usize,
     len: usize,
     key: Vec<u8>,
+    /// What lets local peers write without our help.
+    _guards: Vec<(usize, Memory)>,
     _allocation: Option<Memory>,
 }
 
@@ -153,6 +155,13 @@ impl Mapping {
         if let Some((Some(index), memory)) = &allocation {
             keys.push((*index, memory.key().to_vec()));
         }
+        let takes_puts = len > 0 && allocation.is_none() && access.contains(Access::REMOTE_WRITE);
+        let guards: Vec<_> = (domains.iter().enumerate())
+            .filter(|(_, domain)| takes_puts && domain.usage.contains(Usage::DATA))
+            // SAFETY: passed on from the caller.
+            .filter_map(|(index, domain)| Some((index, unsafe { domain.md.guard(address, len) }?)))
+            .collect();
+        keys.extend(guards.iter().map(|(index, guard)| (*index, guard.key().to_vec())));
         let (start, secret) = (address.expose_provenance(), ucs::random()?);
         // SAFETY: the window leaves the table before the mapping is gone.
         let window = unsafe { Window::new(start as u64, address, len, access, None) };
@@ -167,6 +176,7 @@ impl Mapping {
             index,
             address: start,
             len,
+            _guards: guards,
             _allocation: allocation.map(|(_, memory)| memory),
         })
     }

@@ -67,6 +67,14 @@ impl Target {
     pub fn write(&self, data: Span<'_>, to: u64) -> Result<()> {
         whole(data.len(), |done, len| {
             self.check()?;
+            self.write_unchecked(data.skip(done).take(len), to.wrapping_add(done as u64))?;
+            Ok(len)
+        })
+    }
+
+    /// Writes without a look at the cookie, for a caller that has just read from the process.
+    pub fn write_unchecked(&self, data: Span<'_>, to: u64) -> Result<()> {
+        whole(data.len(), |done, len| {
             let local = part(data.skip(done).as_ptr().expose_provenance(), len);
             let remote = part((to as usize).wrapping_add(done), len);
             // SAFETY: the kernel only reads `data`, and writes to registered memory.

@@ -1,17 +1,16 @@
 //! `cma`: the kernel copies straight between the memory of two processes on one host.
 //!
 //! It carries no messages, and the target takes no part. So nothing there checks a key: the
-//! initiator holds itself to the bounds that the key states.
+//! initiator holds itself to the bounds that the key states, or for a [`guard`]ed put to those
+//! that it reads at the target.
 #![allow(unsafe_code)]
 
 mod copy;
+mod guard;
 
 use std::{
     collections::VecDeque,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::SeqCst},
-    },
+    sync::{Arc, atomic::Ordering::SeqCst},
 };
 
 use nix::Error as Errno;
@@ -28,6 +27,7 @@ use crate::{
     socket::gone,
 };
 use copy::Target;
+use guard::{Board, Guard, Roster};
 
 const ATTR: IfaceAttr = IfaceAttr {
     medium: Medium::Memory,
@@ -68,11 +68,14 @@ unsafe impl Component for Cma {
 
     fn open(&self, device: &str, _: &Settings) -> Result<Arc<dyn Md>> {
         only_memory(device)?;
-        Ok(Arc::new(Domain(Host::current())))
+        Ok(Arc::new(Domain { host: Host::current(), roster: Arc::default() }))
     }
 }
 
-struct Domain(Host);
+struct Domain {
+    host: Host,
+    roster: Arc<Roster>,
+}
 
 fn cookie(identity: &Identity) -> u64 {
     digest(identity.secret, &[b"cma", &identity.id.to_le_bytes()])
@@ -84,13 +87,23 @@ impl Md for Domain {
     }
 
     fn open_iface(&self, identity: &Identity) -> Result<Box<dyn Iface>> {
-        let cookie = Box::new(AtomicU64::new(cookie(identity)));
-        Ok(Box::new(CmaIface { host: self.0, cookie, peers: Slab::new(), events: VecDeque::new() }))
+        Ok(Box::new(CmaIface {
+            host: self.host,
+            board: Box::new(Board::new(cookie(identity), &self.roster)),
+            roster: Arc::clone(&self.roster),
+            peers: Slab::new(),
+            events: VecDeque::new(),
+        }))
     }
 
     unsafe fn register(&self, address: *mut u8, len: usize, access: Access) -> Result<Memory> {
         let key = [address.addr() as u64, len as u64 | u64::from(access.bits()) << LEN_BITS];
         Ok(Memory::new(address, len, LocalKey::default(), key.as_bytes(), ()))
+    }
+
+    unsafe fn guard(&self, address: *mut u8, len: usize) -> Option<Memory> {
+        let (guard, key) = Guard::new(&self.roster, address.expose_provenance(), len).ok()?;
+        Some(Memory::new(address, len, LocalKey::default(), key.as_bytes(), guard))
     }
 
     fn unpack(&self, key: &[u8]) -> Result<Rkey> {
@@ -121,11 +134,19 @@ fn explain(errno: Errno, peer: &str) -> Error {
     }
 }
 
+struct Endpoint {
+    target: Target,
+    name: String,
+    /// The peer has been seen to list us as a writer.
+    is_listed: bool,
+}
+
 struct CmaIface {
     host: Host,
-    cookie: Box<AtomicU64>,
-    /// Each with its name; `None` once it has failed.
-    peers: Slab<Option<(Target, String)>>,
+    board: Box<Board>,
+    roster: Arc<Roster>,
+    /// `None` once it has failed.
+    peers: Slab<Option<Endpoint>>,
     events: VecDeque<Event>,
 }
 
@@ -150,7 +171,7 @@ impl CmaIface {
         copy: impl FnOnce(&Target) -> nix::Result<()>,
     ) -> Result<Posted, Refused> {
         let peer = self.peers.get_mut(ep.0 as usize).ok_or(Refused::Invalid)?;
-        let (target, name) = peer.as_ref().ok_or(Refused::Failed)?;
+        let Endpoint { target, name, .. } = peer.as_ref().ok_or(Refused::Failed)?;
         let Err(errno) = copy(target) else { return Ok(Posted::Done(0)) };
         let error = explain(errno, name);
         self.events.push_back(Event::Completed(token, Err(error.clone())));
@@ -168,7 +189,7 @@ impl Iface for CmaIface {
     }
 
     fn address(&self) -> Vec<u8> {
-        let cookie_at = self.cookie.as_ptr().expose_provenance() as u64;
+        let cookie_at = std::ptr::from_ref(&*self.board).expose_provenance() as u64;
         let pid = std::process::id() as i32;
         Address { host: self.host.id, pids: self.host.pids, cookie_at, pid }.as_bytes().into()
     }
@@ -180,7 +201,11 @@ impl Iface for CmaIface {
     fn connect(&mut self, peer: Peer<'_>) -> Result<EpId> {
         let target = self.target(peer)?;
         let proof = target.check();
-        let ep = EpId(self.peers.insert(proof.ok().map(|()| (target, peer.name.into()))) as u32);
+        let endpoint = proof.ok().map(|()| {
+            self.roster.add(target);
+            Endpoint { target, name: peer.name.into(), is_listed: false }
+        });
+        let ep = EpId(self.peers.insert(endpoint) as u32);
         self.events.push_back(match proof {
             Ok(()) => Event::Connected(ep),
             Err(errno) => Event::Failed(ep, explain(errno, peer.name)),
@@ -208,6 +233,15 @@ impl Iface for CmaIface {
             token,
             |it| if allowed { it.write(data, to.address) } else { Err(Errno::EFAULT) },
         )
+    }
+
+    fn put_guarded(&mut self, ep: EpId, data: Span<'_>, to: Remote<'_>) -> bool {
+        let Some(Some(Endpoint { target, is_listed, .. })) = self.peers.get_mut(ep.0 as usize)
+        else {
+            return false;
+        };
+        *is_listed = *is_listed || self.board.is_listed_by(target) == Ok(true);
+        *is_listed && self.board.put(target, to.key.words, data, to.address).is_ok()
     }
 
     fn get_zcopy(
@@ -246,8 +280,8 @@ impl Iface for CmaIface {
 impl Drop for CmaIface {
     fn drop(&mut self) {
         // Volatile, or the compiler could drop a store to memory that is about to be freed.
-        let spoiled = !self.cookie.load(SeqCst);
+        let spoiled = !self.board.cookie.load(SeqCst);
         // SAFETY: the box is alive, and ours alone.
-        unsafe { self.cookie.as_ptr().write_volatile(spoiled) };
+        unsafe { self.board.cookie.as_ptr().write_volatile(spoiled) };
     }
 }
