@@ -302,23 +302,8 @@ impl State {
 
     /// Ends everything, and returns the completions that are left.
     pub fn stop(&mut self) -> Events {
-        let error = shut_down();
         self.warn_of_unreceived();
-        self.close_lobby();
-        for endpoint in self.endpoints.keys(|_| true) {
-            self.endpoints[endpoint].peer = None;
-        }
-        for conn in self.conns.keys(|_| true) {
-            self.end_conn(conn, &error);
-        }
-        self.ports.close();
-        self.links.chores.clear();
-        self.links.lost.clear();
-        for op in self.ops.keys(|_| true) {
-            self.abort(op, Some(error.clone()));
-            self.complete(op);
-        }
-        self.cancel_receives(&error);
+        self.end_everything(&shut_down());
         let (mut all, mut completions) = (std::mem::take(&mut self.events), Events::default());
         while let Some(event) = all.pop() {
             if let Event::Done(done) = event {
