@@ -109,9 +109,9 @@ fn an_unused_link_costs_a_worker_only_its_listeners() {
         (context.resources().count(), descriptors().len() - before)
     };
     let (resources, alone) = cost();
-    netns::ip("link add a type veth peer name b; link set a up; link set b up");
-    netns::ip("address add 10.1.0.1/24 dev a; address add 10.2.0.1/24 dev b");
-    ["a", "b"].into_iter().for_each(netns::await_carrier);
+    netns::ip("link add v0 type veth peer name v1; link set v0 up; link set v1 up");
+    netns::ip("address add 10.1.0.1/24 dev v0; address add 10.2.0.1/24 dev v1");
+    ["v0", "v1"].into_iter().for_each(netns::await_carrier);
     let (more, linked) = cost();
     // One for each IP family.
     assert!(more == resources + 2 && linked <= alone + 2 * 2, "{alone} became {linked}");
