@@ -80,8 +80,14 @@ unsafe fn run(
         (AtomicOp::CompareSwap, None) => Err(invalid("compare-and-swap needs a reply buffer")),
         _ => Ok(Atomic::new(op, width, operand(width))),
     });
+    let is_forced = options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL);
     match atomic {
-        Ok(_) if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) => {
+        // The operand has been copied, so nothing is left for a request to tell.
+        Ok(atomic) if is_forced && reply.is_none() => {
+            let posted = ep.worker.raw.atomic(ep.id, &rkey, at, atomic, false, Ticket::NONE);
+            status::pointer(implicit(&ep.worker, posted).min(UCS_OK))
+        }
+        Ok(_) if is_forced && !ep.worker.raw.atomic_is_ready(ep.id, &rkey) => {
             status::pointer(UCS_ERR_NO_RESOURCE)
         }
         Ok(atomic) => {

@@ -206,3 +206,23 @@ CASE(a_key_to_the_contexts_own_memory_gives_a_pointer)
     EQUAL(ucp_rkey_ptr(region.key, region.address + 101, &local), UCS_ERR_INVALID_ADDR);
     unmap();
 }
+
+CASE(atomics_that_must_end_at_once_do_so_in_time)
+{
+    uint64_t one = 1, earlier = 0;
+    ucp_request_param_t param = {UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL,
+                                 .datatype = ucp_dt_make_contig(8), .reply_buffer = &earlier};
+    ucs_status_ptr_t result;
+
+    open_pair();
+    map(NULL, 8, UCP_MEM_MAP_ALLOCATE);
+    CHECK(!ucp_atomic_op_nbx(a.ep, UCP_ATOMIC_OP_ADD, &one, 1, region.address, region.key, &param));
+    OK(ucp_worker_fence(a.worker));
+    param.op_attr_mask |= UCP_OP_ATTR_FIELD_REPLY_BUFFER;
+    UNTIL((result = ucp_atomic_op_nbx(a.ep, UCP_ATOMIC_OP_ADD, &one, 1, region.address, region.key, &param)) == NULL ||
+          !shares_memory());
+    EQUAL(UCS_PTR_STATUS(result), shares_memory() ? UCS_OK : UCS_ERR_NO_RESOURCE);
+    OK(ucp_ep_flush(a.ep));
+    CHECK(earlier == !!shares_memory() && *(uint64_t *)region.bytes == 1 + earlier);
+    unmap();
+}

@@ -98,6 +98,19 @@ impl State {
             })?)
     }
 
+    pub fn atomic_is_ready(&mut self, endpoint: EndpointId, key: &RemoteKey) -> bool {
+        let Ok(conn_key) = self.route(endpoint) else { return true };
+        if key.window().is_none() {
+            return false;
+        }
+        if self.conns[conn_key].needs_barrier(None) {
+            self.barrier(conn_key);
+            self.follow_up();
+            self.pace.rouse();
+        }
+        self.conns.get(conn_key).is_none_or(|conn| !conn.rma.fenced && conn.rma.queued == 0)
+    }
+
     pub fn try_put(
         &mut self,
         endpoint: EndpointId,

@@ -484,6 +484,11 @@ impl Worker {
         self.post(ticket, |state| state.atomic(endpoint, key, at, atomic, fetch, ticket))
     }
 
+    /// Whether [`atomic`](Self::atomic) would end within its call, as it can on mapped memory.
+    pub fn atomic_is_ready(&self, endpoint: EndpointId, key: &RemoteKey) -> bool {
+        self.settled().map_or(true, |mut state| state.atomic_is_ready(endpoint, key))
+    }
+
     /// Makes later accesses and messages toward each peer wait for earlier accesses, and later
     /// accesses for earlier messages to leave.
     #[inline]

@@ -771,7 +771,7 @@ typedef struct ucp_dt_iov {
 extern "C" {
 #endif // __cplusplus
 
-// A status in words.
+// A status in words. Bindings match on them, so they are those of UCX.
 const char *ucs_status_string(ucs_status_t status);
 
 // Reads the settings: `PREFIX_UCX_NAME`, else `UCX_NAME`, else the file if it exists, else
@@ -781,7 +781,8 @@ ucs_status_t ucp_config_read(const char *env_prefix, const char *filename, struc
 // Frees settings. Contexts that were made from them keep their own copy.
 void ucp_config_release(struct ucp_config *config);
 
-// Changes one setting, named without `UCX_`. Settings of UCX that rucx lacks are ignored.
+// Changes one setting, named without `UCX_`. Settings of UCX that rucx lacks are ignored, and a
+// name that neither has gives `UCS_ERR_INVALID_PARAM`.
 ucs_status_t ucp_config_modify(struct ucp_config *config, const char *name, const char *value);
 
 // Prints the settings.
@@ -851,8 +852,9 @@ ucs_status_t ucp_ep_create(ucp_worker_h worker, const struct ucp_ep_params *para
 // Changes an endpoint's error handler, user data or name.
 ucs_status_ptr_t ucp_ep_modify_nb(ucp_ep_h ep, const struct ucp_ep_params *params);
 
-// Closes an endpoint after a flush, or with `UCP_EP_CLOSE_FLAG_FORCE` by cancelling what is
-// unfinished. The handle is gone at once. A peer that has left already is no error.
+// Closes an endpoint after a flush, or with `UCP_EP_CLOSE_FLAG_FORCE` at once, by cancelling what
+// is unfinished. Receives from its stream end within the call, and other operations in progress
+// calls. The handle is then gone. A peer that has left already is no error.
 ucs_status_ptr_t ucp_ep_close_nbx(ucp_ep_h ep, const struct ucp_request_param *param);
 
 // The older form of `ucp_ep_close_nbx`.
@@ -977,8 +979,8 @@ ucs_status_ptr_t ucp_am_send_nbx(ucp_ep_h ep, unsigned int id, const void *heade
 // The older form of `ucp_am_send_nbx`, which has no header and is eager.
 ucs_status_ptr_t ucp_am_send_nb(ucp_ep_h ep, uint16_t id, const void *buffer, size_t count, ucp_datatype_t datatype, ucp_send_callback_t cb, unsigned int flags);
 
-// Receives the payload that a handler was given with `UCP_AM_RECV_ATTR_FLAG_RNDV` or
-// `UCP_AM_RECV_ATTR_FLAG_DATA`, and releases `data_desc`. The former always gives a request.
+// Receives the payload that a running handler was given, or that one has kept, and releases
+// `data_desc`. With `UCP_AM_RECV_ATTR_FLAG_RNDV` it always gives a request.
 ucs_status_ptr_t ucp_am_recv_data_nbx(ucp_worker_h worker, void *data_desc, void *buffer, size_t count, const struct ucp_request_param *param);
 
 // Releases a payload that a handler kept by returning `UCS_INPROGRESS`.
@@ -1013,8 +1015,8 @@ void ucp_stream_data_release(ucp_ep_h _ep, void *data);
 ssize_t ucp_stream_worker_poll(ucp_worker_h worker, struct ucp_stream_poll_ep *poll_eps, size_t max_eps, unsigned int _flags);
 
 // Lets peers with the key reach memory, or with `UCP_MEM_MAP_ALLOCATE` allocates memory that
-// local peers reach by plain loads and stores. With `UCP_MEM_MAP_FIXED` it replaces what was
-// mapped at the address. The length may be 0.
+// local peers reach by plain loads and stores. Allocated memory lies at the given address if that
+// is free, and with `UCP_MEM_MAP_FIXED` replaces what was mapped there. An empty mapping lies at NULL.
 ucs_status_t ucp_mem_map(ucp_context_h context, const struct ucp_mem_map_params *params, ucp_mem_h *memh_p);
 
 // Ends peers' access to memory, and frees it if it was allocated.
