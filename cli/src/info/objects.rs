@@ -56,6 +56,7 @@ pub fn describe(page: &mut Page, settings: Settings, args: &Args) -> Result<()> 
 /// An address with only the interfaces that another host could use, or loopback for want of any.
 fn as_if_remote(address: &[u8], config: &Config) -> Result<Vec<u8>> {
     let mut address = wireup::Address::unpack(address)?;
+    address.host = "another-host".into();
     let networks = || config.transports.iter().filter(|it| it.medium() > Medium::Memory);
     address.ifaces.retain(|iface| networks().any(|it| it.name() == iface.transport));
     if address.ifaces.iter().any(|iface| iface.transport == "tcp" && iface.device != "lo") {

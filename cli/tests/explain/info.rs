@@ -166,6 +166,12 @@ pub const CASES: &[Case] = &[
         ..CASE
     },
     Case {
+        name: "intra_is_for_this_host_whatever_carries_the_data",
+        script: "UCX_RNDV_THRESH=intra:4k,inter:100k UCX_TLS=tcp rucx info -e -P intra",
+        says: &["lane[0]:*tcp/lo", " 4K..*: rendezvous"],
+        ..CASE
+    },
+    Case {
         name: "a_lane_that_no_protocol_uses_is_not_listed",
         script: "export UCX_TLS=sm UCX_PROTO_INFO=y
             UCX_RNDV_SCHEME=get_zcopy rucx info -e -P intra > read; need grep 'lane.*cma' read

@@ -241,8 +241,9 @@ impl State {
         conn.main = rails[0].link.expect("the main lane carries messages");
         let (attr, settings) = (self.ports.attr(conn.main.iface), self.context.settings());
         let md = self.context.0.domains[usize::from(conn.main.iface)].attr;
-        conn.protocols =
-            Protocols::new(attr, md, &rails, settings, crate::memory::unmaps_are_reported());
+        let (cached, same_host) =
+            (crate::memory::unmaps_are_reported(), address.host == ucs::log::host_name());
+        conn.protocols = Protocols::new(attr, md, &rails, settings, cached, same_host);
         conn.single_below = conn.protocols.single_below();
         conn.batches = attr.caps.contains(Caps::BATCH);
         conn.rails = rails;

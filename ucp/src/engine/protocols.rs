@@ -63,6 +63,7 @@ impl Protocols {
         rails: &[Rail],
         settings: &Settings,
         cached: bool,
+        same_host: bool,
     ) -> Self {
         // Registering pays once the two copies that it saves take longer.
         let saved_per_mib = 2 * (1 << 20) / COPY_BYTES_PER_NS;
@@ -96,9 +97,9 @@ impl Protocols {
         let forced = matches!(settings.rndv_scheme, RndvScheme::Get | RndvScheme::Put);
         let eager_zcopy =
             !md.pins && main.caps.contains(Caps::AM_ZCOPY) && main.limits.am_zcopy > zcopy;
-        let threshold = match main.medium {
-            Medium::Loopback | Medium::Memory => settings.rndv_thresh.intra,
-            _ => settings.rndv_thresh.inter,
+        let threshold = match same_host || main.medium <= Medium::Memory {
+            true => settings.rndv_thresh.intra,
+            false => settings.rndv_thresh.inter,
         };
         Self {
             short_below: main.limits.am_short + 1,

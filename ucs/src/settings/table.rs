@@ -54,7 +54,7 @@ settings! {
     /// Shared-memory devices to use, or after `^` to avoid. The only one is `memory`.
     "SHM_DEVICES" shm_devices: NameList = "all", Names::Devices;
 
-    /// Messages of this size and more use rendezvous. `intra` is for peers on shared memory, and
+    /// Messages of this size and more use rendezvous. `intra` is for peers on this host, and
     /// `inter` for all others.
     "RNDV_THRESH" rndv_thresh: ByPlace<Option<Bytes>> = "auto", PerPlace(Auto(Size));
     /// How a rendezvous moves data: `get_zcopy`, `put_zcopy` or `am` (pipelined copies).

@@ -30,12 +30,12 @@ impl fmt::Display for Bytes {
     }
 }
 
-/// A value for peers on shared memory, and one for all others.
+/// A value for peers on this host, and one for all others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ByPlace<T> {
-    /// For peers on shared memory.
+    /// For peers on this host.
     pub intra: T,
-    /// For peers on a network.
+    /// For peers on other hosts.
     pub inter: T,
 }
 
