@@ -1,4 +1,4 @@
-//! Senders that call `exit` without closing anything.
+//! Senders that end without closing anything.
 #![allow(unsafe_code)]
 
 use std::time::Duration;
@@ -12,6 +12,7 @@ cases![
     completed_sends_outlive_their_sender,
     a_stopped_receiver_gets_every_completed_send,
     an_unprivileged_sender_waits_for_a_stopped_receiver,
+    completed_sends_outlive_a_sender_that_runs_no_exit_code,
 ];
 
 const LEN: usize = 1000;
@@ -26,8 +27,8 @@ fn completed_sends_outlive_their_sender() {
     (0..scaled(300)).for_each(|len| site.expect(endpoint.handle(), len));
 }
 
-/// Sends until a send stays open, tells how many have completed, and exits.
-fn flood_and_exit(link: &mut Link) {
+/// Sends until a send stays open, tells how many have completed, and ends.
+fn flood_and(end: fn() -> !, link: &mut Link) {
     let (mut site, endpoint) = Site::over(link, &[]);
     link.recv();
     let worker = site.worker(endpoint.handle());
@@ -38,14 +39,18 @@ fn flood_and_exit(link: &mut Link) {
         done.map(|done| done.result.unwrap()).is_some()
     };
     link.send(&(0..).take_while(completes).count().to_le_bytes());
-    std::process::exit(0);
+    end();
 }
 
-fn answer_and_receive(link: &mut Link) {
+fn flood_and_exit(link: &mut Link) {
+    flood_and(|| std::process::exit(0), link);
+}
+
+fn receive<const ANSWERS: bool>(link: &mut Link) {
     let (mut site, endpoint) = Site::over(link, &[]);
     let count = usize::from_le_bytes(link.recv().try_into().unwrap());
     for number in 0..count as u64 {
-        if number % 50 == 0 {
+        if ANSWERS && number % 50 == 0 {
             // Bytes that reach a closed socket must not make its kernel discard its own.
             drop(send(&endpoint, 8));
         }
@@ -57,10 +62,10 @@ fn answer_and_receive(link: &mut Link) {
 
 /// Stops a receiver while `sender` floods it and exits. It goes on once the sender is gone, or
 /// else while that still waits.
-fn with_stopped_receiver(sender: fn(&mut Link), waits: bool) {
+fn with_stopped_receiver(sender: fn(&mut Link), receiver: fn(&mut Link), waits: bool) {
     needs_peers();
     config().devices();
-    let (mut sender, mut receiver) = (Process::spawn(sender), Process::spawn(answer_and_receive));
+    let (mut sender, mut receiver) = (Process::spawn(sender), Process::spawn(receiver));
     for _address_and_then_readiness in 0..2 {
         let notes = (sender.link.recv(), receiver.link.recv());
         receiver.link.send(&notes.0);
@@ -83,7 +88,11 @@ fn with_stopped_receiver(sender: fn(&mut Link), waits: bool) {
 fn a_stopped_receiver_gets_every_completed_send() {
     // In a network of its own, a case has every right.
     let may_filter = config().name != "tcp" || netns::enter().is_ok();
-    with_stopped_receiver(flood_and_exit, config().profile.is_some() || !may_filter);
+    with_stopped_receiver(
+        flood_and_exit,
+        receive::<true>,
+        config().profile.is_some() || !may_filter,
+    );
 }
 
 fn an_unprivileged_sender_waits_for_a_stopped_receiver() {
@@ -98,5 +107,14 @@ fn an_unprivileged_sender_waits_for_a_stopped_receiver() {
         assert_eq!(status, 0);
         flood_and_exit(link);
     };
-    with_stopped_receiver(sender, true);
+    with_stopped_receiver(sender, receive::<true>, true);
+}
+
+fn completed_sends_outlive_a_sender_that_runs_no_exit_code() {
+    if config().profile.is_some() {
+        skip("an adapter's queues end with the process");
+    }
+    // SAFETY: `_exit` has no precondition.
+    let sender = |link: &mut Link| flood_and(|| unsafe { libc::_exit(0) }, link);
+    with_stopped_receiver(sender, receive::<false>, false);
 }

@@ -9,7 +9,7 @@ use std::{
 use foldhash::HashMap;
 use smallvec::SmallVec;
 use ucs::{Error, Status};
-use uct::{Caps, EpId};
+use uct::{Caps, EpId, Medium};
 use wireup::{Address, Lane, Link, Parting, PeerKey, Plan};
 
 use super::{
@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     Counters,
-    flow::{self, AccountId},
+    flow::{self, AccountId, Timing},
 };
 
 bitflags::bitflags! {
@@ -60,7 +60,7 @@ pub struct Conn {
     /// A payload below this is sent as one frame.
     pub single_below: usize,
     pub credit: flow::Sender,
-    /// For what arrives.
+    /// For what arrives, once it is ready.
     pub account: AccountId,
     pub counters: Counters,
     pub incoming: Incoming,
@@ -183,11 +183,10 @@ impl Conn {
 impl State {
     /// The connection to a peer, made now if there is none.
     pub(super) fn conn_to(&mut self, key: PeerKey, address: &Arc<Address>) -> Key {
-        let Self { by_peer, conns, flow, .. } = self;
-        *by_peer.entry(key).or_insert_with(|| {
-            let account = flow.open((conns.next_key(), Arc::clone(address)));
-            conns.insert(Conn { account, ..Conn::new(Some((key, Arc::clone(address)))) })
-        })
+        let Self { by_peer, conns, .. } = self;
+        *by_peer
+            .entry(key)
+            .or_insert_with(|| conns.insert(Conn::new(Some((key, Arc::clone(address))))))
     }
 
     #[inline]
@@ -245,6 +244,8 @@ impl State {
             (crate::memory::unmaps_are_reported(), address.host == ucs::log::host_name());
         conn.protocols = Protocols::new(attr, md, &rails, settings, cached, same_host);
         conn.single_below = conn.protocols.single_below();
+        let timing = if attr.medium == Medium::Socket { Timing::Late } else { Timing::Early };
+        conn.account = self.flow.open((key, Arc::clone(address)), timing);
         conn.batches = attr.caps.contains(Caps::BATCH);
         conn.rails = rails;
         conn.peer = Some((peer, Arc::clone(address)));

@@ -7,6 +7,7 @@ use wireup::Address;
 use super::{
     Key, State,
     deadline::Due,
+    receive::Incoming,
     wire::{Breach, Note},
 };
 use crate::flow::{self, AccountId, Grant, Held, Overrun, Part};
@@ -46,6 +47,18 @@ impl State {
         let charged = self.flow.arrive(self.conns[conn].account, flow::cost(frame), part);
         self.pace.has_work |= self.flow.is_due() || self.flow.is_pressed();
         charged.map_err(|Overrun| "a message for which it had no credit")
+    }
+
+    /// Follows a frame that may have begun or ended a message of several.
+    #[inline]
+    pub(super) fn note_next_part(&mut self, conn: Key, was: Part) {
+        let it = &self.conns[conn];
+        let next = if matches!(it.incoming, Incoming::Nothing) { Part::First } else { Part::Rest };
+        if next != was {
+            self.settle_tally();
+            self.flow.expect(self.conns[conn].account, next);
+            self.pace.has_work |= self.flow.is_due() || self.flow.is_pressed();
+        }
     }
 
     /// The memory of something that was held is free.

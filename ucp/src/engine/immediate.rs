@@ -78,7 +78,7 @@ impl State {
         Ok(sent)
     }
 
-    /// An active message that is tried again and again waits for credit as a queued one does.
+    /// An active message or a put that is tried again and again waits as a queued one does.
     fn tell_if_blocked(&mut self, endpoint: EndpointId) {
         if let Ok(key) = self.route(endpoint)
             && self.conns[key].credit.blocks()
@@ -134,6 +134,10 @@ impl State {
             (conn.detour, conn.sent_in) =
                 (conn.detour - Detour::BURST, self.pace.turn.wrapping_sub(1));
         }
-        Ok(self.put_quick(endpoint, key, address, data))
+        let sent = self.put_quick(endpoint, key, address, data);
+        if !sent && self.conns.get(conn_key).is_some_and(|conn| !conn.starved.is_empty()) {
+            self.tell_if_blocked(endpoint);
+        }
+        Ok(sent)
     }
 }

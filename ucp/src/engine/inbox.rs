@@ -181,8 +181,15 @@ impl State {
             wire::TAG => return read(frame).and_then(|(tag, rest)| self.on_tag(conn, tag, rest)),
             wire::SYNC => return self.on_sync(conn, frame),
             wire::AM => self.on_am(conn, frame).map(|len| self.conns[conn].count_received(len))?,
-            wire::FIRST => return read(frame).and_then(|(it, rest)| self.on_first(conn, it, rest)),
-            wire::MORE => self.on_more(conn, frame)?,
+            wire::FIRST => {
+                let flow = read(frame).and_then(|(it, rest)| self.on_first(conn, it, rest))?;
+                self.note_next_part(conn, Part::First);
+                return Ok(flow);
+            }
+            wire::MORE => {
+                self.on_more(conn, frame)?;
+                self.note_next_part(conn, Part::Rest);
+            }
             wire::STREAM => return self.on_stream(conn, frame),
             wire::ASK => self.on_ask(conn, frame)?,
             wire::DATA => {

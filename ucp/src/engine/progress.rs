@@ -180,7 +180,7 @@ impl State {
     }
 
     #[inline(never)]
-    fn survey(&mut self, owner_has_no_events: bool) -> usize {
+    fn survey(&mut self, takes_events: bool) -> usize {
         let woke = std::mem::take(&mut self.pace.armed);
         self.pace.moved = false;
         self.pace.surveys = self.pace.surveys.wrapping_add(1);
@@ -202,14 +202,14 @@ impl State {
             (_, true) => 16,
             _ => SURVEY_EVERY,
         };
-        self.attend(owner_has_no_events && !self.events.has_any());
+        self.attend(takes_events);
         count + self.follow_up()
     }
 
     /// Tells flow control that the owner is here.
-    fn attend(&mut self, has_no_events: bool) {
-        if has_no_events {
-            // Parts of a long active message make no event.
+    fn attend(&mut self, takes_events: bool) {
+        if takes_events {
+            // Parts of a long active message make no event, and so no hand-over.
             self.events_taken();
         }
         self.flow.attend();

@@ -12,7 +12,7 @@ const COPY_BYTES_PER_NS: usize = 10;
 const MAX_EAGER: usize = 512 << 10;
 /// UCX 1.22 sends eagerly below these: where a rendezvous would copy (566 KiB on `posix`), where a
 /// device would read, and on any lane for a send that asks for fast completion.
-const UCX_EAGER_COPIED: usize = 600 << 10;
+pub const UCX_EAGER_COPIED: usize = 600 << 10;
 const UCX_EAGER_READ: usize = 64 << 10;
 const UCX_EAGER_FAST: usize = 256 << 10;
 /// Below this, tracking a zero-copy operation costs more than the copy that it saves.

@@ -9,6 +9,7 @@ use super::{
     active::PartialAm,
     matching::HasTicket,
     op::{Kind, Op},
+    protocols::UCX_EAGER_COPIED,
     rendezvous::Fetch,
     unexpected::{Arrival, Body, Payload},
     wire::{Breach, Envelope, Note, read},
@@ -289,7 +290,10 @@ impl State {
         let key = self.add_arrival(conn, envelope, if offered { exposure } else { body })?;
         if body.len() < envelope.body_len() {
             self.conns[conn].incoming = Incoming::Arrival(key);
-        } else if offered && envelope.is(Envelope::BUFFERED) && envelope.len > 0 {
+        } else if offered
+            && envelope.is(Envelope::BUFFERED)
+            && (1..UCX_EAGER_COPIED as u64).contains(&envelope.len)
+        {
             self.may_buffer(conn, key);
         }
         Ok(Flow::More)

@@ -20,7 +20,7 @@ mod model;
 mod receiver;
 mod sender;
 
-pub use receiver::{AccountId, Held, Overrun, Receiver};
+pub use receiver::{AccountId, Held, Overrun, Receiver, Timing};
 pub use sender::Sender;
 
 /// Programs count on sends of up to this length to complete before they are received.

@@ -64,6 +64,7 @@ struct Link {
     /// Each with the bytes that have left, once it has begun.
     queue: VecDeque<(Message, Option<usize>)>,
     wire: VecDeque<Frame>,
+    has_had_a_grant: bool,
 }
 
 struct Rank {
@@ -83,15 +84,20 @@ struct World {
     /// By sender and receiver.
     links: Vec<Vec<Link>>,
     fates: Vec<Fate>,
+    seed: u64,
     random: TestRng,
     steps_given: usize,
+}
+
+fn timing(seed: u64, sender: usize) -> Timing {
+    if seed >> sender & 1 == 0 { Timing::Early } else { Timing::Late }
 }
 
 impl World {
     fn new(seed: u64, size: usize, budget: usize) -> Self {
         let rank = |_| {
             let mut receiver = Receiver::new(budget);
-            let accounts = (0..size).map(|peer| receiver.open(peer)).collect();
+            let accounts = (0..size).map(|peer| receiver.open(peer, timing(seed, peer))).collect();
             let (program, events, posted, sending) = Default::default();
             Rank { receiver, accounts, program, events, posted, sending, is_timed: false }
         };
@@ -100,6 +106,7 @@ impl World {
             ranks: (0..size).map(rank).collect(),
             links: (0..size).map(links).collect(),
             fates: Vec::new(),
+            seed,
             random: TestRng::from_seed(RngAlgorithm::ChaCha, &seed.to_le_bytes().repeat(4)),
             steps_given: 0,
         }
@@ -194,6 +201,7 @@ impl World {
             Frame::Blocked => return (receiver.blocked(accounts[from]), true).1,
         };
         assert_eq!(receiver.arrive(accounts[from], cost(len), part), Ok(()), "a peer is cut off");
+        receiver.expect(accounts[from], if is_last { Part::First } else { Part::Rest });
         let fate = &mut self.fates[message.id];
         fate.is_here = is_last;
         if message.is_active {
@@ -223,6 +231,12 @@ impl World {
         let mut has_granted = false;
         while let Some((account, grant)) = self.ranks[at].receiver.grant() {
             let peer = *self.ranks[at].receiver.peer(account);
+            let back = &mut self.links[peer][at];
+            let is_first = !std::mem::replace(&mut back.has_had_a_grant, true);
+            if timing(self.seed, peer) == Timing::Late && grant.bytes > 0 && !is_first {
+                let is_data = |frame: &Frame| matches!(frame, Frame::Data { .. });
+                assert!(!back.wire.iter().any(is_data), "a late grant has crossed a message");
+            }
             self.links[at][peer].wire.push_back(Frame::Grant(grant));
             has_granted = true;
         }
@@ -417,7 +431,7 @@ fn the_budget_stays_while_a_slow_receiver_makes_room() {
 #[test]
 fn only_a_frame_without_credit_is_an_overrun() {
     let (mut receiver, mut sender) = (Receiver::new(0), Sender::default());
-    let account = receiver.open(());
+    let account = receiver.open((), Timing::Early);
     for part in [Part::First, Part::Rest] {
         while sender.may_send(part) {
             sender.spend(1000);

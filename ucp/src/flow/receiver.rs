@@ -29,7 +29,7 @@ const SHARE: usize = 8;
 pub struct AccountId(u32);
 
 impl AccountId {
-    /// For a connection that has no peer, and on which nothing arrives.
+    /// For a connection on which nothing can arrive yet.
     pub const NONE: Self = Self(u32::MAX);
 }
 
@@ -43,6 +43,17 @@ pub enum Held {
     Other,
 }
 
+/// When a sender gets more credit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Timing {
+    /// When it has spent half of its window, so that it need never pause.
+    Early,
+    /// When all that it could send has arrived, at the price of a round trip for each window. This
+    /// is for sockets: data that reaches one whose process has ended makes the kernel drop what
+    /// that had left to send.
+    Late,
+}
+
 /// A peer has sent a frame for which it had no credit.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Overrun;
@@ -53,6 +64,11 @@ struct Account<P> {
     /// What the sender has left, once all that is in flight has arrived.
     credit: isize,
     window: usize,
+    timing: Timing,
+    /// What its next frame will be.
+    next: Part,
+    /// It has had no grant yet.
+    is_new: bool,
     /// `Receiver::turns` when its window was last set.
     turn: usize,
     /// By [`Held`].
@@ -77,8 +93,17 @@ impl<P> Account<P> {
         if self.queued.0 == batch { self.queued.1 } else { 0 }
     }
 
-    fn is_half_spent(&self) -> bool {
-        self.credit <= (self.window / 2) as isize
+    /// The credit at which it may need more.
+    fn low_mark(&self) -> isize {
+        if self.timing == Timing::Early { (self.window / 2) as isize } else { 0 }
+    }
+
+    fn needs_credit(&self) -> bool {
+        self.credit <= self.low_mark() && (self.timing == Timing::Early || self.is_starved())
+    }
+
+    fn is_starved(&self) -> bool {
+        !self.next.fits(self.credit)
     }
 
     /// The credit that would fill its window, if that is worth a frame.
@@ -161,12 +186,15 @@ impl<P> Receiver<P> {
     }
 
     /// Opens an account for a new connection, whose first grant is then due.
-    pub fn open(&mut self, peer: P) -> AccountId {
+    pub fn open(&mut self, peer: P, timing: Timing) -> AccountId {
         let id = AccountId(self.accounts.insert(Account {
             peer,
             is_open: true,
             credit: FIRST_WINDOW as isize,
             window: FIRST_WINDOW,
+            timing,
+            next: Part::First,
+            is_new: true,
             // Nobody knows yet which peers will be busy.
             turn: self.turns.wrapping_sub(self.accounts.len()),
             held: [0; 3],
@@ -211,7 +239,7 @@ impl<P> Receiver<P> {
     /// The cost that may arrive before this has to hear of it.
     pub fn slack(&self, id: AccountId) -> usize {
         let account = &self.accounts[id.0 as usize];
-        (account.credit - (account.window / 2) as isize - 1).max(0) as usize
+        (account.credit - account.low_mark() - 1).max(0) as usize
     }
 
     /// Frames have arrived: one of any cost, or several within the [`slack`](Self::slack).
@@ -222,10 +250,17 @@ impl<P> Receiver<P> {
             return Err(Overrun);
         }
         account.credit -= cost as isize;
-        if account.is_half_spent() {
+        if account.needs_credit() {
             self.consider(id);
         }
         Ok(())
+    }
+
+    /// A message in several frames has begun, or has ended.
+    #[inline]
+    pub fn expect(&mut self, id: AccountId, next: Part) {
+        self.accounts[id.0 as usize].next = next;
+        self.consider(id);
     }
 
     /// What has arrived waits among the owner's events.
@@ -271,7 +306,7 @@ impl<P> Receiver<P> {
             if account.held == [0; 3] {
                 self.accounts.remove(id.0 as usize);
             }
-        } else if !account.is_half_spent() {
+        } else if !account.needs_credit() {
         } else if account.gain(self.batch).is_some() {
             self.due.extend((!replace(&mut account.is_due, true)).then_some(id));
         } else {
@@ -328,7 +363,8 @@ impl<P> Receiver<P> {
             let rendezvous = is_over || (account.rendezvous && long > self.share.now / 2);
             let has_changed = replace(&mut account.rendezvous, rendezvous) != rendezvous;
             self.demoted.extend((has_changed && rendezvous).then_some(id));
-            let bytes = account.gain(self.batch).unwrap_or(0);
+            let is_needed = take(&mut account.is_new) || account.needs_credit();
+            let bytes = account.gain(self.batch).filter(|_| is_needed).unwrap_or(0);
             account.credit += bytes as isize;
             let is_grant = bytes > 0 || has_changed;
             account.is_stale &= bytes == 0;
@@ -389,7 +425,7 @@ impl<P> Receiver<P> {
 
     fn starved(&self) -> impl Iterator<Item = &Account<P>> {
         let waiting = self.waiting.iter().map(|id| &self.accounts[id.0 as usize]);
-        waiting.filter(|account| !Part::First.fits(account.credit))
+        waiting.filter(|account| account.is_starved())
     }
 
     /// Whether the budget keeps something from an owner that wants it.
@@ -422,7 +458,7 @@ impl<P> Receiver<P> {
         self.marked = (self.held(), self.backlog);
         for id in &self.waiting {
             let account = &mut self.accounts[id.0 as usize];
-            account.is_stale = !Part::First.fits(account.credit);
+            account.is_stale = account.is_starved();
         }
     }
 

@@ -42,7 +42,7 @@ pub(super) struct Conn {
     pub name: String,
 
     pub outbox: Outbox,
-    /// The socket did not take everything, and is watched for room.
+    /// The socket did not take everything, or only into its reserve, and is watched for room.
     pub clogged: bool,
     /// Unless it is clogged, it is read without asking epoll, and not watched.
     pub muted: bool,
@@ -94,7 +94,7 @@ impl Conn {
     }
 
     /// Keeps the kernel's send buffer, which grows by itself, from filling up with unsent bytes.
-    /// [`write_owed`](Self::write_owed) needs the room that is left.
+    /// The room that is left is the reserve for completed operations.
     fn reserve_room(&mut self) {
         let size = self.wire.socket.send_buffer_size().unwrap_or(0).max(GRANTED_BUFFER);
         if size != std::mem::replace(&mut self.send_buffer, size) {
@@ -120,22 +120,49 @@ impl Conn {
         if self.outbox.is_empty() || self.broken.is_some() {
             return false;
         }
-        let written = self.outbox.write(&self.wire.socket, common);
+        let mut written = self.outbox.write(&self.wire.socket, common);
         if self.clogged == self.outbox.is_empty() {
             self.clogged = !self.clogged;
             self.rewatch();
             if self.clogged {
-                self.reserve_room();
+                written = written.and_then(|count| Ok(count + self.use_reserve(common)?));
             }
         }
         let failed = |error| Error::os(format_args!("send to {}", self.name), error);
         written.map_err(|error| self.broken = Some(failed(error))) != Ok(0)
     }
 
+    /// Writes completed operations past the mark at which the socket counts as full, so that they
+    /// outlive a process that ends without running our code.
+    #[cold]
+    fn use_reserve(&mut self, common: &mut Common) -> io::Result<usize> {
+        let mut written = 0;
+        if self.outbox.owes() && self.wire.socket.set_tcp_notsent_lowat(u32::MAX).is_ok() {
+            self.send_buffer = 0;
+            while self.outbox.owes()
+                && let count @ 1.. = self.outbox.write(&self.wire.socket, common)?
+            {
+                written += count;
+            }
+        }
+        self.reserve_room();
+        Ok(written)
+    }
+
+    /// The socket has room again. Returns whether nothing but its reserve had kept it clogged.
+    pub fn unclog(&mut self) -> bool {
+        let is_relieved = self.clogged && self.outbox.is_empty();
+        if is_relieved {
+            self.clogged = false;
+            self.rewatch();
+        }
+        is_relieved
+    }
+
     /// Writes the loans that hold up an operation, and returns whether that was enough.
     #[inline(never)]
     pub fn shorten_outbox(&mut self, common: &mut Common) -> bool {
-        !self.clogged && self.write(common) && !self.outbox.is_too_long()
+        self.write(common) && !self.clogged
     }
 
     pub fn rewatch(&self) {

@@ -96,7 +96,7 @@ impl TcpIface {
         add: impl FnOnce(&mut Conn, &mut Common) -> Result<T, Refused>,
     ) -> Result<T, Refused> {
         self.post(ep, is_valid, |conn, common| {
-            if conn.outbox.is_too_long() && !conn.shorten_outbox(common) {
+            if conn.clogged || (conn.outbox.is_too_long() && !conn.shorten_outbox(common)) {
                 return Err(Refused::Full);
             }
             add(conn, common).inspect(|_| conn.outbox.owe())
@@ -265,6 +265,10 @@ impl TcpIface {
             for ready in self.board.events(&mut [Ready::empty(); 16]) {
                 let ep = EpId(ready.data() as u32);
                 self.pace.reported(ep);
+                if let Some(Some(conn)) = self.conns.get_mut(ep.0 as usize) {
+                    count +=
+                        usize::from(ready.events().contains(Interest::EPOLLOUT) && conn.unclog());
+                }
                 if !(had_backlog && self.restless.contains(&ep)) {
                     count += self.serve(ep, ready.events() != Interest::EPOLLOUT, sink);
                 }

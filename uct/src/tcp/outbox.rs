@@ -70,8 +70,8 @@ impl Outbox {
         self.copied.len() >= MAX_COPIED || self.loans.len() >= MAX_LOANS
     }
 
-    /// Whether an operation that completes at once must wait, since the socket could not be made
-    /// to take it at `exit`.
+    /// Whether an operation that completes at once must wait, since the socket's reserve might
+    /// not hold it.
     #[inline]
     pub fn is_too_long(&self) -> bool {
         self.copied.len() + self.lent >= MAX_COPIED
