@@ -15,6 +15,7 @@ use std::{
     cell::{Cell, RefCell},
     collections::VecDeque,
     ptr,
+    time::{Duration, Instant},
 };
 
 use ucp::raw::{AmData, AmMessage, EndpointId, MessageId};
@@ -35,7 +36,17 @@ use crate::{
 const LENT_ALIGNMENT: usize = 16;
 /// Handlers that may run inside each other. Under a flood, ones that make progress would otherwise
 /// use up the stack.
-const MAX_DEPTH: usize = 64;
+const DEPTH: usize = 64;
+/// An innermost handler that makes progress for this long may be waiting for a message, and
+/// twice as many are allowed.
+const STALL: Duration = Duration::from_millis(100);
+
+/// A running handler. It lies on the stack.
+struct Running {
+    /// The payload that it was given without a descriptor, or null.
+    lent: (*const u8, usize),
+    outer: *const Running,
+}
 
 #[derive(Clone, Copy)]
 enum Function {
@@ -75,8 +86,10 @@ pub struct Inbox {
     paused: Cell<bool>,
     /// How many handlers are running.
     depth: Cell<usize>,
-    /// For each, the payload that it was given without a descriptor, or null.
-    lent: [Cell<(*const u8, usize)>; MAX_DEPTH],
+    most_depth: Cell<usize>,
+    innermost: Cell<*const Running>,
+    /// Since when the innermost has been refused further ones.
+    too_deep_since: Cell<Option<Instant>>,
 }
 
 impl Inbox {
@@ -93,33 +106,40 @@ impl Inbox {
             held: RefCell::default(),
             paused: Cell::new(false),
             depth: Cell::new(0),
-            lent: [const { Cell::new((ptr::null(), 0)) }; MAX_DEPTH],
+            most_depth: Cell::new(DEPTH),
+            innermost: Cell::new(ptr::null()),
+            too_deep_since: Cell::new(None),
         })
     }
 
-    pub fn is_paused(&self) -> bool {
-        self.paused.get()
+    /// Whether a progress call has held messages to [`resume`].
+    pub fn has_waiting(&self) -> bool {
+        let is_here = |first: &Held| !matches!(first.payload, Payload::Coming(_));
+        self.paused.get() || self.held.borrow().front().is_some_and(is_here)
     }
 
     /// The length of the payload at `data`, if a running handler was given it without a descriptor.
     pub fn lent_at(&self, data: *mut c_void) -> Option<usize> {
-        let lent = self.lent[..self.depth.get()].iter().rev().map(Cell::get);
-        lent.filter(|(start, _)| *start == data.cast()).map(|(_, len)| len).next()
+        // SAFETY: `run` unlinks each before it leaves the stack.
+        let follow = |running: *const Running| unsafe { running.as_ref() };
+        let mut all = std::iter::successors(follow(self.innermost.get()), |it| follow(it.outer));
+        all.find(|running| running.lent.0 == data.cast()).map(|running| running.lent.1)
     }
 
     #[inline(always)]
     fn is_too_deep(&self) -> bool {
-        self.depth.get() >= MAX_DEPTH
+        self.depth.get() >= self.most_depth.get()
     }
 
     /// Runs a handler, which must not be too deep.
     #[inline(always)]
     fn run<R>(&self, lent: (*const u8, usize), handler: impl FnOnce() -> R) -> R {
-        let depth = self.depth.get();
-        self.lent[depth].set(lent);
+        let (depth, running) = (self.depth.get(), Running { lent, outer: self.innermost.get() });
+        self.innermost.set(&running);
         self.depth.set(depth + 1);
         let result = handler();
         self.depth.set(depth);
+        self.innermost.set(running.outer);
         result
     }
 
@@ -233,12 +253,21 @@ fn pause(worker: &Worker) {
 /// Lets the messages go that an earlier progress call has paused. False if it cannot yet.
 #[cold]
 pub fn resume(worker: &Worker) -> bool {
-    let resumes = !worker.inbox.is_too_deep();
-    if resumes {
-        worker.inbox.paused.set(false);
-        advance(worker);
+    let inbox = &worker.inbox;
+    let since = inbox.too_deep_since.take();
+    if inbox.is_too_deep() {
+        let since = since.unwrap_or_else(Instant::now);
+        if since.elapsed() < STALL {
+            inbox.too_deep_since.set(Some(since));
+            return false;
+        }
+        inbox.most_depth.set(2 * inbox.depth.get());
+    } else if inbox.depth.get() == 0 {
+        inbox.most_depth.set(DEPTH);
     }
-    resumes
+    inbox.paused.set(false);
+    advance(worker);
+    true
 }
 
 /// Delivers held messages up to the first whose payload has yet to come.
@@ -249,7 +278,7 @@ fn advance(worker: &Worker) {
         pause(worker);
     }
     let is_due = |first: &mut Held| {
-        !worker.inbox.is_paused() && !matches!(first.payload, Payload::Coming(_))
+        !worker.inbox.paused.get() && !matches!(first.payload, Payload::Coming(_))
     };
     let next = || {
         let first = held.borrow_mut().pop_front_if(is_due);
@@ -257,6 +286,8 @@ fn advance(worker: &Worker) {
         first
     };
     while let Some(first) = next() {
+        // Its handler may make progress until a later one has run.
+        worker.queue.come_back();
         let handler = worker.inbox.handler(first.id);
         let data = match first.payload {
             Payload::Offered(message, len) => AmData::Rendezvous { message, len },

@@ -106,7 +106,8 @@ impl Worker {
 
     #[inline(never)]
     fn report(&self) -> usize {
-        let mut count = usize::from(self.inbox.is_paused() && am_receive::resume(self));
+        let has_held = self.queue.has_deferred.get() && self.inbox.has_waiting();
+        let mut count = usize::from(has_held && am_receive::resume(self));
         // SAFETY: the worker is ours, and no borrow lasts across a callback.
         while let Some((ticket, value, len)) = unsafe { (*self.queue.events.get()).pop_plain() } {
             // SAFETY: every ticket is a request that has not ended.
@@ -141,7 +142,7 @@ impl Worker {
             (0..waiting).map_while(|_| next()).map(|(it, status)| it.complete(status)).count();
         self.queue
             .has_deferred
-            .set(!self.queue.deferred.borrow().is_empty() || self.inbox.is_paused());
+            .set(!self.queue.deferred.borrow().is_empty() || self.inbox.has_waiting());
         count
     }
 }

@@ -209,7 +209,7 @@ static ucs_status_t count_and_progress(void *arg, const void *header, size_t hea
 {
     long number = handled;
     count(arg, header, header_length, data, length, param);
-    CHECK(++depth <= 1000);
+    CHECK(++depth <= 5000);
     if (stream.posted < sized(300000))
         send_next(NULL, 0), send_next(NULL, 0);
     ucp_worker_progress(b.worker);
@@ -227,6 +227,24 @@ CASE(a_handler_may_make_progress_under_a_flood)
             step();
     UNTIL((stream.posted >= sized(300000) || (send_next(NULL, 0), 0)) && handled == stream.posted);
     check_peak("progress in a handler", 100 * MIB);
+    finish_stream();
+}
+
+static ucs_status_t wait_for_the_last(void *arg, const void *header, size_t header_length, void *data,
+                                      size_t length, const ucp_am_recv_param_t *param)
+{
+    count(arg, header, header_length, data, length, param);
+    UNTIL(handled == 200);
+    return UCS_OK;
+}
+
+CASE(handlers_may_all_wait_for_a_later_message)
+{
+    open_pair();
+    handle(wait_for_the_last);
+    while (stream.posted < 200)
+        send_next(NULL, 0);
+    UNTIL(handled == 200);
     finish_stream();
 }
 
