@@ -25,6 +25,9 @@ use super::{
 };
 use crate::raw::{Done, EndpointId, Posted, Ticket};
 
+/// Requests that may wait for the peer's answer, which it has to hold until we take it.
+const MAX_ASKED: usize = 1 << 16;
+
 /// How an access that is not to mapped memory travels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Path {
@@ -39,6 +42,8 @@ pub struct Unflushed {
     flushed: [u64; 2],
     /// Gets and fetching atomics that wait for data.
     pub reading: [usize; 2],
+    /// Flushes that the peer has not answered.
+    flushing: usize,
     /// Accesses and barriers that have gone through the queue and are not complete.
     pub queued: usize,
     pub fenced: bool,
@@ -59,6 +64,13 @@ impl Unflushed {
     #[inline]
     pub fn has_writes(&self) -> bool {
         self.written != self.flushed
+    }
+
+    /// Refuses a request that needs an answer while too many wait for theirs.
+    #[inline]
+    pub fn may_ask(&self) -> Result<(), Refused> {
+        let asked = self.reading[Path::Emulated as usize] + self.flushing;
+        (asked < MAX_ASKED).then_some(()).ok_or(Refused::Full)
     }
 
     pub fn emulated_writes(&self) -> u64 {
@@ -288,7 +300,9 @@ impl State {
             let tells_peer = matches!(flush.purpose, Purpose::Close(endpoint)
                 if self.endpoints.get(endpoint).is_some_and(Endpoint::is_introduced));
             if tells_peer || conn.rma.is_pending(Path::Emulated) {
+                conn.rma.may_ask()?;
                 self.ports.send_note(conn.main, &Note::new(Note::FLUSH, key.bits(), 0))?;
+                conn.rma.flushing += 1;
                 (flush.unanswered, op.waits) = (true, op.waits + 1);
             }
             flush.stage = 2;
@@ -325,6 +339,8 @@ impl State {
     }
 
     pub(super) fn on_flushed(&mut self, conn: Key, id: u64, fault: bool) {
+        let rma = &mut self.conns[conn].rma;
+        rma.flushing = rma.flushing.saturating_sub(1);
         match self.op_named(conn, id) {
             Some((
                 key,

@@ -388,6 +388,7 @@ impl State {
                 count
             }
             (What::Get(target), None, _) => {
+                conn.rma.may_ask()?;
                 self.ports.send_whole(
                     link,
                     wire::GET,
@@ -413,6 +414,9 @@ impl State {
                     access.fetched = track(&mut op.tokens, posted)?.unwrap_or(0);
                     Path::Native
                 } else {
+                    if fetch {
+                        conn.rma.may_ask()?;
+                    }
                     let (Atomic { value, compare, .. }, id) =
                         (atomic, if fetch { key.bits() } else { 0 });
                     let frame = Amo {

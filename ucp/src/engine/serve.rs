@@ -13,7 +13,7 @@ use super::{
 };
 use crate::raw::Ticket;
 
-/// Answers that one peer may have waiting, which it cannot exceed without as many requests of its own.
+/// Answers that one peer may have waiting. One that obeys asks for far fewer at a time.
 const MAX_ANSWERS: usize = 1 << 22;
 
 /// An answer that leaves in order with the others.

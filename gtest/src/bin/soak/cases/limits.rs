@@ -5,7 +5,7 @@ use ucp::{Atomic, Endpoint, Region, Rights, Status};
 use super::site::Site;
 use crate::harness::{Process, cap_memory, full_scale, skip};
 
-cases![too_many_unread_answers_fail_their_asker, too_many_channels_fail_their_opener,];
+cases![millions_of_unanswered_requests_wait_their_turn, too_many_channels_fail_their_opener,];
 
 fn needs_full_scale() {
     if !full_scale() {
@@ -24,21 +24,22 @@ fn is_cut_off(mut site: Site, endpoint: &Endpoint, peer: Process, limit: &str) {
     site.passes(&far, &near);
 }
 
-fn too_many_unread_answers_fail_their_asker() {
+fn millions_of_unanswered_requests_wait_their_turn() {
+    const COUNT: u64 = 5_000_000;
     needs_full_scale();
     cap_memory(4 << 30);
-    let (site, endpoint, mut peer) = Site::with_process(&[], |link| {
+    let (mut site, endpoint, mut peer) = Site::with_process(&[], |link| {
         // With no stand-in and no progress call, nobody reads the answers.
-        let (_site, endpoint) = Site::over(link, &[("ASYNC_PROGRESS", "wireup")]);
+        let (mut site, endpoint) = Site::over(link, &[("ASYNC_PROGRESS", "wireup")]);
         let remote = endpoint.import(&link.recv()).unwrap();
-        for _ in 0..5_000_000 {
-            drop(remote.fetch(0, Atomic::Add(1_u64)));
-        }
-        link.recv();
+        (0..COUNT).for_each(|_| drop(remote.fetch(0, Atomic::Add(1_u64))));
+        assert_eq!(site.ok(remote.fetch(0, Atomic::Add(0_u64))).0, COUNT);
+        link.send(b"done");
     });
     let region = Region::map(endpoint.handle().context(), vec![0; 8], Rights::all()).unwrap();
     peer.link.send(region.key());
-    is_cut_off(site, &endpoint, peer, "4,194,304");
+    site.note(&mut peer.link);
+    peer.join(|| site.step());
 }
 
 fn too_many_channels_fail_their_opener() {
