@@ -3,7 +3,7 @@
 
 use std::ptr;
 
-use ucp::raw::{SendEnds, SpanMut, Want};
+use ucp::raw::{Posted, SendEnds, SpanMut, Ticket, Want};
 
 use crate::{abi::*, operation::Options, request::Kind, status};
 
@@ -95,14 +95,36 @@ unsafe fn post_receive(
     // SAFETY: passed on from the caller.
     let options = unsafe { Options::new(param) };
     if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && !worker.raw.tag_is_ready(want) {
-        options.start(worker, Kind::Tag(Some(want)), None).retract(UCS_ERR_NO_RESOURCE);
-        return status::pointer(UCS_ERR_NO_RESOURCE);
+        return not_yet(worker, Kind::Tag(Some(want)), options);
     }
     // SAFETY: passed on from the caller.
     unsafe {
         options.receive(worker, Kind::Tag(Some(want)), buffer, count, |target, _, ticket| {
-            worker.raw.tag_recv(want, target, ticket)
+            at_once_if_forced(worker, options, ticket, worker.raw.tag_recv(want, target, ticket))
         })
+    }
+}
+
+/// Turns down a receive that must end at once and cannot.
+#[cold]
+fn not_yet(worker: ucp_worker_h, kind: Kind, options: Options) -> ucs_status_ptr_t {
+    options.start(worker, kind, None).retract(UCS_ERR_NO_RESOURCE);
+    status::pointer(UCS_ERR_NO_RESOURCE)
+}
+
+/// The engine leaves a completion in its queue if others have followed it within the call.
+#[inline(always)]
+fn at_once_if_forced(
+    worker: ucp_worker_h,
+    options: Options,
+    ticket: Ticket,
+    posted: Posted,
+) -> Posted {
+    match posted {
+        Posted::Pending if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) => {
+            worker.raw.withdraw(|it| it == ticket).pop().map_or(Posted::Pending, Posted::Done)
+        }
+        posted => posted,
     }
 }
 
@@ -286,10 +308,13 @@ pub unsafe extern "C" fn ucp_tag_msg_recv_nbx(
                 status::invalid("the message was not removed by its probe"),
             );
         }
+        if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && !worker.raw.message_is_ready(*message) {
+            return not_yet(worker, kind, options);
+        }
         options.receive(worker, kind, buffer, count, |target, _, ticket| {
             let id = *message;
             drop(message.take());
-            worker.raw.receive(id, target, ticket)
+            at_once_if_forced(worker, options, ticket, worker.raw.receive(id, target, ticket))
         })
     }
 }

@@ -169,3 +169,34 @@ CASE(no_loopback_pairs_two_endpoints_of_one_worker)
     OK(finish(ucp_tag_recv_nbx(a.worker, &got, 1, 1, ALL_BITS, &plain)));
     CHECK(got == 't' && !errors.calls);
 }
+
+static ucs_status_t note_reply_ep(void *place, const void *header, size_t header_length, void *data, size_t length,
+                                  const ucp_am_recv_param_t *param)
+{
+    (void)header, (void)header_length, (void)data, (void)length;
+    *(ucp_ep_h *)place = param->reply_ep;
+    return UCS_OK;
+}
+
+CASE(endpoints_that_are_made_again_at_once_are_paired)
+{
+    ucp_request_param_t reply = {UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_AM_SEND_FLAG_REPLY};
+    ucp_ep_h reply_ep;
+    ucp_am_handler_param_t handler = {UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
+                                      .cb = note_reply_ep, .arg = &reply_ep};
+    open_pair();
+    OK(ucp_worker_set_am_recv_handler(b.worker, &handler));
+    /* The new endpoints meet the connection at each stage of its parting. */
+    for (int round = 0; round < 32; round++) {
+        reply_ep = NULL;
+        send_unwatched(ucp_am_send_nbx(a.ep, 0, NULL, 0, NULL, 0, &reply));
+        UNTIL(reply_ep);
+        CHECK(reply_ep == b.ep);
+        OK(finish(ucp_ep_close_nbx((round & 1 ? a : b).ep, &plain)));
+        OK(finish(ucp_ep_close_nbx((round & 1 ? b : a).ep, round & 2 ? &force : &plain)));
+        for (int turn = 0; turn < round / 8; turn++)
+            ucp_worker_progress(((round / 4 + turn) & 1 ? a : b).worker);
+        connect_to(&a, &b);
+        connect_to(&b, &a);
+    }
+}

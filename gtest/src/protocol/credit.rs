@@ -10,7 +10,7 @@ use super::{
     rma::Exposed,
     site::{Site, is_rendezvous, needs_peers, pair, payload, send},
 };
-use crate::harness::{assert_same, config, heap, patience, readable, skip};
+use crate::harness::{Process, assert_same, config, heap, patience, readable, skip};
 
 cases![
     a_flood_of_tags_stays_at_the_sender,
@@ -26,6 +26,9 @@ cases![
     a_flood_does_not_hold_up_another_peer,
     accesses_pass_a_backlog_unless_a_fence_forbids_it,
     a_close_outwaits_a_receiver_that_keeps_its_credit,
+    a_new_endpoint_leaves_the_order_of_a_backlog_alone,
+    a_long_active_message_arrives_between_lone_completions,
+    a_peer_that_never_answered_is_owed_no_goodbye,
     a_flood_stays_off_the_heap,
     a_flood_that_nobody_waits_for_lets_both_sides_sleep,
     unreceived_messages_are_named_once,
@@ -272,6 +275,53 @@ fn a_close_outwaits_a_receiver_that_keeps_its_credit() {
     (0..COUNT).for_each(|_| site.expect(ba.handle(), LEN));
     site.all_ok(sends);
     site.ok(closed);
+}
+
+fn a_new_endpoint_leaves_the_order_of_a_backlog_alone() {
+    let (mut site, ab, ba) = pair(BUDGET);
+    let sends = flood(&mut site, &ba, || send(&ab, LEN));
+    let _second = ab.handle().connect(&ba.handle().address().unwrap()).unwrap();
+    let flushed = ab.flush();
+    site.linger();
+    assert!(!flushed.is_done(), "the flush has passed the backlog");
+    (0..COUNT).for_each(|_| site.expect(ba.handle(), LEN));
+    site.all_ok(sends);
+    site.ok(flushed);
+}
+
+fn a_long_active_message_arrives_between_lone_completions() {
+    needs_posix();
+    let mut site = Site::new(&[BUDGET[0], ("TLS", "self,posix")]);
+    let (a, b) = (site.add(), site.add());
+    let ((ab, _ba), inbox) = (site.join(&a, &b), Inbox::open(&mut site, &b));
+    let own = b.connect(&b.address().unwrap()).unwrap();
+    site.ok(own.flush());
+    let sent = ab.am_send(Am::new(ID).eager(), &[], payload(4 << 20));
+    let is_sent = |_| {
+        let received = b.tag_recv(Tag(8), vec![0; 8]);
+        drop(send(&own, 8));
+        site.ok(received);
+        sent.is_done()
+    };
+    assert!((0..100_000).any(is_sent), "its parts keep their credit");
+    inbox.expect(&mut site, &[], 4 << 20);
+}
+
+fn a_peer_that_never_answered_is_owed_no_goodbye() {
+    needs_peers();
+    config().devices();
+    let mut peer = Process::spawn(|link| {
+        let mut site = Site::new(&[]);
+        link.send(&site.add().address().unwrap());
+        link.recv();
+    });
+    let (address, mut site) = (peer.link.recv(), Site::new(&[("CLOSE_TIMEOUT", "inf")]));
+    peer.pause();
+    let endpoint = site.add().connect(&address).unwrap();
+    site.ok(endpoint.abort());
+    // This would never return.
+    drop(site);
+    peer.kill();
 }
 
 fn needs_posix() {

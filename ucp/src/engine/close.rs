@@ -265,10 +265,9 @@ impl State {
                 self.chore(Chore::End(key, error));
             }
         }
-        let conn = &mut self.conns[key];
-        if !conn.parting.is_under_way() && !conn.waiting.is_empty() {
-            let waiting = std::mem::take(&mut conn.waiting);
-            self.chore(Chore::Attach(waiting));
+        if !self.conns[key].parting.is_under_way() {
+            // At once, since the next frame may be for one of them.
+            self.end_waiting(key, u64::MAX);
         }
         self.part_if_unused(key);
     }

@@ -200,6 +200,19 @@ impl State {
         }
     }
 
+    /// Attaches the endpoints that wait for the outcome of a parting, as far as the one that gets
+    /// the channel `last`.
+    pub(super) fn end_waiting(&mut self, conn: Key, last: u64) {
+        for key in std::mem::take(&mut self.conns[conn].waiting) {
+            let own = self.endpoints.get(key).and_then(|it| self.conns.get(it.conn));
+            if self.conns[conn].next_channel > last {
+                self.conns[conn].waiting.push(key);
+            } else if own.is_some_and(|own| own.peer.is_none()) {
+                self.move_endpoint(key, conn);
+            }
+        }
+    }
+
     fn move_endpoint(&mut self, key: Key, to: Key) {
         let endpoint = &mut self.endpoints[key];
         let Some(mut old) = self.conns.remove(endpoint.conn) else { return };
@@ -223,7 +236,9 @@ impl State {
         conn.rma.fenced |= old.rma.fenced;
         conn.notes.append(&mut old.notes);
         conn.ordered.append(&mut old.ordered);
-        conn.detour.set(Detour::QUEUED, !conn.ordered.is_empty());
+        if !conn.ordered.is_empty() {
+            conn.detour.insert(Detour::QUEUED);
+        }
         if let Some(opened) = conn.channels.insert(endpoint.channel, key) {
             // The peer opened the channel while this endpoint waited. If the user has that one as
             // well, it lives on under a number that pairs with nothing.
@@ -258,6 +273,12 @@ impl State {
         }
         if !reopen && channel < it.next_channel {
             return None;
+        }
+        // The peer uses the connection, so it stays, and the user may have made this endpoint.
+        self.end_waiting(home, channel);
+        let it = &self.conns[home];
+        if let Some(&key) = it.channels.get(&channel) {
+            return Some(key);
         }
         if it.channels.len() >= MAX_CHANNELS {
             let link = self.conns[conn].main;

@@ -39,8 +39,6 @@ pub enum Chore {
     /// All the gets of a rendezvous receive have ended.
     Fetched(Key),
     End(Key, Error),
-    /// These endpoints need not wait for parting any more.
-    Attach(Vec<Key>),
 }
 
 pub struct Links {
@@ -298,7 +296,6 @@ impl State {
                 Chore::Frame(link, id, bytes) => self.early_frame(link, id, bytes),
                 Chore::Fetched(op) => self.fetched(op),
                 Chore::End(conn, error) => self.end_conn(conn, &error),
-                Chore::Attach(endpoints) => endpoints.into_iter().for_each(|it| self.attach(it)),
             }
         }
         self.send_outbox();

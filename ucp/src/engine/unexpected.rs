@@ -203,14 +203,23 @@ impl State {
     pub fn tag_is_ready(&mut self, want: Want) -> bool {
         let body = self.find(want).and_then(|place| self.unexpected.get(place));
         let is_ready = body.is_some_and(|(_, body)| match body {
-            Body::Arrival(key) => match &self.arrivals[*key].payload {
-                Payload::Eager { block, got } => block.len() == *got,
-                payload => matches!(payload, Payload::Lost(_)),
-            },
+            Body::Arrival(key) => self.is_all_here(*key),
             _ => true,
         });
         self.watch.has_probed |= !is_ready;
         is_ready
+    }
+
+    pub fn message_is_ready(&self, message: MessageId) -> bool {
+        self.is_all_here(message.0)
+    }
+
+    /// Whether nothing more will come for a message.
+    fn is_all_here(&self, arrival: Key) -> bool {
+        self.arrivals.get(arrival).is_none_or(|arrival| match &arrival.payload {
+            Payload::Eager { block, got } => block.len() == *got,
+            payload => matches!(payload, Payload::Lost(_)),
+        })
     }
 
     pub fn tag_probe(&mut self, want: Want, claim: bool) -> Option<Probed> {

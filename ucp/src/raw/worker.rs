@@ -307,6 +307,11 @@ impl Worker {
         self.engine.enter().map_or(true, |mut state| state.tag_is_ready(want))
     }
 
+    /// Whether [`receive`](Self::receive) would end within its call.
+    pub fn message_is_ready(&self, message: MessageId) -> bool {
+        self.engine.enter().map_or(true, |state| state.message_is_ready(message))
+    }
+
     /// Receives a claimed message, or the payload of a rendezvous active message.
     pub fn receive(&self, message: MessageId, target: Target, ticket: Ticket) -> Posted {
         self.post(ticket, |state| state.receive(message, target, ticket))
