@@ -35,6 +35,8 @@ deb:
 		mv zsh/site-functions/_rucx zsh/vendor-completions && rmdir zsh/site-functions
 	install -Dm 644 LICENSE "$(STAGE)/usr/share/doc/rucx/copyright"
 	install -m 644 docs/*.md docs/*.svg "$(STAGE)/usr/share/doc/rucx"
+	gzip -9nc CHANGELOG.md >"$(STAGE)/usr/share/doc/rucx/changelog.gz"
+	chmod 644 "$(STAGE)/usr/share/doc/rucx/changelog.gz"
 	sed -e 's/@VERSION@/$(VERSION)/; s/@ARCH@/$(DEB_ARCH)/' \
 		-e "s/@SIZE@/$$(du -sk "$(STAGE)" | cut -f1)/" \
 		-e "s/@GLIBC@/$$(find "$(STAGE)/usr/lib" -type f -perm -u+x -exec objdump -p {} + | \

@@ -19,7 +19,7 @@ as_written() {
 
 links() {
     local page target status=0
-    for page in README.md docs/*.md; do
+    for page in README.md CHANGELOG.md docs/*.md; do
         while read -r target; do
             [ -e "$(dirname "$page")/$target" ] || { echo "$page: no $target" && status=1; }
         done < <(grep -oP '\]\(\K(?!https?:)[^)#]+' "$page")
