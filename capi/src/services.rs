@@ -87,7 +87,7 @@ unsafe extern "C" fn ucs_sockaddr_str(
     unsafe {
         let address = convert::socket_address(address);
         convert::write_string(
-            &address.map_or("<invalid address>".into(), |it| it.to_string()),
+            address.map_or("<invalid address>".into(), |it| it.to_string()),
             text,
             size,
         );

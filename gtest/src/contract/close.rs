@@ -154,6 +154,8 @@ fn flushed_messages_outlive_their_sender() {
 fn a_death_fails_only_that_peers_endpoint() {
     let (mut net, a, mut peer) = with_process(|link| {
         let (mut net, b) = as_peer(link);
+        link.send(b"connected");
+        link.recv();
         net.fill(b, 0);
         link.send(b"busy");
         link.recv();
@@ -161,6 +163,9 @@ fn a_death_fails_only_that_peers_endpoint() {
     let third = net.add(false);
     let (near, far) = net.connect(a, third);
     net.note(&mut peer.link);
+    // With progress on this side, the peer might never run out of room.
+    peer.link.send(b"fill");
+    peer.link.recv();
     let mut next = net.fill(a, 0);
     let _maybe_full = net[a].try_post(|iface, token| iface.flush(a.ep, token));
     peer.kill();
