@@ -47,7 +47,8 @@ const PATIENCE: Duration = Duration::from_secs(20);
 /// The kernel counts it in milliseconds, in an `int`.
 const LONGEST_TIMEOUT: Duration = Duration::from_millis(i32::MAX as u64);
 
-const INTEREST: Interest = Interest::EPOLLIN.union(Interest::EPOLLOUT).union(Interest::EPOLLET);
+/// What a client's socket is watched for until its hello has left.
+const CALLING: Interest = Interest::EPOLLIN.union(Interest::EPOLLOUT);
 
 enum Part {
     Listener { warned: bool },
@@ -181,11 +182,17 @@ fn open(address: SocketAddr) -> io::Result<Fd<Socket>> {
 impl State {
     fn admit(&mut self, socket: Fd<Socket>, part: Part) -> Result<Key> {
         self.lobby.strangers += usize::from(matches!(part, Part::Stranger { .. }));
+        let interest = if let Part::Client { .. } = part { CALLING } else { Interest::EPOLLIN };
         let key =
             self.lobby.guests.insert(Guest { socket, part, heard: Vec::new(), deadline: None });
         let watched =
-            self.watched.control.add(&self.lobby.guests[key].socket, INTEREST, key.bits());
+            self.watched.control.add(&self.lobby.guests[key].socket, interest, key.bits());
         watched.map(|()| key).inspect_err(|_| drop(self.dismiss(key)))
+    }
+
+    fn watch_guest(&self, key: Key, interest: Interest) {
+        let _a_member =
+            self.watched.control.modify(&self.lobby.guests[key].socket, interest, key.bits());
     }
 
     fn dismiss(&mut self, key: Key) -> Option<Guest> {
@@ -317,7 +324,7 @@ impl State {
         else {
             return;
         };
-        if self.watched.control.add(&socket, INTEREST, key.bits()).is_ok() {
+        if self.watched.control.add(&socket, CALLING, key.bits()).is_ok() {
             let guest = &mut self.lobby.guests[key];
             self.watched.control.remove(&guest.socket);
             guest.socket = socket;
@@ -364,7 +371,10 @@ impl State {
 
     pub(super) fn lobby_is_due(&mut self, key: Key) {
         match self.lobby.guests.get(key).map(|guest| &guest.part) {
-            Some(Part::Listener { .. }) => self.accept_all(key),
+            Some(Part::Listener { .. }) => {
+                self.watch_guest(key, Interest::EPOLLIN);
+                self.accept_all(key);
+            }
             Some(Part::Client { .. }) => self.redial(key),
             _ => drop(self.dismiss(key)),
         }
@@ -397,10 +407,12 @@ impl State {
                 let endpoint = self.endpoints.get_mut(*endpoint);
                 let written =
                     write(&guest.socket, unsent).map_err(|error| Error::os("connect", error));
+                let has_spoken = unsent.is_empty();
                 if let Some(endpoint) = endpoint.filter(|it| it.sockets.is_none()) {
                     endpoint.sockets = guest.addresses().map(Box::new);
                 }
                 match written.and_then(|()| guest.hear()) {
+                    Ok(false) if has_spoken => self.watch_guest(key, Interest::EPOLLIN),
                     Ok(false) => {}
                     heard => {
                         let verdict = heard.and_then(|_| verdict(&guest.heard));
@@ -466,6 +478,7 @@ impl State {
                     if !std::mem::replace(warned, true) {
                         ucs::log!(Warn, "clients have to wait: {}", Error::os("accept one", error));
                     }
+                    self.watch_guest(listener, Interest::empty());
                     let again = Some(self.after(ACCEPT_PAUSE, Due::Lobby(listener)));
                     return self.deadlines.cancel(std::mem::replace(
                         &mut self.lobby.guests[listener].deadline,

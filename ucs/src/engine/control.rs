@@ -42,8 +42,15 @@ impl Control {
     }
 
     /// Adds `fd`, to be reported under `token`. Those from 2³¹ up to 2³² belong to seats.
+    /// It must be level-triggered: each seat looks at the whole set, and would swallow an edge.
     pub fn add(&self, fd: impl AsFd, interest: Interest, token: u64) -> Result<()> {
+        assert!(!interest.intersects(Interest::EPOLLET | Interest::EPOLLONESHOT));
         self.set.add(fd, interest, token)
+    }
+
+    /// Changes what is reported for `fd`.
+    pub fn modify(&self, fd: impl AsFd, interest: Interest, token: u64) -> Result<()> {
+        self.set.modify(fd, interest, token)
     }
 
     /// Removes `fd`, if it is a member.
@@ -186,7 +193,7 @@ impl Seat {
 
     /// Changes what is reported for `fd`.
     pub fn modify(&self, fd: impl AsFd, interest: Interest, token: u64) -> Result<()> {
-        self.control.set.modify(fd, interest, self.token(token))
+        self.control.modify(fd, interest, self.token(token))
     }
 
     /// Removes `fd`, if it is a member.
@@ -194,8 +201,7 @@ impl Seat {
         self.control.remove(fd);
     }
 
-    /// The tokens of its descriptors that are ready now. They must not be edge-triggered, since
-    /// other seats look at the same set.
+    /// The tokens of its descriptors that are ready now.
     pub fn ready(&self) -> Vec<u64> {
         let mut room = vec![Ready::empty(); 16];
         loop {
