@@ -12,6 +12,7 @@ pub struct Census {
     things: Things,
     pub descriptors: usize,
     timers: usize,
+    epoll_sets: usize,
     /// Bytes that the allocator has handed out.
     pub heap: usize,
     pub resident: usize,
@@ -20,7 +21,7 @@ pub struct Census {
 /// What must be the same before and after any number of peers.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct Things {
-    /// By kind, without timers.
+    /// By kind, without timers and epoll sets.
     descriptors: BTreeMap<String, usize>,
     shared_mappings: usize,
     threads: usize,
@@ -37,6 +38,7 @@ impl Census {
         }
         let descriptors = kinds.values().sum();
         let timers = kinds.remove("anon_inode:[timerfd]").unwrap_or(0);
+        let epoll_sets = kinds.remove("anon_inode:[eventpoll]").unwrap_or(0);
         let [maps, status] = ["maps", "status"]
             .map(|name| fs::read_to_string(format!("/proc/self/{name}")).unwrap());
         let field = |name: &str| -> usize {
@@ -53,11 +55,14 @@ impl Census {
             unexpected_bytes: info.unexpected_bytes,
         };
         let resident = (field("RssAnon:") + field("RssShmem:")) << 10;
-        Self { things, descriptors, timers, heap, resident }
+        Self { things, descriptors, timers, epoll_sets, heap, resident }
     }
 
-    /// A worker makes one timer only when it first has to nap.
+    /// A worker makes one timer only when it first has to nap. The TCP interface toward the victims
+    /// makes its epoll set for its first endpoint.
     pub fn is_back_at(&self, first: &Self) -> bool {
-        self.things == first.things && self.timers <= first.timers + 1
+        self.things == first.things
+            && self.timers <= first.timers + 1
+            && self.epoll_sets <= first.epoll_sets + 1
     }
 }

@@ -19,8 +19,8 @@ cases![a_flood_stays_within_the_budget];
 const LEN: usize = 4096;
 /// What a sender can add past the budget: its window, and the frame that overdraws it.
 const WINDOW: usize = (4 << 20) + 2 * LEN;
-/// What the receiver may keep for later use, such as a transport's buffers.
-const KEPT: usize = 8 << 20;
+/// What the receiver may keep for later use: a transport's buffers, and 4 MiB of the pool.
+const KEPT: usize = 12 << 20;
 /// The sends take turns with this many buffers.
 const BUFFERS: usize = 61;
 
