@@ -146,7 +146,10 @@ pub unsafe extern "C" fn ucp_stream_recv_nb(
     unsafe { ucp_stream_recv_nbx(ep, buffer, count, length, &param) }
 }
 
-/// Takes the bytes that have arrived, until `ucp_stream_data_release`. NULL if there are none.
+/// The most that `ucp_stream_recv_data_nb` gives at once, so that it copies no whole backlog.
+const PIECE: usize = 256 << 10;
+
+/// Takes bytes that have arrived, until `ucp_stream_data_release`. NULL if there are none.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_stream_recv_data_nb(
     ep: ucp_ep_h,
@@ -156,7 +159,7 @@ pub unsafe extern "C" fn ucp_stream_recv_data_nb(
     if ep.receives.open.get() > 0 {
         return ptr::null_mut();
     }
-    match ep.worker.raw.stream_take(ep.id) {
+    match ep.worker.raw.stream_take(ep.id, PIECE) {
         Ok(bytes) if bytes.is_empty() => ptr::null_mut(),
         Ok(bytes) => {
             // SAFETY: by the contract.

@@ -126,6 +126,13 @@ fn watch(signal: &Signal, set: c_int, events: c_uint, user_data: *mut c_void) ->
     }
 }
 
+/// Whether this library runs under an MPI. That makes progress only while it waits, and may wait
+/// for its own shared memory or its launcher with no request open.
+fn is_under_mpi() -> bool {
+    // SAFETY: the name is a C string, and the symbol is not used.
+    !unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"PMPI_Init".as_ptr()) }.is_null()
+}
+
 /// Makes a worker, in exactly the thread mode asked for.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_create(
@@ -144,6 +151,9 @@ pub unsafe extern "C" fn ucp_worker_create(
             flagged!(params.am_alignment, UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT).unwrap_or(1),
         )?;
         let raw = raw::Worker::new(&context.inner)?;
+        if is_under_mpi() {
+            raw.always_wait()?;
+        }
         if let Some(set) = flagged!(params.event_fd, UCP_WORKER_PARAM_FIELD_EVENT_FD) {
             let events = flagged!(params.events, UCP_WORKER_PARAM_FIELD_EVENTS).unwrap_or(0);
             let user_data = flagged!(params.user_data, UCP_WORKER_PARAM_FIELD_USER_DATA);

@@ -139,6 +139,20 @@ CASE(stream_receives_end_in_order)
     OK(finish(receive));
 }
 
+CASE(a_backlog_of_stream_bytes_is_taken_in_pieces)
+{
+    char *bytes = pattern(LARGE, 1), *piece;
+    size_t length;
+
+    open_pair();
+    OK(finish(ucp_stream_send_nbx(a.ep, bytes, LARGE, &plain)));
+    for (size_t taken = 0; taken < LARGE; taken += length) {
+        UNTIL((piece = ucp_stream_recv_data_nb(b.ep, &length)));
+        CHECK(!UCS_PTR_IS_ERR(piece) && length <= 256 << 10 && !memcmp(piece, bytes + taken, length));
+        ucp_stream_data_release(b.ep, piece);
+    }
+}
+
 CASE(no_loopback_pairs_two_endpoints_of_one_worker)
 {
     ucp_ep_params_t params = {UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_FLAGS | UCP_EP_PARAM_FIELD_ERR_HANDLER,

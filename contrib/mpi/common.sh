@@ -89,9 +89,9 @@ carried() {
     return 1
 }
 
-# Whether the logs hold no warning or error.
+# Whether the logs hold no warning or error, but those that match `expected`.
 calm() {
-    ! grep -E 'rucx (WARN|ERROR)' "$scratch/logs"/*
+    ! grep -E 'rucx (WARN|ERROR)' "$scratch/logs"/* | grep -v "${expected:-^$}"
 }
 
 # job TRANSPORT RANKS NAME ARGUMENT...: runs a program of ours under the chosen launcher.

@@ -1,5 +1,5 @@
 /* What a program can see of its host and its launch, which `rucx run` must leave as it is. All ranks
- * must be on one host. Usage: plain [spawn [DIRECTORY_OF_THIS_PROGRAM]] */
+ * must be on one host. Usage: plain [unreceived | spawn [DIRECTORY_OF_THIS_PROGRAM]] */
 #include <mpi.h>
 
 #include "expect.h"
@@ -52,6 +52,15 @@ static void a_window_over_own_memory_works(void)
     MPI_Win_fence(0, window);
     EXPECT(word == (rank + size - 1) % size);
     MPI_Win_free(&window);
+}
+
+/* Rank 0 waits for its launcher, with no request open, while more than its budget is sent to it. */
+static void sends_end_while_their_receiver_finalizes(void)
+{
+    static char bytes[4000];
+
+    for (int i = 0; rank == 1 && i < 2000; i++)
+        MPI_Send(bytes, sizeof bytes, MPI_CHAR, 0, 0, WORLD);
 }
 
 static void a_child_without_ucx_gets_none(void)
@@ -120,7 +129,9 @@ int main(int argc, char **argv)
         meet(parents);
         return MPI_Finalize();
     }
-    if (argc > 1) {
+    if (argc > 1 && !strcmp(argv[1], "unreceived")) {
+        sends_end_while_their_receiver_finalizes();
+    } else if (argc > 1) {
         spawn_parent(argv[0], argv[2]);
     } else {
         ranks_share_a_host_and_a_window();

@@ -52,6 +52,11 @@ plainly() {
     logged alone "${command[@]}" "${@:2}" && grep -Eq 'checks passed on 2 ranks|Test passed' "$scratch/log" && calm
 }
 
+# leaving FORM PROGRAM...: the same for a program that leaves messages unreceived, of which rucx warns.
+leaving() {
+    expected='nobody has received' plainly "$@"
+}
+
 # On one host only: spawning on several fails in Open MPI 4.1 also without UCX, and in 5 it now and
 # then aborts the launcher with an error of PMIx.
 spawning() {
@@ -72,6 +77,8 @@ plain() {
     check "$mpi: build the checks of a plain launch" build plain || return
     check "$mpi: ranks share their host, and a child that uses no UCX gets none" plainly inside "$scratch/plain.$mpi"
     check "$mpi: ranks with AddressSanitizer" sanitized
+    [[ $mpi = mpich* ]] || UCX_MAX_UNEXPECTED=1M check "$mpi: the budget gives way to a rank that waits with no request" \
+        leaving inside "$scratch/plain.$mpi" unreceived
     # MPICH 4.0 cannot spawn on UCX.
     [ "$mpi" = mpich4 ] || for form in inside outside; do
         check "$mpi: spawned ranks, with rucx run $form the launcher" spawning $form
@@ -79,7 +86,7 @@ plain() {
     [ "$mpi" = openmpi4 ] && need OpenCoarrays libcoarrays-openmpi-dev || return 0
     # Those of its tests that fail on Open MPI's osc ucx, with UCX as with rucx.
     for test in alloc_comp_{get,send}_convert_nums issue-700-allow-multiple-scalar-dim-array-gets; do
-        check "$mpi: OpenCoarrays' $test" plainly inside /usr/lib/*/open-coarrays/openmpi/bin/*-tests/"$test"
+        check "$mpi: OpenCoarrays' $test" leaving inside /usr/lib/*/open-coarrays/openmpi/bin/*-tests/"$test"
     done
 }
 

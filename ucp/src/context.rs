@@ -73,6 +73,8 @@ pub(crate) struct Shared {
     /// What is on this host but not in use, and why.
     pub unused: Vec<Rejection>,
     pub regions: Regions,
+    /// Each worker that has posted receives holds a clone.
+    pub receivers: Arc<()>,
 }
 
 /// Open devices and mapped memory, shared by workers. Clones refer to the same context.
@@ -110,8 +112,17 @@ impl Context {
             let cause = format!("no transport can be used{}", Rejection::list(&unused));
             return Err(Error::new(Status::NoDevice, cause));
         }
-        let (id, regions) = (ucs::random()?, Regions::default());
-        Ok(Self(Arc::new(Shared { id, settings, clock, worker_id, domains, unused, regions })))
+        let (id, regions, receivers) = (ucs::random()?, Regions::default(), Arc::default());
+        Ok(Self(Arc::new(Shared {
+            id,
+            settings,
+            clock,
+            worker_id,
+            domains,
+            unused,
+            regions,
+            receivers,
+        })))
     }
 
     /// The settings that it was made with.

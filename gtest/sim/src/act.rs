@@ -231,7 +231,7 @@ impl World {
             match self.random.pick(&[Some(1), Some(4), Some(len + 4), None]) {
                 Some(unit) => self.stream_recv(endpoint, len + 4, unit),
                 None => {
-                    let bytes = self.worker(from).stream_take(id).unwrap_or_default();
+                    let bytes = self.worker(from).stream_take(id, usize::MAX).unwrap_or_default();
                     self.model.read_stream(endpoint, &bytes);
                 }
             }

@@ -23,6 +23,9 @@ cases![
     an_eager_active_message_gets_past_a_backlog,
     long_payloads_leave_room_for_short_ones,
     a_send_that_ucx_would_buffer_ends_unreceived,
+    such_sends_fill_the_budget_though_nobody_waits,
+    a_receive_on_another_worker_is_a_wait,
+    senders_that_are_held_for_long_get_one_warning,
     a_flood_does_not_hold_up_another_peer,
     accesses_pass_a_backlog_unless_a_fence_forbids_it,
     a_close_outwaits_a_receiver_that_keeps_its_credit,
@@ -215,17 +218,24 @@ fn long_payloads_leave_room_for_short_ones() {
 }
 
 /// Where a rendezvous copies, UCX is eager up to more than 500 KB.
-fn a_send_that_ucx_would_buffer_ends_unreceived() {
-    const LONG: usize = 500_000;
-    let (mut site, ab, ba) = pair(&[("MAX_UNEXPECTED", "8M")]);
+const BUFFERED: usize = 500_000;
+
+fn pair_that_offers_what_ucx_buffers() -> (Site, Endpoint, Endpoint) {
+    let (site, ab, ba) = pair(&[("MAX_UNEXPECTED", "8M")]);
     let reads =
         ab.info().unwrap().protocols.iter().any(|it| it.protocol == Protocol::RendezvousGet);
-    if reads || !is_rendezvous(&ab, LONG) {
+    if reads || !is_rendezvous(&ab, BUFFERED) {
         skip("such a payload is eager here, or is read by UCX too");
     }
-    // The first fits the share, which gives way to the others because both sides wait.
+    (site, ab, ba)
+}
+
+fn a_send_that_ucx_would_buffer_ends_unreceived() {
+    const LONG: usize = BUFFERED;
+    let (mut site, ab, ba) = pair_that_offers_what_ucx_buffers();
+    // The first fits the budget, which gives way to the last because both sides wait.
     site.ok(send(&ab, LONG));
-    send_then_receive(&mut site, [&ab, &ba], 8, LONG);
+    send_then_receive(&mut site, [&ab, &ba], 20, LONG);
     site.expect(ba.handle(), LONG);
     // A receive may come while the payload is being fetched.
     let sent = send(&ab, LONG);
@@ -238,6 +248,41 @@ fn a_send_that_ucx_would_buffer_ends_unreceived() {
     site.expect(ba.handle(), LONG);
     site.ok(sent);
     recovers(&mut site, &ab, &ba);
+}
+
+fn such_sends_fill_the_budget_though_nobody_waits() {
+    needs_peers();
+    let (mut site, ab, ba) = pair_that_offers_what_ucx_buffers();
+    (0..12).for_each(|_| _ = site.ok(send(&ab, BUFFERED)));
+    let sends: Vec<_> = (0..12).map(|_| send(&ab, BUFFERED)).collect();
+    outlast_a_stall(&mut site);
+    assert!(held(&ba) < 7200 << 10, "{} bytes leave short messages no room", held(&ba));
+    (0..24).for_each(|_| site.expect(ba.handle(), BUFFERED));
+    site.all_ok(sends);
+}
+
+fn a_receive_on_another_worker_is_a_wait() {
+    let (mut site, ab, ba) = pair(BUDGET);
+    let control = site.add_in(ba.handle().context());
+    let sends = flood(&mut site, &ba, || send(&ab, LEN));
+    let _done = control.tag_recv(TagMatch::ANY, vec![0; 8]);
+    site.all_ok(sends);
+    (0..COUNT).for_each(|_| site.expect(ba.handle(), LEN));
+}
+
+fn senders_that_are_held_for_long_get_one_warning() {
+    needs_posix();
+    let log = Log::new();
+    let (mut site, ab, ba) = pair(&[BUDGET, &log.at("warn")].concat());
+    let (sends, start) = (flood(&mut site, &ba, || send(&ab, LEN)), Instant::now());
+    site.until("a warning", || {
+        std::thread::sleep(Duration::from_millis(10));
+        log.text().contains("UCX_MAX_UNEXPECTED").then_some(())
+    });
+    assert!(start.elapsed() > Duration::from_secs(5) && held(&ba) <= MOST);
+    (0..COUNT).for_each(|_| site.expect(ba.handle(), LEN));
+    site.all_ok(sends);
+    assert_eq!(log.text().lines().count(), 1, "{}", log.text());
 }
 
 fn a_flood_does_not_hold_up_another_peer() {

@@ -45,7 +45,7 @@ impl<M: Mode> Endpoint<M> {
 
     /// Takes the stream bytes that are here, which may be none. This makes no progress.
     pub fn stream_take(&self) -> Result<Vec<u8>> {
-        self.handle.state().raw()?.stream_take(self.id)
+        self.handle.state().raw()?.stream_take(self.id, usize::MAX)
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! UCX sends some payloads eagerly that are offered here, and a program may count on their sends
 //! to complete unreceived. Their senders mark such offers. One that stays unmatched for a while is
-//! fetched into the budget's share for long payloads, and so from then on are that peer's others.
+//! fetched into the budget, and so from then on are that peer's others.
 
 use std::collections::VecDeque;
 
@@ -75,7 +75,11 @@ impl State {
         oldest.is_some_and(|(_, size)| owner_waits || self.flow.has_room_for_long(size))
     }
 
-    /// Fetches those that have been here since the mark, as far as the share goes. For an owner
+    pub(super) fn offers_lack_room(&mut self) -> bool {
+        self.oldest_offer().is_some_and(|(_, size)| !self.flow.has_room_for_long(size))
+    }
+
+    /// Fetches those that have been here since the mark, as far as there is room. For an owner
     /// that waits, a full share gives way. True if it has so outgrown the whole budget.
     pub(super) fn buffer_stale_offers(&mut self, owner_waits: bool) -> bool {
         let stale = |state: &mut Self| state.oldest_offer().filter(|_| state.offers.old > 0);

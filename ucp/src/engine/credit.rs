@@ -1,32 +1,18 @@
-//! Runs [flow control](crate::flow) on the worker's connections: its frames, and its one timer.
+//! Runs [flow control](crate::flow) on the worker's connections.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use wireup::Address;
 
 use super::{
     Key, State,
-    deadline::Due,
     receive::Incoming,
     wire::{Breach, Note},
 };
 use crate::flow::{self, AccountId, Grant, Held, Overrun, Part};
 
-/// How long nothing must have moved before a limit gives way.
-const STALL: Duration = Duration::from_millis(100);
-
 /// An account's connection, and its peer.
 pub type Receiver = flow::Receiver<(Key, Arc<Address>)>;
-
-/// What tells a stall from a pause.
-#[derive(Default)]
-pub struct Watch {
-    /// While the timer runs, whether the owner was here and waiting when it began.
-    timed: Option<bool>,
-    /// The owner has looked for a message in vain, under pressure and since the last timer.
-    pub has_probed: bool,
-    has_warned: bool,
-}
 
 impl State {
     /// Takes the cost of a frame from its sender's credit.
@@ -124,52 +110,5 @@ impl State {
         if self.poll_every_port() + self.follow_up() > 0 {
             self.pace.note_moved();
         }
-    }
-
-    /// Whether the owner has unfinished requests, or probes.
-    fn owner_waits(&self) -> bool {
-        self.watch.has_probed
-            || !self.posted.is_empty()
-            || self.ops.iter().any(|(_, op)| op.is_owners())
-            || self.endpoints.iter().any(|(_, endpoint)| endpoint.is_being_read())
-    }
-
-    /// Starts the timer if a limit of ours may be what a peer waits for. While the owner waits
-    /// for nothing, no timer runs, and it can sleep.
-    #[inline]
-    pub(super) fn watch_for_stall(&mut self, owner_is_here: bool) {
-        if !self.flow.is_pressed() && !self.offers.any() {
-            self.watch.has_probed = false;
-        } else if self.watch.timed.is_none() {
-            self.watch_closely(owner_is_here);
-        }
-    }
-
-    #[cold]
-    fn watch_closely(&mut self, owner_is_here: bool) {
-        let waits = owner_is_here && self.owner_waits();
-        if self.flow.is_stalled(waits) | self.mark_offers(waits) {
-            self.flow.mark();
-            self.watch.timed = Some(waits);
-            self.after(STALL, Due::Stall);
-        }
-    }
-
-    pub(super) fn stall_is_due(&mut self) {
-        let waits = self.watch.timed.take() == Some(true) && self.owner_waits();
-        self.watch.has_probed = false;
-        self.settle_tally();
-        if (self.flow.give_way(waits) | self.buffer_stale_offers(waits))
-            && !std::mem::replace(&mut self.watch.has_warned, true)
-        {
-            ucs::log!(
-                Warn,
-                "messages that nobody has received fill the {} bytes of UCX_MAX_UNEXPECTED, and \
-                 the program waits for something behind them, so it now takes more memory; receive \
-                 sooner, or raise that setting",
-                self.context.settings().max_unexpected.0
-            );
-        }
-        self.pace.has_work = true;
     }
 }

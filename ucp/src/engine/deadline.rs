@@ -28,6 +28,8 @@ pub enum Due {
     Lobby(Key),
     /// A limit of flow control gives way, unless something has moved.
     Stall,
+    /// A budget that nobody waits behind is looked at again.
+    Patrol,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -82,6 +84,7 @@ impl State {
                 Due::Absence(conn) => self.absence_is_due(conn),
                 Due::Flush(op) => self.give_up(op, late("the flush did not finish")),
                 Due::Lobby(socket) => self.lobby_is_due(socket),
+                Due::Patrol => self.patrol(),
                 Due::Stall => self.stall_is_due(),
             }
         }

@@ -45,6 +45,7 @@ mod rma;
 mod room;
 mod send;
 mod serve;
+mod stall;
 mod stream;
 mod table;
 mod unexpected;
@@ -106,7 +107,7 @@ pub(crate) struct State {
     pool: Pool,
     handlers: active::Handlers,
     flow: credit::Receiver,
-    watch: credit::Watch,
+    watch: stall::Watch,
     /// Endpoints with stream bytes to report.
     readable: VecDeque<Key>,
 
@@ -149,7 +150,7 @@ impl State {
             pool: Pool::default(),
             handlers: active::Handlers::default(),
             flow: credit::Receiver::new(context.settings().max_unexpected.0),
-            watch: credit::Watch::default(),
+            watch: stall::Watch::default(),
             readable: VecDeque::new(),
             events: Events::default(),
             own,

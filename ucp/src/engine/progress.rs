@@ -90,7 +90,7 @@ impl State {
             count += self.pump_all(true);
         }
         if ticked || self.pace.until_survey == 0 {
-            count += self.survey(events.is_empty());
+            count += self.survey(ticked, events.is_empty());
         } else {
             self.pace.until_survey -= 1;
             count += self.poll_hot();
@@ -180,7 +180,10 @@ impl State {
     }
 
     #[inline(never)]
-    fn survey(&mut self, takes_events: bool) -> usize {
+    fn survey(&mut self, ticked: bool, takes_events: bool) -> usize {
+        if ticked {
+            self.show_receives();
+        }
         let woke = std::mem::take(&mut self.pace.armed);
         self.pace.moved = false;
         self.pace.surveys = self.pace.surveys.wrapping_add(1);
@@ -258,6 +261,7 @@ impl State {
         if self.has_news() {
             return Ok(false);
         }
+        self.show_receives();
         self.watch_for_stall(true);
         let armed = self.ports.arm(true, |_| true);
         if let Some((timer, _)) = &mut self.pace.nap {
@@ -318,6 +322,7 @@ impl Driven for State {
 
     fn stand_in(&mut self) -> Armed {
         // Another thread may have posted a request since the owner went to sleep.
+        self.show_receives();
         self.watch_for_stall(self.pace.armed);
         let had_events = !self.events.is_empty();
         if self.context.settings().async_progress == AsyncProgress::Wireup && !self.links.is_busy()

@@ -53,6 +53,28 @@ pub struct Stream {
     listed: bool,
 }
 
+impl Stream {
+    /// Marks bytes as read.
+    #[inline(always)]
+    fn advance(&mut self, count: usize) {
+        self.head += count;
+        if self.head > self.bytes.len() / 2 {
+            self.bytes.drain(..std::mem::take(&mut self.head));
+            self.bytes.shrink_to((2 * self.bytes.len()).max(KEEP));
+        }
+    }
+
+    fn take(&mut self, most: usize) -> Vec<u8> {
+        if self.bytes.len() <= most {
+            self.bytes.drain(..std::mem::take(&mut self.head));
+            return std::mem::take(&mut self.bytes);
+        }
+        let piece = self.bytes[self.head..][..most.min(self.bytes.len() - self.head)].to_vec();
+        self.advance(piece.len());
+        piece
+    }
+}
+
 impl Endpoint {
     /// Whether a stream receive waits.
     pub fn is_being_read(&self) -> bool {
@@ -224,11 +246,7 @@ impl State {
         }
         let mut reader = Reader { ticket, target, unit, got: 0 };
         let (count, finished) = reader.take(stream.bytes[stream.head..].into());
-        stream.head += count;
-        if stream.head > stream.bytes.len() / 2 {
-            stream.bytes.drain(..std::mem::take(&mut stream.head));
-            stream.bytes.shrink_to((2 * stream.bytes.len()).max(KEEP));
-        }
+        stream.advance(count);
         let posted = if finished || stream.ended.is_some() {
             Posted::Done(reader.done(stream.ended.clone().filter(|_| !finished)))
         } else {
@@ -239,10 +257,9 @@ impl State {
         Ok(posted)
     }
 
-    pub fn stream_take(&mut self, id: EndpointId) -> Result<Vec<u8>> {
+    pub fn stream_take(&mut self, id: EndpointId, most: usize) -> Result<Vec<u8>> {
         let stream = self.users_stream(id)?;
-        let mut bytes = std::mem::take(&mut stream.bytes);
-        bytes.drain(..std::mem::take(&mut stream.head));
+        let bytes = stream.take(most);
         if let Some(error) = stream.ended.as_ref().filter(|_| bytes.is_empty()) {
             return Err(error.clone());
         }

@@ -445,6 +445,11 @@ impl<P> Receiver<P> {
         !self.waiting.is_empty()
     }
 
+    /// Whether a sender waits for room in the budget.
+    pub fn is_spent(&self) -> bool {
+        self.starved().any(|account| self.budget_stalls(account, true))
+    }
+
     /// Whether it would give way if nothing moved. The owner waits if it has unfinished requests,
     /// or probes. The caller then [marks](Self::mark), and after a while asks it to give way.
     pub fn is_stalled(&self, owner_waits: bool) -> bool {
@@ -477,9 +482,11 @@ impl<P> Receiver<P> {
         budget
     }
 
-    /// Whether a long payload of this size fits the share.
+    /// Whether a long payload that its sender expects to be buffered fits the share, or else
+    /// leaves as much of the budget to short ones.
     pub fn has_room_for_long(&self, bytes: usize) -> bool {
         self.held[Held::Long as usize].saturating_add(bytes) <= self.share.now
+            || self.held().saturating_add(bytes) <= self.budget.set - self.share.set
     }
 
     /// Lets the share of long payloads give way by one step. True if it is now past the budget.

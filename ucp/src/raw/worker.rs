@@ -345,6 +345,13 @@ impl Worker {
         }
     }
 
+    /// Has every progress call count as a wait, for which `UCX_MAX_UNEXPECTED` gives way. This is
+    /// for a caller that makes progress only while it waits, and not always for a request.
+    pub fn always_wait(&self) -> Result<()> {
+        self.engine.enter()?.always_wait();
+        Ok(())
+    }
+
     /// Says how many active messages the caller has taken and put aside. While there are any,
     /// their senders get no credit for further ones.
     pub fn set_backlog(&self, messages: usize) {
@@ -410,9 +417,10 @@ impl Worker {
         self.engine.enter().map_or(true, |mut state| state.stream_is_ready(endpoint, unit))
     }
 
-    /// Takes the stream bytes that are here, which may be none. It fails once the stream has ended.
-    pub fn stream_take(&self, endpoint: EndpointId) -> Result<Vec<u8>> {
-        self.engine.enter()?.stream_take(endpoint)
+    /// Takes up to `most` of the stream bytes that are here, which may be none. It fails once the
+    /// stream has ended.
+    pub fn stream_take(&self, endpoint: EndpointId, most: usize) -> Result<Vec<u8>> {
+        self.engine.enter()?.stream_take(endpoint, most)
     }
 
     /// The next endpoint that has unread stream bytes. It is reported again after more arrive, or
