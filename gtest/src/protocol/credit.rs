@@ -8,7 +8,7 @@ use super::{
     am::{ID, Inbox},
     log::Log,
     rma::Exposed,
-    site::{Site, is_rendezvous, needs_peers, pair, payload, send},
+    site::{LARGE, Site, is_rendezvous, needs_peers, pair, payload, send},
 };
 use crate::harness::{Process, assert_same, config, heap, patience, readable, skip};
 
@@ -29,6 +29,7 @@ cases![
     a_flood_does_not_hold_up_another_peer,
     accesses_pass_a_backlog_unless_a_fence_forbids_it,
     a_close_outwaits_a_receiver_that_keeps_its_credit,
+    a_close_needs_no_receives_for_long_sends,
     a_new_endpoint_leaves_the_order_of_a_backlog_alone,
     a_long_active_message_arrives_between_lone_completions,
     a_peer_that_never_answered_is_owed_no_goodbye,
@@ -320,6 +321,14 @@ fn a_close_outwaits_a_receiver_that_keeps_its_credit() {
     (0..COUNT).for_each(|_| site.expect(ba.handle(), LEN));
     site.all_ok(sends);
     site.ok(closed);
+}
+
+fn a_close_needs_no_receives_for_long_sends() {
+    let (mut site, ab, ba) = pair(&[]);
+    let (receiver, sends) = (ba.handle().clone(), [(); 3].map(|()| send(&ab, LARGE)));
+    site.ok(ab.close());
+    site.all_ok(sends);
+    (0..3).for_each(|_| site.expect(&receiver, LARGE));
 }
 
 fn a_new_endpoint_leaves_the_order_of_a_backlog_alone() {

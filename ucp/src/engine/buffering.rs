@@ -3,22 +3,30 @@
 //! UCX sends some payloads eagerly that are offered here, and a program may count on their sends
 //! to complete unreceived. Their senders mark such offers. One that stays unmatched for a while is
 //! fetched into the budget, and so from then on are that peer's others.
+//!
+//! UCX also lets an endpoint close before its long sends are received. So an offer of any length is
+//! marked once it has held up a close for a while.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, time::Duration};
 
 use ucs::Span;
 
 use super::{
     Key, State,
+    deadline::Due,
     op::{Kind, Op},
     receive::Matched,
     unexpected::Payload,
+    wire::{Envelope, Note},
 };
 use crate::{
     flow::Held,
     memory::Block,
     raw::{Done, Target, Ticket},
 };
+
+/// How long a close waits for receives, which spare the peer a copy.
+const LINGER: Duration = Duration::from_secs(1);
 
 /// The arrivals of marked offers, oldest first. Some have been matched since.
 #[derive(Default)]
@@ -36,6 +44,41 @@ impl Offers {
 }
 
 impl State {
+    /// A flushing close waits for the endpoint's operations.
+    pub(super) fn linger(&mut self, endpoint: Key) {
+        self.after(LINGER, Due::Linger(endpoint));
+    }
+
+    pub(super) fn ask_to_buffer(&mut self, endpoint: Key) {
+        if !self.is_flushing_to_close(endpoint) {
+            return;
+        }
+        let mut has_more = false;
+        for key in self.ops.keys(|op| op.endpoint == endpoint) {
+            let Op { kind: Kind::Send(send), conn, started, .. } = &mut self.ops[key] else {
+                continue;
+            };
+            has_more |= !*started;
+            if send.mark_buffered() {
+                let conn = *conn;
+                self.note(conn, Note::BUFFER, key.bits(), 0);
+            }
+        }
+        if has_more {
+            self.linger(endpoint);
+        }
+    }
+
+    pub(super) fn on_buffer(&mut self, conn: Key, op: u64) {
+        let Some(&key) = self.conns[conn].offers.get(&op) else { return };
+        let envelope = &mut self.arrivals[key].envelope;
+        let fits = (1..=self.context.settings().max_unexpected.0 as u64).contains(&envelope.len);
+        if fits && !envelope.is(Envelope::ACTIVE | Envelope::BUFFERED) {
+            envelope.flags |= Envelope::BUFFERED;
+            self.may_buffer(conn, key);
+        }
+    }
+
     /// A marked offer has found no receive.
     pub(super) fn may_buffer(&mut self, conn: Key, arrival: Key) {
         if self.conns[conn].buffers_offers && self.buffer(arrival) {

@@ -66,6 +66,10 @@ impl State {
         Ok(if waits { Posted::Pending } else { self.take_back(ticket) })
     }
 
+    pub(super) fn is_flushing_to_close(&mut self, key: Key) -> bool {
+        self.closing(key).is_some_and(|closing| !closing.forced)
+    }
+
     fn closing(&mut self, key: Key) -> Option<&mut Closing> {
         self.endpoints.get_mut(key)?.closing.as_deref_mut()
     }
@@ -75,6 +79,8 @@ impl State {
             self.go_on_closing(key);
         } else if self.closing(key).is_some_and(|closing| closing.forced) {
             self.recall_all(key);
+        } else {
+            self.linger(key);
         }
         if let Some(in_grace) = self.closing(key).map(|closing| closing.in_grace) {
             let limit = if in_grace { Some(GRACE) } else { limit };

@@ -20,6 +20,8 @@ pub enum Due {
     Call(Key),
     /// The endpoint's close is forced.
     Close(Key),
+    /// The peer is asked to buffer the offers that hold up the endpoint's close.
+    Linger(Key),
     /// The stand-in may tell the connection's peer again that the owner is away.
     Absence(Key),
     /// The flush fails.
@@ -81,6 +83,7 @@ impl State {
                 Due::Close(endpoint) => {
                     self.close_is_late(endpoint, late("the close did not finish"))
                 }
+                Due::Linger(endpoint) => self.ask_to_buffer(endpoint),
                 Due::Absence(conn) => self.absence_is_due(conn),
                 Due::Flush(op) => self.give_up(op, late("the flush did not finish")),
                 Due::Lobby(socket) => self.lobby_is_due(socket),

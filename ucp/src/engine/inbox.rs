@@ -213,6 +213,7 @@ impl State {
             Note::WITHDRAWN => return self.on_taken(conn, about, Answer::Withdrawn),
             Note::WROTE => return self.on_wrote(conn, about, value),
             Note::WITHDRAW => self.on_withdraw(conn, about, value != 0),
+            Note::BUFFER => self.on_buffer(conn, about),
             Note::CREDIT => self.on_credit(conn, about, value != 0),
             Note::BLOCKED => self.on_blocked(conn),
             Note::OPEN => self.on_open(conn, about),

@@ -80,6 +80,15 @@ impl Send {
         self.unanswered && self.envelope.is(Envelope::OFFER) && self.sent == self.header.len()
     }
 
+    /// Marks an offer as one that may complete unreceived. False if it may not, or is marked.
+    pub fn mark_buffered(&mut self) -> bool {
+        let is_new = self.is_offered()
+            && self.ends != SendEnds::WhenMatched
+            && !self.envelope.is(Envelope::ACTIVE | Envelope::BUFFERED);
+        self.envelope.flags |= if is_new { Envelope::BUFFERED } else { 0 };
+        is_new
+    }
+
     /// Whether it is eager and synchronous, and has not been matched.
     pub fn awaits_match(&self) -> bool {
         self.unanswered && !self.envelope.is(Envelope::OFFER)

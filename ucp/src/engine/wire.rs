@@ -176,6 +176,8 @@ impl Note {
     pub const PART_NO: u64 = 16;
     /// The stand-in has served the latest of `value` writes, since the owner is away.
     pub const AWAY: u64 = 17;
+    /// The sender's close waits for this offer, which is from now on as if `BUFFERED`.
+    pub const BUFFER: u64 = 18;
 
     pub fn new(kind: u64, about: u64, value: u64) -> Self {
         Self { kind, about, value }
