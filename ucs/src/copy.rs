@@ -79,12 +79,16 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, count: usize) {
 /// As for [`copy`], and nobody else may use `to`.
 #[inline(always)]
 pub(crate) unsafe fn copy_in(from: *const u8, to: *mut u8, count: usize) {
-    let words = if cfg!(target_arch = "x86_64") { count / 8 * 8 } else { 0 };
+    let words = if cfg!(target_arch = "x86_64") { count / 4 * 4 } else { 0 };
     // SAFETY: all of it lies within `count` bytes. By words, the value can stay in registers.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         for index in 0..words / 8 {
             to.cast::<u64>().add(index).write_unaligned(x86::load(from.add(index * 8)));
+        }
+        #[cfg(target_arch = "x86_64")]
+        if words % 8 != 0 {
+            to.add(words - 4).cast::<u32>().write_unaligned(x86::load_half(from.add(words - 4)));
         }
         copy(from.add(words), to.add(words), count - words);
     }
@@ -96,12 +100,17 @@ pub(crate) unsafe fn copy_in(from: *const u8, to: *mut u8, count: usize) {
 /// `to` must be writable for as many bytes as `from` has.
 #[inline(always)]
 pub(crate) unsafe fn copy_out(from: &[u8], to: *mut u8) {
-    let words = if cfg!(target_arch = "x86_64") { from.len() / 8 * 8 } else { 0 };
+    let words = if cfg!(target_arch = "x86_64") { from.len() / 4 * 4 } else { 0 };
     // SAFETY: as in `copy_in`.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         for index in 0..words / 8 {
             x86::store(to.add(index * 8), from.as_ptr().cast::<u64>().add(index).read_unaligned());
+        }
+        #[cfg(target_arch = "x86_64")]
+        if words % 8 != 0 {
+            let half = from.as_ptr().add(words - 4).cast::<u32>().read_unaligned();
+            x86::store_half(to.add(words - 4), half);
         }
         copy(from.as_ptr().add(words), to.add(words), from.len() - words);
     }
@@ -192,26 +201,41 @@ mod x86 {
     ends!(ends_of_16, 16, "movups", xmm_reg, "", head tail 0);
     ends!(ends_of_32, 32, "movups", xmm_reg, "", head tail 0, head2 tail2 16);
 
-    #[inline(always)]
-    pub unsafe fn load(from: *const u8) -> u64 {
-        let word;
-        // SAFETY: the caller vouches for 8 bytes.
-        unsafe {
-            asm!(
-                "mov {}, [{}]",
-                lateout(reg) word,
-                in(reg) from,
-                options(readonly, nostack, preserves_flags),
-            );
-        }
-        word
+    /// Defines the load and the store of one register.
+    macro_rules! word {
+        ($load:ident, $store:ident, $type:ty, $size:literal) => {
+            #[inline(always)]
+            pub unsafe fn $load(from: *const u8) -> $type {
+                let word;
+                // SAFETY: the caller vouches for the word's bytes.
+                unsafe {
+                    asm!(
+                        concat!("mov {", $size, "}, [{}]"),
+                        lateout(reg) word,
+                        in(reg) from,
+                        options(readonly, nostack, preserves_flags),
+                    );
+                }
+                word
+            }
+
+            #[inline(always)]
+            pub unsafe fn $store(to: *mut u8, word: $type) {
+                // SAFETY: the caller vouches for the word's bytes.
+                unsafe {
+                    asm!(
+                        concat!("mov [{}], {", $size, "}"),
+                        in(reg) to,
+                        in(reg) word,
+                        options(nostack, preserves_flags),
+                    );
+                }
+            }
+        };
     }
 
-    #[inline(always)]
-    pub unsafe fn store(to: *mut u8, word: u64) {
-        // SAFETY: the caller vouches for 8 bytes.
-        unsafe { asm!("mov [{}], {}", in(reg) to, in(reg) word, options(nostack, preserves_flags)) }
-    }
+    word!(load, store, u64, ":r");
+    word!(load_half, store_half, u32, ":e");
 
     /// Its stores may pass each other, but no later store passes them.
     pub unsafe fn by_string(from: *const u8, to: *mut u8, count: usize) {

@@ -350,7 +350,12 @@ impl<M: Mode> Handle<M> {
         let (loan, mut buf) = (buf.loan().cloned(), MaybeUninit::new(buf));
         // SAFETY: as in `send`.
         let target = unsafe { buf.assume_init_mut().data().target() };
-        let place = self.post(kind, loan, |raw, ticket| post(raw, target, ticket));
+        let place = self.post(
+            kind,
+            loan,
+            #[inline(always)]
+            |raw, ticket| post(raw, target, ticket),
+        );
         Request { place: ManuallyDrop::new(place), convert, unstage: unstage::<B>, buf }
     }
 

@@ -256,12 +256,16 @@ impl State {
 
     /// The endpoint for a channel that a frame names. One that the user has yet to make is opened,
     /// and with `reopen` so is one that the user has closed.
+    #[inline]
     pub(super) fn channel(&mut self, conn: Key, channel: u64, reopen: bool) -> Option<Key> {
+        let known = self.conns[self.home(conn)].channels.get(&channel).copied();
+        known.or_else(|| self.new_channel(conn, channel, reopen))
+    }
+
+    #[cold]
+    fn new_channel(&mut self, conn: Key, channel: u64, reopen: bool) -> Option<Key> {
         let home = self.home(conn);
         let it = &self.conns[home];
-        if let Some(&key) = it.channels.get(&channel) {
-            return Some(key);
-        }
         if channel & INTRODUCED != 0 {
             // The server's first words may come before its verdict does.
             let key = self.lobby.dialing.remove(&channel)?;

@@ -13,8 +13,8 @@ use super::{
 };
 use crate::flow::{self, Part};
 
-/// The link that last brought a tagged or active message, and what has come on it since. Further ones then
-/// need no look at their connection, which lies five dependent loads away.
+/// The link that last brought a message or stream bytes, and what has come on it since. Further ones
+/// then need no look at their connection, which lies five dependent loads away.
 pub struct Tally {
     link: Link,
     conn: Key,
@@ -147,7 +147,7 @@ impl State {
         let link = Link { iface: self.pace.delivering, ep };
         match self.ports.bound(link) {
             Bound::To(conn) => {
-                if matches!(id, wire::TAG | wire::AM) && self.tally.link != link {
+                if matches!(id, wire::TAG | wire::AM | wire::STREAM) && self.tally.link != link {
                     self.settle_tally();
                     let slack = self.flow.slack(self.conns[conn].account);
                     self.tally = Tally { link, conn, slack: (slack, slack), ..Tally::NONE };

@@ -46,6 +46,8 @@ pub struct Stream {
     head: usize,
     /// Where they are held, if there are any.
     account: Option<AccountId>,
+    /// Bytes that have been read and still count as held. None do once all are read.
+    unreleased: usize,
     readers: Line<Reader>,
     /// Why no more will come.
     ended: Option<Error>,
@@ -277,7 +279,13 @@ impl State {
 
     #[inline(always)]
     fn release_unread(&mut self, key: Key, count: usize) {
-        if let Some(account) = self.stream(key).and_then(|it| it.account).filter(|_| count > 0) {
+        let Some(stream) = self.stream(key) else { return };
+        stream.unreleased += count;
+        // Flow control need not hear of every short read.
+        if (stream.unreleased >= READ_AHEAD || stream.head == stream.bytes.len())
+            && let (Some(account), count @ 1..) =
+                (stream.account, std::mem::take(&mut stream.unreleased))
+        {
             self.release_held(account, Held::Other, count);
         }
     }

@@ -304,8 +304,11 @@ impl<S: Shared> Rings<S> {
     #[inline(always)]
     pub fn hear(&mut self, record: Record) {
         let said = self.head.wrapping_sub(self.head_when_heard);
-        self.unanswered = if said > 0 { 0 } else { self.unanswered.saturating_add(1) };
-        if said > 0 {
+        if said == 0 {
+            self.unanswered = self.unanswered.saturating_add(1);
+        } else {
+            // A lone record back, such as credit, does not end a flood.
+            self.unanswered = if self.unanswered == u8::MAX { u8::MAX - 4 } else { 0 };
             self.claim(offset(self.head), said);
             self.head_when_heard = self.head;
             let len = if record.0 & POOLED == 0 { record.len() } else { 0 };
@@ -313,7 +316,7 @@ impl<S: Shared> Rings<S> {
         }
     }
 
-    /// Whether records have only come, and none gone, for long.
+    /// Whether records have only come, and hardly any gone, for long.
     #[inline(always)]
     pub fn is_one_way(&self) -> bool {
         self.unanswered == u8::MAX && self.head == self.head_when_heard
