@@ -14,6 +14,7 @@ cases![
     a_death_inside_a_rendezvous_fails_its_receive,
     an_offer_from_the_dead_is_never_half_received,
     a_death_leaves_no_silent_gap_among_messages,
+    a_goodbye_is_enough_without_a_hang_up,
     a_restarted_peer_is_reached_at_once,
     connecting_to_the_dead_fails,
     a_busy_peer_is_not_dead,
@@ -64,6 +65,45 @@ fn a_death_ends_every_request_of_that_peer_alone() {
     site.ok(unmatched);
     site.ok(own.flush());
     assert_eq!(site.failures.borrow().len(), 1);
+}
+
+/// The peer dies while it waits for the answer to its goodbye, so its transport tells nobody.
+fn a_goodbye_is_enough_without_a_hang_up() {
+    fn connect(link: &mut Link, close_timeout: &str) -> (Site, Endpoint) {
+        let mut site = Site::new(&[("CLOSE_TIMEOUT", close_timeout)]);
+        let own = site.add();
+        link.send(&own.address().unwrap());
+        let endpoint = own.connect(&link.recv()).unwrap();
+        site.ok(send(&endpoint, 1));
+        site.expect(&own, 1);
+        link.send(b"connected");
+        (site, endpoint)
+    }
+    if config().transport != "ud_verbs" {
+        skip("its device or its kernel reports a peer that has gone");
+    }
+    config().devices();
+    let mut stayer = Process::spawn(|link| {
+        let (mut site, endpoint) = connect(link, "200ms");
+        link.send(site.failure(&endpoint).cause().as_bytes());
+    });
+    let mut leaver = Process::spawn(|link| {
+        let connected = connect(link, "inf");
+        link.recv();
+        drop(connected);
+        link.recv();
+    });
+    let addresses = [stayer.link.recv(), leaver.link.recv()];
+    stayer.link.send(&addresses[1]);
+    leaver.link.send(&addresses[0]);
+    let _connected = [stayer.link.recv(), leaver.link.recv()];
+    stayer.pause();
+    leaver.link.send(b"leave");
+    std::thread::sleep(Duration::from_secs(1));
+    leaver.kill();
+    stayer.resume();
+    let cause = String::from_utf8(stayer.link.recv()).unwrap();
+    assert!(cause.contains("has destroyed its worker"), "{cause}");
 }
 
 fn an_idle_peers_death_wakes_a_sleeper() {

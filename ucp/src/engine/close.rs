@@ -278,6 +278,20 @@ impl State {
         self.part_if_unused(key);
     }
 
+    /// The peer is about to hang up. Over datagrams that news can be lost, so it has a deadline.
+    pub(super) fn on_goodbye(&mut self, conn: Key) {
+        self.note(conn, Note::NOTHING, 0, 0);
+        if !std::mem::replace(&mut self.conns[conn].peer_left, true) {
+            self.after(self.context.settings().close_timeout.max(GRACE), Due::Goodbye(conn));
+        }
+    }
+
+    pub(super) fn goodbye_is_due(&mut self, key: Key) {
+        if let Some(link) = self.conns.get(key).map(|conn| conn.main) {
+            self.chore(Chore::End(key, self.loss(key, link, shut_down())));
+        }
+    }
+
     /// One round of leaving in good order. True when nothing is left to wait for.
     pub fn leave(&mut self) -> bool {
         self.close_listeners();

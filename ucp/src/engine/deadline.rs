@@ -24,6 +24,8 @@ pub enum Due {
     Linger(Key),
     /// The stand-in may tell the connection's peer again that the owner is away.
     Absence(Key),
+    /// The connection ends, since its peer has said goodbye.
+    Goodbye(Key),
     /// The flush fails.
     Flush(Key),
     /// The socket is served again, replaced if it has not connected, or dropped if it has not introduced itself.
@@ -85,6 +87,7 @@ impl State {
                 }
                 Due::Linger(endpoint) => self.ask_to_buffer(endpoint),
                 Due::Absence(conn) => self.absence_is_due(conn),
+                Due::Goodbye(conn) => self.goodbye_is_due(conn),
                 Due::Flush(op) => self.give_up(op, late("the flush did not finish")),
                 Due::Lobby(socket) => self.lobby_is_due(socket),
                 Due::Patrol => self.patrol(),

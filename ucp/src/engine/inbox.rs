@@ -147,7 +147,9 @@ impl State {
         let link = Link { iface: self.pace.delivering, ep };
         match self.ports.bound(link) {
             Bound::To(conn) => {
-                if matches!(id, wire::TAG | wire::AM | wire::STREAM) && self.tally.link != link {
+                if matches!(id, wire::TAG | wire::SYNC | wire::AM | wire::STREAM)
+                    && self.tally.link != link
+                {
                     self.settle_tally();
                     let slack = self.flow.slack(self.conns[conn].account);
                     self.tally = Tally { link, conn, slack: (slack, slack), ..Tally::NONE };
@@ -218,10 +220,7 @@ impl State {
             Note::BLOCKED => self.on_blocked(conn),
             Note::OPEN => self.on_open(conn, about),
             Note::CLOSE => self.on_close(conn, about),
-            Note::GOODBYE => {
-                self.conns[conn].peer_left = true;
-                self.note(conn, Note::NOTHING, 0, 0);
-            }
+            Note::GOODBYE => self.on_goodbye(conn),
             Note::NOTHING => {}
             Note::FLUSH => return self.serve_flush(conn, about),
             Note::FLUSHED => self.on_flushed(conn, about, value != 0),

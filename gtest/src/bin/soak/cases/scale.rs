@@ -102,7 +102,8 @@ fn one_worker_has_many_endpoints() {
     let count = HOSTS * workers * each;
     cap_memory(1 << 30);
     needs_descriptors(30 * workers + 200);
-    let mut hub = Worker::new(&context(&[])).unwrap();
+    // Of so many hang-ups at once, datagrams lose some. An unused connection then ends by timeout.
+    let mut hub = Worker::new(&context(&[("UD_TIMEOUT", "15s")])).unwrap();
     let mut hosts = [(); HOSTS].map(|()| Process::spawn(host));
     hosts.iter_mut().for_each(|host| host.link.send(&hub.address().unwrap()));
     let addresses_of = |host: &mut Process| (0..workers).map(|_| host.link.recv()).collect();
