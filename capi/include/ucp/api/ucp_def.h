@@ -1005,7 +1005,7 @@ ucs_status_ptr_t ucp_stream_recv_nbx(ucp_ep_h ep, void *buffer, size_t count, si
 // The older form of `ucp_stream_recv_nbx`.
 ucs_status_ptr_t ucp_stream_recv_nb(ucp_ep_h ep, void *buffer, size_t count, ucp_datatype_t datatype, ucp_stream_recv_callback_t cb, size_t *length, unsigned int flags);
 
-// Takes the bytes that have arrived, until `ucp_stream_data_release`. NULL if there are none.
+// Takes bytes that have arrived, until `ucp_stream_data_release`. NULL if there are none.
 ucs_status_ptr_t ucp_stream_recv_data_nb(ucp_ep_h ep, size_t *length);
 
 // Frees what `ucp_stream_recv_data_nb` gave.
