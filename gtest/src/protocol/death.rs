@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ucp::{Atomic, Endpoint, EndpointState, Region, Rights, Status, Tag, TagMatch};
 
-use super::site::{Extra, LARGE, Site, payload, send};
+use super::site::{Extra, LARGE, Site, payload, send, two_processes};
 use crate::harness::{Link, Process, assert_same, config, skip};
 
 cases![
@@ -69,34 +69,20 @@ fn a_death_ends_every_request_of_that_peer_alone() {
 
 /// The peer dies while it waits for the answer to its goodbye, so its transport tells nobody.
 fn a_goodbye_is_enough_without_a_hang_up() {
-    fn connect(link: &mut Link, close_timeout: &str) -> (Site, Endpoint) {
-        let mut site = Site::new(&[("CLOSE_TIMEOUT", close_timeout)]);
-        let own = site.add();
-        link.send(&own.address().unwrap());
-        let endpoint = own.connect(&link.recv()).unwrap();
-        site.ok(send(&endpoint, 1));
-        site.expect(&own, 1);
-        link.send(b"connected");
-        (site, endpoint)
-    }
     if config().transport != "ud_verbs" {
         skip("its device or its kernel reports a peer that has gone");
     }
-    config().devices();
-    let mut stayer = Process::spawn(|link| {
-        let (mut site, endpoint) = connect(link, "200ms");
+    let stay = |link: &mut Link| {
+        let (mut site, endpoint) = Site::over(link, &[("CLOSE_TIMEOUT", "200ms")]);
         link.send(site.failure(&endpoint).cause().as_bytes());
-    });
-    let mut leaver = Process::spawn(|link| {
-        let connected = connect(link, "inf");
+    };
+    let leave = |link: &mut Link| {
+        let connected = Site::over(link, &[("CLOSE_TIMEOUT", "inf")]);
         link.recv();
         drop(connected);
         link.recv();
-    });
-    let addresses = [stayer.link.recv(), leaver.link.recv()];
-    stayer.link.send(&addresses[1]);
-    leaver.link.send(&addresses[0]);
-    let _connected = [stayer.link.recv(), leaver.link.recv()];
+    };
+    let [mut stayer, mut leaver] = two_processes([stay, leave]);
     stayer.pause();
     leaver.link.send(b"leave");
     std::thread::sleep(Duration::from_secs(1));

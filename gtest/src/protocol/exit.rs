@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use ucp::{Tag, TagMatch};
 
-use super::site::{Site, needs_peers, send};
-use crate::harness::{Link, Process, assert_same, config, netns, pattern, scaled, skip};
+use super::site::{Site, send, two_processes};
+use crate::harness::{Link, assert_same, config, netns, pattern, scaled, skip};
 
 cases![
     completed_sends_outlive_their_sender,
@@ -63,14 +63,7 @@ fn receive<const ANSWERS: bool>(link: &mut Link) {
 /// Stops a receiver while `sender` floods it and exits. It goes on once the sender is gone, or
 /// else while that still waits.
 fn with_stopped_receiver(sender: fn(&mut Link), receiver: fn(&mut Link), waits: bool) {
-    needs_peers();
-    config().devices();
-    let (mut sender, mut receiver) = (Process::spawn(sender), Process::spawn(receiver));
-    for _address_and_then_readiness in 0..2 {
-        let notes = (sender.link.recv(), receiver.link.recv());
-        receiver.link.send(&notes.0);
-        sender.link.send(&notes.1);
-    }
+    let [mut sender, mut receiver] = two_processes([sender, receiver]);
     receiver.pause();
     sender.link.send(b"go");
     let count = sender.link.recv();

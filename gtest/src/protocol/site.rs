@@ -51,6 +51,19 @@ pub fn pair(extra: Extra<'_>) -> (Site, Endpoint, Endpoint) {
     (site, ab, ba)
 }
 
+/// Two new processes that are joined to each other. Each role calls [`Site::over`].
+pub fn two_processes(roles: [fn(&mut Link); 2]) -> [Process; 2] {
+    needs_peers();
+    config().devices();
+    let [mut a, mut b] = roles.map(Process::spawn);
+    for _address_and_then_readiness in 0..2 {
+        let notes = (a.link.recv(), b.link.recv());
+        b.link.send(&notes.0);
+        a.link.send(&notes.1);
+    }
+    [a, b]
+}
+
 /// Runs `case` with the default choice of protocols, and then with each family forced.
 pub fn each_protocol(case: impl Fn(&mut Site, &Endpoint, &Endpoint)) {
     let mut tables = Vec::new();
