@@ -17,11 +17,11 @@ quietly() {
     return 1
 }
 
-mkdir -p "$kit/programs" && rm -f "$kit"/{ucx,libfabric,openmpi,mpich} "$kit"/programs/*
+mkdir -p "$kit/programs" && rm -f "$kit"/{ucx,libfabric,openmpi,mpich,lammps} "$kit"/programs/*
 quietly make install-core PREFIX="$kit/rucx" PROFILE="${PROFILE:-release}" || exit 1
 
 # These have no library path of their own, so the same binary runs on rucx and on UCX.
-for source in $programs/{messages,idle,startup,threads,overlap,doorbells}.c contrib/real/instructions/tagged.c; do
+for source in $programs/{messages,apps,idle,startup,threads,overlap,doorbells}.c contrib/real/instructions/tagged.c; do
     quietly cc "${flags[@]}" -I"$kit/rucx/include" "$source" -o "$kit/programs/$(basename "$source" .c)" \
         -L"$kit/rucx/lib" -lucp -ldl
 done
@@ -40,6 +40,10 @@ for name in openmpi mpich; do
     need $name iproute2 util-linux && choose ${name}5 && ln -s "$env" "$kit/$name" &&
         quietly "${mpicc[@]}" "${flags[@]}" $programs/mpi.c -o "$kit/programs/$name"
 done
+
+# It brings its own Open MPI and UCX.
+conda lammps 'lammps=*=cpu*openmpi*' openmpi=5 ucx=1.22 && ln -s "$cache/lammps" "$kit/lammps"
+cp $programs/melt.lmp "$kit/programs"
 
 need "instruction counts" valgrind
 cp contrib/real/instructions/count.awk "$kit/programs"

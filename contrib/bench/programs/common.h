@@ -85,12 +85,17 @@ static inline void end_if_child_failed(int signal, siginfo_t *child, void *conte
         _exit(1);
 }
 
+static inline void end_with_failing_child(void)
+{
+    struct sigaction action = {.sa_sigaction = end_if_child_failed, .sa_flags = SA_SIGINFO | SA_RESTART | SA_NOCLDSTOP};
+    MUST(!sigaction(SIGCHLD, &action, NULL));
+}
+
 /* Becomes two pinned ranks, and returns the socket between them. */
 static inline int become_pair(void)
 {
-    struct sigaction action = {.sa_sigaction = end_if_child_failed, .sa_flags = SA_SIGINFO | SA_RESTART | SA_NOCLDSTOP};
     int socket;
-    MUST(!sigaction(SIGCHLD, &action, NULL));
+    end_with_failing_child();
     pin(1);
     rank = !fork_with_socket(&socket);
     pin(rank);

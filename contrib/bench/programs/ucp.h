@@ -12,24 +12,27 @@ typedef void *request_t;
 
 static const ucp_request_param_t plain;
 
-static inline ucp_context_h open_context(int for_threads)
+static inline ucp_context_h open_context_with(uint64_t features, int for_threads)
 {
     ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
-                           .features = UCP_FEATURE_TAG,
+                           .features = features,
                            .mt_workers_shared = for_threads};
     ucp_context_h context;
     MUST(ucp_init(&params, NULL, &context) == UCS_OK);
     return context;
 }
 
-static inline ucp_worker_h open_worker(ucp_context_h context)
+static inline ucp_context_h open_context(int for_threads) { return open_context_with(UCP_FEATURE_TAG, for_threads); }
+
+static inline ucp_worker_h open_worker_in(ucp_context_h context, ucs_thread_mode_t mode)
 {
-    ucp_worker_params_t params = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
-                                  .thread_mode = UCS_THREAD_MODE_SERIALIZED};
+    ucp_worker_params_t params = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE, .thread_mode = mode};
     ucp_worker_h worker;
     MUST(ucp_worker_create(context, &params, &worker) == UCS_OK);
     return worker;
 }
+
+static inline ucp_worker_h open_worker(ucp_context_h context) { return open_worker_in(context, UCS_THREAD_MODE_SERIALIZED); }
 
 /* Connects to the worker that does the same at the other end of `socket`, or with -1 to `worker` itself. */
 static inline link_t join(ucp_worker_h worker, int socket)

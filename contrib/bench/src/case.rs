@@ -21,6 +21,22 @@ impl Medium {
     }
 }
 
+/// The tests of `programs/apps.c`.
+const SHAPES: [&str; 12] = [
+    "call",
+    "unexpected",
+    "strided",
+    "multi",
+    "sync",
+    "halo",
+    "gets",
+    "puts",
+    "alltoall8",
+    "crowded",
+    "one_cpu",
+    "rare_progress",
+];
+
 /// What runs a test.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Program {
@@ -30,6 +46,8 @@ pub enum Program {
     Ucp(&'static str),
     /// `programs/mpi.c` on this MPI.
     Mpi(&'static str),
+    /// LAMMPS on its Open MPI, with as many atoms as the size says.
+    Lammps,
     /// The ping-pong that callgrind counts.
     Callgrind,
 }
@@ -38,7 +56,7 @@ pub enum Program {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unit {
     Seconds,
-    /// Seconds for one message of a flood, which are shown and compared as a rate.
+    /// Seconds for one message of a flood or a shape, which are shown and compared as a rate.
     Rate,
     Bytes,
     Count,
@@ -71,6 +89,8 @@ impl Case {
             (_, "c" | "touched") => Program::Ucp("messages"),
             ("idle_latency" | "idle_memory", _) => Program::Ucp("idle"),
             (name @ ("startup" | "threads" | "overlap" | "doorbells"), _) => Program::Ucp(name),
+            (name, _) if SHAPES.contains(&name) => Program::Ucp("apps"),
+            ("lammps", _) => Program::Lammps,
             ("instructions", _) => Program::Callgrind,
             _ => Program::Perftest,
         }
@@ -83,7 +103,7 @@ impl Case {
             "overlap" => Unit::Share,
             "instructions" | "doorbells" => Unit::Count,
             "add_mr" | "ucp_add" => Unit::Rate,
-            name if name.ends_with("_bw") => Unit::Rate,
+            name if name.ends_with("_bw") || SHAPES.contains(&name) => Unit::Rate,
             _ => Unit::Seconds,
         }
     }
@@ -92,7 +112,7 @@ impl Case {
     pub fn most_rounds(&self) -> usize {
         match self.name() {
             "idle_memory" | "instructions" | "doorbells" => 1,
-            "idle_latency" | "alltoall16" | "overlap" => 3,
+            "idle_latency" | "alltoall16" | "overlap" | "lammps" | "one_cpu" => 3,
             _ if self.size >= 64 << 20 => 3,
             _ => usize::MAX,
         }
@@ -102,7 +122,8 @@ impl Case {
     pub fn polls(&self) -> bool {
         self.most_rounds() > 1
             && !["sleep", "mpich"].contains(&self.variant())
-            && !["startup", "threads", "alltoall16", "overlap"].contains(&self.name())
+            && !["startup", "threads", "alltoall8", "alltoall16", "crowded", "one_cpu", "overlap"]
+                .contains(&self.name())
     }
 
     pub fn is_ping_pong(&self) -> bool {
@@ -154,7 +175,7 @@ pub enum Party {
     Sm,
     /// The machine with no library in the way
     Limit,
-    /// The build that --before names
+    /// The install that --before names
     #[value(skip)]
     Before,
 }

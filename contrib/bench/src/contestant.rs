@@ -1,6 +1,11 @@
 //! Who stands for a party, and the command that runs one case once. All traffic is on loopback.
 
-use std::{env, ffi::OsStr, path::Path, process::Command};
+use std::{
+    env,
+    ffi::OsStr,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use crate::{
     Result,
@@ -12,6 +17,9 @@ use crate::{
 /// Runs a job where it has only loopback, and ends all that it started. It gets its own /dev/shm,
 /// where MPICH names files by process ids that are no longer unique.
 const ALONE: &str = r#"ip link set lo up && mount -t tmpfs shm /dev/shm && TMPDIR=/dev/shm "$@""#;
+/// Runs rank 0 of Open MPI on CPU `$1`, and rank 1 on `$2`.
+const PINNED: &str =
+    r#"cpu=$((OMPI_COMM_WORLD_RANK ? $2 : $1)) && shift 2 && exec taskset -c "$cpu" "$@""#;
 /// Prints the instructions of one message of program `$1`, with the script `$2`.
 const CALLGRIND: &str = r#"counts=$(mktemp) && trap 'rm -f "$counts"' EXIT &&
     said=$(timeout "$3" valgrind -q --tool=callgrind --fair-sched=yes --toggle-collect='*measured*' \
@@ -43,8 +51,11 @@ pub fn settings_for(medium: Medium) -> &'static str {
 /// The settings under which UCX may be fastest.
 fn tunings(case: &Case) -> &'static [&'static str] {
     const POSIX: &str = "UCX_TLS=posix";
+    let is_application = [Program::Ucp("apps"), Program::Lammps].contains(&case.program());
     match (case.medium, case.size < 16 << 10) {
         _ if case.is_uct() => &[""],
+        (Medium::Shm, _) if is_application => &["", POSIX],
+        _ if is_application => &[""],
         (Medium::Shm, true) => &["", POSIX],
         (Medium::Shm, false) => {
             // With segments of 64 KiB it hangs.
@@ -62,7 +73,7 @@ impl Contestant {
     pub fn all(party: Party, case: &Case) -> Vec<Self> {
         match party {
             Party::Rucx => vec![Self::Rucx],
-            Party::Before if case.program() == Program::Perftest => vec![Self::Before],
+            Party::Before => vec![Self::Before],
             // A thousand of its workers would need gigabytes.
             Party::Ucx if case.program() != Program::Ucp("idle") => vec![Self::Ucx("")],
             Party::Tuned => tunings(case).iter().copied().map(Self::Ucx).collect(),
@@ -96,7 +107,19 @@ impl Contestant {
             }
             (Self::Libfabric, _) => libfabric(stage, case)?,
             (_, Program::Perftest) => return self.perftest(stage, settings, case, count),
-            (_, Program::Mpi(mpi)) => self.mpi(stage, settings, case, mpi)?,
+            (_, Program::Mpi(mpi)) => {
+                let mut command = self.mpi(stage, settings, case, mpi)?;
+                command.arg(stage.file(&format!("programs/{mpi}"))?).args(arguments(stage, case));
+                command
+            }
+            (_, Program::Lammps) => {
+                let mut command = self.mpi(stage, settings, case, "lammps")?;
+                command.args(["sh", "-c", PINNED, "sh"]).args(stage.cpus.map(|it| it.to_string()));
+                command.arg(stage.file("lammps/bin/lmp")?).env("OMP_NUM_THREADS", "1");
+                command.args(["-log", "none", "-nocite", "-var", "atoms", &case.size.to_string()]);
+                command.arg("-in").arg(stage.file("programs/melt.lmp")?);
+                command
+            }
             (_, Program::Ucp(name)) => {
                 let program = stage.file(&format!("programs/{name}"))?;
                 let mut command = self.on_library(stage, settings, case, &program)?;
@@ -117,10 +140,18 @@ impl Contestant {
         figure.ok_or_else(|| format!("it printed no result: {output}").into())
     }
 
+    /// A file of this contestant's install.
+    fn file(self, stage: &Stage, name: &str) -> Result<PathBuf> {
+        match (self, &stage.before) {
+            (Self::Ucx(_), _) => stage.file(&format!("ucx/{name}")),
+            (Self::Before, Some(prefix)) => Ok(prefix.join(name)),
+            _ => stage.file(&format!("rucx/{name}")),
+        }
+    }
+
     /// A command for which the loader finds this contestant's library, and the mock for verbs.
     fn on_library(self, stage: &Stage, settings: &str, case: &Case, it: &Path) -> Result<Command> {
-        let mut paths =
-            vec![stage.file(if self == Self::Rucx { "rucx/lib" } else { "ucx/lib" })?];
+        let mut paths = vec![self.file(stage, "lib")?];
         let mut command = stage.command(it, settings);
         if !Medium::TIMED.contains(&case.medium) {
             // UCX's RPATH outranks LD_LIBRARY_PATH, and leads to the real libibverbs.
@@ -132,39 +163,37 @@ impl Contestant {
         Ok(command)
     }
 
-    /// The settings of `rucx run` serve rucx and UCX, and only the library differs. Left alone,
-    /// MPICH would use neither within a host.
+    /// A launcher, which lacks only its program. The settings of `rucx run` serve rucx and UCX, and
+    /// only the library differs. Left alone, MPICH would use neither within a host.
     fn mpi(self, stage: &Stage, settings: &str, case: &Case, mpi: &str) -> Result<Command> {
-        let settings = settings.replace("UCX_TLS=tcp", "UCX_TLS=tcp,self")
+        let settings = settings.replace("UCX_TLS=", "UCX_TLS=self,")
             + " OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 MPIR_CVAR_NOLOCAL=1";
         let mut command = stage.command("unshare", &settings);
         command.args(["-rnpf", "--mount-proc", "--kill-child", "sh", "-c", ALONE, "sh"]);
         let (ranks, yields) = if case.name() == "alltoall16" { (16, 1) } else { (2, 0) };
         let path = if self == Self::Sm { "btl self,sm --mca pml ob1" } else { "btl self" };
         let flags = match mpi {
-            "openmpi" => format!(
+            "mpich" => format!("-n {ranks}"),
+            _ => format!(
                 "-n {ranks} --oversubscribe --bind-to none --mca mpi_yield_when_idle {yields} \
                  --mca {path}"
             ),
-            _ => format!("-n {ranks}"),
         };
         command.arg(stage.file(&format!("{mpi}/bin/mpiexec"))?).args(flags.split(' '));
-        if self != Self::Sm {
-            command.arg(stage.file("rucx/bin/rucx")?).arg("run");
-        }
         if let Self::Ucx(_) = self {
-            command.args(["env", "-u", "LD_AUDIT", "-u", "LD_PRELOAD"]);
+            command.arg(stage.file("rucx/bin/rucx")?);
+            command.args(["run", "env", "-u", "LD_AUDIT", "-u", "LD_PRELOAD"]);
+        } else if self != Self::Sm {
+            command.arg(self.file(stage, "bin/rucx")?).arg("run");
         }
-        command.arg(stage.file(&format!("programs/{mpi}"))?).args(arguments(stage, case));
         Ok(command)
     }
 
     /// Both ucx_perftest and rucx get the same flags, as a server and a client.
     fn perftest(self, stage: &Stage, settings: &str, case: &Case, count: u64) -> Result<f64> {
-        let (program, subcommand) = match (self, &stage.before) {
-            (Self::Ucx(_), _) => (stage.file("ucx/bin/ucx_perftest")?, None),
-            (Self::Before, Some(before)) => (before.clone(), Some(OsStr::new("perftest"))),
-            _ => (stage.file("rucx/bin/rucx")?, Some(OsStr::new("perftest"))),
+        let (program, subcommand) = match self {
+            Self::Ucx(_) => (self.file(stage, "bin/ucx_perftest")?, None),
+            _ => (self.file(stage, "bin/rucx")?, Some(OsStr::new("perftest"))),
         };
         // In a process with threads, rucx takes a mutex for each call of its first 15 to 25 ms.
         let (port, test, size, warmup) = (free_port()?, case.name(), case.size, 2 * count);

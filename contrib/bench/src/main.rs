@@ -63,8 +63,8 @@ struct Args {
     /// Play only while a cache line takes this long between them, and until then let them move
     #[arg(long, num_args = 2, value_names = ["LEAST_NS", "MOST_NS"])]
     line: Vec<u32>,
-    /// Compare with the perftest of another build of rucx too
-    #[arg(long, value_name = "PROGRAM")]
+    /// Compare with another rucx too, which `make install` has put there
+    #[arg(long, value_name = "PREFIX")]
     before: Option<PathBuf>,
     /// Give rucx a setting. Those in the environment reach nobody
     #[arg(long, value_name = "UCX_NAME=VALUE")]
@@ -102,7 +102,7 @@ impl Args {
         let cpus = if self.cpus.is_empty() { perftest::cores() } else { self.cpus.clone() };
         let stage = Stage {
             kit: path::absolute(&self.kit)?,
-            before: self.before.clone(),
+            before: self.before.as_ref().map(path::absolute).transpose()?,
             settings: self.set.join(" "),
             cpus: *cpus.first_chunk().ok_or("the two ends need a CPU each")?,
             line: match self.line[..] {
@@ -112,6 +112,9 @@ impl Args {
             length: f64::from(self.millis) / 1e3,
             patience: Duration::from_secs(self.patience.into()),
         };
+        if let Some(prefix) = stage.before.as_ref().filter(|it| !it.join("bin/rucx").exists()) {
+            return Err(format!("--before: {} has no bin/rucx", prefix.display()).into());
+        }
         stage.file("rucx/bin/rucx").map(|_| stage)
     }
 

@@ -63,7 +63,8 @@ impl Schedule {
             for row in table.rows().into_iter().filter(|row| wanted(row.case.to_string())) {
                 let at =
                     contests.iter().position(|it| it.0.case == row.case).unwrap_or_else(|| {
-                        let per_pass = if *table == Table::Targets { 2 } else { 1 };
+                        let per_pass =
+                            if matches!(table, Table::Targets | Table::Apps) { 2 } else { 1 };
                         contests.push((Contest::new(row.case), per_pass));
                         contests.len() - 1
                     });

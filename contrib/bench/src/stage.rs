@@ -29,6 +29,7 @@ const CLEARED: [&str; 8] = ["UCX_", "FI_", "OMPI_", "PRTE_", "MPIR_", "MPICH_", 
 pub struct Stage {
     /// The folder that `prepare.sh` has filled.
     pub kit: PathBuf,
+    /// The prefix of another install of rucx.
     pub before: Option<PathBuf>,
     /// Settings for rucx alone.
     pub settings: String,

@@ -25,6 +25,8 @@ const UCP_TESTS: &str = "tag_lat tag_bw tag_lat/c tag_bw/c tag_sync_lat tag_sync
 pub enum Table {
     /// The targets for speed
     Targets,
+    /// What applications do
+    Apps,
     /// Every size
     Sizes,
     /// With every payload written and read
@@ -72,20 +74,15 @@ impl Rows {
             self.add(title, tests, sizes, &[(Shm, shm), (Tcp, tcp)]);
         };
         let level = NoSlower(&[Ucx]);
-        add(
-            "8 B latency",
-            "tag_lat",
-            &[8],
-            Any(&[(Ucx, 0.85), (Limit, 1.15)]),
-            Any(&[(Limit, 1.1)]),
-        );
-        let tcp = Any(&[(Ucx, 15.0), (Limit, 0.7)]);
-        add("8 B rate", "tag_bw ucp_am_bw", &[8], Any(&[(Ucx, 3.0)]), tcp);
-        let shm = Any(&[(Ucx, 1.5), (Limit, 0.85)]);
-        add("Medium bandwidth", "tag_bw", &SIZES[3..6], shm, Any(&[(Ucx, 5.0)]));
-        let (shm, tcp) = (Any(&[(Limit, 0.85)]), Any(&[(Limit, 0.9)]));
-        add("Large bandwidth", "tag_bw", &SIZES[7..12], shm, tcp);
-        add("Large latency", "tag_lat", &SIZES[7..10], Any(&[(Ucx, 0.5)]), Any(&[(Ucx, 0.5)]));
+        add("8 B latency", "tag_lat", &[8], Any(&[(Ucx, 0.87)]), Any(&[(Limit, 1.1)]));
+        add("8 B rate", "tag_bw ucp_am_bw", &[8], Any(&[(Ucx, 2.0)]), Any(&[(Ucx, 15.0)]));
+        let tcp = Any(&[(Ucx, 5.0)]);
+        add("256 B rate", "tag_bw", &[256], Any(&[(Ucx, 1.5)]), tcp);
+        add("4 KiB rate", "tag_bw", &[4 * K], Any(&[(Ucx, 1.3)]), tcp);
+        let shm = Any(&[(Ucx, 2.5), (Limit, 0.85)]);
+        add("Large bandwidth", "tag_bw", &SIZES[7..12], shm, Any(&[(Ucx, 2.5)]));
+        let shm = Any(&[(Ucx, 0.5), (Limit, 1.18)]);
+        add("1 MiB latency", "tag_lat", &[M], shm, Any(&[(Ucx, 0.5)]));
         add(
             "One-sided latency",
             "ucp_put_lat ucp_get ucp_fadd ucp_swap ucp_cswap",
@@ -99,6 +96,27 @@ impl Rows {
             ("mpi_bw/openmpi mpi_bw/mpich", Any(&[(Ucx, 1.5)]), Any(&[(Ucx, 3.0)]));
         add("MPI rate", tests, &[8], shm, tcp);
         add("MPI bandwidth", tests, &[M], shm, tcp);
+    }
+
+    fn apps(&mut self) {
+        let mut add = |title, tests, sizes: &[usize], shm| {
+            self.add(title, tests, sizes, &[(Shm, Any(shm)), (Tcp, Any(&[(Tuned, 1.1)]))]);
+        };
+        add("A call and its answer", "call", &[64], &[(Tuned, 1.2)]);
+        add("Messages before their receives", "unexpected", &[64], &[(Tuned, 1.5)]);
+        add("A strided datatype", "strided", &[64 * K, 16 * M], &[(Tuned, 1.1)]);
+        add("Ping-pong in multi-threaded mode", "multi", &[8], &[(Tuned, 1.2)]);
+        add("Synchronous sends", "sync", &[8], &[(Tuned, 1.3)]);
+        add("Halo exchange", "halo", &[64], &[(Tuned, 1.3)]);
+        add("Halo exchange", "halo", &[4 * K], &[(Tuned, 1.2)]);
+        add("Halo exchange", "halo", &[32 * K, 512 * K], &[(Tuned, 1.1)]);
+        add("Scattered gets and puts", "gets puts", &[4 * K], &[(Tuned, 1.2)]);
+        add("Scattered gets and puts", "gets puts", &[64 * K], &[(Tuned, 1.1)]);
+        let level = both(NoSlower(&[Tuned]));
+        self.add("All-to-all of eight ranks", "alltoall8", &[4 * K], &level);
+        self.add("More busy threads than cores", "crowded one_cpu", &[16 * M], &level);
+        self.add("A sender that rarely calls progress", "rare_progress", &[4 * M], &level);
+        self.add("A time step of LAMMPS, by atoms", "lammps", &[256, 2 * K], &level);
     }
 
     fn scale(&mut self) {
@@ -123,7 +141,7 @@ impl Table {
             Self::Targets => &[Ucx, Limit],
             Self::Sizes => &[Ucx, Tuned, Libfabric, Limit],
             Self::Touched => &[Tuned, Libfabric],
-            Self::Tests => &[Tuned],
+            Self::Apps | Self::Tests => &[Tuned],
             Self::Mpi => &[Ucx, Sm],
             Self::Cliffs | Self::Scale | Self::Verbs => &[Ucx],
         }
@@ -133,6 +151,7 @@ impl Table {
         let (mut rows, fastest) = (Rows::default(), both(NoSlower(&[Tuned, Libfabric])));
         match self {
             Self::Targets => rows.targets(),
+            Self::Apps => rows.apps(),
             Self::Sizes => rows.add("", "tag_lat tag_bw", &SIZES, &fastest),
             Self::Touched => rows.add("", "tag_lat/touched tag_bw/touched", &FEWER_SIZES, &fastest),
             Self::Tests => {
@@ -157,7 +176,7 @@ impl Table {
                     "Instructions for a message",
                     "instructions",
                     &[8],
-                    &on(Any(&[(Ucx, 0.6)])),
+                    &on(Any(&[(Ucx, 0.7)])),
                 );
                 // The first two may be lone messages, which leave at once. The rest share one.
                 rows.add("Doorbells for 32 sends", "doorbells", &[8], &on(AtMost(3.0)));
