@@ -9,6 +9,7 @@ mod copy;
 pub mod engine;
 mod error;
 mod fd;
+mod fifo;
 pub mod fork;
 pub mod log;
 mod per_process;
@@ -16,15 +17,18 @@ mod poll;
 mod random;
 pub mod settings;
 mod span;
+mod table;
 mod time;
 
 #[doc(hidden)]
 pub use copier::Copier;
 pub use error::{Error, Result, Status};
 pub use fd::Fd;
+pub use fifo::Fifo;
 pub use per_process::PerProcess;
 pub use poll::{Doorbell, Interest, Poller, Ready};
 pub use random::random;
 pub use settings::Settings;
 pub use span::{Span, SpanMut};
+pub use table::{Key, Table};
 pub use time::{Clock, Timer};

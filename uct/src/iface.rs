@@ -256,6 +256,12 @@ pub trait Iface: Send {
     /// must be cheap, however many idle endpoints there are.
     fn progress(&mut self, sink: &mut dyn Sink) -> usize;
 
+    /// Like `progress`, but it looks everywhere and skips nothing: 0 means that nothing which has
+    /// reached this host is undelivered. A transport whose `progress` paces itself overrides it.
+    fn drain(&mut self, sink: &mut dyn Sink) -> usize {
+        self.progress(sink)
+    }
+
     /// Readable when [`control`](Self::control) has work. Data must not make it readable.
     fn control_fd(&self) -> Option<BorrowedFd<'_>> {
         None

@@ -12,6 +12,7 @@
 //! that a peer made, to memory that is still registered.
 
 mod attr;
+pub mod cm;
 mod cma;
 mod datagram;
 pub mod direct;

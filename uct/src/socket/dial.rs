@@ -1,20 +1,22 @@
-//! An outgoing call: connect, greet, and try again while the peer is only crowded.
+//! The calling side of a handshake: connect, send a hello, and read the answer.
+//!
+//! A full backlog drops a connect, and the kernel repeats those of a crowd in step and ever more
+//! rarely. So a connect that is not answered starts afresh, after waits that double.
 
-use std::{collections::VecDeque, io, sync::Arc, time::Duration};
+use std::{io, time::Duration};
 
 use socket2::{SockAddr, Socket};
-use ucs::{Clock, Error, Fd, Interest, Result, Status};
-use zerocopy::IntoBytes;
+use ucs::{Error, Fd, Interest, Status};
 
-use super::{Greeting, Hearing, Kind, Opened, Sets, Wire};
-use crate::{EpId, Identity};
+use super::{
+    handshake::{Handshake, Len},
+    wire::{Set, Wire},
+};
 
-/// How long a host may ignore connection requests before the next path gets its turn.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(20);
-/// A crowded listener hangs up on callers that have not spoken yet, but not this often.
-const MAX_HANG_UPS: u32 = 8;
-/// How often to call again while the peer answers that it is busy: for about `PATIENCE` in all.
-const MAX_WAITS: u32 = 160;
+/// How long a host may ignore connects before it counts as silent.
+const PATIENCE: Duration = Duration::from_secs(20);
+/// The kernel counts it in milliseconds, in an `int`.
+const LONGEST_TIMEOUT: Duration = Duration::from_millis(i32::MAX as u64);
 
 /// One way to a peer's listener.
 pub(crate) struct Route {
@@ -25,162 +27,166 @@ pub(crate) struct Route {
     pub open: Box<dyn Fn() -> io::Result<Socket> + Send>,
 }
 
-/// What to say to whom.
-pub(crate) struct Call {
-    pub identity: Identity,
-    pub name: String,
-    /// Tried in order. There is at least one.
-    pub routes: VecDeque<Route>,
-    pub words: [u64; 2],
+/// Has the kernel end a call whose hello or probes stay unacknowledged for `outage_limit`. The
+/// kernel of a peer that is only slow answers both.
+pub(crate) fn limit_silence(socket: &Socket, outage_limit: Duration) {
+    let limit = outage_limit.clamp(PATIENCE, LONGEST_TIMEOUT);
+    let _best_effort = socket.set_tcp_user_timeout(Some(limit));
 }
 
-enum Stage {
-    Pausing,
-    Connecting(Wire),
-    /// The peer's kernel has the call. Its process may take any time to answer.
-    Greeted(Hearing),
+/// How far a [`Dial`] has come.
+pub(crate) enum Dialed<S: Set> {
+    Waiting,
+    /// The host has taken no connect for [`PATIENCE`]. The kernel goes on with the last one.
+    Silent,
+    Answered(Wire<S>, Vec<u8>),
 }
 
-pub(super) struct Dial {
-    call: Call,
-    stage: Stage,
-    /// When to call `advance` even if the socket is quiet.
-    pub due: Option<Duration>,
-    started: Duration,
+/// Where a [`Dial`] has failed.
+pub(crate) enum Fault {
+    Open(io::Error),
+    Connect(io::Error),
+    Read(io::Error),
+    Other(Error),
+}
+
+pub(crate) struct Dial<S: Set> {
+    pub route: Route,
+    hello: Vec<u8>,
+    set: S,
+    token: u64,
+    /// `None` in a pause.
+    handshake: Option<Handshake<S>>,
+    /// How much of the hello the kernel has. With any, the peer's host has taken the connect, and
+    /// its process may take any time to answer.
+    sent: usize,
+    due: Option<Duration>,
+    redial_until: Duration,
     attempts: u32,
-    hang_ups: u32,
-    waits: u32,
 }
 
-impl Dial {
-    pub fn new(call: Call) -> Self {
-        let started = Clock::default().now();
-        Self { call, stage: Stage::Pausing, due: None, started, attempts: 0, hang_ups: 0, waits: 0 }
-    }
-
-    /// Goes as far as it can without waiting.
-    pub fn advance(&mut self, ep: EpId, sets: &Arc<Sets>) -> Result<Option<Opened>> {
-        loop {
-            let error = match self.try_route(ep, sets) {
-                Err(error) if error.status() == Status::Busy && self.waits < MAX_WAITS => {
-                    self.waits += 1;
-                    return Ok(self.pause(Clock::default().now(), 1 << self.waits.min(7)));
-                }
-                Err(error) => error,
-                other => return other,
-            };
-            let route = self.call.routes.pop_front().map_or_else(String::new, |route| route.name);
-            if self.call.routes.is_empty() {
-                return Err(error.context(format_args!("{} at {route}", self.call.name)));
-            }
-            (self.started, self.attempts, self.hang_ups) = (Clock::default().now(), 0, 0);
+impl<S: Set> Dial<S> {
+    /// It opens no socket until it is advanced.
+    pub fn new(route: Route, hello: Vec<u8>, set: &S, token: u64, now: Duration) -> Self {
+        let (set, redial_until) = (set.clone(), now + PATIENCE);
+        Self {
+            route,
+            hello,
+            set,
+            token,
+            handshake: None,
+            sent: 0,
+            due: None,
+            redial_until,
+            attempts: 0,
         }
     }
 
-    fn try_route(&mut self, ep: EpId, sets: &Arc<Sets>) -> Result<Option<Opened>> {
-        let now = Clock::default().now();
-        let route = &self.call.routes[0];
-        let failed = |error| unanswered(error).unwrap_or_else(|error| Error::os("connect", error));
-        let mut hearing = match std::mem::replace(&mut self.stage, Stage::Pausing) {
-            Stage::Greeted(hearing) => hearing,
-            Stage::Connecting(wire) => match self.greet(wire, ep, sets)? {
-                Ok(hearing) => hearing,
-                Err(wire) if self.due.is_some_and(|due| now < due) => {
-                    self.stage = Stage::Connecting(wire);
-                    return Ok(None);
-                }
-                // A full backlog drops the request, and the kernel would wait a second or more.
-                Err(_) if now - self.started < PATIENCE => return Ok(self.pause(now, 0)),
-                Err(_) => return Err(silence("its host does not answer")),
-            },
-            Stage::Pausing => {
-                let socket =
-                    Fd::open(&route.open).map_err(|error| Error::os("open a socket", error))?;
-                let wire = Wire::new(socket, sets, ep.0.into());
-                self.attempts += 1;
-                match wire.socket.connect(&route.to) {
-                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                        return Ok(self.pause(now, 1 << self.attempts.min(7)));
-                    }
-                    Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                        return Err(failed(io::Error::from_raw_os_error(libc::ECONNREFUSED)));
-                    }
-                    Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => {
-                        return Err(failed(error));
-                    }
-                    _ if route.to.is_unix() && !wire.is_same_user() => {
-                        return Err(Error::new(Status::Unreachable, "it runs as another user"));
-                    }
-                    _ => sets.control.add(&wire, Interest::EPOLLOUT, ep.0.into())?,
-                }
-                match self.greet(wire, ep, sets)? {
-                    Ok(hearing) => hearing,
-                    Err(wire) => {
-                        self.stage = Stage::Connecting(wire);
-                        let wait =
-                            |attempts: u32| now + Duration::from_millis(50 << attempts.min(6));
-                        self.due =
-                            Some((self.started + PATIENCE).clamp(wait(0), wait(self.attempts)));
-                        return Ok(None);
-                    }
-                }
+    /// When to call `advance` even if the socket is quiet.
+    pub fn due(&self) -> Option<Duration> {
+        self.due
+    }
+
+    /// The socket, once the peer's host has taken the connect.
+    pub fn connected(&self) -> Option<&Socket> {
+        self.handshake.as_ref().filter(|_| self.sent > 0).map(|it| &*it.wire.socket)
+    }
+
+    /// Hangs up, and is as new.
+    pub fn restart(&mut self, now: Duration) {
+        (self.handshake, self.redial_until, self.attempts) = (None, now + PATIENCE, 0);
+    }
+
+    /// Hangs up, and calls again after a time that doubles with `round`.
+    pub fn pause(&mut self, now: Duration, round: u32) {
+        (self.handshake, self.due) = (None, Some(now + spread(now, 1 << round.min(7))));
+    }
+
+    /// Goes as far as it can without waiting. After a fault or an answer it has no socket.
+    pub fn advance(&mut self, now: Duration, len: Len<'_>) -> Result<Dialed<S>, Fault> {
+        let mut handshake = match self.handshake.take() {
+            Some(handshake) => handshake,
+            None => {
+                let socket = Fd::open(&self.route.open).map_err(Fault::Open)?;
+                return self.connect(socket, now, len);
             }
         };
-        self.due = None;
-        match hearing.listen() {
-            Ok(None) => self.stage = Stage::Greeted(hearing),
-            Ok(Some(greeting)) => {
-                let words = greeting.check(Kind::Welcome, &self.call.identity)?;
-                return Ok(Some(hearing.open(ep, words, std::mem::take(&mut self.call.name))));
+        self.send_hello(&handshake.wire)?;
+        let mut dialed = Dialed::Waiting;
+        if self.sent > 0 {
+            self.due = None;
+            if handshake.hear(len).map_err(Fault::Read)? {
+                return Ok(Dialed::Answered(handshake.wire, handshake.heard));
             }
-            Err(error)
-                if error.kind() == io::ErrorKind::ConnectionReset
-                    && self.hang_ups < MAX_HANG_UPS =>
-            {
-                self.hang_ups += 1;
-                self.pause(now, 1 << self.hang_ups);
+        } else if self.due.take_if(|due| *due <= now).is_some() {
+            if now >= self.redial_until {
+                dialed = Dialed::Silent;
+            } else if let Ok(socket) = Fd::open(&self.route.open) {
+                drop(handshake);
+                return self.connect(socket, now, len);
+            } else {
+                self.due = Some(self.redial_until);
             }
-            Err(error) => return Err(failed(error)),
         }
-        Ok(None)
+        self.handshake = Some(handshake);
+        Ok(dialed)
     }
 
-    /// Gives the wire back if it is not connected yet.
-    fn greet(&self, wire: Wire, ep: EpId, sets: &Sets) -> Result<Result<Hearing, Wire>> {
-        let greeting = Greeting::new(Kind::Call, &self.call.identity, self.call.words);
-        if let Err(error) = wire.send_with(greeting.as_bytes(), &[]) {
-            match error.kind() {
-                io::ErrorKind::WouldBlock => return Ok(Err(wire)),
+    fn connect(
+        &mut self,
+        socket: Fd<Socket>,
+        now: Duration,
+        len: Len<'_>,
+    ) -> Result<Dialed<S>, Fault> {
+        let wire = Wire::new(socket, &self.set, self.token);
+        (self.sent, self.attempts) = (0, self.attempts + 1);
+        match wire.socket.connect(&self.route.to) {
+            // The backlog of a Unix socket is full.
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                self.pause(now, self.attempts);
+                return Ok(Dialed::Waiting);
+            }
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                return Err(Fault::Connect(io::Error::from_raw_os_error(libc::ECONNREFUSED)));
+            }
+            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => {
+                return Err(Fault::Connect(error));
+            }
+            _ if self.route.to.is_unix() && !wire.is_same_user() => {
+                return Err(Fault::Other(Error::new(
+                    Status::Unreachable,
+                    "it runs as another user",
+                )));
+            }
+            _ => wire.join(Interest::EPOLLIN | Interest::EPOLLOUT).map_err(Fault::Other)?,
+        }
+        let wait = |attempts: u32| now + spread(now, 50 << attempts.min(6));
+        self.due = Some(self.redial_until.clamp(wait(0), wait(self.attempts)));
+        self.handshake = Some(Handshake::new(wire));
+        self.advance(now, len)
+    }
+
+    fn send_hello(&mut self, wire: &Wire<S>) -> Result<(), Fault> {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, WouldBlock};
+        while self.sent < self.hello.len() {
+            match wire.socket.send_with_flags(&self.hello[self.sent..], libc::MSG_NOSIGNAL) {
+                Ok(count) => self.sent += count,
+                Err(error) if error.kind() == WouldBlock => break,
                 // It may have said why before it hung up.
-                io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => {}
-                _ => return Err(unanswered(error).unwrap_or_else(|e| Error::os("connect", e))),
+                Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset) => {
+                    self.sent = self.hello.len();
+                }
+                Err(error) => return Err(Fault::Connect(error)),
+            }
+            if self.sent == self.hello.len() {
+                wire.await_only(Interest::EPOLLIN);
             }
         }
-        sets.control.modify(&wire, Interest::EPOLLIN, ep.0.into())?;
-        Ok(Ok(Hearing::new(wire)))
-    }
-
-    fn pause(&mut self, now: Duration, milliseconds: u64) -> Option<Opened> {
-        // The clock's low digits keep callers that were turned away together from returning together.
-        let jitter = u64::from(now.subsec_nanos()) % 1000;
-        self.due = Some(now + Duration::from_micros(milliseconds * (500 + jitter)));
-        None
+        Ok(())
     }
 }
 
-/// With this status, the layer above calls again if it has no other path.
-fn silence(cause: impl Into<String>) -> Error {
-    Error::new(Status::TimedOut, cause.into())
-        .with_remedy("check the links, firewalls, UCX_NET_DEVICES and UCX_TCP_PORT_RANGE")
-}
-
-/// Explains the errors that a link gives while it is down, and returns any other.
-fn unanswered(error: io::Error) -> Result<Error, io::Error> {
-    use io::ErrorKind::{HostUnreachable, NetworkDown, NetworkUnreachable};
-    match error.kind() {
-        HostUnreachable | NetworkUnreachable | NetworkDown => {
-            Ok(silence(format!("its host does not answer: {error}")))
-        }
-        _ => Err(error),
-    }
+/// About `milliseconds`. The clock's low digits keep a crowd of callers from returning together.
+fn spread(now: Duration, milliseconds: u64) -> Duration {
+    Duration::from_micros(milliseconds * (500 + u64::from(now.subsec_nanos()) % 1000))
 }

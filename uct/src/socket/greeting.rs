@@ -16,7 +16,7 @@ use zerocopy::{
 
 use crate::{Identity, host::digest};
 
-pub(super) const MAGIC: [u8; 4] = *b"rucx";
+const MAGIC: [u8; 4] = *b"rucx";
 /// Covers everything that follows the greeting too: frames, and the layout of shared memory.
 const VERSION: u16 = 2;
 
@@ -48,6 +48,19 @@ impl Greeting {
             proof: proof.into(),
             words: words.map(U64::new),
         }
+    }
+
+    /// How long the greeting that starts with `heard` is. What cannot be ours ends at once.
+    pub(super) fn len(heard: &[u8]) -> usize {
+        let is_ours = heard.iter().zip(MAGIC).all(|(&byte, ours)| byte == ours);
+        if is_ours { size_of::<Self>() } else { heard.len() }
+    }
+
+    /// What was heard, filled up with zeroes.
+    pub(super) fn parse(heard: &[u8]) -> Self {
+        let mut bytes = [0; size_of::<Self>()];
+        bytes[..heard.len()].copy_from_slice(heard);
+        zerocopy::transmute!(bytes)
     }
 
     /// Turns a call down for want of something that `error` names.

@@ -2,14 +2,17 @@
 //!
 //! A [`Switchboard`] gives out endpoint ids and holds each socket until its greeting is checked.
 //! Then the transport takes the socket, and hears from the switchboard only of its hang-up.
+//! Its two halves, [`AcceptQueue`] and [`Dial`], serve the [connection manager](crate::cm) too.
 
+mod accept;
+mod call;
 mod dial;
 mod greeting;
+mod handshake;
 mod wire;
 
 use std::{
     collections::VecDeque,
-    io,
     os::fd::{AsFd, BorrowedFd},
     sync::{Arc, Mutex, OnceLock, PoisonError, Weak},
     time::Duration,
@@ -22,19 +25,19 @@ use ucs::{
 };
 use zerocopy::IntoBytes;
 
-use self::{dial::Dial, greeting::MAGIC};
+use self::call::Calling;
 pub(crate) use self::{
-    dial::{Call, PATIENCE, Route},
+    accept::{AcceptQueue, STRANGER_TIME},
+    call::Call,
+    dial::{Dial, Dialed, Fault, Route, limit_silence},
     greeting::{Greeting, Kind},
+    handshake::Handshake,
     wire::{Sets, Wire},
 };
 use crate::{EpId, Identity, Refused};
 
-/// How many callers may be connected without having spoken, and for how long.
+/// How many callers may be connected without having spoken.
 const MAX_STRANGERS: usize = 64;
-const STRANGER_TIME: Duration = Duration::from_secs(10);
-/// How long listeners rest when not even a refusal can be sent.
-const REST: Duration = Duration::from_millis(100);
 
 /// Tokens in the control set. Lower ones are endpoint ids.
 const FIRST_LISTENER: u64 = Seat::TOKENS - 16;
@@ -74,38 +77,10 @@ pub(crate) enum Step {
     Reminder,
 }
 
-/// A greeting on its way in.
-struct Hearing {
-    wire: Wire,
-    bytes: [u8; size_of::<Greeting>()],
-    len: usize,
-}
-
-impl Hearing {
-    fn new(wire: Wire) -> Self {
-        Self { wire, bytes: [0; _], len: 0 }
-    }
-
-    /// The greeting, once it is whole or cannot be ours.
-    fn listen(&mut self) -> io::Result<Option<Greeting>> {
-        match self.wire.recv_with(&mut self.bytes[self.len..], &mut Vec::new()) {
-            Ok(0) => return Err(io::Error::from_raw_os_error(libc::ECONNRESET)),
-            Ok(count) => self.len += count,
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-            Err(error) => return Err(error),
-        }
-        let foreign = !MAGIC.starts_with(&self.bytes[..self.len.min(MAGIC.len())]);
-        Ok((foreign || self.len == self.bytes.len()).then(|| zerocopy::transmute!(self.bytes)))
-    }
-
-    fn open(self, ep: EpId, words: [u64; 2], name: String) -> Opened {
-        Opened { ep, wire: self.wire, words, name }
-    }
-}
-
 enum Line {
-    Dialing(Box<Dial>),
-    Stranger(Box<Hearing>),
+    Dialing(Box<Calling>),
+    /// The accept queue has the socket.
+    Stranger,
     /// The transport has the socket, or has been told of its failure.
     Taken,
 }
@@ -113,37 +88,34 @@ enum Line {
 pub(crate) struct Switchboard {
     identity: Identity,
     sets: Arc<Sets>,
-    listeners: Vec<Fd<Socket>>,
+    queue: AcceptQueue<Arc<Sets>>,
     lines: Slab<Line>,
-    /// Oldest first, each with its deadline.
-    strangers: VecDeque<(EpId, Duration)>,
     steps: VecDeque<Step>,
     /// Reports of the control set that have yet to be served.
     ready: Vec<u64>,
     reminder: Option<Duration>,
-    resting: bool,
     spare: Arc<Spare>,
 }
 
 impl Switchboard {
     /// Serves `listeners`, which must not block.
     pub fn new(identity: &Identity, listeners: Vec<Fd<Socket>>, seat: Seat) -> Result<Self> {
-        let board = Self {
-            identity: *identity,
-            sets: Arc::new(Sets { control: seat, events: OnceLock::new() }),
-            listeners,
-            lines: Slab::new(),
-            strangers: VecDeque::new(),
-            steps: VecDeque::new(),
-            ready: Vec::new(),
-            reminder: None,
-            resting: false,
-            spare: spare()?,
-        };
-        for (listener, token) in board.listeners.iter().zip(FIRST_LISTENER..) {
-            board.sets.control.add(listener, Interest::EPOLLIN, token)?;
+        let sets = Arc::new(Sets { control: seat, events: OnceLock::new() });
+        let mut queue = AcceptQueue::new(&sets, MAX_STRANGERS);
+        for (listener, token) in listeners.into_iter().zip(FIRST_LISTENER..) {
+            queue.listen(listener, token)?;
         }
-        Ok(board)
+        let (lines, steps, ready, reminder) = Default::default();
+        Ok(Self {
+            identity: *identity,
+            sets,
+            queue,
+            lines,
+            steps,
+            ready,
+            reminder,
+            spare: spare()?,
+        })
     }
 
     pub fn control_fd(&self) -> Option<BorrowedFd<'_>> {
@@ -175,7 +147,9 @@ impl Switchboard {
     }
 
     pub fn dial(&mut self, call: Call) -> EpId {
-        let ep = EpId(self.lines.insert(Line::Dialing(Box::new(Dial::new(call)))) as u32);
+        let ep = self.next_id();
+        let calling = Calling::new(call, ep, &self.sets, Clock::default().now());
+        self.lines.insert(Line::Dialing(Box::new(calling)));
         self.advance(ep);
         if !self.steps.is_empty() {
             self.fire_by(Duration::ZERO);
@@ -192,7 +166,7 @@ impl Switchboard {
             }
             Some(Line::Dialing(_)) => Refused::Full,
             Some(Line::Taken) => Refused::Failed,
-            Some(Line::Stranger(_)) | None => Refused::Invalid,
+            Some(Line::Stranger) | None => Refused::Invalid,
         }
     }
 
@@ -213,7 +187,6 @@ impl Switchboard {
         self.lines.try_remove(ep.0 as usize);
         // Another socket may get the id.
         self.ready.retain(|&token| token != u64::from(ep.0));
-        self.strangers.retain(|&(stranger, _)| stranger != ep);
         self.steps.retain(|step| match step {
             Step::Called(opened) | Step::Answered(opened) => opened.ep != ep,
             Step::Failed(other, _) | Step::HungUp(other) => *other != ep,
@@ -243,7 +216,7 @@ impl Switchboard {
                 self.ready.reverse();
             }
             match self.ready.pop()? {
-                token @ FIRST_LISTENER.. => self.accept((token - FIRST_LISTENER) as usize),
+                token @ FIRST_LISTENER.. => self.accept(token),
                 token => self.advance(EpId(token as u32)),
             }
         }
@@ -252,87 +225,73 @@ impl Switchboard {
 
     fn advance(&mut self, ep: EpId) {
         let Some(line) = self.lines.get_mut(ep.0 as usize) else { return };
-        let step = match std::mem::replace(line, Line::Taken) {
+        let step = match line {
             Line::Taken => Step::HungUp(ep),
-            Line::Dialing(mut dial) => match dial.advance(ep, &self.sets) {
+            Line::Dialing(calling) => match calling.advance(ep, Clock::default().now()) {
                 Ok(Some(opened)) => Step::Answered(opened),
                 Err(error) => Step::Failed(ep, error),
                 Ok(None) => {
-                    dial.due.inspect(|&due| self.sets.control.alarm().fire_by(due));
-                    return *line = Line::Dialing(dial);
+                    return calling.dial.due().into_iter().for_each(|due| self.fire_by(due));
                 }
             },
-            Line::Stranger(mut hearing) => {
-                let words = match hearing.listen() {
-                    Ok(None) => return *line = Line::Stranger(hearing),
-                    Ok(Some(greeting)) => greeting.check(Kind::Call, &self.identity),
-                    Err(error) => {
-                        return self.refuse(ep, &hearing.wire, &Error::os("take a call", error));
-                    }
+            Line::Stranger => {
+                let Some((stranger, result)) = self.queue.hear(ep.0.into(), &Greeting::len) else {
+                    return;
                 };
-                let Ok(words) = words else {
-                    self.turn_away(&hearing.wire, 0);
+                let Handshake { wire, heard } = stranger.handshake;
+                if let Err(error) = result {
+                    return self.refuse(ep, &wire, &Error::os("take a call", error));
+                }
+                let Ok(words) = Greeting::parse(&heard).check(Kind::Call, &self.identity) else {
+                    self.turn_away(&wire, 0);
                     return self.release(ep);
                 };
-                self.strangers.retain(|&(stranger, _)| stranger != ep);
-                Step::Called(hearing.open(ep, words, String::new()))
+                Step::Called(Opened { ep, wire, words, name: String::new() })
             }
         };
+        self.lines[ep.0 as usize] = Line::Taken;
         if let Step::Called(opened) | Step::Answered(opened) = &step {
             opened.wire.attend(Interest::empty());
         }
         self.steps.push_back(step);
     }
 
-    fn accept(&mut self, listener: usize) {
-        let flags = libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
-        let mut is_unix = false;
-        let mut accept = |board: &Self| {
-            Fd::open(|| {
-                let (socket, from) = board.listeners[listener].accept4(flags)?;
-                is_unix = from.is_unix();
-                io::Result::Ok(socket)
-            })
-        };
-        let ep = self.next_id();
-        let socket = match accept(self) {
-            Ok(accepted) => accepted,
+    fn accept(&mut self, listener: u64) {
+        let (ep, now) = (self.next_id(), Clock::default().now());
+        match self.queue.accept(listener, ep.0.into()) {
+            Ok(None) => {}
+            Ok(Some((wire, true))) if !wire.is_same_user() => self.turn_away(&wire, libc::EACCES),
+            Ok(Some((wire, _))) => match self.queue.admit(wire, listener, now) {
+                Ok(()) => {
+                    self.lines.insert(Line::Stranger);
+                    self.advance(ep);
+                }
+                Err(wire) => self.turn_away(&wire, libc::ENOMEM),
+            },
             Err(error) => {
-                let spare = Arc::clone(&self.spare);
-                let mut spare = spare.lock().unwrap_or_else(PoisonError::into_inner);
+                let mut spare = self.spare.lock().unwrap_or_else(PoisonError::into_inner);
                 match error.raw_os_error() {
-                    Some(libc::EAGAIN | libc::ECONNABORTED) => {}
                     Some(errno @ (libc::EMFILE | libc::ENFILE)) if spare.take().is_some() => {
-                        if let Ok(socket) = accept(self) {
+                        if let Ok(Some((wire, _))) = self.queue.accept(listener, 0) {
                             ucs::log!(Warn, "{}", Error::os("accept a connection", error));
-                            self.turn_away(&Wire::new(socket, &self.sets, 0), errno);
+                            self.turn_away(&wire, errno);
                         }
                     }
-                    _ => self.rest(true),
+                    _ => self.queue.pause(now),
                 }
                 if spare.is_none() {
                     *spare = Doorbell::new().ok();
                 }
-                return;
-            }
-        };
-        let wire = Wire::new(socket, &self.sets, ep.0.into());
-        if is_unix && !wire.is_same_user() {
-            return self.turn_away(&wire, libc::EACCES);
-        }
-        if self.sets.control.add(&wire, Interest::EPOLLIN, ep.0.into()).is_err() {
-            return self.turn_away(&wire, libc::ENOMEM);
-        }
-        self.lines.insert(Line::Stranger(Box::new(Hearing::new(wire))));
-        self.advance(ep);
-        if let Some(Line::Stranger(_)) = self.lines.get(ep.0 as usize) {
-            let deadline = Clock::default().now() + STRANGER_TIME;
-            self.strangers.push_back((ep, deadline));
-            self.fire_by(deadline);
-            if self.strangers.len() > MAX_STRANGERS {
-                self.release(self.strangers[0].0);
             }
         }
+        self.evict(now);
+    }
+
+    fn evict(&mut self, now: Duration) {
+        while let Some(token) = self.queue.evict(now) {
+            self.release(EpId(token as u32));
+        }
+        self.queue.due().inspect(|&due| self.fire_by(due));
     }
 
     fn turn_away(&self, wire: &Wire, errno: i32) {
@@ -340,38 +299,21 @@ impl Switchboard {
         let _it_may_have_left = wire.send_with(greeting.as_bytes(), &[]);
     }
 
-    fn rest(&mut self, resting: bool) {
-        self.resting = resting;
-        let interest = if resting { Interest::empty() } else { Interest::EPOLLIN };
-        for (listener, token) in self.listeners.iter().zip(FIRST_LISTENER..) {
-            let _a_member = self.sets.control.modify(listener, interest, token);
-        }
-        if resting {
-            self.fire_by(Clock::default().now() + REST);
-        }
-    }
-
     fn expire(&mut self) {
         let now = Clock::default().now();
-        if self.resting {
-            self.rest(false);
-        }
-        while let Some(&(ep, _)) = self.strangers.front().filter(|&&(_, due)| due <= now) {
-            self.release(ep);
-        }
+        self.queue.resume(now);
+        self.evict(now);
         if self.reminder.take_if(|due| *due <= now).is_some() {
             self.steps.push_back(Step::Reminder);
         }
         let dials = self.lines.iter().filter_map(|(index, line)| match line {
-            Line::Dialing(dial) => Some((EpId(index as u32), dial.due?)),
+            Line::Dialing(calling) => Some((EpId(index as u32), calling.dial.due()?)),
             _ => None,
         });
         for (ep, due) in dials.collect::<Vec<_>>() {
             if due <= now { self.advance(ep) } else { self.fire_by(due) }
         }
-        for due in self.strangers.front().map(|&(_, due)| due).into_iter().chain(self.reminder) {
-            self.fire_by(due);
-        }
+        self.reminder.inspect(|&due| self.fire_by(due));
     }
 }
 

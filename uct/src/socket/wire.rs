@@ -4,12 +4,15 @@
 use std::{
     io::{self, IoSlice},
     os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
-    sync::{Arc, OnceLock},
+    sync::{Arc, OnceLock, Weak},
 };
 
 use nix::sys::socket::{self, ControlMessage, MsgFlags, sockopt::PeerCredentials};
 use socket2::Socket;
-use ucs::{Fd, Interest, Poller, Result, engine::Seat};
+use ucs::{
+    Fd, Interest, Poller, Result,
+    engine::{Control, Seat},
+};
 
 /// The two descriptor sets of an interface.
 pub(crate) struct Sets {
@@ -29,19 +32,53 @@ impl Sets {
     }
 }
 
-/// A socket that leaves both sets when dropped. Closing alone would leave it there while a child
+/// Where a socket is watched for control work.
+pub(crate) trait Set: Clone {
+    fn add(&self, socket: &Socket, interest: Interest, token: u64) -> Result<()>;
+    fn modify(&self, socket: &Socket, interest: Interest, token: u64);
+    fn remove(&self, socket: &Socket);
+}
+
+impl Set for Arc<Sets> {
+    fn add(&self, socket: &Socket, interest: Interest, token: u64) -> Result<()> {
+        self.control.add(socket, interest, token)
+    }
+
+    fn modify(&self, socket: &Socket, interest: Interest, token: u64) {
+        let _a_member = self.control.modify(socket, interest, token);
+    }
+
+    fn remove(&self, socket: &Socket) {
+        self.control.remove(socket);
+        self.events.get().inspect(|events| events.remove(socket));
+    }
+}
+
+/// For a socket that may outlive its worker, and must not keep the worker's set open.
+impl Set for Weak<Control> {
+    fn add(&self, socket: &Socket, interest: Interest, token: u64) -> Result<()> {
+        self.upgrade().map_or(Ok(()), |set| set.add(socket, interest, token))
+    }
+
+    fn modify(&self, socket: &Socket, interest: Interest, token: u64) {
+        let _a_member = self.upgrade().map(|set| set.modify(socket, interest, token));
+    }
+
+    fn remove(&self, socket: &Socket) {
+        self.upgrade().inspect(|set| set.remove(socket));
+    }
+}
+
+/// A socket that leaves its sets when dropped. Closing alone would leave it there while a child
 /// that is about to execute a program holds a copy.
-pub(crate) struct Wire {
+#[derive(Debug)]
+pub(crate) struct Wire<S: Set = Arc<Sets>> {
     pub socket: Fd<Socket>,
-    sets: Arc<Sets>,
+    sets: S,
     token: u64,
 }
 
 impl Wire {
-    pub(super) fn new(socket: Fd<Socket>, sets: &Arc<Sets>, token: u64) -> Self {
-        Self { socket, sets: Arc::clone(sets), token }
-    }
-
     /// Joins the event set, under the endpoint's id.
     pub fn watch(&self, interest: Interest) -> Result<()> {
         self.sets.open_events()?.add(&self.socket, interest, self.token)
@@ -55,8 +92,32 @@ impl Wire {
 
     /// Has the switchboard report these conditions as it does a hang-up.
     pub fn attend(&self, interest: Interest) {
-        let interest = interest | Interest::EPOLLRDHUP;
-        let _a_member = self.sets.control.modify(&self.socket, interest, self.token);
+        self.await_only(interest | Interest::EPOLLRDHUP);
+    }
+}
+
+impl<S: Set> Wire<S> {
+    pub fn new(socket: Fd<Socket>, sets: &S, token: u64) -> Self {
+        Self { socket, sets: sets.clone(), token }
+    }
+
+    pub fn token(&self) -> u64 {
+        self.token
+    }
+
+    /// Joins the control set.
+    pub(super) fn join(&self, interest: Interest) -> Result<()> {
+        self.sets.add(&self.socket, interest, self.token)
+    }
+
+    /// Changes what the control set reports.
+    pub(super) fn await_only(&self, interest: Interest) {
+        self.sets.modify(&self.socket, interest, self.token);
+    }
+
+    /// Leaves its sets, and stays open.
+    pub fn leave(&self) {
+        self.sets.remove(&self.socket);
     }
 
     /// Whether the peer of a Unix socket runs as the same user.
@@ -110,11 +171,10 @@ impl AsFd for Wire {
     }
 }
 
-impl Drop for Wire {
+impl<S: Set> Drop for Wire<S> {
     fn drop(&mut self) {
         if !self.socket.is_inherited() {
-            self.sets.control.remove(&self.socket);
-            self.sets.events.get().inspect(|events| events.remove(&self.socket));
+            self.leave();
         }
     }
 }

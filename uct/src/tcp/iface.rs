@@ -210,7 +210,7 @@ impl TcpIface {
     }
 
     /// Delivers everything from a socket on which nothing more will come.
-    fn drain(&mut self, ep: EpId, sink: &mut dyn Sink) {
+    fn drain_socket(&mut self, ep: EpId, sink: &mut dyn Sink) {
         while self.serve(ep, true, sink) > 0 {}
     }
 
@@ -222,7 +222,7 @@ impl TcpIface {
                 self.board.remind(interval);
             }
             if conn.broken.is_some() {
-                self.drain(EpId(index as u32), sink);
+                self.drain_socket(EpId(index as u32), sink);
             }
         }
     }
@@ -456,6 +456,11 @@ impl Iface for TcpIface {
         self.poll(sink)
     }
 
+    fn drain(&mut self, sink: &mut dyn Sink) -> usize {
+        self.pace.reset();
+        self.progress(sink)
+    }
+
     fn control_fd(&self) -> Option<BorrowedFd<'_>> {
         self.board.control_fd()
     }
@@ -491,7 +496,7 @@ impl Iface for TcpIface {
                     Err(error) => sink.event(Event::Failed(opened.ep, error)),
                 },
                 Step::Failed(ep, error) => sink.event(Event::Failed(ep, error)),
-                Step::HungUp(ep) => self.drain(ep, sink),
+                Step::HungUp(ep) => self.drain_socket(ep, sink),
                 Step::Reminder => self.check_life(sink),
             }
         }

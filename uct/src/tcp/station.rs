@@ -25,11 +25,9 @@ use super::device::{Net, is_link_local};
 use crate::{
     Peer,
     room::SHARED_ADDRESS,
-    socket::{PATIENCE, Route},
+    socket::{Route, limit_silence},
 };
 
-/// The kernel counts it in milliseconds, in an `int`.
-const LONGEST_TIMEOUT: Duration = Duration::from_millis(i32::MAX as u64);
 /// The most keepalive probes that the kernel sends, and its longest pause before one in seconds.
 const MAX_PROBES: u64 = 127;
 const MAX_PAUSE: u64 = i16::MAX as u64;
@@ -265,8 +263,7 @@ impl Station {
             let _any_port_serves = setsockopt(&socket, IpBindAddressNoPort, &true);
             socket.bind(&from.into())?;
             // Keepalive rests while the greeting is unacknowledged.
-            let limit = site.outage_limit.clamp(PATIENCE, LONGEST_TIMEOUT);
-            let _best_effort = socket.set_tcp_user_timeout(Some(limit));
+            limit_silence(&socket, site.outage_limit);
             Ok(socket)
         };
         Route { to: to.into(), name: to.to_string(), open: Box::new(open) }

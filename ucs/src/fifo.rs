@@ -5,6 +5,7 @@
 
 use std::mem::{self, MaybeUninit};
 
+/// A queue that grows as needed.
 pub struct Fifo<T> {
     /// A power of two of them. Those that `head..tail` wrap onto hold values.
     slots: Box<[MaybeUninit<T>]>,
@@ -19,9 +20,16 @@ impl<T> Default for Fifo<T> {
 }
 
 impl<T> Fifo<T> {
+    /// How many values it holds.
     #[inline(always)]
     pub fn len(&self) -> usize {
         self.tail - self.head
+    }
+
+    /// Whether it holds none.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.head == self.tail
     }
 
     #[inline(always)]
@@ -36,6 +44,7 @@ impl<T> Fifo<T> {
         unsafe { self.slots.get_unchecked_mut(index) }
     }
 
+    /// The value that has `place` older ones before it.
     #[inline(always)]
     pub fn get(&mut self, place: usize) -> Option<&mut T> {
         // SAFETY: the position lies in `head..tail`.
@@ -72,6 +81,7 @@ impl<T> Fifo<T> {
         }
     }
 
+    /// Takes the oldest value.
     #[inline(always)]
     pub fn pop(&mut self) -> Option<T> {
         let head = self.head;

@@ -9,8 +9,9 @@ use std::{
     num::NonZeroU32,
 };
 
+/// Names one value of a [`Table`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(crate) struct Key {
+pub struct Key {
     serial: NonZeroU32,
     index: u32,
 }
@@ -25,6 +26,13 @@ impl Key {
         u64::from(self.serial.get()) << 32 | u64::from(self.index)
     }
 
+    /// A small number that no other value in the table has now. Later ones may get it.
+    #[inline(always)]
+    pub fn index(self) -> usize {
+        self.index as usize
+    }
+
+    /// The reverse of [`bits`](Self::bits). Any number will do.
     #[inline]
     pub fn from_bits(bits: u64) -> Self {
         NonZeroU32::new((bits >> 32) as u32)
@@ -40,7 +48,8 @@ struct Slot<T> {
     value: Option<T>,
 }
 
-pub(super) struct Table<T> {
+/// Values, each under a [`Key`] that the table chooses.
+pub struct Table<T> {
     slots: Vec<Slot<T>>,
     /// The first free slot, which is one past the end if there is none.
     free: u32,
@@ -63,6 +72,7 @@ impl<T> Table<T> {
         Key { serial: self.serial.checked_add(1).unwrap_or(NonZeroU32::MIN), index: self.free }
     }
 
+    /// Adds a value.
     #[inline(always)]
     pub fn insert(&mut self, value: T) -> Key {
         // With nothing to drop in a panic, the value needs no address.
@@ -89,6 +99,7 @@ impl<T> Table<T> {
         self.slots.push(Slot { serial: 0, next: self.free + 1, value: None });
     }
 
+    /// The value, unless it has been removed.
     #[inline(always)]
     pub fn get(&self, key: Key) -> Option<&T> {
         let slot = self.slots.get(key.index as usize).filter(|it| it.serial == key.serial.get())?;
@@ -96,6 +107,7 @@ impl<T> Table<T> {
         Some(unsafe { slot.value.as_ref().unwrap_unchecked() })
     }
 
+    /// The same, to change it.
     #[inline(always)]
     pub fn get_mut(&mut self, key: Key) -> Option<&mut T> {
         let slot =
@@ -104,6 +116,7 @@ impl<T> Table<T> {
         Some(unsafe { slot.value.as_mut().unwrap_unchecked() })
     }
 
+    /// Takes a value out.
     #[inline]
     pub fn remove(&mut self, key: Key) -> Option<T> {
         self.vacate(key, Option::take)?
@@ -128,10 +141,17 @@ impl<T> Table<T> {
         Some(result)
     }
 
+    /// How many values it holds.
     pub fn len(&self) -> usize {
         self.len
     }
 
+    /// Whether it holds none.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Every value with its key, in the order of their indices.
     pub fn iter(&self) -> impl Iterator<Item = (Key, &T)> {
         self.slots.iter().zip(0..).filter_map(|(slot, index)| {
             let value = slot.value.as_ref()?;
@@ -149,14 +169,14 @@ impl<T> std::ops::Index<Key> for Table<T> {
     type Output = T;
     #[inline(always)]
     fn index(&self, key: Key) -> &T {
-        self.get(key).expect("the engine holds no stale key here")
+        self.get(key).expect("the key is not stale")
     }
 }
 
 impl<T> std::ops::IndexMut<Key> for Table<T> {
     #[inline(always)]
     fn index_mut(&mut self, key: Key) -> &mut T {
-        self.get_mut(key).expect("the engine holds no stale key here")
+        self.get_mut(key).expect("the key is not stale")
     }
 }
 
