@@ -294,7 +294,7 @@ impl State {
 
     /// One round of leaving in good order. True when nothing is left to wait for.
     pub fn leave(&mut self) -> bool {
-        self.close_listeners();
+        self.lobby.cm.close_listeners();
         let own = self.own.identity.id;
         let owed = self.conns.keys(|conn| {
             let to_self = conn.peer.as_ref().is_some_and(|(peer, _)| peer.worker == own);

@@ -28,8 +28,6 @@ pub enum Due {
     Goodbye(Key),
     /// The flush fails.
     Flush(Key),
-    /// The socket is served again, replaced if it has not connected, or dropped if it has not introduced itself.
-    Lobby(Key),
     /// A limit of flow control gives way, unless something has moved.
     Stall,
     /// A budget that nobody waits behind is looked at again.
@@ -89,7 +87,6 @@ impl State {
                 Due::Absence(conn) => self.absence_is_due(conn),
                 Due::Goodbye(conn) => self.goodbye_is_due(conn),
                 Due::Flush(op) => self.give_up(op, late("the flush did not finish")),
-                Due::Lobby(socket) => self.lobby_is_due(socket),
                 Due::Patrol => self.patrol(),
                 Due::Stall => self.stall_is_due(),
             }

@@ -351,7 +351,7 @@ impl State {
         let Some(endpoint) = self.endpoints.remove(key) else { return };
         self.deadlines.cancel(endpoint.connect_by);
         if self.lobby.dialing.remove(&endpoint.channel).is_some() {
-            self.hang_up(key);
+            self.lobby.cm.hang_up(key.bits());
         }
         if let Some(conn) = self.conns.get_mut(endpoint.conn) {
             conn.channels.remove(&endpoint.channel);

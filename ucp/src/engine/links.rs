@@ -22,8 +22,6 @@ use super::{
 
 /// Polls after which a lane that still delivers is taken to be busy with other peers.
 const MAX_DRAIN: usize = 4096;
-/// Polls in vain after which lanes are empty. A transport need not look everywhere in each one.
-const DRAINED: usize = 100;
 /// The pause before a peer that no path has reached is called again.
 const CALL_PAUSE: Duration = Duration::from_secs(1);
 /// How long a plain TCP connect waits for a silent host.
@@ -213,7 +211,7 @@ impl State {
 
     /// Ends every connection and operation, and closes the interfaces for good.
     pub(super) fn end_everything(&mut self, error: &Error) {
-        self.close_lobby();
+        self.lobby.cm.close_all();
         for endpoint in self.endpoints.keys(|_| true) {
             self.endpoints[endpoint].peer = None;
         }
@@ -268,15 +266,8 @@ impl State {
             };
             if !matches!(self.ports.bound(link), Bound::To(conn) if is_only_lane(conn)) {
                 self.pace.draining = true;
-                let mut quiet = 0;
-                let _drained = (0..MAX_DRAIN).find(|_| {
-                    quiet = if self.poll_every_port() + self.do_plain_chores() == 0 {
-                        quiet + 1
-                    } else {
-                        0
-                    };
-                    quiet == DRAINED
-                });
+                let _drained =
+                    (0..MAX_DRAIN).find(|_| self.drain_every_port() + self.do_plain_chores() == 0);
                 self.pace.draining = false;
             }
             if let Some((link, error)) = self.links.lost.pop_front_if(|(first, _)| *first == link) {

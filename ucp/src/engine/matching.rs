@@ -8,8 +8,9 @@ use std::{collections::hash_map::Entry, hash::BuildHasher, hint::black_box};
 
 use foldhash::{HashMap, fast::RandomState};
 
-use super::{fifo::Fifo, line::Line};
+use super::line::Line;
 use crate::raw::{Ticket, Want};
+use ucs::Fifo;
 
 /// Entries that are looked at before an index is used.
 const SCAN: usize = 8;

@@ -25,7 +25,6 @@ mod conn;
 mod credit;
 mod deadline;
 mod endpoint;
-mod fifo;
 mod flush;
 mod immediate;
 mod inbox;
@@ -47,7 +46,6 @@ mod send;
 mod serve;
 mod stall;
 mod stream;
-mod table;
 mod unexpected;
 mod wire;
 
@@ -60,14 +58,14 @@ use wireup::{Address, PeerKey, Rejection};
 
 pub use listener::Caller;
 pub(crate) use op::canceled;
-pub(crate) use table::Key;
+pub(crate) use ucs::Key;
 
 use crate::{
     Context,
     memory::Pool,
     raw::{Done, Events, Queued, Signal, Ticket},
 };
-use table::Table;
+use ucs::Table;
 
 pub(crate) struct State {
     context: Context,
@@ -130,7 +128,7 @@ impl State {
             pace: progress::Pace::new(signal),
             deadlines: deadline::Deadlines::new(&watched),
             links: links::Links::new(&own),
-            lobby: listener::Lobby::default(),
+            lobby: listener::Lobby::new(context, &watched),
             conns: Table::default(),
             by_peer: HashMap::default(),
             endpoints: Table::default(),

@@ -8,7 +8,7 @@ use ucs::{
     settings::AsyncProgress,
 };
 
-use super::{State, deadline, listener};
+use super::{State, deadline};
 use crate::raw::{Events, Signal, Ticket};
 
 /// Progress calls between two surveys, which poll every interface and choose those that the calls
@@ -171,6 +171,18 @@ impl State {
         (0..self.ports.0.len() as u8).map(|port| self.poll(port)).sum()
     }
 
+    pub(super) fn drain_every_port(&mut self) -> usize {
+        let mut count = 0;
+        for port in 0..self.ports.0.len() as u8 {
+            if let Some(mut iface) = self.ports.slot(port).iface.take() {
+                self.pace.delivering = port;
+                count += iface.drain(self);
+                self.ports.slot(port).iface = Some(iface);
+            }
+        }
+        count
+    }
+
     pub(super) fn control_port(&mut self, port: u8) {
         if let Some(mut iface) = self.ports.slot(port).iface.take() {
             self.pace.delivering = port;
@@ -230,7 +242,7 @@ impl State {
             for token in ready.iter().map(Ready::data) {
                 match token {
                     deadline::TOKEN => self.meet_deadlines(),
-                    listener::FIRST_TOKEN.. => self.serve_lobby(token),
+                    uct::cm::Cm::FIRST_TOKEN.. => self.serve_lobby(token),
                     port => self.control_port(port as u8),
                 }
             }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::{Key, conn::Conn, table::Table};
+use super::{Key, Table, conn::Conn};
 
 /// More than most programs have peers that are busy at once.
 const MOST: usize = 32;

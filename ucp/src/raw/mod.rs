@@ -58,7 +58,7 @@ pub struct EndpointId(pub(crate) crate::engine::Key);
 
 /// A listener of one worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct ListenerId(pub(crate) crate::engine::Key);
+pub struct ListenerId(pub(crate) uct::cm::ListenerId);
 
 /// A message that has left matching and waits for [`Worker::receive`] or [`Worker::discard`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
