@@ -13,7 +13,6 @@ use super::{
     iface::{Datagram, Endpoint, Stage},
     link::{Control, Header, Hello, Kind, Link, Route},
     outbox::CONTROL_SIZE,
-    pool::Packet,
     rma::Flushes,
 };
 use crate::{
@@ -21,6 +20,7 @@ use crate::{
     direct::queue::{Address, Destination},
     iface::closed,
     verbs,
+    verbs::Packet,
 };
 
 /// Connects that are remembered beyond one for each endpoint, so that a late copy of one makes no

@@ -16,15 +16,14 @@ use super::{
     connect::Admissions,
     inbox::Inbox,
     link::{Config, Header, Hello, Kind, Link, WINDOW},
-    outbox::Outbox,
-    pool::Packet,
+    outbox::{GROWTH, Outbox},
     rma::{Flushes, Transfer},
 };
 use crate::{
     Armed, Caps, Cost, EpId, Event, Identity, Iface, IfaceAttr, Limits, LocalKey, Medium, Peer,
     Posted, Refused, Remote, Sink, Token,
     direct::queue::{Address, BATCH, Destination, Queue, Rdma, Service, Sizes, UD_PREFIX},
-    verbs::{self, Port, sys},
+    verbs::{self, Packet, Port, sys},
 };
 
 /// Receive buffers: as many as are wanted, then fewer where memory cannot be locked.
@@ -240,7 +239,7 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
             link.catch_up();
             link.tx.free_acked(|packet| self.out.messages.release(packet));
         }
-        if self.out.messages.has_free() || self.out.messages.grow().is_ok() {
+        if self.out.messages.has_free() || self.out.messages.grow(GROWTH).is_ok() {
             return true;
         }
         for slot in self.timed.clone() {

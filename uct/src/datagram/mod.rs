@@ -10,7 +10,6 @@ mod inbox;
 #[doc(hidden)]
 pub(crate) mod link;
 mod outbox;
-mod pool;
 mod progress;
 mod rma;
 mod settle;

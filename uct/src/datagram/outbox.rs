@@ -8,15 +8,16 @@ use ucs::{Result, Span, SpanMut, Status};
 use super::{
     inbox::TAG_BITS,
     link::{Control, Header, Kind, Link, Route, Seq},
-    pool::{Packet, Pool},
 };
 use crate::{
     direct::queue::{Address, Destination, Queue, Rdma},
-    verbs::{self, sys},
+    verbs::{self, Packet, Pool, sys},
 };
 
 /// Inline sends that share the completion of a later send.
 const QUIET_RUN: usize = 31;
+/// The most buffers that one registration adds to a pool.
+pub const GROWTH: usize = 256;
 /// The longest packet without a message.
 pub const CONTROL_SIZE: usize = 256;
 
@@ -50,9 +51,9 @@ const RELEASE_EVERY: usize = 32;
 pub struct Outbox {
     // Dropped first, which stops the device.
     pub queue: Queue,
-    pub messages: Pool,
+    pub messages: Pool<(Route, Seq)>,
     /// Apart, so that messages cannot take the buffer of the poll that would free them.
-    pub controls: Pool,
+    pub controls: Pool<(Route, Seq)>,
     /// Slots of the send queue that are neither in use nor promised to the quiet run.
     credits: usize,
     /// With no more credits than this, endpoints are held to their share.
@@ -75,8 +76,8 @@ impl Outbox {
     pub fn new(queue: Queue, buffers: usize) -> Result<Self> {
         let hca = &queue.port.hca;
         Ok(Self {
-            controls: Pool::new(hca, CONTROL_SIZE, 16)?,
-            messages: Pool::new(hca, queue.sizes.message, buffers)?,
+            controls: Pool::new(hca, CONTROL_SIZE, 16, 1)?,
+            messages: Pool::new(hca, queue.sizes.message, buffers, 1)?,
             credits: queue.sends,
             scarce: queue.sends / 2,
             quiet: 0,
@@ -113,7 +114,7 @@ impl Outbox {
 
     /// Whether [`send_control`](Self::send_control) may be called.
     pub fn make_ready_for_control(&mut self) -> bool {
-        self.has_slot() && (self.controls.has_free() || self.controls.grow().is_ok())
+        self.has_slot() && (self.controls.has_free() || self.controls.grow(GROWTH).is_ok())
     }
 
     /// The way to `peer`, for which the handles of former peers may have to make room.

@@ -8,12 +8,11 @@ use super::{
     inbox::Inbox,
     link::{End, Header, Kind, Route},
     outbox::{split, tag},
-    pool::Packet,
 };
 use crate::{
     Armed, EpId, Event, Sink,
     direct::queue::BATCH,
-    verbs::{self, DeviceEvent, sys},
+    verbs::{self, DeviceEvent, Packet, sys},
 };
 
 impl<const RELIABLE: bool> Datagram<RELIABLE> {

@@ -8,13 +8,12 @@ use ucs::{Error, Span, SpanMut, Status};
 use super::{
     iface::{Datagram, Stage},
     link::{Route, Seq},
-    pool::Packet,
 };
 use crate::{
     EpId, Event, LocalKey, Posted, Refused, Remote, Token,
     direct::queue::Rdma,
     iface::closed,
-    verbs::{self, sge, sys},
+    verbs::{self, Packet, sge, sys},
 };
 
 /// The most transfers in flight on one endpoint.
@@ -210,9 +209,7 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
     fn end_transfer(&mut self, transfer: Transfer, result: Result<u64, Error>) {
         if let Some((packet, into)) = transfer.copy {
             if let Some(mut into) = into.filter(|_| result.is_ok()) {
-                let bytes = self.out.messages.slot(packet).bytes();
-                // SAFETY: the device has filled the packet, which is still ours.
-                into.copy_from(unsafe { Span::from_raw(bytes.as_ptr(), bytes.len()) });
+                into.copy_from(self.out.messages.slot(packet).filled());
             }
             self.out.messages.release(packet);
         }

@@ -7,9 +7,11 @@ use ucs::{Error, Status};
 use super::{
     iface::{Datagram, Endpoint, Stage},
     link::{Config, End, Link},
-    pool::Packet,
 };
-use crate::{EpId, Event, verbs::Port};
+use crate::{
+    EpId, Event,
+    verbs::{Packet, Port},
+};
 
 impl<const RELIABLE: bool> Datagram<RELIABLE> {
     /// Has an endpoint settled at the end of this turn, which lets one status answer many packets.

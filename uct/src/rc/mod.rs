@@ -12,7 +12,6 @@ mod pinned;
 mod progress;
 mod receive;
 mod send;
-mod stock;
 mod window;
 mod wire;
 

@@ -8,15 +8,12 @@ use super::{
     RcIface,
     receive::{FOR_CREDITS, LEAST_BUFFERS, Shared},
     send::{MAX_INLINE, Sender},
-    stock::Stock,
     window::Budget,
     wire::{self, BUFFER},
 };
 use crate::{
     Caps, Cost, Identity, Iface, IfaceAttr, Limits, Medium,
-    verbs::{
-        Buffers, Cq, Events, Link, Port, Qp, Srq, memlock_remedy, memlock_share, refused, sys,
-    },
+    verbs::{Cq, Events, Link, Pool, Port, Qp, Srq, memlock_remedy, memlock_share, refused, sys},
 };
 
 /// Send buffers. Every other size follows from their number.
@@ -130,7 +127,7 @@ fn with_sends(port: &Arc<Port>, settings: &Settings, sends: usize) -> Result<RcI
     let (hca, events) = (&port.hca, Events::new(port)?);
     events.listen()?;
     let mut tuning = Tuning::new(port, settings, sends)?;
-    let buffers = Buffers::new(hca, BUFFER, sends, sends)?;
+    let buffers = Pool::new(hca, BUFFER, sends, sends)?;
     let most = hca.attr.max_cqe.max(0) as usize;
     let receives = (4 * sends).min(most / 4);
     let least = if sends == LEAST_SENDS { LEAST_BUFFERS } else { receives };
@@ -154,10 +151,7 @@ fn with_sends(port: &Arc<Port>, settings: &Settings, sends: usize) -> Result<RcI
         attr: attributes(port, &cq, tuning.inline as usize),
         eps: Default::default(),
         by_number: Default::default(),
-        sender: Sender::new(
-            Stock::new(buffers, (sends == SENDS).then(|| Arc::clone(hca))),
-            tuning.inline as usize,
-        ),
+        sender: Sender::new(buffers, sends == SENDS, tuning.inline as usize),
         budget: Budget::new((cq.entries() - for_receives) as u32),
         receive_room: if shared.is_some() { 0 } else { for_receives },
         shared,

@@ -54,12 +54,12 @@ impl Spare {
     }
 }
 
-struct Pool {
+struct ReceivePool {
     _requests: Pinned<Request>,
     buffers: Buffers,
 }
 
-impl Pool {
+impl ReceivePool {
     /// The pool, and the list of all its buffers.
     fn new(buffers: Buffers) -> (Self, Spare) {
         let (requests, mut next) = (Pinned::<Request>::new(buffers.count()), ptr::null_mut());
@@ -85,7 +85,7 @@ pub(super) struct Shared {
     pub spare: Spare,
     /// Completions left before the spare buffers are posted.
     pub countdown: isize,
-    pool: Pool,
+    pool: ReceivePool,
 }
 
 impl Shared {
@@ -105,7 +105,7 @@ impl Shared {
                 return Ok(None);
             }
         };
-        let (pool, spare) = Pool::new(Buffers::new(hca, BUFFER, wanted, least.min(wanted))?);
+        let (pool, spare) = ReceivePool::new(Buffers::new(hca, BUFFER, wanted, least.min(wanted))?);
         let mut shared = Self { srq, spare, countdown: 0, pool };
         shared.refill().map_err(failed)?;
         Ok(Some(shared))
@@ -139,7 +139,7 @@ pub(super) struct Receiver {
     pub owed: u8,
     /// Own buffers that have been posted, less those seen again before the last grant.
     posted: u32,
-    pool: Option<Pool>,
+    pool: Option<ReceivePool>,
 }
 
 impl Receiver {
@@ -157,7 +157,7 @@ impl Receiver {
 
     pub fn with_buffers(buffers: Buffers) -> Self {
         let window = buffers.count() - FOR_CREDITS;
-        let (pool, spare) = Pool::new(buffers);
+        let (pool, spare) = ReceivePool::new(buffers);
         Self { spare, pool: Some(pool), ..Self::shared(window) }
     }
 

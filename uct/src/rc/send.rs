@@ -12,17 +12,18 @@ use super::{
     BATCH, Endpoint, RcIface,
     life::{Cause, Phase},
     pinned::Pinned,
-    stock::Stock,
     window::Flush,
     wire::{CREDIT, Kind},
 };
 use crate::{
     Atomic, AtomicOp, EpId, LocalKey, Posted, Refused, Remote, Token,
-    verbs::{rkey, sge, sys},
+    verbs::{Packet, Pool, rkey, sge, sys},
 };
 
 /// The most that is sent inline: with it, a request of mlx5 fills four 64-byte blocks.
 pub(super) const MAX_INLINE: usize = 220;
+/// How many send buffers one registration adds.
+const GROWTH: usize = 16;
 const HEADER: usize = size_of::<u64>();
 
 #[repr(C)]
@@ -47,14 +48,18 @@ pub(super) struct Sender {
     count: usize,
     corked: bool,
     inline: usize,
-    stock: Stock,
+    buffers: Pool,
+    /// With more free buffers than this, an unsignalled request may take one and keep it for good.
+    ample: usize,
+    /// False where locked memory is scarce.
+    may_grow: bool,
 }
 
 /// An operation that holds a buffer or a token until request `sequence` has completed.
 pub(super) struct InFlight {
     pub sequence: u32,
     pub token: Option<Token>,
-    buffer: Option<sys::Sge>,
+    buffer: Option<Packet>,
     fetch: Fetch,
 }
 
@@ -78,7 +83,7 @@ pub(super) enum Action<'a> {
 }
 
 impl Sender {
-    pub fn new(stock: Stock, inline: usize) -> Self {
+    pub fn new(buffers: Pool, may_grow: bool, inline: usize) -> Self {
         let (short, staged) = (Pinned::<Request>::new(1), Pinned::<Request>::new(BATCH));
         for request in (0..BATCH).map(|index| staged.at(index)).chain([short.at(0)]) {
             // SAFETY: the indices are in bounds.
@@ -94,8 +99,18 @@ impl Sender {
                 };
             }
         }
-        let mut sender =
-            Self { short, short_below: 0, staged, count: 0, corked: false, inline, stock };
+        let ample = buffers.free_count().div_ceil(2);
+        let mut sender = Self {
+            short,
+            short_below: 0,
+            staged,
+            count: 0,
+            corked: false,
+            inline,
+            buffers,
+            ample,
+            may_grow,
+        };
         sender.set_corked(false);
         sender
     }
@@ -110,37 +125,46 @@ impl Sender {
     #[inline]
     pub fn finish(&mut self, operation: InFlight, succeeded: bool) -> u64 {
         let Some(buffer) = operation.buffer else { return 0 };
-        self.stock.give_back(buffer);
-        let data = ptr::with_exposed_provenance::<u8>(buffer.addr as usize);
+        let data = self.buffers.slot(buffer).filled();
+        let mut value = 0;
         match operation.fetch {
-            // SAFETY: buffers are aligned, and the device has written the word.
-            Fetch::Word if succeeded => return unsafe { data.cast::<u64>().read() },
-            Fetch::Bytes(mut into) if succeeded => {
-                // SAFETY: the read was no longer than a buffer.
-                into.copy_from(unsafe { Span::from_raw(data, into.len()) });
-            }
+            Fetch::Word if succeeded => value = data.read().map_or(0, |(word, _)| word),
+            Fetch::Bytes(mut into) if succeeded => _ = into.copy_from(data),
             _ => {}
         }
-        0
+        self.buffers.release(buffer);
+        value
+    }
+
+    /// Whether there is a buffer for a signalled request of `ep`. A stalled peer must leave some to
+    /// the others, so an endpoint that awaits a completion may hold only as many as are free. For
+    /// one that awaits none, nothing but this request will free its buffers.
+    #[inline(always)]
+    fn can_spare(&mut self, ep: &Endpoint) -> bool {
+        if ep.window.awaits_completion() {
+            return ep.in_flight.len() < self.buffers.free_count();
+        }
+        if !self.buffers.has_free() {
+            self.may_grow = self.may_grow && self.buffers.grow(GROWTH).is_ok();
+        }
+        self.buffers.has_free()
     }
 
     /// Takes a buffer that `admit` has found free, as the first `len` bytes of a request.
     #[inline]
-    fn take_buffer(&mut self, len: usize) -> (sys::Sge, SpanMut<'_>) {
-        let buffer = self.stock.take(len);
-        let start = ptr::with_exposed_provenance_mut(buffer.addr as usize);
-        // SAFETY: the buffer is unused, and callers keep within the limits, which it holds.
-        (buffer, unsafe { SpanMut::from_raw(start, len) })
+    fn take_buffer(&mut self, len: usize) -> (Option<Packet>, sys::Sge, SpanMut<'_>) {
+        let (buffer, slot) = self.buffers.take(len);
+        (Some(buffer), slot.sge(), slot.bytes())
     }
 
     /// The inline room of the next request to be staged.
     #[inline]
-    fn inline_room(&mut self, len: usize) -> (sys::Sge, SpanMut<'_>) {
+    fn inline_room(&mut self, len: usize) -> (Option<Packet>, sys::Sge, SpanMut<'_>) {
         // SAFETY: `count` is below `BATCH` between calls, and `len` is within `inline`.
         let room = unsafe {
             SpanMut::from_raw((&raw mut (*self.staged.at(self.count)).inline).cast(), len)
         };
-        (sge(room.as_ptr(), len, 0), room)
+        (None, sge(room.as_ptr(), len, 0), room)
     }
 
     /// Stages the request that the endpoint's window has just admitted, with the first `count`
@@ -230,7 +254,7 @@ impl Endpoint {
     }
 
     #[inline]
-    fn hold(&mut self, token: Option<Token>, buffer: Option<sys::Sge>, fetch: Fetch) {
+    fn hold(&mut self, token: Option<Token>, buffer: Option<Packet>, fetch: Fetch) {
         self.in_flight.push_back(InFlight { sequence: self.window.posted(), token, buffer, fetch });
     }
 }
@@ -280,7 +304,7 @@ impl RcIface {
         if !sender.corked || len > sender.inline || !ep.window.take_quiet(true) {
             return false;
         }
-        let (sge, room) = sender.inline_room(len);
+        let (_, sge, room) = sender.inline_room(len);
         room.write(&header.to_le_bytes()).put(payload);
         sender.stage(id.0 as usize, ep, Action::Message(am), sys::SEND_INLINE, ([sge], 1));
         self.submit(id);
@@ -297,13 +321,14 @@ impl RcIface {
         signalled: bool,
     ) -> Result<(&mut Endpoint, &mut Sender, u32), Refused> {
         let ep = self.eps.get_mut(id.0 as usize).ok_or(Refused::Invalid)?;
-        let (is_message, stock) = (matches!(action, Action::Message(_)), &mut self.sender.stock);
-        if !signalled && (!buffered || stock.is_ample()) && ep.window.take_quiet(is_message) {
-            Ok((ep, &mut self.sender, 0))
-        } else if (!buffered || stock.can_spare(ep.in_flight.len(), ep.window.awaits_completion()))
+        let (is_message, sender) = (matches!(action, Action::Message(_)), &mut self.sender);
+        let is_ample = !buffered || sender.buffers.free_count() > sender.ample;
+        if !signalled && is_ample && ep.window.take_quiet(is_message) {
+            Ok((ep, sender, 0))
+        } else if (!buffered || sender.can_spare(ep))
             && ep.window.take_signalled(is_message, &mut self.budget)
         {
-            Ok((ep, &mut self.sender, sys::SEND_SIGNALED))
+            Ok((ep, sender, sys::SEND_SIGNALED))
         } else {
             Err(ep.refusal())
         }
@@ -343,10 +368,11 @@ impl RcIface {
     ) -> Result<(), Refused> {
         let buffered = len > self.sender.inline;
         let (ep, sender, mut flags) = self.admit(id, action, buffered, false)?;
-        let (sge, room) = if buffered { sender.take_buffer(len) } else { sender.inline_room(len) };
+        let (buffer, sge, room) =
+            if buffered { sender.take_buffer(len) } else { sender.inline_room(len) };
         fill(room);
         if buffered {
-            ep.hold(None, Some(sge), Fetch::Nothing);
+            ep.hold(None, buffer, Fetch::Nothing);
         } else {
             flags |= sys::SEND_INLINE;
         }
@@ -369,9 +395,10 @@ impl RcIface {
         // An entry of length 0 means 2 GiB to some devices.
         let (mut sges, mut count, mut buffer) = ([sys::Sge::default(); 2], 0, None);
         if !header.is_empty() {
-            let (sge, room) = sender.take_buffer(header.len());
+            let room;
+            (buffer, sges[0], room) = sender.take_buffer(header.len());
             room.put(header.into());
-            (sges[0], count, buffer) = (sge, 1, Some(sge));
+            count = 1;
         }
         if !data.is_empty() {
             sges[count] = sge(data.as_ptr(), data.len(), key.0 as u32);
@@ -393,8 +420,8 @@ impl RcIface {
     ) -> Result<Posted, Refused> {
         let (ep, sender, flags) = self.admit(id, action, true, true)?;
         let len = into.as_ref().map_or(size_of::<u64>(), SpanMut::len);
-        let (sge, _) = sender.take_buffer(len);
-        ep.hold(token, Some(sge), into.map_or(Fetch::Word, Fetch::Bytes));
+        let (buffer, sge, _) = sender.take_buffer(len);
+        ep.hold(token, buffer, into.map_or(Fetch::Word, Fetch::Bytes));
         sender.stage(id.0 as usize, ep, action, flags, ([sge], usize::from(len > 0)));
         self.submit(id);
         Ok(if token.is_some() { Posted::Pending } else { Posted::Done(0) })

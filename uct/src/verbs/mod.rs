@@ -14,6 +14,7 @@ mod gid;
 mod hca;
 mod library;
 mod memory;
+mod pool;
 mod port;
 mod qp;
 pub(crate) mod sys;
@@ -25,6 +26,7 @@ pub(crate) use events::{DeviceEvent, Events};
 pub(crate) use explain::{DRIVER_LOG, failed_completion, memlock_remedy, memlock_share, refused};
 pub(crate) use hca::{Hca, Object};
 pub(crate) use memory::{Buffers, Region, remote_flags, rkey, sge};
+pub(crate) use pool::{Packet, Pool};
 pub(crate) use port::{Link, Port, PortAddress};
 pub(crate) use qp::{Qp, Srq};
 

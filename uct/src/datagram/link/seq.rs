@@ -6,7 +6,7 @@ use std::ops::Add;
 pub const WINDOW: u32 = 256;
 
 /// The number of a message within one direction of a connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Seq(pub u32);
 
 impl Seq {

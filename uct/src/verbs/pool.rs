@@ -1,25 +1,22 @@
-//! Registered buffers for outgoing packets. The pool grows with the packets in flight, so that a
-//! stalled peer holds only its own window.
+//! Registered send buffers that an interface's endpoints share. The pool can grow with the packets
+//! in flight, since a stalled peer keeps its buffers until it goes on or is given up.
 //!
 //! A buffer is free again once its taker has released it and the device has finished with it.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
 
-use ucs::{Result, SpanMut};
+use ucs::{Result, Span, SpanMut};
 
-use super::link::{Route, Seq};
-use crate::verbs::{Buffers, Hca, sge, sys};
+use super::{Buffers, Hca, sge, sys};
 
 const NONE: u32 = u32::MAX;
-/// The most buffers that one registration adds.
-const LARGEST_STEP: usize = 256;
 
 /// A buffer of one pool.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Packet(pub u32);
 
-pub struct Slot {
+pub struct Slot<O> {
     start: *mut u8,
     lkey: u32,
     len: u32,
@@ -27,11 +24,11 @@ pub struct Slot {
     /// Its taker, and each signalled request that names it.
     users: u16,
     taken: bool,
-    /// The endpoint and message of its latest signalled request.
-    pub owner: (Route, Seq),
+    /// What its latest signalled request was for.
+    pub owner: O,
 }
 
-impl Slot {
+impl<O> Slot<O> {
     #[inline(always)]
     pub fn sge(&self) -> sys::Sge {
         sge(self.start, self.len as usize, self.lkey)
@@ -43,43 +40,53 @@ impl Slot {
         unsafe { SpanMut::from_raw(self.start, self.len as usize) }
     }
 
+    /// What a device has written, once it has finished.
+    #[inline(always)]
+    pub fn filled(&self) -> Span<'_> {
+        // SAFETY: as in `bytes`.
+        unsafe { Span::from_raw(self.start, self.len as usize) }
+    }
+
     /// Counts a request that [`Pool::on_completed`] will end.
     #[inline(always)]
-    pub fn lend(&mut self, owner: (Route, Seq)) {
+    pub fn lend(&mut self, owner: O) {
         (self.users, self.owner) = (self.users + 1, owner);
     }
 }
 
-pub struct Pool {
-    slots: Vec<Slot>,
+pub struct Pool<O = ()> {
+    slots: Vec<Slot<O>>,
+    /// The first of a list.
     free: u32,
+    free_count: usize,
     size: usize,
     memory: Vec<Buffers>,
     hca: Arc<Hca>,
 }
 
 // SAFETY: the pointers are into `memory`, which belongs to no thread.
-unsafe impl Send for Pool {}
+unsafe impl<O: Send> Send for Pool<O> {}
 
-impl Pool {
-    /// A pool that starts with up to `count` buffers of `size` bytes.
-    pub fn new(hca: &Arc<Hca>, size: usize, count: usize) -> Result<Self> {
-        let hca = Arc::clone(hca);
-        let mut pool = Self { slots: Vec::new(), free: NONE, size, memory: Vec::new(), hca };
-        pool.add(count)?;
-        Ok(pool)
+impl<O: Default> Pool<O> {
+    /// A pool of `size`-byte buffers that starts with `count`, or if need be with `least`.
+    pub fn new(hca: &Arc<Hca>, size: usize, count: usize, least: usize) -> Result<Self> {
+        let (hca, slots, memory) = (Arc::clone(hca), Vec::new(), Vec::new());
+        let mut pool = Self { slots, free: NONE, free_count: 0, size, memory, hca };
+        pool.add(count, least).map(|()| pool)
     }
 
-    pub fn grow(&mut self) -> Result<()> {
-        self.add(self.slots.len().min(LARGEST_STEP))
+    /// Doubles it, but by no more than `step` buffers.
+    #[cold]
+    pub fn grow(&mut self, step: usize) -> Result<()> {
+        self.add(self.slots.len().min(step), 1)
     }
 
-    fn add(&mut self, count: usize) -> Result<()> {
-        let buffers = Buffers::new(&self.hca, self.size.next_multiple_of(64), count, 1)?;
+    fn add(&mut self, count: usize, least: usize) -> Result<()> {
+        let buffers = Buffers::new(&self.hca, self.size.next_multiple_of(64), count, least)?;
+        self.free_count += buffers.count();
         for index in 0..buffers.count() {
             let next_free = std::mem::replace(&mut self.free, self.slots.len() as u32);
-            let (start, lkey, owner) =
-                (buffers.at(index), buffers.lkey(), (Route::default(), Seq(0)));
+            let (start, lkey, owner) = (buffers.at(index), buffers.lkey(), O::default());
             self.slots.push(Slot { start, lkey, len: 0, next_free, users: 0, taken: false, owner });
         }
         self.memory.push(buffers);
@@ -91,22 +98,27 @@ impl Pool {
         (self.free as usize) < self.slots.len()
     }
 
+    #[inline(always)]
+    pub fn free_count(&self) -> usize {
+        self.free_count
+    }
+
     pub fn is_idle(&self) -> bool {
-        self.slots.iter().all(|slot| slot.users == 0)
+        self.free_count == self.slots.len()
     }
 
     /// A buffer of `len` bytes, or of as many as fit. The pool must [have one](Self::has_free).
     #[inline(always)]
-    pub fn take(&mut self, len: usize) -> (Packet, &mut Slot) {
+    pub fn take(&mut self, len: usize) -> (Packet, &mut Slot<O>) {
         let packet = Packet(self.free);
         let slot = &mut self.slots[self.free as usize];
-        self.free = slot.next_free;
+        (self.free, self.free_count) = (slot.next_free, self.free_count - 1);
         (slot.len, slot.users, slot.taken) = (len.min(self.size) as u32, 1, true);
         (packet, slot)
     }
 
     #[inline(always)]
-    pub fn slot(&mut self, packet: Packet) -> &mut Slot {
+    pub fn slot(&mut self, packet: Packet) -> &mut Slot<O> {
         &mut self.slots[packet.0 as usize]
     }
 
@@ -124,6 +136,7 @@ impl Pool {
         slot.users -= 1;
         if slot.users == 0 {
             slot.next_free = std::mem::replace(&mut self.free, packet.0);
+            self.free_count += 1;
         }
     }
 
