@@ -52,6 +52,31 @@ bitflags::bitflags! {
     }
 }
 
+impl Caps {
+    /// What a transport has if the target's processors, or this one's, do its one-sided operations.
+    pub(crate) const CPU_RMA: Self = Self::of([
+        Self::PUT_SHORT,
+        Self::PUT_BCOPY,
+        Self::PUT_ZCOPY,
+        Self::GET_BCOPY,
+        Self::GET_ZCOPY,
+        Self::ATOMIC_ALL,
+        Self::ATOMIC_BASIC,
+        Self::ATOMIC_CPU,
+        Self::PUT_THEN_AM,
+        Self::RMA_ORDERED,
+    ]);
+
+    /// The union of `list`, for a constant.
+    pub(crate) const fn of<const N: usize>(list: [Self; N]) -> Self {
+        let (mut all, mut index) = (Self::empty(), 0);
+        while index < N {
+            (all, index) = (all.union(list[index]), index + 1);
+        }
+        all
+    }
+}
+
 /// What a transport runs on, from most to least preferred.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]

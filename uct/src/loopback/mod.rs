@@ -32,7 +32,16 @@ const MAX_MESSAGE: usize = (32 << 10) + 128;
 
 const ATTR: IfaceAttr = IfaceAttr {
     medium: Medium::Loopback,
-    caps: Caps::all().difference(Caps::AM_ZCOPY.union(Caps::CONNECT_TO_EP).union(Caps::BATCH)),
+    caps: Caps::of([
+        Caps::AM_SHORT,
+        Caps::AM_BCOPY,
+        Caps::CPU_RMA,
+        Caps::CONNECT_TO_IFACE,
+        Caps::CB_SYNC,
+        Caps::CB_ASYNC,
+        Caps::EVENT_RECV,
+        Caps::EVENT_SEND,
+    ]),
     limits: Limits { am_short: 8192, am_bcopy: MAX_MESSAGE, ..Limits::DIRECT },
     cost: Cost::new(10, 5, 25_000),
 };

@@ -34,7 +34,16 @@ const BATCH: usize = 64;
 
 const ATTR: IfaceAttr = IfaceAttr {
     medium: Medium::Memory,
-    caps: Caps::all().difference(Caps::AM_ZCOPY.union(Caps::CONNECT_TO_EP).union(Caps::BATCH)),
+    caps: Caps::of([
+        Caps::AM_SHORT,
+        Caps::AM_BCOPY,
+        Caps::CPU_RMA,
+        Caps::CONNECT_TO_IFACE,
+        Caps::CB_SYNC,
+        Caps::CB_ASYNC,
+        Caps::EVENT_RECV,
+        Caps::EVENT_SEND,
+    ]),
     limits: Limits { am_short: BEST_INLINE - 8, am_bcopy: CHUNK, ..Limits::DIRECT },
     cost: Cost::new(80, 10, 20_000),
 };

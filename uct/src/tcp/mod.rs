@@ -28,6 +28,18 @@ use device::{Interface, Net};
 use frame::{MAX_LEN, MAX_MESSAGE};
 use station::{Site, Station};
 
+const CAPS: Caps = Caps::of([
+    Caps::AM_SHORT,
+    Caps::AM_BCOPY,
+    Caps::AM_ZCOPY,
+    Caps::CPU_RMA,
+    Caps::CONNECT_TO_IFACE,
+    Caps::CB_SYNC,
+    Caps::CB_ASYNC,
+    Caps::EVENT_RECV,
+    Caps::EVENT_SEND,
+    Caps::BATCH,
+]);
 const MAX_BCOPY: usize = (64 << 10) + 128;
 const LIMITS: Limits = Limits {
     am_short: 8192,
@@ -98,9 +110,12 @@ struct Domain {
 impl Domain {
     /// With `shared` it serves all those networks, and takes `interface` to be typical of them.
     fn open(interface: &Interface, shared: Option<Vec<Net>>, settings: &Settings) -> Arc<dyn Md> {
-        let caps = Caps::all() - Caps::CONNECT_TO_EP;
-        let attr =
-            IfaceAttr { medium: Medium::Socket, caps, limits: LIMITS, cost: interface.cost() };
+        let attr = IfaceAttr {
+            medium: Medium::Socket,
+            caps: CAPS,
+            limits: LIMITS,
+            cost: interface.cost(),
+        };
         let site = Site {
             index: interface.index(),
             device: interface.name.clone(),
