@@ -18,6 +18,7 @@ mod datagram;
 pub mod direct;
 mod host;
 mod iface;
+mod ifaces;
 #[cfg(feature = "internals")]
 pub mod internals;
 mod loopback;
@@ -38,6 +39,8 @@ use std::sync::Arc;
 
 pub use attr::{Attachment, Caps, Cost, IfaceAttr, Limits, Medium};
 pub use iface::{EpId, Event, Flow, Identity, Iface, Peer, Sink, Token};
+#[doc(hidden)]
+pub use ifaces::Ifaces;
 pub use md::{Component, Device, Md, MdAttr};
 pub use memory::{Access, LocalKey, Memory, Placement, Rkey, Window};
 pub use op::{Atomic, AtomicOp, Posted, Refused, Remote, Width};

@@ -76,8 +76,7 @@ impl Worker {
 
     /// Opens an interface on `md`.
     pub fn open(&mut self, md: &dyn Md) -> Result<IfaceId> {
-        let iface = md.open_iface(&self.identity)?;
-        self.engine.enter()?.add(iface)
+        self.engine.enter()?.open(md, &self.identity)
     }
 
     /// Calls an interface: to query it, connect or post. Leave its `progress`, `control`, `arm`

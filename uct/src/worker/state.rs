@@ -4,14 +4,14 @@
 use std::collections::VecDeque;
 
 use ucs::{
-    Doorbell, Error, Interest, Ready, Result, Settings, Span,
+    Doorbell, Error, Ready, Result, Settings, Span,
     engine::{Driven, Watched},
     log,
     settings::AsyncProgress,
 };
 
 use super::{IfaceId, Message};
-use crate::{Armed, Caps, EpId, Event, Flow, Iface, Sink};
+use crate::{Armed, Caps, EpId, Event, Flow, Identity, Iface, Ifaces, Md, Sink};
 
 type Handler = Box<dyn FnMut(Message<'_>)>;
 type AsyncHandler = Box<dyn FnMut(Message<'_>) + Send>;
@@ -41,7 +41,7 @@ struct Backlog {
 }
 
 pub(super) struct State {
-    ifaces: Vec<Box<dyn Iface>>,
+    ifaces: Ifaces,
     anywhere: Table<AsyncHandler>,
     backlog: Backlog,
     /// The stand-in moves no data once the backlog has this many bytes, so senders find no room.
@@ -49,20 +49,18 @@ pub(super) struct State {
     /// The owner's request for events stands, and nobody else may clear them unnoticed.
     armed: bool,
     doorbell: Doorbell,
-    watched: Watched,
 }
 
 impl State {
     pub fn new(settings: &Settings, watched: Watched) -> Result<Self> {
         let moves_data = settings.async_progress == AsyncProgress::All;
         Ok(Self {
-            ifaces: Vec::new(),
+            ifaces: Ifaces::new(watched),
             anywhere: Box::new([const { None }; 256]),
             backlog: Backlog::default(),
             budget: if moves_data { settings.max_unexpected.0.max(1) } else { 0 },
             armed: false,
             doorbell: Doorbell::new()?,
-            watched,
         })
     }
 
@@ -71,19 +69,16 @@ impl State {
         &self.doorbell
     }
 
-    pub fn add(&mut self, iface: Box<dyn Iface>) -> Result<IfaceId> {
-        let Watched { control, events, .. } = &self.watched;
-        iface.control_fd().map_or(Ok(()), |fd| control.add(fd, Interest::EPOLLIN, 0))?;
-        iface.event_fd().map_or(Ok(()), |fd| events.add(fd, Interest::EPOLLIN, 0))?;
+    pub fn open(&mut self, md: &dyn Md, identity: &Identity) -> Result<IfaceId> {
         self.armed = false;
-        self.ifaces.push(iface);
-        Ok(IfaceId(self.ifaces.len() - 1))
+        let index = self.ifaces.end();
+        self.ifaces.open(index, md, identity).map(|_| IfaceId(index))
     }
 
     #[inline(always)]
     pub fn iface(&mut self, id: IfaceId) -> Option<&mut dyn Iface> {
         self.armed = false;
-        Some(&mut **self.ifaces.get_mut(id.0)?)
+        Some(self.ifaces.get_mut(id.0)?)
     }
 
     pub fn close(&mut self, id: IfaceId, ep: EpId) -> Option<()> {
@@ -108,7 +103,7 @@ impl State {
         self.armed = false;
         let mut sink = Deliver { iface: IfaceId(0), handlers, anywhere: &mut self.anywhere };
         let mut count = if self.backlog.bytes == 0 { 0 } else { self.backlog.drain(&mut sink) };
-        for (index, iface) in self.ifaces.iter_mut().enumerate() {
+        for (index, iface) in self.ifaces.iter_mut() {
             sink.iface = IfaceId(index);
             count += iface.progress(&mut sink);
         }
@@ -120,7 +115,7 @@ impl State {
         if !self.backlog.queue.is_empty() {
             return Armed::Busy;
         }
-        let armed = self.ifaces.iter_mut().map(|iface| iface.arm(true)).max().unwrap_or(Armed::Yes);
+        let armed = self.ifaces.arm(true, |_| true);
         self.armed = armed == Armed::Yes;
         armed
     }
@@ -128,9 +123,9 @@ impl State {
     /// Runs `work` on each interface in the owner's absence, and then wakes the owner if need be.
     fn visit(&mut self, mut work: impl FnMut(&mut dyn Iface, &mut Defer<'_>)) {
         let before = self.backlog.bytes;
-        for (index, iface) in self.ifaces.iter_mut().enumerate() {
+        for (index, iface) in self.ifaces.iter_mut() {
             let (backlog, anywhere) = (&mut self.backlog, &mut self.anywhere);
-            work(&mut **iface, &mut Defer { iface: IfaceId(index), backlog, anywhere });
+            work(iface, &mut Defer { iface: IfaceId(index), backlog, anywhere });
         }
         if std::mem::take(&mut self.armed) || (before == 0 && self.backlog.bytes > 0) {
             self.doorbell.ring();
@@ -144,7 +139,7 @@ impl Driven for State {
     }
 
     fn stand_in(&mut self) -> Armed {
-        let quiet = || self.watched.events.ready(&mut [Ready::empty()]).is_empty();
+        let quiet = || self.ifaces.watched().events.ready(&mut [Ready::empty()]).is_empty();
         if self.backlog.bytes >= self.budget || (self.armed && quiet()) {
             return Armed::Yes;
         }
@@ -159,8 +154,7 @@ impl Driven for State {
     }
 
     fn fail(&mut self, _: &Error) -> bool {
-        // Which tells the peers, and stops all access to buffers.
-        self.ifaces.clear();
+        self.ifaces.close();
         self.doorbell.ring();
         false
     }
