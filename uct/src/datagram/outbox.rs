@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// Inline sends that share the completion of a later send.
-const QUIET_RUN: usize = 31;
+const UNSIGNALLED_RUN: usize = 31;
 /// The most buffers that one registration adds to a pool.
 pub const GROWTH: usize = 256;
 /// The longest packet without a message.
@@ -26,12 +26,12 @@ pub mod tag {
     pub const RECEIVE: u64 = 0;
     /// A message in the packet of that index.
     pub const MESSAGE: u64 = 1;
-    /// The same, with the quiet run before it.
+    /// The same, with the unsignalled run before it.
     pub const END_OF_RUN: u64 = 2;
     pub const CONTROL: u64 = 3;
     pub const RDMA: u64 = 4;
     /// Completes only if it fails.
-    pub const QUIET: u64 = 5;
+    pub const UNSIGNALLED: u64 = 5;
 }
 
 #[inline(always)]
@@ -54,12 +54,12 @@ pub struct Outbox {
     pub messages: Pool<(Route, Seq)>,
     /// Apart, so that messages cannot take the buffer of the poll that would free them.
     pub controls: Pool<(Route, Seq)>,
-    /// Slots of the send queue that are neither in use nor promised to the quiet run.
+    /// Slots of the send queue that are neither in use nor promised to the unsignalled run.
     credits: usize,
     /// With no more credits than this, endpoints are held to their share.
     scarce: usize,
-    /// What is left of the quiet run.
-    quiet: usize,
+    /// What is left of the unsignalled run.
+    unsignalled: usize,
     /// What was left of it when it began, or at the latest control packet, which is signalled.
     covered: usize,
     in_run: bool,
@@ -80,7 +80,7 @@ impl Outbox {
             messages: Pool::new(hca, queue.sizes.message, buffers, 1)?,
             credits: queue.sends,
             scarce: queue.sends / 2,
-            quiet: 0,
+            unsignalled: 0,
             covered: 0,
             in_run: false,
             allows_runs: hca.efa.is_none(),
@@ -134,11 +134,12 @@ impl Outbox {
 
     /// Releases the handles of former peers, and says so, unless a send may still name one.
     fn release_handles(&mut self) -> bool {
-        let promised = if self.in_run { QUIET_RUN } else { 0 };
-        let is_idle = self.credits + promised == self.queue.sends && self.quiet == self.covered;
+        let promised = if self.in_run { UNSIGNALLED_RUN } else { 0 };
+        let is_idle =
+            self.credits + promised == self.queue.sends && self.unsignalled == self.covered;
         if is_idle {
             self.destinations = 0;
-            // SAFETY: every signalled request has completed, and with it the quiet ones before it.
+            // SAFETY: every signalled request has completed, and with it the unsignalled ones before it.
             unsafe { self.queue.release_handles() };
         }
         is_idle
@@ -159,11 +160,11 @@ impl Outbox {
         pack(slot.bytes().write(&header));
         if RELIABLE {
             self.send_signalled(packet, to, (link.local(), header.seq()));
-        } else if len <= self.queue.inline && self.quiet > 0 {
-            self.quiet -= 1;
+        } else if len <= self.queue.inline && self.unsignalled > 0 {
+            self.unsignalled -= 1;
             let data = slot.sge();
             // SAFETY: the link keeps the packet until it has arrived, or a close rings the doorbell.
-            unsafe { self.post(to, data, sys::SEND_INLINE, tag::QUIET) };
+            unsafe { self.post(to, data, sys::SEND_INLINE, tag::UNSIGNALLED) };
         } else {
             self.resend(packet, to, link.local());
         }
@@ -180,12 +181,12 @@ impl Outbox {
     fn send_signalled(&mut self, packet: Packet, to: &Destination, owner: (Route, Seq)) {
         let mut tag = tag::MESSAGE;
         self.credits -= 1;
-        if self.allows_runs && self.quiet == 0 {
+        if self.allows_runs && self.unsignalled == 0 {
             tag = if self.in_run { tag::END_OF_RUN } else { tag };
-            self.in_run = self.credits > 2 * QUIET_RUN;
-            self.quiet = if self.in_run { QUIET_RUN } else { 0 };
-            self.covered = self.quiet;
-            self.credits -= self.quiet;
+            self.in_run = self.credits > 2 * UNSIGNALLED_RUN;
+            self.unsignalled = if self.in_run { UNSIGNALLED_RUN } else { 0 };
+            self.covered = self.unsignalled;
+            self.credits -= self.unsignalled;
         }
         let slot = self.messages.slot(packet);
         slot.lend(owner);
@@ -202,7 +203,7 @@ impl Outbox {
         let data = slot.sge();
         self.controls.release(packet);
         self.credits -= 1;
-        self.covered = self.quiet;
+        self.covered = self.unsignalled;
         // SAFETY: the pool keeps the packet until the completion.
         unsafe { self.post(to, data, self.signalled(data), id(tag::CONTROL, packet.0)) };
     }
@@ -258,7 +259,7 @@ impl Outbox {
     /// Frees the slots of a request that has completed.
     #[inline(always)]
     pub fn on_completed(&mut self, tag: u64) {
-        self.credits += if tag == tag::END_OF_RUN { 1 + QUIET_RUN } else { 1 };
+        self.credits += if tag == tag::END_OF_RUN { 1 + UNSIGNALLED_RUN } else { 1 };
     }
 
     /// Stops the device, and takes back every slot and buffer that it had.
@@ -266,7 +267,7 @@ impl Outbox {
         self.queue.stop();
         self.messages.on_stopped();
         self.controls.on_stopped();
-        (self.credits, self.quiet, self.in_run, self.errno) = (self.queue.sends, 0, false, 0);
+        (self.credits, self.unsignalled, self.in_run, self.errno) = (self.queue.sends, 0, false, 0);
         self.covered = 0;
     }
 }

@@ -161,7 +161,7 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
             self.stall(|port| verbs::failed_completion(port, &wc, operation, "its peers"));
         }
         let pool = match tag {
-            tag::QUIET => return,
+            tag::UNSIGNALLED => return,
             tag::RECEIVE if flushed => return,
             tag::RECEIVE => {
                 // SAFETY: it is a receive that has completed.

@@ -204,7 +204,7 @@ impl Iface for RcIface {
     }
 
     fn progress(&mut self, sink: &mut dyn Sink) -> usize {
-        if self.detour { self.progress_by_detour(sink) } else { self.poll(sink) }
+        if self.slow_path { self.progress_slowly(sink) } else { self.poll(sink) }
     }
 
     fn control_fd(&self) -> Option<BorrowedFd<'_>> {
@@ -213,7 +213,7 @@ impl Iface for RcIface {
 
     fn control(&mut self, sink: &mut dyn Sink) {
         self.take_device_events(sink);
-        if !self.chores.is_empty() {
+        if !self.pending.is_empty() {
             self.progress(sink);
         }
     }

@@ -200,30 +200,30 @@ impl RcIface {
         ep.phase = Phase::Stopping(failure, drain.unwrap_or_default());
         if drain.is_none() {
             ep.window.stop(&mut self.budget);
-            self.add_chore(index);
+            self.add_pending(index);
             // If this fails, so does posting the marker, or else the marker is an ordinary write.
             let qp = self.eps[index].qp.as_ref();
             let _seen_later = qp.map(|qp| qp.modify(sys::QPS_ERR, Default::default(), 0));
         }
     }
 
-    fn add_chore(&mut self, index: usize) {
-        self.chores.push(index);
-        self.detour = true;
+    fn add_pending(&mut self, index: usize) {
+        self.pending.push(index);
+        self.slow_path = true;
     }
 
     /// Posts the credits and markers that are due. Those without room wait for a completion.
-    pub(super) fn do_chores(&mut self, sink: &mut dyn Sink) -> usize {
-        let chores = std::mem::take(&mut self.chores);
-        let count = chores.len();
-        for index in chores {
+    pub(super) fn post_pending(&mut self, sink: &mut dyn Sink) -> usize {
+        let pending = std::mem::take(&mut self.pending);
+        let count = pending.len();
+        for index in pending {
             match self.eps.get(index) {
                 Some(Endpoint { phase: Phase::Live, .. }) => self.send_credits(index),
                 Some(Endpoint { qp: Some(_), .. }) => self.send_marker(index, sink),
                 _ => {}
             }
         }
-        count.saturating_sub(self.chores.len())
+        count.saturating_sub(self.pending.len())
     }
 
     pub(super) fn send_credits(&mut self, index: usize) {
@@ -232,7 +232,7 @@ impl RcIface {
             return;
         }
         if !ep.window.take_for_credits(&mut self.budget) {
-            return self.chores.push(index);
+            return self.pending.push(index);
         }
         let action = Action::Credits(std::mem::take(&mut ep.receiver.owed));
         if let Err(error) = self.send_own(index, action) {
@@ -244,7 +244,7 @@ impl RcIface {
         let ep = &mut self.eps[index];
         let Some(drain) = ep.phase.drain().filter(|drain| !drain.marker_in_flight) else { return };
         if !ep.window.take_marker(&mut self.budget) {
-            return self.chores.push(index);
+            return self.pending.push(index);
         }
         (drain.marker_in_flight, drain.marker_is_last) = (true, drain.last_receive);
         if self.send_own(index, Action::Empty(Kind::Marker)).is_err() {
@@ -264,10 +264,10 @@ impl RcIface {
         drain.marker_in_flight = false;
         let needs_another = drain.last_receive && !drain.marker_is_last;
         ep.window.retire(sequence, &mut self.budget);
-        self.detour |= !self.chores.is_empty();
+        self.slow_path |= !self.pending.is_empty();
         self.report(index, sink);
         if needs_another {
-            self.add_chore(index);
+            self.add_pending(index);
         }
         self.destroy_if_drained(index);
     }
@@ -326,7 +326,7 @@ impl RcIface {
         if let Some(number) = ep.qp.take().map(|qp| qp.number) {
             self.by_number.remove(&number);
             self.receive_room += ep.receiver.release();
-            self.detour |= self.by_number.is_empty();
+            self.slow_path |= self.by_number.is_empty();
         }
     }
 
@@ -366,7 +366,7 @@ impl RcIface {
                     if let Some(drain) = self.eps[index].phase.drain() {
                         drain.last_receive = true;
                     }
-                    self.add_chore(index);
+                    self.add_pending(index);
                 }
             }
         }

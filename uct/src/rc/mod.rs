@@ -55,9 +55,9 @@ struct RcIface {
     /// The part of `polled` that has not been handled.
     unread: std::ops::Range<usize>,
     /// Endpoints that have a request of their own to post: credits, or a marker.
-    chores: Vec<usize>,
+    pending: Vec<usize>,
     /// Whether `progress` has anything to do but poll.
-    detour: bool,
+    slow_path: bool,
     events: Events,
     tuning: open::Tuning,
     /// A warning for the first connection.

@@ -69,17 +69,17 @@ impl RcIface {
         1
     }
 
-    /// Progress with leftovers, with chores, or without any queue pair to poll for.
+    /// Progress with leftovers, with pending requests, or without any queue pair to poll for.
     #[inline(never)]
-    pub(super) fn progress_by_detour(&mut self, sink: &mut dyn Sink) -> usize {
+    pub(super) fn progress_slowly(&mut self, sink: &mut dyn Sink) -> usize {
         if self.by_number.is_empty() { 0 } else { self.catch_up(sink) }
     }
 
     #[inline(never)]
     fn catch_up(&mut self, sink: &mut dyn Sink) -> usize {
-        self.detour = false;
+        self.slow_path = false;
         let unread = std::mem::take(&mut self.unread);
-        let done = self.do_chores(sink);
+        let done = self.post_pending(sink);
         done + match unread.is_empty() {
             _ if self.dead.is_some() => 0,
             true => self.poll(sink),
@@ -92,12 +92,12 @@ impl RcIface {
         if self.by_number.is_empty() {
             return armed;
         }
-        if !self.detour {
+        if !self.slow_path {
             // A broken queue is left for `progress` to find again.
             let count = self.cq.poll(&mut self.polled);
-            (self.unread, self.detour) = (0..count.max(0) as usize, count != 0);
+            (self.unread, self.slow_path) = (0..count.max(0) as usize, count != 0);
         }
-        if self.detour { Armed::Busy } else { armed }
+        if self.slow_path { Armed::Busy } else { armed }
     }
 
     /// Handles `polled[first..end]`, which is not empty.
@@ -145,7 +145,7 @@ impl RcIface {
                     break;
                 }
                 if flow == Flow::Enough {
-                    (self.unread, self.detour) = (next..end, true);
+                    (self.unread, self.slow_path) = (next..end, true);
                     break;
                 }
             } else {
@@ -220,7 +220,7 @@ impl RcIface {
                 sink.event(Event::Completed(token, Ok(value)));
             }
         }
-        self.detour |= !self.chores.is_empty();
+        self.slow_path |= !self.pending.is_empty();
     }
 
     #[cold]

@@ -271,7 +271,7 @@ impl RcIface {
     ) -> Option<Result<(), Refused>> {
         let ep = self.eps.get_mut(id.0 as usize)?;
         let qp = ep.qp.as_ref()?;
-        if payload.len() >= self.sender.short_below || !ep.window.take_quiet(true) {
+        if payload.len() >= self.sender.short_below || !ep.window.take_unsignalled(true) {
             return None;
         }
         let request = self.sender.short.at(0);
@@ -301,7 +301,7 @@ impl RcIface {
     ) -> bool {
         let (sender, len) = (&mut self.sender, HEADER + payload.len());
         let Some(ep) = self.eps.get_mut(id.0 as usize) else { return false };
-        if !sender.corked || len > sender.inline || !ep.window.take_quiet(true) {
+        if !sender.corked || len > sender.inline || !ep.window.take_unsignalled(true) {
             return false;
         }
         let (_, sge, room) = sender.inline_room(len);
@@ -323,7 +323,7 @@ impl RcIface {
         let ep = self.eps.get_mut(id.0 as usize).ok_or(Refused::Invalid)?;
         let (is_message, sender) = (matches!(action, Action::Message(_)), &mut self.sender);
         let is_ample = !buffered || sender.buffers.free_count() > sender.ample;
-        if !signalled && is_ample && ep.window.take_quiet(is_message) {
+        if !signalled && is_ample && ep.window.take_unsignalled(is_message) {
             Ok((ep, sender, 0))
         } else if (!buffered || sender.can_spare(ep))
             && ep.window.take_signalled(is_message, &mut self.budget)

@@ -2,9 +2,9 @@
 //!
 //! A request needs a slot in its send queue and an entry in the shared completion queue, signalled
 //! or not, since after an error all of them complete. A message also needs a credit from the peer.
-//! Each signalled request reserves all three for a *quota* of quiet ones, so that the usual send
-//! checks one number. Quiet requests keep their entries until a later signalled one completes,
-//! which on an idle endpoint is never: quotas therefore come only from the queue's upper half.
+//! Each signalled request reserves all three for a *quota* of unsignalled ones, so that the usual
+//! send checks one number. Those keep their entries until a later signalled one completes, which
+//! on an idle endpoint is never: quotas therefore come only from the queue's upper half.
 
 use crate::verbs::share;
 
@@ -79,7 +79,7 @@ impl Window {
 
     /// Admits a request that is not signalled.
     #[inline(always)]
-    pub fn take_quiet(&mut self, is_message: bool) -> bool {
+    pub fn take_unsignalled(&mut self, is_message: bool) -> bool {
         let Some(quota) = self.quota.checked_sub(1) else { return false };
         self.quota = quota;
         self.credits += u32::from(!is_message);
@@ -196,10 +196,10 @@ mod tests {
 
     impl Model {
         fn post(&mut self, window: &mut Window, is_message: bool, budget: &mut Budget) -> bool {
-            let quiet = window.take_quiet(is_message);
-            let admitted = quiet || window.take_signalled(is_message, budget);
+            let unsignalled = window.take_unsignalled(is_message);
+            let admitted = unsignalled || window.take_signalled(is_message, budget);
             if admitted {
-                self.0.push_back((window.posted(), !quiet));
+                self.0.push_back((window.posted(), !unsignalled));
                 self.1 += u32::from(is_message);
             }
             admitted
@@ -282,7 +282,7 @@ mod tests {
         let (mut budget, mut window) = (Budget::new(4096), Window::new(256, 128));
         assert!(window.take_for_credits(&mut budget));
         assert_eq!(window.flush(), Flush::Now);
-        assert!(window.take_quiet(true));
+        assert!(window.take_unsignalled(true));
         assert_eq!(window.flush(), Flush::AfterAnother);
         assert!(window.take_for_credits(&mut budget));
         assert_eq!(window.flush(), Flush::WithLast);

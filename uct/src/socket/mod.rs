@@ -1,7 +1,7 @@
 //! Listening, calling and hanging up, for the transports that keep stream sockets.
 //!
-//! A [`Switchboard`] gives out endpoint ids and holds each socket until its greeting is checked.
-//! Then the transport takes the socket, and hears from the switchboard only of its hang-up.
+//! A [`Connector`] gives out endpoint ids and holds each socket until its greeting is checked.
+//! Then the transport takes the socket, and hears from the connector only of its hang-up.
 //! Its two halves, [`AcceptQueue`] and [`Dial`], serve the [connection manager](crate::cm) too.
 
 mod accept;
@@ -85,7 +85,7 @@ enum Line {
     Taken,
 }
 
-pub(crate) struct Switchboard {
+pub(crate) struct Connector {
     identity: Identity,
     sets: Arc<Sets>,
     queue: AcceptQueue<Arc<Sets>>,
@@ -97,7 +97,7 @@ pub(crate) struct Switchboard {
     spare: Arc<Spare>,
 }
 
-impl Switchboard {
+impl Connector {
     /// Serves `listeners`, which must not block.
     pub fn new(identity: &Identity, listeners: Vec<Fd<Socket>>, seat: Seat) -> Result<Self> {
         let sets = Arc::new(Sets { control: seat, events: OnceLock::new() });

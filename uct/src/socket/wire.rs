@@ -90,7 +90,7 @@ impl Wire {
             self.sets.events.get().map(|it| it.modify(&self.socket, interest, self.token));
     }
 
-    /// Has the switchboard report these conditions as it does a hang-up.
+    /// Has the connector report these conditions as it does a hang-up.
     pub fn attend(&self, interest: Interest) {
         self.await_only(interest | Interest::EPOLLRDHUP);
     }

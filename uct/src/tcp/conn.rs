@@ -43,9 +43,9 @@ pub(super) struct Conn {
 
     pub outbox: Outbox,
     /// The socket did not take everything, or only into its reserve, and is watched for room.
-    pub clogged: bool,
-    /// Unless it is clogged, it is read without asking epoll, and not watched.
-    pub muted: bool,
+    pub blocked: bool,
+    /// Unless it is blocked, it is read without asking epoll, and not watched.
+    pub unwatched: bool,
     /// Why writing failed. What has arrived is delivered before the endpoint fails.
     pub broken: Option<Error>,
     pub awaited: VecDeque<Awaited>,
@@ -74,8 +74,8 @@ impl Conn {
             wire,
             name,
             outbox: Outbox::default(),
-            clogged: false,
-            muted: false,
+            blocked: false,
+            unwatched: false,
             broken: None,
             awaited: VecDeque::new(),
             lazy_gets: 0,
@@ -106,7 +106,7 @@ impl Conn {
 
     /// Whether it has work that no event on its socket announces.
     #[inline]
-    pub fn is_restless(&self) -> bool {
+    pub fn is_pending(&self) -> bool {
         self.has_work() || !self.flushes.is_empty()
     }
 
@@ -121,10 +121,10 @@ impl Conn {
             return false;
         }
         let mut written = self.outbox.write(&self.wire.socket, common);
-        if self.clogged == self.outbox.is_empty() {
-            self.clogged = !self.clogged;
+        if self.blocked == self.outbox.is_empty() {
+            self.blocked = !self.blocked;
             self.rewatch();
-            if self.clogged {
+            if self.blocked {
                 written = written.and_then(|count| Ok(count + self.use_reserve(common)?));
             }
         }
@@ -149,24 +149,24 @@ impl Conn {
         Ok(written)
     }
 
-    /// The socket has room again. Returns whether nothing but its reserve had kept it clogged.
-    pub fn unclog(&mut self) -> bool {
-        let is_relieved = self.clogged && self.outbox.is_empty();
-        if is_relieved {
-            self.clogged = false;
+    /// The socket has room again. Returns whether nothing but its reserve had kept it blocked.
+    pub fn unblock(&mut self) -> bool {
+        let was_blocked = self.blocked && self.outbox.is_empty();
+        if was_blocked {
+            self.blocked = false;
             self.rewatch();
         }
-        is_relieved
+        was_blocked
     }
 
     /// Writes the loans that hold up an operation, and returns whether that was enough.
     #[inline(never)]
     pub fn shorten_outbox(&mut self, common: &mut Common) -> bool {
-        self.write(common) && !self.clogged
+        self.write(common) && !self.blocked
     }
 
     pub fn rewatch(&self) {
-        self.wire.rewatch(match (self.clogged, self.muted) {
+        self.wire.rewatch(match (self.blocked, self.unwatched) {
             (true, _) => Interest::EPOLLIN | Interest::EPOLLOUT,
             (false, true) => Interest::empty(),
             (false, false) => Interest::EPOLLIN,

@@ -6,17 +6,17 @@ use ucs::{Error, Interest, Ready, Result, Span, SpanMut, Status};
 
 use super::{
     Common,
+    address::Binding,
     conn::{Awaited, Conn},
     frame::{Extent, Frame},
     outbox::Source,
     pace::Pace,
-    station::Station,
 };
 use crate::{
     Armed, Atomic, EpId, Event, Iface, IfaceAttr, Limits, LocalKey, Peer, Posted, Refused, Remote,
     Sink, Token,
     iface::closed,
-    socket::{Call, Opened, Step, Switchboard},
+    socket::{Call, Connector, Opened, Step},
 };
 
 /// Copying a payload this short costs less than a part of its own in the system call.
@@ -29,34 +29,34 @@ pub(super) struct TcpIface {
     open: usize,
     common: Common,
     /// Endpoints that every progress call serves.
-    restless: Vec<EpId>,
+    pending: Vec<EpId>,
     pace: Pace,
-    muted: Option<EpId>,
+    unwatched: Option<EpId>,
     corked: bool,
     /// The process is about to end, and the peers have been asked to acknowledge.
     exiting: bool,
     /// After a refusal: whether progress has done anything since.
-    relieved: Option<bool>,
-    board: Switchboard,
-    station: Station,
+    has_moved: Option<bool>,
+    connector: Connector,
+    binding: Binding,
 }
 
 impl TcpIface {
-    pub fn new(attr: IfaceAttr, common: Common, board: Switchboard, station: Station) -> Self {
-        let (conns, restless, pace) = Default::default();
+    pub fn new(attr: IfaceAttr, common: Common, connector: Connector, binding: Binding) -> Self {
+        let (conns, pending, pace) = Default::default();
         Self {
             attr,
             conns,
             open: 0,
             common,
-            restless,
+            pending,
             pace,
-            muted: None,
+            unwatched: None,
             corked: false,
             exiting: false,
-            relieved: None,
-            board,
-            station,
+            has_moved: None,
+            connector,
+            binding,
         }
     }
 
@@ -70,7 +70,7 @@ impl TcpIface {
     ) -> Result<T, Refused> {
         let result = match self.conns.get_mut(ep.0 as usize) {
             _ if !is_valid => Err(Refused::Invalid),
-            None | Some(None) => Err(self.board.refusal(ep)),
+            None | Some(None) => Err(self.connector.refusal(ep)),
             Some(Some(conn)) if conn.broken.is_some() => Err(Refused::Failed),
             Some(Some(conn)) if conn.outbox.is_full() => Err(Refused::Full),
             Some(Some(conn)) => {
@@ -82,7 +82,7 @@ impl TcpIface {
             }
         };
         if matches!(result, Err(Refused::Full)) {
-            self.relieved = Some(false);
+            self.has_moved = Some(false);
         }
         result
     }
@@ -96,7 +96,7 @@ impl TcpIface {
         add: impl FnOnce(&mut Conn, &mut Common) -> Result<T, Refused>,
     ) -> Result<T, Refused> {
         self.post(ep, is_valid, |conn, common| {
-            if conn.clogged || (conn.outbox.is_too_long() && !conn.shorten_outbox(common)) {
+            if conn.blocked || (conn.outbox.is_too_long() && !conn.shorten_outbox(common)) {
                 return Err(Refused::Full);
             }
             add(conn, common).inspect(|_| conn.outbox.owe())
@@ -105,14 +105,14 @@ impl TcpIface {
 
     fn send(&mut self, ep: EpId) {
         let Some(Some(conn)) = self.conns.get_mut(ep.0 as usize) else { return };
-        if !conn.clogged {
+        if !conn.blocked {
             conn.write(&mut self.common);
         }
-        if conn.is_restless() && !self.restless.contains(&ep) {
-            self.restless.push(ep);
+        if conn.is_pending() && !self.pending.contains(&ep) {
+            self.pending.push(ep);
         }
         self.pace.wake();
-        self.board.remind(self.station.check_interval());
+        self.connector.remind(self.binding.check_interval());
     }
 
     /// Posts a frame with `header` and `payload`, which is lent until `token` completes.
@@ -165,12 +165,12 @@ impl TcpIface {
             Err(error) => return self.fail(ep, error, sink),
         };
         if conn.write(&mut self.common) {
-            self.board.remind(self.station.check_interval());
+            self.connector.remind(self.binding.check_interval());
             count += 1;
         }
         conn.complete_flushes(&mut self.common);
-        if conn.is_restless() && !self.restless.contains(&ep) {
-            self.restless.push(ep);
+        if conn.is_pending() && !self.pending.contains(&ep) {
+            self.pending.push(ep);
         }
         count
     }
@@ -215,11 +215,11 @@ impl TcpIface {
     }
 
     fn check_life(&mut self, sink: &mut dyn Sink) {
-        let interval = self.station.check_interval();
+        let interval = self.binding.check_interval();
         for index in 0..self.conns.len() {
             let Some(conn) = &mut self.conns[index] else { continue };
-            if conn.check_life(interval, self.station.outage_limit()) {
-                self.board.remind(interval);
+            if conn.check_life(interval, self.binding.outage_limit()) {
+                self.connector.remind(interval);
             }
             if conn.broken.is_some() {
                 self.drain_socket(EpId(index as u32), sink);
@@ -227,14 +227,15 @@ impl TcpIface {
         }
     }
 
-    /// Has epoll watch every socket but the one that the pace has muted.
+    /// Has epoll watch every socket but the one that the pace leaves unwatched.
     #[inline]
     fn follow_pace(&mut self) {
-        let muted = self.pace.muted();
-        if muted != self.muted {
-            for ep in std::mem::replace(&mut self.muted, muted).into_iter().chain(muted) {
+        let unwatched = self.pace.unwatched();
+        if unwatched != self.unwatched {
+            for ep in std::mem::replace(&mut self.unwatched, unwatched).into_iter().chain(unwatched)
+            {
                 if let Some(Some(conn)) = self.conns.get_mut(ep.0 as usize) {
-                    conn.muted = muted == Some(ep);
+                    conn.unwatched = unwatched == Some(ep);
                     conn.rewatch();
                 }
             }
@@ -245,14 +246,14 @@ impl TcpIface {
     fn poll(&mut self, sink: &mut dyn Sink) -> usize {
         let mut count = 0;
         // Frames that were left over come first, and alone: the caller asked for a pause.
-        for index in 0..self.restless.len() {
-            count += self.serve(self.restless[index], false, sink);
+        for index in 0..self.pending.len() {
+            count += self.serve(self.pending[index], false, sink);
         }
         self.follow_pace();
         let conn = |ep: EpId| self.conns.get(ep.0 as usize)?.as_deref();
-        self.restless.retain(|&ep| conn(ep).is_some_and(Conn::is_restless));
+        self.pending.retain(|&ep| conn(ep).is_some_and(Conn::is_pending));
         // Epoll reports room only when there is enough of it to be worth a write.
-        let hot = self.pace.hot(self.open).filter(|&ep| conn(ep).is_some_and(|it| !it.clogged));
+        let hot = self.pace.hot(self.open).filter(|&ep| conn(ep).is_some_and(|it| !it.blocked));
         if let Some(ep) = hot {
             if count == 0 {
                 count = self.serve(ep, true, sink);
@@ -262,22 +263,22 @@ impl TcpIface {
             }
         } else if self.open > 0 {
             let had_backlog = count > 0;
-            for ready in self.board.events(&mut [Ready::empty(); 16]) {
+            for ready in self.connector.events(&mut [Ready::empty(); 16]) {
                 let ep = EpId(ready.data() as u32);
                 self.pace.reported(ep);
                 if let Some(Some(conn)) = self.conns.get_mut(ep.0 as usize) {
                     count +=
-                        usize::from(ready.events().contains(Interest::EPOLLOUT) && conn.unclog());
+                        usize::from(ready.events().contains(Interest::EPOLLOUT) && conn.unblock());
                 }
-                if !(had_backlog && self.restless.contains(&ep)) {
+                if !(had_backlog && self.pending.contains(&ep)) {
                     count += self.serve(ep, ready.events() != Interest::EPOLLOUT, sink);
                 }
             }
         }
         count += self.report(sink);
-        self.pace.polled(count + self.restless.len());
+        self.pace.polled(count + self.pending.len());
         if count > 0 {
-            self.relieved = self.relieved.map(|_| true);
+            self.has_moved = self.has_moved.map(|_| true);
         }
         count
     }
@@ -289,27 +290,27 @@ impl Iface for TcpIface {
     }
 
     fn address(&self) -> Vec<u8> {
-        self.station.address()
+        self.binding.address()
     }
 
     fn attachment(&self) -> Option<crate::Attachment> {
-        Some(self.station.attachment())
+        Some(self.binding.attachment())
     }
 
     fn reach(&self, peer: Peer<'_>) -> Result<u8> {
-        self.station.routes(peer).map(|(distance, _)| distance)
+        self.binding.routes(peer).map(|(distance, _)| distance)
     }
 
     fn connect(&mut self, peer: Peer<'_>) -> Result<EpId> {
-        let (_, routes) = self.station.routes(peer)?;
+        let (_, routes) = self.binding.routes(peer)?;
         let (identity, name) = (*peer.identity, peer.name.into());
-        Ok(self.board.dial(Call { identity, name, routes, words: [0; 2] }))
+        Ok(self.connector.dial(Call { identity, name, routes, words: [0; 2] }))
     }
 
     fn close(&mut self, ep: EpId) {
         self.end(ep, &closed());
         self.common.events.retain(|event| !matches!(event, Event::Failed(it, _) if *it == ep));
-        self.board.release(ep);
+        self.connector.release(ep);
     }
 
     fn am_short(&mut self, ep: EpId, id: u8, header: u64, data: Span<'_>) -> Result<(), Refused> {
@@ -462,26 +463,26 @@ impl Iface for TcpIface {
     }
 
     fn control_fd(&self) -> Option<BorrowedFd<'_>> {
-        self.board.control_fd()
+        self.connector.control_fd()
     }
 
     fn control(&mut self, sink: &mut dyn Sink) {
         // The caller may be standing in for an owner that polls no more.
-        self.pace.unmute();
+        self.pace.watch_all();
         self.follow_pace();
-        while let Some(step) = self.board.step() {
+        while let Some(step) = self.connector.step() {
             match step {
                 Step::Called(caller) => {
                     let (ep, wire) = (caller.ep, &caller.wire);
                     let welcomed = (wire.watch(Interest::EPOLLIN))
-                        .and_then(|()| self.board.welcome(wire, [0; 2]));
+                        .and_then(|()| self.connector.welcome(wire, [0; 2]));
                     if let Err(error) = welcomed {
-                        self.board.refuse(ep, wire, &error);
+                        self.connector.refuse(ep, wire, &error);
                         continue;
                     }
                     // Keepalive rests until the welcome is acknowledged.
-                    self.board.remind(self.station.check_interval());
-                    let name = Station::name_of(&wire.socket);
+                    self.connector.remind(self.binding.check_interval());
+                    let name = Binding::name_of(&wire.socket);
                     self.adopt(caller, name);
                     sink.event(Event::Accepted(ep));
                 }
@@ -503,25 +504,25 @@ impl Iface for TcpIface {
     }
 
     fn event_fd(&self) -> Option<BorrowedFd<'_>> {
-        self.board.event_fd()
+        self.connector.event_fd()
     }
 
     fn arm(&mut self, _: bool) -> Armed {
         if self.open == 1 {
             self.pace.wake();
-            self.pace.unmute();
+            self.pace.watch_all();
         } else {
             self.pace.reset();
         }
         self.follow_pace();
         let conn = |ep: &EpId| self.conns[ep.0 as usize].as_deref();
-        if self.relieved.take_if(|relieved| *relieved).is_some()
+        if self.has_moved.take_if(|has_moved| *has_moved).is_some()
             || !self.common.events.is_empty()
-            || self.restless.iter().filter_map(conn).any(Conn::has_work)
-            || (self.open > 0 && !self.board.events(&mut [Ready::empty()]).is_empty())
+            || self.pending.iter().filter_map(conn).any(Conn::has_work)
+            || (self.open > 0 && !self.connector.events(&mut [Ready::empty()]).is_empty())
         {
             Armed::Busy
-        } else if self.restless.iter().filter_map(conn).any(Conn::is_restless) {
+        } else if self.pending.iter().filter_map(conn).any(Conn::is_pending) {
             // No event announces an acknowledgement.
             Armed::Poll
         } else {

@@ -4,6 +4,7 @@
 //! interface from the registrations of its memory domain.
 #![allow(unsafe_code)]
 
+mod address;
 mod buffer;
 mod conn;
 mod device;
@@ -12,7 +13,6 @@ mod iface;
 mod outbox;
 mod pace;
 mod receive;
-mod station;
 mod sys;
 
 use std::{collections::VecDeque, sync::Arc};
@@ -21,12 +21,12 @@ use ucs::{Error, Result, Settings, Status, engine::Seat};
 
 use crate::{
     Access, Caps, Component, Device, Event, Identity, Iface, IfaceAttr, Limits, Md, MdAttr, Medium,
-    Memory, Rkey, host::Host, registry::Registry, socket::Switchboard,
+    Memory, Rkey, host::Host, registry::Registry, socket::Connector,
 };
+use address::{Binding, DeviceConfig};
 use buffer::Spares;
 use device::{Interface, Net};
 use frame::{MAX_LEN, MAX_MESSAGE};
-use station::{Site, Station};
 
 const CAPS: Caps = Caps::of([
     Caps::AM_SHORT,
@@ -103,7 +103,7 @@ pub(crate) fn open_together(devices: &[String], settings: &Settings) -> Result<A
 
 struct Domain {
     attr: IfaceAttr,
-    site: Arc<Site>,
+    config: Arc<DeviceConfig>,
     registry: Registry,
 }
 
@@ -116,7 +116,7 @@ impl Domain {
             limits: LIMITS,
             cost: interface.cost(),
         };
-        let site = Site {
+        let config = DeviceConfig {
             index: interface.index(),
             device: interface.name.clone(),
             is_shared: shared.is_some(),
@@ -128,7 +128,7 @@ impl Domain {
             send_buffer: settings.tcp_sndbuf,
             receive_buffer: settings.tcp_rcvbuf,
         };
-        Arc::new(Self { attr, site: Arc::new(site), registry: Registry::default() })
+        Arc::new(Self { attr, config: Arc::new(config), registry: Registry::default() })
     }
 }
 
@@ -142,11 +142,11 @@ impl Md for Domain {
     }
 
     fn open_seated(&self, identity: &Identity, seat: Seat) -> Result<Box<dyn Iface>> {
-        let (station, listeners) = Station::open(&self.site)?;
-        let board = Switchboard::new(identity, listeners, seat)?.with_events()?;
+        let (binding, listeners) = Binding::open(&self.config)?;
+        let connector = Connector::new(identity, listeners, seat)?.with_events()?;
         let registry = self.registry.clone();
         let common = Common { registry, spares: Spares::default(), events: VecDeque::new() };
-        Ok(Box::new(iface::TcpIface::new(self.attr, common, board, station)))
+        Ok(Box::new(iface::TcpIface::new(self.attr, common, connector, binding)))
     }
 
     unsafe fn register(&self, address: *mut u8, len: usize, access: Access) -> Result<Memory> {

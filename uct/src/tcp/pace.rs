@@ -12,10 +12,10 @@ const HOT_AFTER: u8 = 4;
 const OTHERS_EVERY: u32 = 16;
 /// After this many more with no sleep among them, epoll stops watching it, which spares each
 /// packet a twentieth of its time.
-const MUTE_AFTER: u8 = 64;
+const UNWATCH_AFTER: u8 = 64;
 /// After this many polls in vain, a caller that spins is spared most of them: it is probably busy
 /// with another transport, where one system call takes longer than a message.
-const DOZE_AFTER: u32 = 2048;
+const BACK_OFF_AFTER: u32 = 2048;
 const MAX_SKIPPED: u32 = 63;
 /// Calls are skipped only while that leaves less than this between two polls.
 const MAX_GAP: Duration = Duration::from_micros(10);
@@ -45,29 +45,29 @@ impl Pace {
     pub fn hot(&mut self, sockets: usize) -> Option<EpId> {
         self.polls = self.polls.wrapping_add(1);
         let (ep, streak) = self.last?;
-        let is_hot = streak >= HOT_AFTER && self.in_vain < DOZE_AFTER;
+        let is_hot = streak >= HOT_AFTER && self.in_vain < BACK_OFF_AFTER;
         (is_hot && (sockets == 1 || !self.polls.is_multiple_of(OTHERS_EVERY))).then_some(ep)
     }
 
     /// The socket that epoll need not watch, since it is read anyway.
     #[inline]
-    pub fn muted(&self) -> Option<EpId> {
+    pub fn unwatched(&self) -> Option<EpId> {
         let (ep, streak) = self.last?;
-        (streak == HOT_AFTER + MUTE_AFTER && self.in_vain < DOZE_AFTER).then_some(ep)
+        (streak == HOT_AFTER + UNWATCH_AFTER && self.in_vain < BACK_OFF_AFTER).then_some(ep)
     }
 
     /// Notes that a socket had something.
     #[inline]
     pub fn reported(&mut self, ep: EpId) {
         let streak = self.last.filter(|&(last, _)| last == ep).map_or(0, |(_, streak)| streak);
-        self.last = Some((ep, (HOT_AFTER + MUTE_AFTER).min(streak + 1)));
+        self.last = Some((ep, (HOT_AFTER + UNWATCH_AFTER).min(streak + 1)));
     }
 
     /// Ends a poll that did `count` things.
     #[inline]
     pub fn polled(&mut self, count: usize) {
-        self.in_vain = if count > 0 { 0 } else { DOZE_AFTER.min(self.in_vain + 1) };
-        if self.in_vain == DOZE_AFTER {
+        self.in_vain = if count > 0 { 0 } else { BACK_OFF_AFTER.min(self.in_vain + 1) };
+        if self.in_vain == BACK_OFF_AFTER {
             let now = Clock::default().now();
             let spins = now - std::mem::replace(&mut self.polled_at, now) < MAX_GAP;
             self.skipped = if spins { MAX_SKIPPED.min(2 * self.skipped + 1) } else { 0 };
@@ -82,7 +82,7 @@ impl Pace {
     }
 
     /// Every socket must be watched, though one may stay hot.
-    pub fn unmute(&mut self) {
+    pub fn watch_all(&mut self) {
         self.last = self.last.map(|(ep, streak)| (ep, streak.min(HOT_AFTER)));
     }
 

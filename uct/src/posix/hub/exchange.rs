@@ -26,7 +26,7 @@ use crate::{
         link::Segments,
         place::Place,
     },
-    socket::{self, Call, Greeting, Kind, Step, Switchboard},
+    socket::{self, Call, Connector, Greeting, Kind, Step},
 };
 
 /// A peer that is shown a home can reach the others of its segment, and keeps them from closing.
@@ -73,14 +73,14 @@ enum Stage {
 pub(in crate::posix) struct Exchange {
     id: u64,
     place: Place,
-    board: Switchboard,
+    board: Connector,
     /// By the id of their worker.
     members: HashMap<u64, Member>,
     homes: Arena,
     lines: HashMap<u64, Line>,
     /// Names count up from the hub's random id, so they differ from those of other hubs.
     last_name: u64,
-    /// By the id of the other hub, and those ids by the switchboard's.
+    /// By the id of the other hub, and those ids by the connector's.
     trunks: HashMap<u64, Trunk>,
     hubs: HashMap<EpId, u64>,
     /// Hubs to which something is to be sent at the next reminder.
@@ -99,7 +99,7 @@ fn no_segments() -> Error {
 
 /// What the interfaces ask for.
 impl Exchange {
-    pub(super) fn new(id: u64, place: Place, board: Switchboard) -> Self {
+    pub(super) fn new(id: u64, place: Place, board: Connector) -> Self {
         let (members, lines, trunks, hubs, crowded, pauses) = Default::default();
         let homes = Arena::new(HOMES_IN_A_SEGMENT);
         Self {

@@ -21,7 +21,7 @@ pub(super) use self::{
     member::{Notice, Opened},
 };
 use super::{arena::Extent, place::Place};
-use crate::{Identity, socket::Switchboard};
+use crate::{Identity, socket::Connector};
 
 /// So many interfaces also serve the hub in their own `control`, since with every core spinning
 /// the async thread may have to wait for one. The kernel lets a socket wake only so many sets.
@@ -65,7 +65,7 @@ impl Hub {
 
     fn open(id: u64, place: &Place) -> Result<Self> {
         let seat = Seat::alone()?;
-        let board = Switchboard::new(&identity(id), vec![place.listen(id)?], seat.clone())?;
+        let board = Connector::new(&identity(id), vec![place.listen(id)?], seat.clone())?;
         let exchange = Arc::new(Mutex::new(Exchange::new(id, place.clone(), board)));
         let served = Arc::clone(&exchange);
         let task = ucs::engine::watch(&seat, move || lock(&served).serve())?;

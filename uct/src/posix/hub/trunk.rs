@@ -50,7 +50,7 @@ impl Message {
 
 /// Why a message has not been sent.
 pub enum Unsent {
-    /// The socket is full or not open. The switchboard will report it.
+    /// The socket is full or not open. The connector will report it.
     Later,
     /// This user has too many descriptors in flight, and no event tells when that ends.
     Crowded,
@@ -64,7 +64,7 @@ pub(super) enum Heard {
 }
 
 pub(super) struct Trunk {
-    /// Its id at the switchboard.
+    /// Its id at the connector.
     pub id: EpId,
     /// `None` while it is being dialled.
     pub wire: Option<Wire>,

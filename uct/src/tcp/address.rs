@@ -37,7 +37,7 @@ const LIST: u8 = 0x80;
 const MAX_ROUTES: usize = 4;
 
 /// What the interfaces on one device have in common.
-pub(super) struct Site {
+pub(super) struct DeviceConfig {
     pub device: String,
     pub index: u32,
     pub nets: Vec<Net>,
@@ -53,13 +53,13 @@ pub(super) struct Site {
     pub receive_buffer: Option<Bytes>,
 }
 
-pub(super) struct Station {
-    site: Arc<Site>,
+pub(super) struct Binding {
+    config: Arc<DeviceConfig>,
     /// At most one of each family.
     listening: Vec<SocketAddr>,
 }
 
-impl Site {
+impl DeviceConfig {
     fn at(&self, ip: IpAddr, port: u16) -> SocketAddr {
         match ip {
             IpAddr::V6(v6) if is_link_local(ip) => {
@@ -152,12 +152,12 @@ impl Site {
     }
 }
 
-impl Station {
+impl Binding {
     /// Listens on the first usable address of each family. Loopback needs only one, since all
     /// its peers have the same.
-    pub fn open(site: &Arc<Site>) -> Result<(Self, Vec<Fd<Socket>>)> {
+    pub fn open(config: &Arc<DeviceConfig>) -> Result<(Self, Vec<Fd<Socket>>)> {
         let (mut listeners, mut listening, mut fault) = (vec![], Vec::<SocketAddr>::new(), None);
-        for Net { ip, .. } in &site.nets {
+        for Net { ip, .. } in &config.nets {
             let covers = |at: &SocketAddr| {
                 at.is_ipv4() == ip.is_ipv4() || (at.ip().is_loopback() && ip.is_loopback())
             };
@@ -167,36 +167,36 @@ impl Station {
                 } else {
                     Ipv6Addr::UNSPECIFIED.into()
                 };
-                match site.listen(if site.is_shared { any } else { *ip }) {
+                match config.listen(if config.is_shared { any } else { *ip }) {
                     Ok((listener, at)) => _ = (listeners.push(listener), listening.push(at)),
                     Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => {
                         fault = Some(Error::os(format_args!("listen on {ip}"), error));
                     }
-                    Err(error) => return Err(explain(*ip, &site.ports, error)),
+                    Err(error) => return Err(explain(*ip, &config.ports, error)),
                 }
             }
         }
         match fault {
             Some(fault) if listeners.is_empty() => Err(fault.with_remedy(format!(
                 "check with `ip address show {}` that the address is not tentative",
-                site.device
+                config.device
             ))),
-            _ => Ok((Self { site: Arc::clone(site), listening }, listeners)),
+            _ => Ok((Self { config: Arc::clone(config), listening }, listeners)),
         }
     }
 
     /// How often to look at a connection whose bytes are unacknowledged.
     #[inline]
     pub fn check_interval(&self) -> Duration {
-        self.site.keepalive.min(self.site.outage_limit / 2).max(Duration::from_secs(1))
+        self.config.keepalive.min(self.config.outage_limit / 2).max(Duration::from_secs(1))
     }
 
     pub fn outage_limit(&self) -> Duration {
-        self.site.outage_limit
+        self.config.outage_limit
     }
 
     pub fn address(&self) -> Vec<u8> {
-        let mut address = self.site.network.to_le_bytes().to_vec();
+        let mut address = self.config.network.to_le_bytes().to_vec();
         let octets = |ip| match ip {
             IpAddr::V4(ip) => ip.octets().to_vec(),
             IpAddr::V6(ip) => ip.octets().to_vec(),
@@ -204,8 +204,8 @@ impl Station {
         let mut room = SHARED_ADDRESS;
         for at in &self.listening {
             let (ip, port) = (octets(at.ip()), at.port().to_le_bytes());
-            if self.site.is_shared {
-                let nets = self.site.nets.iter().filter(|net| net.ip.is_ipv4() == at.is_ipv4());
+            if self.config.is_shared {
+                let nets = self.config.nets.iter().filter(|net| net.ip.is_ipv4() == at.is_ipv4());
                 let list: Vec<_> = nets.take(room / ip.len()).map(|net| octets(net.ip)).collect();
                 room -= list.len() * ip.len();
                 let head = [ip.len() as u8 | LIST, port[0], port[1], list.len() as u8];
@@ -219,7 +219,7 @@ impl Station {
 
     pub fn attachment(&self) -> crate::Attachment {
         let addresses: Vec<_> = self.listening.iter().map(SocketAddr::to_string).collect();
-        let mtu = super::sys::mtu(&self.site.device).unwrap_or(0);
+        let mtu = super::sys::mtu(&self.config.device).unwrap_or(0);
         crate::Attachment::new(addresses.join(" and "), mtu)
     }
 
@@ -228,27 +228,27 @@ impl Station {
         let (network, listeners) = parse(peer.address)
             .ok_or_else(|| Error::new(Status::InvalidParam, "the TCP address is malformed"))?;
         let (mut found, mut why) = (Vec::new(), None);
-        let (is_list, same_network) = (listeners.len() > 2, network == self.site.network);
+        let (is_list, same_network) = (listeners.len() > 2, network == self.config.network);
         for (place, (ip, port)) in listeners.into_iter().enumerate() {
             let Some(own) = self.listening.iter().find(|at| at.is_ipv4() == ip.is_ipv4()) else {
                 continue;
             };
-            let near = self.site.nets.iter().find(|net| net.contains(ip));
+            let near = self.config.nets.iter().find(|net| net.contains(ip));
             // Asking for a route takes a socket. Of a list, only neighbours' addresses are worth it.
             let is_worth = near.is_some_and(|net| net.ip != ip) && found.len() < MAX_ROUTES;
             if is_list && place > 0 && !is_worth {
                 continue;
             }
             let from = near.map_or(own.ip(), |net| net.ip);
-            match self.site.distance(from, ip, same_network) {
-                Ok(distance) => found.push((distance, from, self.site.at(ip, port))),
+            match self.config.distance(from, ip, same_network) {
+                Ok(distance) => found.push((distance, from, self.config.at(ip, port))),
                 Err(cause) => why = why.or(Some(cause)),
             }
         }
         found.sort_by_key(|&(distance, ..)| distance);
         let Some(&(distance, ..)) = found.first() else {
             let why = why.unwrap_or_else(|| "one has only IPv4 and the other only IPv6".into());
-            let device = if self.site.is_shared { "others" } else { &self.site.device };
+            let device = if self.config.is_shared { "others" } else { &self.config.device };
             let cause = format!("{device} does not reach {}: {why}", peer.name);
             return Err(Error::new(Status::Unreachable, cause));
         };
@@ -256,14 +256,14 @@ impl Station {
     }
 
     fn route(&self, from: IpAddr, to: SocketAddr) -> Route {
-        let (site, from) = (Arc::clone(&self.site), self.site.at(from, 0));
+        let (config, from) = (Arc::clone(&self.config), self.config.at(from, 0));
         let open = move || {
-            let socket = site.socket(from)?;
+            let socket = config.socket(from)?;
             // With the port chosen at `connect`, it has to be free only toward this peer.
             let _any_port_serves = setsockopt(&socket, IpBindAddressNoPort, &true);
             socket.bind(&from.into())?;
             // Keepalive rests while the greeting is unacknowledged.
-            limit_silence(&socket, site.outage_limit);
+            limit_silence(&socket, config.outage_limit);
             Ok(socket)
         };
         Route { to: to.into(), name: to.to_string(), open: Box::new(open) }
@@ -323,7 +323,7 @@ mod tests {
             let mut settings = ucs::Settings::default();
             settings.set("KEEPALIVE_INTERVAL", interval).unwrap();
             settings.set("TCP_USER_TIMEOUT", timeout).unwrap();
-            let site = Site {
+            let config = DeviceConfig {
                 device: "lo".into(),
                 index: 1,
                 nets: vec![],
@@ -335,9 +335,9 @@ mod tests {
                 keepalive: settings.keepalive_interval,
                 outage_limit: settings.tcp_outage_limit(),
             };
-            let station = Station { site: Arc::new(site), listening: vec![] };
+            let binding = Binding { config: Arc::new(config), listening: vec![] };
             let own = IpAddr::from(Ipv4Addr::LOCALHOST);
-            let socket = (station.route(own, (own, 0).into()).open)().unwrap();
+            let socket = (binding.route(own, (own, 0).into()).open)().unwrap();
             let probing =
                 socket.tcp_keepalive_interval().unwrap() * socket.tcp_keepalive_retries().unwrap();
             let (idle, limit) =
