@@ -97,6 +97,11 @@ impl<S: Set> AcceptQueue<S> {
         }
     }
 
+    /// Drops a stranger, if there is one with that token.
+    pub fn forget(&mut self, token: u64) {
+        self.strangers.retain(|it| it.handshake.wire.token() != token);
+    }
+
     /// Drops a stranger that is late or one too many, and gives its token.
     pub fn evict(&mut self, now: Duration) -> Option<u64> {
         let is_crowded = self.strangers.len() > self.max_strangers;

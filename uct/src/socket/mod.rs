@@ -187,6 +187,7 @@ impl Connector {
         self.lines.try_remove(ep.0 as usize);
         // Another socket may get the id.
         self.ready.retain(|&token| token != u64::from(ep.0));
+        self.queue.forget(ep.0.into());
         self.steps.retain(|step| match step {
             Step::Called(opened) | Step::Answered(opened) => opened.ep != ep,
             Step::Failed(other, _) | Step::HungUp(other) => *other != ep,
@@ -195,13 +196,18 @@ impl Connector {
     }
 
     /// Asks for a [`Step::Reminder`], unless one is coming.
-    #[inline]
+    #[inline(always)]
     pub fn remind(&mut self, after: Duration) {
         if self.reminder.is_none() {
-            let due = Clock::default().now().saturating_add(after);
-            self.reminder = Some(due);
-            self.fire_by(due);
+            self.set_reminder(after);
         }
+    }
+
+    #[cold]
+    fn set_reminder(&mut self, after: Duration) {
+        let due = Clock::default().now().saturating_add(after);
+        self.reminder = Some(due);
+        self.fire_by(due);
     }
 
     /// Serves the control set until the transport must act, or nothing is ready.

@@ -343,7 +343,10 @@ mod tests {
             let (idle, limit) =
                 (socket.tcp_keepalive_time().unwrap() + probing, Duration::from_secs(seconds));
             assert!((limit..=limit * 3 / 2).contains(&idle), "{idle:?} for {interval}, {timeout}");
-            assert_eq!(socket.tcp_user_timeout().unwrap(), Some(PATIENCE.max(limit)));
+            assert_eq!(
+                socket.tcp_user_timeout().unwrap(),
+                Some(limit.max(Duration::from_secs(20)))
+            );
         }
     }
 }

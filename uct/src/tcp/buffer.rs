@@ -10,13 +10,13 @@ const MAX_SPARE: usize = 8;
 /// A queue of bytes that lie in one piece.
 #[derive(Default)]
 pub(super) struct Buffer {
-    bytes: Vec<u8>,
+    bytes: Box<[u8]>,
     start: usize,
     end: usize,
 }
 
 #[derive(Default)]
-pub(super) struct Spares(Vec<Vec<u8>>);
+pub(super) struct Spares(Vec<Box<[u8]>>);
 
 impl Buffer {
     #[inline]
@@ -34,34 +34,49 @@ impl Buffer {
     }
 
     /// Room for `len` more bytes, of which `commit` keeps some.
-    #[inline]
+    #[inline(always)]
     pub fn room(&mut self, len: usize, spares: &mut Spares) -> &mut [u8] {
+        if self.bytes.is_empty() {
+            self.bytes = spares.0.pop().unwrap_or_else(|| zeroes(SIZE));
+            (self.start, self.end) = (self.front(), self.front());
+        }
         if self.end + len > self.bytes.len() {
-            self.make_room(len, spares);
+            self.make_room(len);
         }
         &mut self.bytes[self.end..self.end + len]
     }
 
-    fn make_room(&mut self, len: usize, spares: &mut Spares) {
-        if self.bytes.is_empty() {
-            self.bytes = spares.0.pop().unwrap_or_else(|| vec![0; SIZE]);
-        }
+    #[cold]
+    fn make_room(&mut self, len: usize) {
         self.compact();
         if self.end + len > self.bytes.len() {
-            self.bytes.resize((self.end + len).next_power_of_two(), 0);
+            let mut wider = zeroes((self.end + len).next_power_of_two());
+            wider[self.start..self.end].copy_from_slice(self.bytes());
+            self.bytes = wider;
         }
+    }
+
+    /// The start of a page, for the reason given at `Outbox::align`.
+    #[inline(always)]
+    fn front(&self) -> usize {
+        self.bytes.as_ptr().addr().wrapping_neg() % PAGE
     }
 
     /// Moves the bytes to the front, so that a long run of reads stays on the same pages.
     pub fn compact(&mut self) {
-        // The start of a page, for the reason given at `Outbox::align`.
-        let front = self.bytes.as_ptr().addr().wrapping_neg() % PAGE;
+        let front = self.front();
         if self.start > front {
             self.bytes.copy_within(self.start..self.end, front);
-        } else if self.len() > 0 || self.bytes.is_empty() {
-            return;
+            (self.start, self.end) = (front, front + self.len());
         }
-        (self.start, self.end) = (front, front + self.len());
+    }
+
+    /// Adds `len` bytes, which the caller must fill.
+    #[inline(always)]
+    pub fn append(&mut self, len: usize, spares: &mut Spares) -> &mut [u8] {
+        self.room(len, spares);
+        self.end += len;
+        &mut self.bytes[self.end - len..self.end]
     }
 
     #[inline]
@@ -75,7 +90,7 @@ impl Buffer {
     }
 
     /// Gives the memory up if it holds nothing.
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, spares: &mut Spares) {
         if self.len() == 0 {
             let Self { bytes, .. } = std::mem::take(self);
@@ -84,4 +99,9 @@ impl Buffer {
             }
         }
     }
+}
+
+#[cold]
+fn zeroes(len: usize) -> Box<[u8]> {
+    vec![0; len].into()
 }

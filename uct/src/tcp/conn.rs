@@ -115,12 +115,22 @@ impl Conn {
     }
 
     /// Writes what waits, and returns whether any of it went.
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, common: &mut Common) -> bool {
-        if self.outbox.is_empty() || self.broken.is_some() {
-            return false;
+        !self.outbox.is_empty() && self.broken.is_none() && self.write_outbox(common)
+    }
+
+    #[inline(never)]
+    fn write_outbox(&mut self, common: &mut Common) -> bool {
+        match self.outbox.write(&self.wire.socket, common) {
+            Ok(count) if self.blocked != self.outbox.is_empty() => count != 0,
+            written => self.follow_write(written, common),
         }
-        let mut written = self.outbox.write(&self.wire.socket, common);
+    }
+
+    /// A write has failed, filled the socket, or ended the wait for room.
+    #[inline(never)]
+    fn follow_write(&mut self, mut written: io::Result<usize>, common: &mut Common) -> bool {
         if self.blocked == self.outbox.is_empty() {
             self.blocked = !self.blocked;
             self.rewatch();
@@ -253,14 +263,18 @@ impl Conn {
         self.outbox.written.saturating_sub(sys::unacknowledged(&self.wire.socket))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn complete_flushes(&mut self, common: &mut Common) {
         if !self.flushes.is_empty() {
-            let acknowledged = self.acknowledged();
-            while let Some((_, token)) = self.flushes.pop_front_if(|(end, _)| *end <= acknowledged)
-            {
-                common.events.push_back(Event::Completed(token, Ok(0)));
-            }
+            self.complete_acknowledged(common);
+        }
+    }
+
+    #[inline(never)]
+    fn complete_acknowledged(&mut self, common: &mut Common) {
+        let acknowledged = self.acknowledged();
+        while let Some((_, token)) = self.flushes.pop_front_if(|(end, _)| *end <= acknowledged) {
+            common.events.push_back(Event::Completed(token, Ok(0)));
         }
     }
 

@@ -1,6 +1,6 @@
 //! The interface: operations become frames, and progress serves the sockets that have work.
 
-use std::{ops::RangeInclusive, os::fd::BorrowedFd};
+use std::{ops::RangeInclusive, os::fd::BorrowedFd, time::Duration};
 
 use ucs::{Error, Interest, Ready, Result, Span, SpanMut, Status};
 
@@ -38,6 +38,7 @@ pub(super) struct TcpIface {
     /// After a refusal: whether progress has done anything since.
     has_moved: Option<bool>,
     connector: Connector,
+    check_interval: Duration,
     binding: Binding,
 }
 
@@ -56,6 +57,7 @@ impl TcpIface {
             exiting: false,
             has_moved: None,
             connector,
+            check_interval: binding.check_interval(),
             binding,
         }
     }
@@ -103,6 +105,7 @@ impl TcpIface {
         })
     }
 
+    #[inline(always)]
     fn send(&mut self, ep: EpId) {
         let Some(Some(conn)) = self.conns.get_mut(ep.0 as usize) else { return };
         if !conn.blocked {
@@ -112,7 +115,7 @@ impl TcpIface {
             self.pending.push(ep);
         }
         self.pace.wake();
-        self.connector.remind(self.binding.check_interval());
+        self.connector.remind(self.check_interval);
     }
 
     /// Posts a frame with `header` and `payload`, which is lent until `token` completes.
@@ -165,7 +168,7 @@ impl TcpIface {
             Err(error) => return self.fail(ep, error, sink),
         };
         if conn.write(&mut self.common) {
-            self.connector.remind(self.binding.check_interval());
+            self.connector.remind(self.check_interval);
             count += 1;
         }
         conn.complete_flushes(&mut self.common);
@@ -215,7 +218,7 @@ impl TcpIface {
     }
 
     fn check_life(&mut self, sink: &mut dyn Sink) {
-        let interval = self.binding.check_interval();
+        let interval = self.check_interval;
         for index in 0..self.conns.len() {
             let Some(conn) = &mut self.conns[index] else { continue };
             if conn.check_life(interval, self.binding.outage_limit()) {
@@ -243,15 +246,39 @@ impl TcpIface {
     }
 
     #[inline(never)]
-    fn poll(&mut self, sink: &mut dyn Sink) -> usize {
+    fn serve_pending(&mut self, sink: &mut dyn Sink) -> usize {
         let mut count = 0;
-        // Frames that were left over come first, and alone: the caller asked for a pause.
         for index in 0..self.pending.len() {
             count += self.serve(self.pending[index], false, sink);
         }
-        self.follow_pace();
         let conn = |ep: EpId| self.conns.get(ep.0 as usize)?.as_deref();
         self.pending.retain(|&ep| conn(ep).is_some_and(Conn::is_pending));
+        count
+    }
+
+    /// Serves the sockets that epoll reports.
+    #[inline(never)]
+    fn serve_ready(&mut self, had_backlog: bool, sink: &mut dyn Sink) -> usize {
+        let mut count = 0;
+        for ready in self.connector.events(&mut [Ready::empty(); 16]) {
+            let ep = EpId(ready.data() as u32);
+            self.pace.reported(ep);
+            if let Some(Some(conn)) = self.conns.get_mut(ep.0 as usize) {
+                count += usize::from(ready.events().contains(Interest::EPOLLOUT) && conn.unblock());
+            }
+            if !(had_backlog && self.pending.contains(&ep)) {
+                count += self.serve(ep, ready.events() != Interest::EPOLLOUT, sink);
+            }
+        }
+        count
+    }
+
+    #[inline(never)]
+    fn poll(&mut self, sink: &mut dyn Sink) -> usize {
+        // Frames that were left over come first, and alone: the caller asked for a pause.
+        let mut count = if self.pending.is_empty() { 0 } else { self.serve_pending(sink) };
+        self.follow_pace();
+        let conn = |ep: EpId| self.conns.get(ep.0 as usize)?.as_deref();
         // Epoll reports room only when there is enough of it to be worth a write.
         let hot = self.pace.hot(self.open).filter(|&ep| conn(ep).is_some_and(|it| !it.blocked));
         if let Some(ep) = hot {
@@ -262,18 +289,7 @@ impl TcpIface {
                 }
             }
         } else if self.open > 0 {
-            let had_backlog = count > 0;
-            for ready in self.connector.events(&mut [Ready::empty(); 16]) {
-                let ep = EpId(ready.data() as u32);
-                self.pace.reported(ep);
-                if let Some(Some(conn)) = self.conns.get_mut(ep.0 as usize) {
-                    count +=
-                        usize::from(ready.events().contains(Interest::EPOLLOUT) && conn.unblock());
-                }
-                if !(had_backlog && self.pending.contains(&ep)) {
-                    count += self.serve(ep, ready.events() != Interest::EPOLLOUT, sink);
-                }
-            }
+            count += self.serve_ready(count > 0, sink);
         }
         count += self.report(sink);
         self.pace.polled(count + self.pending.len());
@@ -481,7 +497,7 @@ impl Iface for TcpIface {
                         continue;
                     }
                     // Keepalive rests until the welcome is acknowledged.
-                    self.connector.remind(self.binding.check_interval());
+                    self.connector.remind(self.check_interval);
                     let name = Binding::name_of(&wire.socket);
                     self.adopt(caller, name);
                     sink.event(Event::Accepted(ep));

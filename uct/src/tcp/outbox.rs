@@ -104,14 +104,8 @@ impl Outbox {
     #[inline(always)]
     pub fn push(&mut self, frame: Frame, len: usize, spares: &mut Spares) -> SpanMut<'_> {
         let words = frame.words();
-        let size = words.len() * 8 + len;
-        self.copied.room(size, spares);
-        self.copied.commit(size);
-        let bytes = self.copied.bytes_mut();
-        let start = bytes.len() - size;
-        words.iter().fold(bytes[start..].as_mut().into(), |room: SpanMut<'_>, word| {
-            room.write(&word.to_le())
-        })
+        let room = self.copied.append(words.len() * 8 + len, spares).into();
+        words.iter().fold(room, |room: SpanMut<'_>, word| room.write(&word.to_le()))
     }
 
     /// Pads the stream for a long payload that follows `before` more bytes.
@@ -136,23 +130,36 @@ impl Outbox {
     }
 
     /// Writes once, and returns how many bytes went. Finished loans complete their tokens.
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, socket: &Socket, common: &mut Common) -> io::Result<usize> {
         let count = if self.loans.is_empty() {
-            sys::send(socket, &[self.copied.bytes().into()])?
+            let count = sys::send(socket, &[self.copied.bytes().into()])?;
+            self.consume_copied(count);
+            count
         } else {
             self.write_with_loans(socket, common)?
         };
         self.written += count as u64;
+        self.copied.release(&mut common.spares);
+        Ok(count)
+    }
+
+    #[inline(always)]
+    fn consume_copied(&mut self, count: usize) {
+        self.copied.consume(count);
+        self.copied_written += count as u64;
+    }
+
+    #[inline(never)]
+    fn write_with_loans(&mut self, socket: &Socket, common: &mut Common) -> io::Result<usize> {
+        let count = self.send_parts(socket, common)?;
         let mut left = count;
         loop {
             let ahead = self.loans.front().map(|loan| (loan.after - self.copied_written) as usize);
             let copied = left.min(ahead.unwrap_or(left));
-            self.copied.consume(copied);
-            self.copied_written += copied as u64;
+            self.consume_copied(copied);
             left -= copied;
             let Some(Loan { source, .. }) = self.loans.front_mut().filter(|_| left > 0) else {
-                self.copied.release(&mut common.spares);
                 return Ok(count);
             };
             let lent = left.min(source.len());
@@ -169,7 +176,7 @@ impl Outbox {
         }
     }
 
-    fn write_with_loans(&mut self, socket: &Socket, common: &Common) -> io::Result<usize> {
+    fn send_parts(&mut self, socket: &Socket, common: &Common) -> io::Result<usize> {
         let is_get = |loan: &Loan| matches!(loan.source, Source::Registered(_));
         let table = self.loans.iter().any(is_get).then(|| common.registry.read());
         let find = |from: Extent| table.as_ref()?.window(from.key)?.source(from.address, from.len);

@@ -3,6 +3,8 @@
 //! Frames are read into the inbox, many at once. The payload of a put or a get that is not there
 //! yet is read straight to where it belongs.
 
+use std::io;
+
 use ucs::{Error, Result, Span, SpanMut, Status};
 
 use super::{
@@ -32,25 +34,36 @@ impl Conn {
     /// is left. An error comes after everything that arrived.
     #[inline]
     pub fn receive(&mut self, ep: EpId, common: &mut Common, sink: &mut dyn Sink) -> Result<usize> {
-        let (mut count, mut more) = (0, true);
-        if std::mem::take(&mut self.backlog) {
-            count = self.deliver(ep, common, sink)?;
-        }
-        for _ in 0..MAX_READS {
-            if self.backlog || !more {
+        let (mut count, mut reads_left) = (0, MAX_READS);
+        loop {
+            let reads = !std::mem::take(&mut self.backlog);
+            if reads {
+                let Some(filled) = self.read(common)? else { break };
+                reads_left = if filled { reads_left - 1 } else { 0 };
+            }
+            count += self.deliver(ep, common, sink)?.max(reads.into());
+            if self.backlog || reads_left == 0 {
                 break;
             }
-            let Some(filled) = self.read(common)? else { break };
-            count += self.deliver(ep, common, sink)?.max(1);
-            more = filled;
+            self.inbox.release(&mut common.spares);
         }
         self.inbox.release(&mut common.spares);
         Ok(count)
     }
 
     /// `None` if nothing came, and otherwise whether there may be more.
-    #[inline]
+    #[inline(always)]
     fn read(&mut self, common: &mut Common) -> Result<Option<bool>> {
+        if self.inbox.len() > 0 || !matches!(self.expect, Expect::Frame) {
+            return self.read_rest(common);
+        }
+        let read = sys::recv(&self.wire.socket, None, self.inbox.room(READ, &mut common.spares));
+        Ok(self.check_read(read)?.inspect(|&count| self.inbox.commit(count)).map(|it| it == READ))
+    }
+
+    /// The same in the middle of a frame.
+    #[inline(never)]
+    fn read_rest(&mut self, common: &mut Common) -> Result<Option<bool>> {
         self.inbox.compact();
         let table = matches!(self.expect, Expect::Put(_)).then(|| common.registry.read());
         let direct = destination(self.expect, table.as_deref(), &mut self.awaited);
@@ -64,15 +77,27 @@ impl Conn {
             _ => READ,
         };
         let room = self.inbox.room(beyond, &mut common.spares);
-        match sys::recv(&self.wire.socket, direct, room) {
-            Ok(None) => Ok(None),
-            Ok(Some(0)) => Err(self.broken.take().unwrap_or_else(|| gone(&self.name))),
-            Ok(Some(count)) => {
-                self.advance(count.min(direct_len));
-                self.inbox.commit(count.saturating_sub(direct_len));
-                Ok(Some(count == direct_len + beyond))
-            }
-            Err(error) => Err(Error::os(format_args!("receive from {}", self.name), error)),
+        let read = sys::recv(&self.wire.socket, direct, room);
+        let Some(count) = self.check_read(read)? else { return Ok(None) };
+        self.advance(count.min(direct_len));
+        self.inbox.commit(count.saturating_sub(direct_len));
+        Ok(Some(count == direct_len + beyond))
+    }
+
+    #[inline(always)]
+    fn check_read(&mut self, read: io::Result<Option<usize>>) -> Result<Option<usize>> {
+        match read {
+            Ok(count @ (None | Some(1..))) => Ok(count),
+            ended => Err(self.read_error(ended.err())),
+        }
+    }
+
+    /// With no `error`, the stream has ended.
+    #[cold]
+    fn read_error(&mut self, error: Option<io::Error>) -> Error {
+        match error {
+            Some(error) => Error::os(format_args!("receive from {}", self.name), error),
+            None => self.broken.take().unwrap_or_else(|| gone(&self.name)),
         }
     }
 
@@ -98,11 +123,11 @@ impl Conn {
     }
 
     /// Acts on the whole frames in the inbox, and returns how many there were.
-    #[inline]
+    #[inline(always)]
     fn deliver(&mut self, ep: EpId, common: &mut Common, sink: &mut dyn Sink) -> Result<usize> {
         let mut count = 0;
         loop {
-            if self.expect != Expect::Frame && !self.copy_payload(common) {
+            if !matches!(self.expect, Expect::Frame) && !self.copy_payload(common) {
                 return Ok(count);
             }
             let bytes = self.inbox.bytes();
@@ -127,6 +152,7 @@ impl Conn {
     }
 
     /// Takes what the inbox holds of the expected payload. True if that was all of it.
+    #[inline(never)]
     fn copy_payload(&mut self, common: &Common) -> bool {
         let (Expect::Put(Extent { len, .. }) | Expect::Data(len)) = self.expect else {
             return true;
@@ -147,6 +173,7 @@ impl Conn {
         count == len
     }
 
+    #[inline(never)]
     fn serve(
         &mut self,
         frame: Frame,

@@ -31,7 +31,7 @@ fn part(start: *const u8, len: usize) -> libc::iovec {
 }
 
 /// Writes as much as the socket takes.
-#[inline]
+#[inline(always)]
 pub(super) fn send(socket: &Socket, parts: &[Span<'_>]) -> io::Result<usize> {
     let fd = socket.as_raw_fd();
     let count = if let [only] = parts {
