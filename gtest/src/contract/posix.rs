@@ -192,13 +192,21 @@ fn another_user_cannot_attach() {
     let contact = net[Net::FIRST].contact.clone();
     seteuid(Uid::from_raw(54321)).unwrap_or_else(|_| skip("only root can be another user"));
     let a = net.add(false);
-    let (call, mut stranger) = (net.start_connect(a, &contact).unwrap(), knock(&contact));
+    let call = net.start_connect(a, &contact).unwrap();
     seteuid(Uid::from_raw(0)).unwrap();
     assert_names(&net.connected(call).unwrap_err(), &["another user"]);
-    net.linger();
-    let mut refusal = Vec::new();
-    stranger.read_to_end(&mut refusal).unwrap();
-    assert_eq!(refusal[16], libc::EACCES as u8);
+    // The async thread may accept while it is the other user too. Noise then ends that try.
+    let is_refused = |_| {
+        seteuid(Uid::from_raw(54321)).unwrap();
+        let mut stranger = knock(&contact);
+        seteuid(Uid::from_raw(0)).unwrap();
+        let _it_may_be_closed = nix::unistd::write(&stranger, b"noise");
+        net.linger();
+        let mut refusal = [0; 32];
+        stranger.read_exact(&mut refusal).unwrap();
+        refusal[16] == libc::EACCES as u8
+    };
+    assert!((0..50).any(is_refused));
 }
 
 /// Keeps more descriptors in flight than this process may have, until the result is dropped.

@@ -26,6 +26,7 @@ use crate::harness::{
 };
 
 cases![
+    a_drain_looks_at_every_socket,
     a_registration_that_ends_stops_a_put,
     a_registration_that_ends_fails_a_get,
     malformed_frames_fail_only_their_endpoint,
@@ -36,6 +37,27 @@ cases![
     a_close_leaves_every_accepted_message_to_the_kernel,
     routes_are_ranked_and_each_rail_keeps_to_its_link,
 ];
+
+fn a_drain_looks_at_every_socket() {
+    let (mut net, a, b) = Net::pair(Caps::empty());
+    let (c, d) = net.connect(a, b);
+    // Progress favours a busy socket, and after many polls in vain skips most calls.
+    for idle_polls in [0, 5000, 5001] {
+        for number in 0..100 {
+            net.send(a, [number]);
+            net.expect(b, [number]);
+        }
+        (0..idle_polls).for_each(|_| _ = net[b].progress());
+        net.send(c, [0]);
+        let token = net.post(c, |iface, token| iface.flush(c.ep, token)).unwrap();
+        let step = |net: &mut Net| net[c].step();
+        net.drive("a flush", step, |net| net.seen(c).completed.remove(&token)).unwrap();
+        let mut seen = Seen::default();
+        seen.add(d.ep, State::Open);
+        while net[b].with(|iface| iface.drain(&mut seen)) > 0 {}
+        assert_eq!(seen.messages.len(), 1);
+    }
+}
 
 /// Starts a transfer that is longer than the kernel's buffers, and ends its registration.
 fn interrupted(op: Op) -> (Net, End, ucs::Result<u64>) {

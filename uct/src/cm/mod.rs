@@ -8,6 +8,8 @@
 
 mod caller;
 mod client;
+#[cfg(test)]
+mod tests;
 
 use std::{
     collections::VecDeque,

@@ -76,9 +76,9 @@ impl State {
     }
 
     #[inline(always)]
-    pub fn iface(&mut self, id: IfaceId) -> Option<&mut dyn Iface> {
+    pub fn iface(&mut self, id: IfaceId) -> Option<&mut (dyn Iface + 'static)> {
         self.armed = false;
-        Some(self.ifaces.get_mut(id.0)?)
+        self.ifaces.get_mut(id.0)
     }
 
     pub fn close(&mut self, id: IfaceId, ep: EpId) -> Option<()> {

@@ -1,0 +1,138 @@
+use std::{
+    io::{Read, Write},
+    net::{TcpListener, TcpStream},
+    time::{Duration, Instant},
+};
+
+use ucs::{Ready, engine::Watched};
+
+use super::*;
+use crate::socket::STRANGER_TIME;
+
+const REJECTION: &[u8] = b"\x02!";
+
+/// A manager whose messages start with their length in one byte, and whose clock stands still.
+struct Bench {
+    cm: Cm,
+    watched: Watched,
+    clock: Clock,
+}
+
+impl Bench {
+    fn new() -> Self {
+        let len = |prefix: &[u8]| match prefix[0] {
+            0 => Err(Error::new(Status::Unsupported, "another version")),
+            len => Ok(len.into()),
+        };
+        let (watched, clock) = (Watched::new().unwrap(), Clock::simulated());
+        let framing = Framing { prefix: 1, len, rejection: REJECTION.into() };
+        let cm = Cm::new(watched.control.clone(), &Settings::default(), clock.clone(), framing);
+        Self { cm, watched, clock }
+    }
+
+    fn until<R>(&mut self, mut check: impl FnMut(&mut Cm) -> Option<R>) -> R {
+        let start = Instant::now();
+        loop {
+            if let Some(found) = check(&mut self.cm) {
+                return found;
+            }
+            assert!(start.elapsed() < Duration::from_secs(20), "nothing happens");
+            for ready in self.watched.control.ready(&mut [Ready::empty(); 8]) {
+                self.cm.serve(ready.data());
+            }
+        }
+    }
+
+    fn caller(&mut self) -> Caller {
+        self.until(|cm| if let Notice::Called(_, it) = cm.poll()? { Some(it) } else { None })
+    }
+
+    fn verdict(&mut self) -> Result<Vec<u8>> {
+        self.until(|cm| match cm.poll()? {
+            Notice::Verdict { verdict, .. } => Some(verdict),
+            _ => None,
+        })
+    }
+
+    /// The next call at `server`, once its hello has come.
+    fn answer(&mut self, server: &TcpListener) -> TcpStream {
+        server.set_nonblocking(true).unwrap();
+        let mut socket = self.until(|_| server.accept().ok()).0;
+        socket.set_nonblocking(true).unwrap();
+        self.until(|_| socket.read(&mut [0; 8]).ok());
+        socket
+    }
+
+    /// All that comes on `socket`.
+    fn read(&mut self, mut socket: TcpStream) -> Vec<u8> {
+        socket.set_nonblocking(true).unwrap();
+        let mut heard = Vec::new();
+        self.until(|_| socket.read_to_end(&mut heard).ok());
+        heard
+    }
+}
+
+fn loopback() -> SocketAddr {
+    ([127, 0, 0, 1], 0).into()
+}
+
+#[test]
+fn a_caller_is_accepted_or_rejected_after_its_manager_has_gone() {
+    let mut client = Bench::new();
+    for answer in [&b"\x03ok"[..], REJECTION] {
+        let mut server = Bench::new();
+        let address = server.cm.listen(loopback()).unwrap().1;
+        client.cm.dial(7, address, Some(loopback()), b"\x03hi".into()).unwrap();
+        let Notice::Reached { name: 7, sockets } = client.until(Cm::poll) else { panic!() };
+        let caller = server.caller();
+        drop(server);
+        assert_eq!((caller.hello(), caller.sockets()), (&b"\x03hi"[..], (address, sockets.0)));
+        if answer == REJECTION {
+            drop(caller)
+        } else {
+            caller.accept(answer.into()).unwrap()
+        }
+        assert_eq!(client.verdict().unwrap(), answer);
+    }
+}
+
+#[test]
+fn a_slow_stranger_is_dropped_and_another_version_is_rejected() {
+    let mut server = Bench::new();
+    let address = server.cm.listen(loopback()).unwrap().1;
+    let [slow, newer] = [b"\x09", b"\x00"].map(|words| {
+        let mut socket = TcpStream::connect(address).unwrap();
+        socket.write_all(words).map(|()| socket).unwrap()
+    });
+    assert_eq!(server.read(newer), REJECTION);
+    server.clock.advance(STRANGER_TIME);
+    server.cm.serve(Cm::FIRST_TOKEN);
+    assert_eq!(server.read(slow), b"");
+    assert!(server.cm.poll().is_none());
+}
+
+#[test]
+fn only_a_late_hang_up_earns_one_more_call() {
+    let (mut client, server) = (Bench::new(), TcpListener::bind(loopback()).unwrap());
+    for (delay, calls) in [(Duration::ZERO, 1), (STRANGER_TIME, 2)] {
+        client.cm.dial(7, server.local_addr().unwrap(), None, b"\x01".into()).unwrap();
+        for _ in 0..calls {
+            let _hung_up_late = client.answer(&server);
+            client.clock.advance(delay);
+        }
+        assert_eq!(client.verdict().unwrap_err().cause(), "it hung up without a verdict");
+    }
+}
+
+#[test]
+fn a_call_that_is_given_up_leaves_no_socket_and_no_notice() {
+    let (mut client, server) = (Bench::new(), TcpListener::bind(loopback()).unwrap());
+    let address = server.local_addr().unwrap();
+    client.cm.dial(7, address, None, b"\x01".into()).unwrap();
+    let socket = client.answer(&server);
+    client.cm.hang_up(7);
+    assert_eq!(client.read(socket), b"");
+    let error = client.cm.dial(8, address, Some(address), b"\x01".into()).unwrap_err();
+    assert!(error.cause().contains(&format!("call {address} from {address}")), "{error}");
+    assert!(client.cm.poll().is_none());
+}
