@@ -3,13 +3,13 @@
 
 use std::{num::NonZeroU8, ptr};
 
-use ucp::raw::{AmSend, MAX_AM_HEADER, MessageId, Posted, Span};
+use ucp::raw::{Done, Label, MAX_AM_HEADER, MessageId, Span};
 use ucs::Result;
 
 use crate::{
     abi::*,
     descriptor::Descriptor,
-    operation::Options,
+    operation::{Options, post_send},
     request::Kind,
     status::{self, invalid},
     worker::Worker,
@@ -21,7 +21,7 @@ pub fn check_id(id: c_uint) -> Result<u16> {
 }
 
 #[inline(always)]
-fn describe(id: c_uint, header: Span<'_>, flags: u32) -> Result<AmSend<'_>> {
+fn describe(id: c_uint, header: Span<'_>, flags: u32) -> Result<Label> {
     if header.len() > MAX_AM_HEADER {
         return Err(invalid(format!(
             "a header of {} bytes is longer than max_am_header",
@@ -35,11 +35,11 @@ fn describe(id: c_uint, header: Span<'_>, flags: u32) -> Result<AmSend<'_>> {
         }
         (eager, rendezvous) => (eager || rendezvous).then_some(rendezvous),
     };
-    Ok(AmSend { id: check_id(id)?, header, reply: flags & UCP_AM_SEND_FLAG_REPLY != 0, rendezvous })
+    Ok(Label::Am { id: check_id(id)?, reply: flags & UCP_AM_SEND_FLAG_REPLY != 0, rendezvous })
 }
 
 /// Drops a payload that is still at its sender, which completes with `status` if that is an error.
-pub fn drop_offer(worker: &Worker, message: MessageId, status: ucs_status_t) {
+pub fn drop_payload(worker: &Worker, message: MessageId, status: ucs_status_t) {
     match u8::try_from(-i32::from(status)).ok().and_then(NonZeroU8::new) {
         Some(code) => worker.raw.refuse(message, code),
         None => worker.raw.discard(message),
@@ -51,7 +51,7 @@ pub fn drop_offer(worker: &Worker, message: MessageId, status: ucs_status_t) {
 /// # Safety
 /// This is the descriptor's last use.
 pub unsafe fn release(worker: &Worker, descriptor: Descriptor, status: ucs_status_t) {
-    descriptor.remote().inspect(|&message| drop_offer(worker, message, status));
+    descriptor.remote().inspect(|&message| drop_payload(worker, message, status));
     // SAFETY: passed on from the caller.
     unsafe { descriptor.use_up() }
 }
@@ -71,18 +71,11 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
     // SAFETY: by the contract.
     unsafe {
         let options = Options::new(param);
-        let am = match describe(id, Span::from_raw(header.cast(), header_length), options.flags()) {
-            Ok(am) => am,
-            Err(error) => return options.refuse(ep.worker, Kind::Plain, error),
-        };
-        match options.quick(buffer, count) {
-            Some(data) if raw.am_send_quick(ep.id, am, data) => ptr::null_mut(),
-            _ if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) => {
-                options.send_now(ep.worker, buffer, count, |data| raw.try_am_send(ep.id, am, data))
-            }
-            _ => options.send(ep.worker, buffer, count, |source, ticket| {
-                raw.am_send(ep.id, am, source, ticket)
-            }),
+        let header = Span::from_raw(header.cast(), header_length);
+        match (describe(id, header, options.flags()), options.span(buffer, count)) {
+            (Ok(label), Some(data)) if raw.send_now(ep.id, label, header, data) => ptr::null_mut(),
+            (Ok(label), _) => post_send(ep, label, header, (buffer, count), options),
+            (Err(error), _) => options.refuse(ep.worker, Kind::Plain, error),
         }
     }
 }
@@ -119,8 +112,8 @@ pub unsafe extern "C" fn ucp_am_recv_data_nbx(
     unsafe {
         let options = Options::new(param);
         if let Some(len) = worker.inbox.lent_at(data_desc) {
-            return options.receive(worker, Kind::Bytes, buffer, count, |target, _, ticket| {
-                Posted::Done(target.fill(Span::from_raw(data_desc.cast(), len), ticket))
+            return options.receive(worker, Kind::Bytes, (buffer, count), |target, ticket| {
+                Ok(ticket.done_now(Done::filling(target, 0, Span::from_raw(data_desc.cast(), len))))
             });
         }
         let descriptor = Descriptor::from_c(data_desc);
@@ -128,10 +121,10 @@ pub unsafe extern "C" fn ucp_am_recv_data_nbx(
             return status::pointer(UCS_ERR_NO_RESOURCE);
         }
         let options = if descriptor.remote().is_some() { options.with_request() } else { options };
-        options.receive(worker, Kind::Bytes, buffer, count, |target, _, ticket| {
+        options.receive(worker, Kind::Bytes, (buffer, count), |target, ticket| {
             let posted = match descriptor.remote() {
                 Some(message) => worker.raw.receive(message, target, ticket),
-                None => Posted::Done(target.fill(descriptor.span(), ticket)),
+                None => Ok(ticket.done_now(Done::filling(target, 0, descriptor.span()))),
             };
             descriptor.use_up();
             posted

@@ -6,8 +6,10 @@ use ucs::Result;
 
 use crate::{
     abi::*,
+    convert::load,
     datatype::{self, BYTES},
-    operation::{Options, block},
+    operation::Options,
+    progress::block,
     request::Kind,
     rma::implicit,
     status::{self, invalid},
@@ -29,32 +31,6 @@ fn decode(ops: &[AtomicOp], opcode: u32, size: usize) -> Result<(AtomicOp, Width
         4 => Ok((*op, Width::U32)),
         8 => Ok((*op, Width::U64)),
         _ => Err(invalid("an atomic works on one word of 4 or 8 bytes")),
-    }
-}
-
-/// # Safety
-/// `from` leads to a word of that width.
-#[inline(always)]
-unsafe fn load(from: *const c_void, width: Width) -> u64 {
-    // SAFETY: passed on from the caller.
-    unsafe {
-        match width {
-            Width::U32 => from.cast::<u32>().read_unaligned().into(),
-            Width::U64 => from.cast::<u64>().read_unaligned(),
-        }
-    }
-}
-
-/// # Safety
-/// `to` leads to room for a word of that width.
-#[inline(always)]
-pub unsafe fn store(to: *mut c_void, width: Width, value: u64) {
-    // SAFETY: passed on from the caller.
-    unsafe {
-        match width {
-            Width::U32 => to.cast::<u32>().write_unaligned(value as u32),
-            Width::U64 => to.cast::<u64>().write_unaligned(value),
-        }
     }
 }
 
@@ -84,7 +60,7 @@ unsafe fn run(
     match atomic {
         // The operand has been copied, so nothing is left for a request to tell.
         Ok(atomic) if is_forced && reply.is_none() => {
-            let posted = ep.worker.raw.atomic(ep.id, &rkey, at, atomic, false, Ticket::NONE);
+            let posted = ep.worker.raw.atomic(ep.id, (&rkey, at), atomic, false, Ticket::NONE);
             status::pointer(implicit(&ep.worker, posted).min(UCS_OK))
         }
         Ok(_) if is_forced && !ep.worker.raw.atomic_is_ready(ep.id, &rkey) => {
@@ -93,7 +69,7 @@ unsafe fn run(
         Ok(atomic) => {
             let kind = reply.map_or(Kind::Plain, |reply| Kind::Fetch(reply, atomic.width));
             options.launch(ep.worker, kind, None, |ticket| {
-                ep.worker.raw.atomic(ep.id, &rkey, at, atomic, reply.is_some(), ticket)
+                ep.worker.raw.atomic(ep.id, (&rkey, at), atomic, reply.is_some(), ticket)
             })
         }
         Err(error) => options.refuse(ep.worker, Kind::Plain, error),
@@ -183,7 +159,7 @@ pub unsafe extern "C" fn ucp_atomic_post(
             let atomic = Atomic::new(op, width, value);
             implicit(
                 worker,
-                worker.raw.atomic(ep.id, &rkey, remote_addr, atomic, false, Ticket::NONE),
+                worker.raw.atomic(ep.id, (&rkey, remote_addr), atomic, false, Ticket::NONE),
             )
             .min(UCS_OK)
         }

@@ -9,8 +9,9 @@ use crate::{
     abi::*,
     config::ucp_config_t,
     convert::{self, Name},
-    request::{self, Shape},
+    request,
     status::{call, required, unsupported},
+    worker::Shape,
 };
 
 /// Asks for operations from a GPU's own code.
@@ -25,6 +26,10 @@ pub struct Context {
     pub inner: ucp::Context,
     pub requests: Shape,
     pub name: Name,
+}
+
+impl Object for ucp_context {
+    type Rust = Context;
 }
 
 /// Gives the newest release of UCX whose programs this library serves.
@@ -73,6 +78,7 @@ pub unsafe extern "C" fn ucp_init_version(
             return Err(unsupported("UCP_FEATURE_DEVICE"));
         }
         let requests = Shape::new(
+            request::HEADER,
             flagged!(params.request_size, UCP_PARAM_FIELD_REQUEST_SIZE).unwrap_or(0),
             flagged!(params.request_init, UCP_PARAM_FIELD_REQUEST_INIT).flatten(),
             flagged!(params.request_cleanup, UCP_PARAM_FIELD_REQUEST_CLEANUP).flatten(),

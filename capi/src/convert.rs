@@ -4,7 +4,7 @@
 use std::{alloc, ffi::CStr, net::SocketAddr, ptr, slice};
 
 use socket2::{SockAddr, SockAddrStorage};
-use ucp::raw;
+use ucp::raw::{self, Width};
 use ucs::{Error, Result, Status};
 
 use crate::{abi::*, status::invalid};
@@ -119,6 +119,32 @@ pub fn zeroes(len: usize) -> Option<Vec<u8>> {
     unsafe {
         let start = ptr::NonNull::new(alloc::alloc_zeroed(layout))?;
         Some(Vec::from_raw_parts(start.as_ptr(), len, layout.size()))
+    }
+}
+
+/// # Safety
+/// `from` leads to a word of that width.
+#[inline]
+pub unsafe fn load(from: *const c_void, width: Width) -> u64 {
+    // SAFETY: passed on from the caller.
+    unsafe {
+        match width {
+            Width::U32 => from.cast::<u32>().read_unaligned().into(),
+            Width::U64 => from.cast::<u64>().read_unaligned(),
+        }
+    }
+}
+
+/// # Safety
+/// `to` leads to room for a word of that width.
+#[inline]
+pub unsafe fn store(to: *mut c_void, width: Width, value: u64) {
+    // SAFETY: passed on from the caller.
+    unsafe {
+        match width {
+            Width::U32 => to.cast::<u32>().write_unaligned(value as u32),
+            Width::U64 => to.cast::<u64>().write_unaligned(value),
+        }
     }
 }
 

@@ -1,15 +1,16 @@
-//! Datatypes. A generic one is packed whole before its send is posted, and unpacked whole when
-//! its receive is reported, so its functions never run inside the engine.
+//! Datatypes. A generic one is packed and unpacked piece by piece, within the program's own calls.
 #![allow(unsafe_code)]
 
-use std::{ptr, slice};
+use std::{
+    ptr::{self, NonNull},
+    slice,
+};
 
-use ucp::raw::{Source, Span, SpanMut, Target};
+use ucp::raw::{Packer, Source, Span, SpanMut, Target, Unpacker};
 use ucs::Result;
 
 use crate::{
     abi::*,
-    convert::no_memory,
     status::{call, invalid, required, unsupported},
 };
 
@@ -29,50 +30,57 @@ struct Generic {
     finish: unsafe extern "C" fn(*mut c_void),
 }
 
-/// A receive into a generic datatype, which the program may destroy meanwhile.
-pub struct Unpack {
+/// An operation's use of a generic datatype, which the program may destroy meanwhile.
+pub struct State {
     generic: Generic,
     state: *mut c_void,
+    /// The first failure of `unpack`.
+    status: ucs_status_t,
 }
 
-impl Unpack {
-    /// Unpacks what a receive that ended with `status` got, and gives its final status.
-    pub fn finish(self, bytes: &[u8], status: ucs_status_t) -> ucs_status_t {
-        let mut unpacked = UCS_OK;
-        // SAFETY: the state came from `start_unpack`, and this is its only use.
-        unsafe {
-            if !bytes.is_empty() {
-                unpacked = (self.generic.unpack)(self.state, 0, bytes.as_ptr().cast(), bytes.len());
-            }
-            (self.generic.finish)(self.state);
+/// The operation's request holds it, and the engine points to it until the operation ends.
+pub type Started = Option<NonNull<State>>;
+
+/// Ends the use of a datatype, for an operation that has ended with `status`. Gives its final status.
+///
+/// # Safety
+/// The engine has let go of it, and this is its last use.
+pub unsafe fn finish(started: NonNull<State>, status: ucs_status_t) -> ucs_status_t {
+    // SAFETY: `Generic::start` made it from a box, with a state from the program.
+    unsafe {
+        let it = Box::from_raw(started.as_ptr());
+        (it.generic.finish)(it.state);
+        if status == UCS_OK { it.status } else { status }
+    }
+}
+
+impl Packer for State {
+    fn pack(&mut self, offset: usize, room: &mut [u8]) -> Result<usize> {
+        // SAFETY: the state came from `start_pack`.
+        Ok(unsafe { (self.generic.pack)(self.state, offset, room.as_mut_ptr().cast(), room.len()) })
+    }
+}
+
+impl Unpacker for State {
+    fn unpack(&mut self, offset: usize, data: Span<'_>) {
+        if self.status == UCS_OK {
+            // SAFETY: the state came from `start_unpack`.
+            self.status = unsafe {
+                (self.generic.unpack)(self.state, offset, data.as_ptr().cast(), data.len())
+            };
         }
-        if status == UCS_OK { unpacked } else { status }
     }
 }
 
 impl Generic {
+    /// Gives the packed size too.
+    ///
     /// # Safety
-    /// The buffer keeps the contract.
-    unsafe fn packed(self, buffer: *const c_void, count: usize) -> Result<Vec<u8>> {
-        // SAFETY: `pack` fills as many of the reserved bytes as it says.
-        unsafe {
-            let state = (self.start_pack)(self.context, buffer, count);
-            let (len, mut bytes) = ((self.packed_size)(state), Vec::<u8>::new());
-            let mut result = bytes.try_reserve_exact(len).map_err(|_| no_memory(len));
-            while result.is_ok() && bytes.len() < len {
-                let (offset, room) = (bytes.len(), len - bytes.len());
-                match (self.pack)(state, offset, bytes.as_mut_ptr().add(offset).cast(), room) {
-                    more if (1..=room).contains(&more) => bytes.set_len(offset + more),
-                    more => {
-                        result = Err(invalid(format!(
-                            "a generic datatype packed {more} bytes when asked for its last {room}"
-                        )))
-                    }
-                }
-            }
-            (self.finish)(state);
-            result.map(|()| bytes)
-        }
+    /// The state has just come from one of its `start_` functions.
+    unsafe fn start(self, state: *mut c_void) -> (NonNull<State>, usize) {
+        let started = Box::leak(Box::new(State { generic: self, state, status: UCS_OK }));
+        // SAFETY: passed on from the caller.
+        (started.into(), unsafe { (self.packed_size)(state) })
     }
 }
 
@@ -88,7 +96,7 @@ fn generic(datatype: ucp_datatype_t) -> Option<*mut Generic> {
 }
 
 /// The size in bytes of `count` elements, if they are contiguous.
-#[inline(always)]
+#[inline]
 pub fn contiguous(datatype: ucp_datatype_t, count: usize) -> Option<usize> {
     if datatype & UCP_DATATYPE_CLASS_MASK != UCP_DATATYPE_CONTIG {
         return None;
@@ -119,78 +127,62 @@ unsafe fn layout<'a>(
     }
 }
 
-#[inline(always)]
 pub unsafe fn source(
     datatype: ucp_datatype_t,
     buffer: *const c_void,
     count: usize,
-) -> Result<Source> {
-    // SAFETY: the buffers stay until the operation completes.
-    unsafe {
-        match contiguous(datatype, count) {
-            Some(len) => Ok(Source::span(Span::from_raw(buffer.cast(), len))),
-            None => any_source(layout(datatype, buffer, count)?, buffer, count),
-        }
-    }
-}
-
-unsafe fn any_source(layout: Layout<'_>, buffer: *const c_void, count: usize) -> Result<Source> {
-    // SAFETY: as in `source`.
+) -> Result<(Source, Started)> {
+    // SAFETY: the buffers stay until the operation completes, and the request keeps the state.
     Ok(unsafe {
-        match layout {
-            Layout::Contiguous(len) => Source::span(Span::from_raw(buffer.cast(), len)),
-            Layout::List(list) => Source::list(
-                list.iter().map(|it| Span::from_raw(it.buffer.cast(), it.length)).collect(),
+        match layout(datatype, buffer, count)? {
+            Layout::Contiguous(len) => (Source::span(Span::from_raw(buffer.cast(), len)), None),
+            Layout::List(list) => (
+                Source::list(
+                    list.iter().map(|it| Span::from_raw(it.buffer.cast(), it.length)).collect(),
+                ),
+                None,
             ),
-            Layout::Generic(generic) => Source::owned(generic.packed(buffer, count)?),
+            Layout::Generic(generic) => {
+                let (state, len) =
+                    generic.start((generic.start_pack)(generic.context, buffer, count));
+                (Source::generic(state, len), Some(state))
+            }
         }
     })
 }
 
-/// The room for a receive, its size in bytes, and what is left to do afterwards.
-pub type Room = (Target, usize, Option<Box<Unpack>>);
-
-#[inline(always)]
-pub unsafe fn target(datatype: ucp_datatype_t, buffer: *mut c_void, count: usize) -> Result<Room> {
-    // SAFETY: the buffers are ours until the operation completes.
-    unsafe {
-        match contiguous(datatype, count) {
-            Some(len) => Ok((Target::span(SpanMut::from_raw(buffer.cast(), len)), len, None)),
-            None => Ok(any_target(layout(datatype, buffer, count)?, buffer, count)),
-        }
-    }
-}
-
-unsafe fn any_target(layout: Layout<'_>, buffer: *mut c_void, count: usize) -> Room {
-    // SAFETY: as in `target`.
-    unsafe {
-        match layout {
-            Layout::Contiguous(len) => {
-                (Target::span(SpanMut::from_raw(buffer.cast(), len)), len, None)
-            }
-            Layout::List(list) => {
-                let pieces = list.iter().map(|it| SpanMut::from_raw(it.buffer.cast(), it.length));
-                (Target::list(pieces.collect()), total(list), None)
-            }
+pub unsafe fn target(
+    datatype: ucp_datatype_t,
+    buffer: *mut c_void,
+    count: usize,
+) -> Result<(Target, Started)> {
+    // SAFETY: as in `source`.
+    Ok(unsafe {
+        match layout(datatype, buffer, count)? {
+            Layout::Contiguous(len) => (Target::span(SpanMut::from_raw(buffer.cast(), len)), None),
+            Layout::List(list) => (
+                Target::list(
+                    list.iter().map(|it| SpanMut::from_raw(it.buffer.cast(), it.length)).collect(),
+                ),
+                None,
+            ),
             Layout::Generic(generic) => {
-                let state = (generic.start_unpack)(generic.context, buffer, count);
-                let len = (generic.packed_size)(state);
-                (Target::staged(len), len, Some(Box::new(Unpack { generic, state })))
+                let (state, len) =
+                    generic.start((generic.start_unpack)(generic.context, buffer, count));
+                (Target::generic(state, len), Some(state))
             }
         }
-    }
+    })
 }
 
 /// The bytes that a receive into the buffer could take.
 pub unsafe fn room(datatype: ucp_datatype_t, buffer: *mut c_void, count: usize) -> Result<usize> {
-    // SAFETY: as in `target`.
-    let (_, len, unpack) = unsafe { target(datatype, buffer, count)? };
-    unpack.map(|unpack| unpack.finish(&[], UCS_ERR_CANCELED));
-    Ok(len)
-}
-
-fn total(list: &[ucp_dt_iov_t]) -> usize {
-    list.iter().map(|piece| piece.length).fold(0, usize::saturating_add)
+    // SAFETY: as in `source`, and the target is not used.
+    unsafe {
+        let (target, started) = target(datatype, buffer, count)?;
+        started.map(|started| finish(started, UCS_ERR_CANCELED));
+        Ok(target.capacity())
+    }
 }
 
 /// Makes a generic datatype from a copy of `ops`.
@@ -242,7 +234,9 @@ pub unsafe extern "C" fn ucp_dt_query(
         };
         let size = match layout(datatype, buffer, count)? {
             Layout::Contiguous(len) => len,
-            Layout::List(list) => total(list),
+            Layout::List(list) => {
+                list.iter().map(|piece| piece.length).fold(0, usize::saturating_add)
+            }
             Layout::Generic(generic) => {
                 let state = (generic.start_pack)(generic.context, buffer, count);
                 let len = (generic.packed_size)(state);

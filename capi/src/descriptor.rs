@@ -36,7 +36,7 @@ impl Descriptor {
     }
 
     /// Stands for `len` bytes that are still at the sender.
-    pub fn offering(message: MessageId, len: usize) -> Self {
+    pub fn remote_of(message: MessageId, len: usize) -> Self {
         Self::new(&[], 16, len, Some(message))
     }
 
@@ -87,7 +87,7 @@ impl Descriptor {
     }
 
     /// Runs a handler on it. Gives the handler's status if it is still there, and was not kept.
-    pub fn offer(self, handler: impl FnOnce() -> ucs_status_t) -> Option<ucs_status_t> {
+    pub fn lend(self, handler: impl FnOnce() -> ucs_status_t) -> Option<ucs_status_t> {
         self.header().in_handler.set(true);
         let status = handler();
         self.header().in_handler.set(false);
@@ -99,7 +99,7 @@ impl Descriptor {
         (!used_up && status != UCS_INPROGRESS).then_some(status)
     }
 
-    /// Frees it, or leaves that to [`offer`](Self::offer).
+    /// Frees it, or leaves that to [`lend`](Self::lend).
     ///
     /// # Safety
     /// This is its last use.

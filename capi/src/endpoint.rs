@@ -1,19 +1,15 @@
-//! Endpoints: making, asking, failing and closing them.
+//! Endpoints as C holds them, and their failure.
 #![allow(unsafe_code)]
 
 use std::{cell::Cell, ptr};
 
-use ucp::raw::{Close, Done, EndpointId, Posted, Ticket};
-use ucs::{Error, Result, Status};
+use ucp::raw::{Close, EndpointId, Ticket};
+use ucs::{Error, Status};
 
 use crate::{
     abi::*,
     convert::{self, Name},
-    datatype::BYTES,
-    operation::{Options, block},
-    request::Kind,
-    status::{self, call, invalid, required, unsupported},
-    stream::{self, Receives},
+    status,
     worker::Worker,
 };
 
@@ -22,7 +18,10 @@ pub struct Endpoint {
     pub id: EndpointId,
     /// Also the argument of the error handler, as in UCX.
     pub user_data: Cell<*mut c_void>,
-    pub receives: Receives,
+    /// The receives from its stream whose end the program has yet to hear of.
+    pub receives: Cell<usize>,
+    /// `ucp_stream_worker_poll` has passed over it because of them.
+    pub is_passed_over: Cell<bool>,
     /// Only the callbacks that its close runs can see this.
     pub is_closed: Cell<bool>,
     on_error: Cell<ucp_err_handler_cb_t>,
@@ -31,10 +30,14 @@ pub struct Endpoint {
     name: Cell<Option<Name>>,
 }
 
+impl Object for ucp_ep {
+    type Rust = Endpoint;
+}
+
 impl Endpoint {
     /// # Safety
     /// `params` keeps the contract.
-    unsafe fn apply(&self, params: *const ucp_ep_params_t) {
+    pub unsafe fn apply(&self, params: *const ucp_ep_params_t) {
         // SAFETY: passed on from the caller.
         unsafe {
             if let Some(handler) = flagged!(params.err_handler, UCP_EP_PARAM_FIELD_ERR_HANDLER) {
@@ -48,6 +51,14 @@ impl Endpoint {
             if name.is_some_and(|name| !name.is_null()) {
                 self.name.set(Some(convert::name(name, "")));
             }
+        }
+    }
+
+    /// The program has heard of the end of a receive from its stream.
+    pub fn receive_has_ended(&self) {
+        self.receives.update(|open| open - 1);
+        if self.receives.get() == 0 && self.is_passed_over.take() {
+            self.worker.raw.stream_poll_again(self.id);
         }
     }
 
@@ -65,7 +76,8 @@ pub fn for_reply(worker: ucp_worker_h, id: EndpointId) -> ucp_ep_h {
             worker,
             id,
             user_data: Cell::new(ptr::null_mut()),
-            receives: Receives::default(),
+            receives: Cell::new(0),
+            is_passed_over: Cell::new(false),
             is_closed: Cell::new(false),
             on_error: Cell::new(None),
             owned: Cell::new(false),
@@ -101,189 +113,4 @@ pub fn failed(worker: &Worker, id: EndpointId, error: &Error) {
         // The handle stays until the worker goes, since a handler may have kept it.
         None => _ = worker.raw.close(id, Close::Force, None, Ticket::NONE),
     }
-}
-
-/// # Safety
-/// `params` keeps the contract.
-unsafe fn connect(worker: &Worker, params: *const ucp_ep_params_t) -> Result<EndpointId> {
-    // SAFETY: passed on from the caller, for whom this is the last use of a waiting client.
-    unsafe {
-        let flags = flagged!(params.flags, UCP_EP_PARAM_FIELD_FLAGS).unwrap_or(0);
-        if flagged!(params.err_mode, UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE)
-            > Some(UCP_ERR_HANDLING_MODE_PEER)
-        {
-            return Err(unsupported("failover between lanes"));
-        }
-        if flags & UCP_EP_PARAMS_FLAGS_CLIENT_SERVER != 0
-            && let Some(server) = flagged!(params.sockaddr, UCP_EP_PARAM_FIELD_SOCK_ADDR)
-        {
-            let local = flagged!(params.local_sockaddr, UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR);
-            let local = local.map(|local| convert::socket_address(local.addr)).transpose()?;
-            let id =
-                if flags & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID != 0 { worker.client_id } else { 0 };
-            return worker.raw.dial(convert::socket_address(server.addr)?, local, id, None);
-        }
-        if let Some(caller) = flagged!(params.conn_request, UCP_EP_PARAM_FIELD_CONN_REQUEST) {
-            return worker.raw.accept(*required(caller.take(), "conn_request")?);
-        }
-        let address = flagged!(params.address, UCP_EP_PARAM_FIELD_REMOTE_ADDRESS);
-        let address = required(
-            address,
-            "address, conn_request, or sockaddr with UCP_EP_PARAMS_FLAGS_CLIENT_SERVER",
-        )?;
-        let address = convert::packed(address.cast())?;
-        match flags & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK {
-            0 => worker.raw.connect(address, None),
-            _ => worker.raw.connect_in_pairs(address),
-        }
-    }
-}
-
-/// Makes an endpoint from a worker's address, a listener's socket address or a waiting client. It
-/// never waits for the peer, and operations may be posted at once.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_ep_create(
-    worker: ucp_worker_h,
-    params: *const ucp_ep_params_t,
-    ep_p: *mut ucp_ep_h,
-) -> ucs_status_t {
-    let _lock = worker.lock();
-    // SAFETY: by the contract.
-    call("ucp_ep_create", || unsafe {
-        let ep = adopt(worker, connect(&worker, params)?);
-        ep.apply(params);
-        ep_p.write(ep);
-        Ok(())
-    })
-}
-
-/// Changes an endpoint's error handler, user data or name.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_ep_modify_nb(
-    ep: ucp_ep_h,
-    params: *const ucp_ep_params_t,
-) -> ucs_status_ptr_t {
-    let _lock = ep.worker.lock();
-    // SAFETY: by the contract.
-    status::pointer(call("ucp_ep_modify_nb", || unsafe {
-        if (*params).field_mask & (UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_SOCK_ADDR)
-            != 0
-        {
-            return Err(invalid("an endpoint's peer cannot be changed"));
-        }
-        ep.apply(params);
-        Ok(())
-    }))
-}
-
-/// Closes an endpoint after a flush, or with `UCP_EP_CLOSE_FLAG_FORCE` at once, by cancelling what
-/// is unfinished. Receives from its stream end within the call, and other operations in progress
-/// calls. The handle is then gone. A peer that has left already is no error.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_ep_close_nbx(
-    ep: ucp_ep_h,
-    param: *const ucp_request_param_t,
-) -> ucs_status_ptr_t {
-    let Endpoint { worker, id, .. } = *ep;
-    let _lock = worker.lock();
-    if ep.is_closed.replace(true) {
-        return status::pointer(UCS_ERR_NOT_CONNECTED);
-    }
-    worker.endpoints.borrow_mut().remove(&id);
-    // SAFETY: by the contract.
-    let options = unsafe { Options::new(param) };
-    let result = if options.flags() & UCP_EP_CLOSE_FLAG_FORCE != 0 {
-        let _goes_on_alone = worker.raw.close(id, Close::Force, None, Ticket::NONE);
-        options.launch(worker, Kind::Plain, None, |ticket| Posted::Done(Done::new(ticket, None)))
-    } else {
-        let close = |ticket| worker.raw.close(id, Close::Flush, None, ticket);
-        worker.after_queued(options).launch(worker, Kind::Plain, None, close)
-    };
-    stream::end_receives(ep);
-    // SAFETY: by the contract, this is the handle's last use, and no request refers to it now.
-    drop(unsafe { ep.take() });
-    result
-}
-
-/// The older form of `ucp_ep_close_nbx`.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_ep_close_nb(ep: ucp_ep_h, mode: c_uint) -> ucs_status_ptr_t {
-    let flags = if mode == UCP_EP_CLOSE_MODE_FORCE { UCP_EP_CLOSE_FLAG_FORCE } else { 0 };
-    // SAFETY: by the contract.
-    unsafe { ucp_ep_close_nbx(ep, &ucp_request_param_t::older(BYTES, None, flags)) }
-}
-
-/// The oldest form of a flushing close.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_disconnect_nb(ep: ucp_ep_h) -> ucs_status_ptr_t {
-    // SAFETY: by the contract.
-    unsafe { ucp_ep_close_nb(ep, UCP_EP_CLOSE_MODE_FLUSH) }
-}
-
-/// A flushing close that makes progress until it has ended.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_ep_destroy(ep: ucp_ep_h) {
-    // SAFETY: by the contract.
-    unsafe { block(ep.worker, ucp_request_param_t::none(), |param| ucp_ep_close_nbx(ep, param)) };
-}
-
-/// Tells facts about an endpoint. Only one that a listener introduced has socket addresses.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) -> ucs_status_t {
-    let _lock = ep.worker.lock();
-    let info = match ep.worker.raw.endpoint_info(ep.id) {
-        Ok(info) => info,
-        Err(error) => return ep.worker.failure(&error),
-    };
-    // SAFETY: by the contract; an entry is written only as far as `entry_size` goes.
-    unsafe {
-        answer!(attr.name, UCP_EP_ATTR_FIELD_NAME, ep.name());
-        answer!(attr.user_data, UCP_EP_ATTR_FIELD_USER_DATA, ep.user_data.get());
-        if let Some(room) = flagged!(attr.transports, UCP_EP_ATTR_FIELD_TRANSPORTS) {
-            let mut lanes = Vec::new();
-            for lane in &info.lanes {
-                let names = [ep.worker.intern(&lane.transport), ep.worker.intern(&lane.device)];
-                if !lanes.contains(&names) && lanes.len() < room.num_entries as usize {
-                    let fields = (room.entry_size / size_of::<*const c_char>()).min(names.len());
-                    let entry = room.entries.byte_add(lanes.len() * room.entry_size);
-                    entry.cast::<*const c_char>().copy_from(names.as_ptr(), fields);
-                    lanes.push(names);
-                }
-            }
-            (*attr).transports.num_entries = lanes.len() as c_uint;
-        }
-        if (*attr).field_mask
-            & (UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR | UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR)
-            != 0
-        {
-            let Some((local, remote)) = info.sockets else { return UCS_ERR_NOT_CONNECTED };
-            answer!(attr.local_sockaddr, UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR, convert::storage(local));
-            answer!(
-                attr.remote_sockaddr,
-                UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR,
-                convert::storage(remote)
-            );
-        }
-    }
-    UCS_OK
-}
-
-/// Estimates the time of one message from the nominal figures of the endpoint's lane.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_ep_evaluate_perf(
-    ep: ucp_ep_h,
-    param: *const ucp_ep_evaluate_perf_param_t,
-    attr: *mut ucp_ep_evaluate_perf_attr_t,
-) -> ucs_status_t {
-    let _lock = ep.worker.lock();
-    // SAFETY: by the contract.
-    call("ucp_ep_evaluate_perf", || unsafe {
-        let size = required(
-            flagged!(param.message_size, UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE),
-            "message_size",
-        )?;
-        let time = ep.worker.raw.estimate(ep.id, size)?;
-        answer!(attr.estimated_time, UCP_EP_PERF_ATTR_FIELD_ESTIMATED_TIME, time.as_secs_f64());
-        Ok(())
-    })
 }

@@ -60,7 +60,7 @@ fn generate(root: &Path) -> String {
     config.export.include.push("ucp_dt_iov_t".into());
 
     // The other modules export no part of UCP, or nothing at all.
-    let modules = "abi/types status config context worker progress endpoint listener report request \
+    let modules = "abi/types status config context create worker progress connect listener report request \
                    datatype tag am am_receive stream memory rma atomic";
     let sources = modules.split_whitespace().map(|module| root.join(format!("src/{module}.rs")));
     let builder = sources.fold(Builder::new().with_config(config), Builder::with_src);

@@ -20,14 +20,16 @@ mod am;
 mod am_receive;
 mod atomic;
 mod config;
+mod connect;
 mod context;
 mod convert;
+mod create;
 mod datatype;
 mod descriptor;
 mod endpoint;
 #[cfg(test)]
 mod header;
-mod immediate;
+mod inbox;
 mod listener;
 mod memory;
 mod nesting;

@@ -3,7 +3,7 @@
 
 use std::net::SocketAddr;
 
-use ucp::raw::{ConnectRequest, ListenerId};
+use ucp::raw::{Caller, ListenerId};
 
 use crate::{
     abi::*,
@@ -20,6 +20,10 @@ pub struct Listener {
     arg: *mut c_void,
 }
 
+impl Object for ucp_listener {
+    type Rust = Listener;
+}
+
 #[derive(Clone, Copy)]
 enum Handler {
     Accepted(unsafe extern "C" fn(ucp_ep_h, *mut c_void)),
@@ -28,14 +32,14 @@ enum Handler {
 
 /// Takes a client from the engine. Dropping it, if its listener is gone, turns it down.
 #[cold]
-pub fn called(worker: &Worker, request: ConnectRequest) {
-    let Some(listener) = worker.listeners.borrow().get(&request.listener).copied() else { return };
+pub fn called(worker: &Worker, id: ListenerId, caller: Caller) {
+    let Some(listener) = worker.listeners.borrow().get(&id).copied() else { return };
     let Listener { worker, handler, arg, .. } = *listener;
     // SAFETY: the program gave the handler for this.
     unsafe {
         match handler {
-            Handler::Asked(call) => call(Handle::new(request.caller), arg),
-            Handler::Accepted(call) => match worker.raw.accept(request.caller) {
+            Handler::Asked(call) => call(Handle::new(caller), arg),
+            Handler::Accepted(call) => match worker.raw.accept(caller) {
                 Ok(id) => call(endpoint::adopt(worker, id), arg),
                 Err(error) => _ = worker.failure(&error),
             },

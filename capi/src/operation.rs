@@ -3,14 +3,14 @@
 
 use std::{mem, ptr};
 
-use ucp::raw::{Done, Posted, Source, Span, Target, Ticket};
-use ucs::Result;
+use ucp::raw::{Label, Posted, Source, Span, SpanMut, Target, Ticket};
+use ucs::{Result, Status};
 
 use crate::{
     abi::*,
-    datatype::{self, Unpack},
-    progress::ucp_worker_progress,
-    request::{HEADER, Kind, Request, Start},
+    datatype::{self, Started},
+    memory,
+    request::{Kind, Request, Start},
     status,
 };
 
@@ -70,7 +70,7 @@ impl Options {
             return Some(count);
         }
         let memory = option!(self.memory_type, UCP_OP_ATTR_FIELD_MEMORY_TYPE);
-        if self.has(without) || memory.is_some_and(crate::memory::is_gpu) {
+        if self.has(without) || memory.is_some_and(memory::is_gpu) {
             return None;
         }
         datatype::contiguous(self.datatype(), count)
@@ -78,22 +78,22 @@ impl Options {
 
     #[inline(always)]
     fn check_memory(self) -> Result<()> {
-        option!(self.memory_type, UCP_OP_ATTR_FIELD_MEMORY_TYPE)
-            .map_or(Ok(()), crate::memory::check_type)
+        option!(self.memory_type, UCP_OP_ATTR_FIELD_MEMORY_TYPE).map_or(Ok(()), memory::check_type)
     }
 
-    /// The bytes to send, if the engine's quick calls may be tried on them.
+    /// The bytes to send, if they may leave without a request.
     ///
     /// # Safety
     /// The buffer keeps the contract.
     #[inline(always)]
-    pub unsafe fn quick(self, buffer: *const c_void, count: usize) -> Option<Span<'static>> {
+    pub unsafe fn span(self, buffer: *const c_void, count: usize) -> Option<Span<'static>> {
         let len = self.contiguous(count, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)?;
         // SAFETY: passed on from the caller.
         Some(unsafe { Span::from_raw(buffer.cast(), len) })
     }
 
-    /// Posts an operation that reads a buffer.
+    /// Posts an operation that reads a buffer. With `UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL` it is only
+    /// tried, `now`.
     ///
     /// # Safety
     /// The buffer keeps the contract.
@@ -101,22 +101,35 @@ impl Options {
     pub unsafe fn send(
         self,
         worker: ucp_worker_h,
-        buffer: *const c_void,
-        count: usize,
-        post: impl FnOnce(Source, Ticket) -> Posted,
+        (buffer, count): (*const c_void, usize),
+        now: impl FnOnce(Span<'static>) -> Result<bool>,
+        post: impl FnOnce(Source, Ticket) -> Result<Posted>,
     ) -> ucs_status_ptr_t {
-        if self.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
-            return status::pointer(UCS_ERR_NO_RESOURCE);
-        }
         // SAFETY: passed on from the caller.
-        let convert = |()| unsafe { datatype::source(self.datatype(), buffer, count) };
-        match self.check_memory().and_then(convert) {
-            Ok(source) => self.launch(worker, Kind::Plain, None, |ticket| post(source, ticket)),
+        let source = unsafe {
+            match self.contiguous(count, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+                Some(len) => Ok((Source::span(Span::from_raw(buffer.cast(), len)), None)),
+                None if self.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) => {
+                    match self.span(buffer, count).map(now) {
+                        Some(Ok(true)) => return ptr::null_mut(),
+                        Some(Err(error)) if error.status() != Status::ExceedsLimit => Err(error),
+                        _ => return status::pointer(UCS_ERR_NO_RESOURCE),
+                    }
+                }
+                None => self
+                    .check_memory()
+                    .and_then(|()| datatype::source(self.datatype(), buffer, count)),
+            }
+        };
+        match source {
+            Ok((source, started)) => {
+                self.launch(worker, Kind::Plain, started, |it| post(source, it))
+            }
             Err(error) => self.refuse(worker, Kind::Plain, error),
         }
     }
 
-    /// Posts an operation that fills a buffer. `post` is also told its size in bytes.
+    /// Posts an operation that fills a buffer.
     ///
     /// # Safety
     /// The buffer keeps the contract.
@@ -125,61 +138,70 @@ impl Options {
         self,
         worker: ucp_worker_h,
         kind: Kind,
-        buffer: *mut c_void,
-        count: usize,
-        post: impl FnOnce(Target, usize, Ticket) -> Posted,
+        (buffer, count): (*mut c_void, usize),
+        post: impl FnOnce(Target, Ticket) -> Result<Posted>,
+    ) -> ucs_status_ptr_t {
+        let Some(len) = self.contiguous(count, 0) else {
+            // SAFETY: passed on from the caller.
+            return unsafe { self.receive_any(worker, kind, (buffer, count), post) };
+        };
+        // SAFETY: as above.
+        let target = Target::span(unsafe { SpanMut::from_raw(buffer.cast(), len) });
+        self.launch(
+            worker,
+            kind,
+            None,
+            #[inline(always)]
+            |ticket| post(target, ticket),
+        )
+    }
+
+    /// # Safety
+    /// As for [`receive`](Self::receive).
+    #[inline(never)]
+    unsafe fn receive_any(
+        self,
+        worker: ucp_worker_h,
+        kind: Kind,
+        (buffer, count): (*mut c_void, usize),
+        post: impl FnOnce(Target, Ticket) -> Result<Posted>,
     ) -> ucs_status_ptr_t {
         // SAFETY: passed on from the caller.
-        let convert = |()| unsafe { datatype::target(self.datatype(), buffer, count) };
-        match self.check_memory().and_then(convert) {
-            Ok((target, len, unpack)) => {
-                self.launch(worker, kind, unpack, |ticket| post(target, len, ticket))
-            }
+        match self
+            .check_memory()
+            .and_then(|()| unsafe { datatype::target(self.datatype(), buffer, count) })
+        {
+            Ok((target, started)) => self.launch(worker, kind, started, |it| post(target, it)),
             Err(error) => self.refuse(worker, kind, error),
         }
     }
 
-    /// Fails an operation before it is posted. Open MPI looks only at its own request for that.
+    /// Fails an operation before it is posted.
     #[cold]
     pub fn refuse(self, worker: ucp_worker_h, kind: Kind, error: ucs::Error) -> ucs_status_ptr_t {
-        let status = worker.failure(&error);
+        self.turn_down(worker, kind, worker.failure(&error))
+    }
+
+    /// The same with a status. Open MPI looks only at its own request for that.
+    #[cold]
+    pub fn turn_down(
+        self,
+        worker: ucp_worker_h,
+        kind: Kind,
+        status: ucs_status_t,
+    ) -> ucs_status_ptr_t {
         self.start(worker, kind, None).retract(status);
         status::pointer(status)
     }
 
     #[inline(always)]
-    pub fn start(self, worker: ucp_worker_h, kind: Kind, unpack: Option<Box<Unpack>>) -> Request {
-        // SAFETY: the storage keeps the contract.
-        unsafe { Request::start(worker, self.storage(), self.describe(kind, unpack)) }
-    }
-
-    /// Starts a request if `post`, which runs none of the program's code, takes its ticket.
-    #[inline(always)]
-    pub fn start_if(
-        self,
-        worker: ucp_worker_h,
-        kind: Kind,
-        post: impl FnOnce(Ticket) -> bool,
-    ) -> Option<Request> {
-        let storage = self.storage();
-        // SAFETY: the storage keeps the contract, and `post` leaves the pool alone.
-        unsafe {
-            let place = Request::next_place(worker, storage)?;
-            post(place.ticket()).then(|| place.occupy(worker, storage, self.describe(kind, None)))
-        }
-    }
-
-    #[inline(always)]
-    fn storage(self) -> Option<*mut c_void> {
-        option!(self.request, UCP_OP_ATTR_FIELD_REQUEST)
-    }
-
-    #[inline(always)]
-    fn describe(self, kind: Kind, unpack: Option<Box<Unpack>>) -> Start {
+    fn start(self, worker: ucp_worker_h, kind: Kind, datatype: Started) -> Request {
         let callback = option!(self.cb, UCP_OP_ATTR_FIELD_CALLBACK)
             .unwrap_or(ucp_request_callback_t { send: None });
         let user_data = option!(self.user_data, UCP_OP_ATTR_FIELD_USER_DATA).unwrap_or_default();
-        Start { kind, callback, user_data, unpack }
+        let storage = option!(self.request, UCP_OP_ATTR_FIELD_REQUEST);
+        // SAFETY: the storage keeps the contract.
+        unsafe { Request::start(worker, storage, Start { kind, callback, user_data, datatype }) }
     }
 
     /// Posts an operation under a new request, with the worker's lock held.
@@ -188,46 +210,54 @@ impl Options {
         self,
         worker: ucp_worker_h,
         kind: Kind,
-        unpack: Option<Box<Unpack>>,
-        post: impl FnOnce(Ticket) -> Posted,
+        datatype: Started,
+        post: impl FnOnce(Ticket) -> Result<Posted>,
     ) -> ucs_status_ptr_t {
-        let request = self.start(worker, kind, unpack);
-        match post(request.ticket()) {
-            Posted::Pending => request.to_c(),
-            Posted::Done(done) => self.ended(worker, request, done),
+        let request = self.start(worker, kind, datatype);
+        // SAFETY: it is new.
+        match post(unsafe { request.ticket() }) {
+            Ok(Posted::Pending) => return request.to_c(),
+            Ok(Posted::Done) => {}
+            Err(error) => request.fail(error),
         }
+        self.ended(worker, request)
     }
 
     /// Whether the callback of a receive that has ended would take the stack too far down.
-    #[inline(always)]
-    pub fn is_too_deep(self, worker: ucp_worker_h) -> bool {
+    #[inline]
+    fn is_too_deep(self, worker: ucp_worker_h) -> bool {
         // SAFETY: every kind of callback is an optional function.
         let callback =
             option!(self.cb, UCP_OP_ATTR_FIELD_CALLBACK).and_then(|cb| unsafe { cb.send });
         callback.is_some()
             && !self.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
-            && worker.nesting.is_too_deep(|| !worker.queue.is_empty())
+            && worker.nesting.is_too_deep(|| worker.raw.has_events())
     }
 
-    #[inline]
-    fn ended(self, worker: ucp_worker_h, request: Request, done: Done) -> ucs_status_ptr_t {
-        let status = request.absorb(done);
-        if matches!(request.kind(), Kind::Tag(_)) && self.is_too_deep(worker) {
-            worker.defer(request, status);
+    /// What a call returns for an operation that has ended within it.
+    #[inline(never)]
+    fn ended(self, worker: ucp_worker_h, request: Request) -> ucs_status_ptr_t {
+        let (kind, needs_request) = (request.kind(), self.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL));
+        // The program is given no later bytes of a stream until it has heard of the earlier ones.
+        if matches!(kind, Kind::Stream(ep) if !ep.is_closed.get() && (ep.receives.get() > 1 || needs_request || self.is_too_deep(worker)))
+        {
+            request.report_later();
             return request.to_c();
         }
-        if self.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
-            if may_call_back_at_once(request.kind()) {
-                request.complete(status);
-            } else {
-                worker.defer(request, status);
-            }
+        let status = request.absorb();
+        if (matches!(kind, Kind::Tag(_)) && self.is_too_deep(worker))
+            || (needs_request && !may_call_back_at_once(kind))
+        {
+            request.report_later();
+            return request.to_c();
+        } else if needs_request {
+            request.report();
             return request.to_c();
         }
         if let Some(out) = option!(self.recv_info, UCP_OP_ATTR_FIELD_RECV_INFO) {
             // SAFETY: the program gave the place for this kind of operation.
             unsafe {
-                match request.kind() {
+                match kind {
                     Kind::Tag(_) => out.tag_info.write(request.info()),
                     Kind::Bytes | Kind::Stream(_) => out.length.write(request.info().length),
                     _ => {}
@@ -236,6 +266,28 @@ impl Options {
         }
         request.retract(status);
         status::pointer(status)
+    }
+}
+
+/// The one way of every message that has not left at once.
+///
+/// # Safety
+/// The arguments keep the contract.
+#[inline(never)]
+pub unsafe fn post_send(
+    ep: ucp_ep_h,
+    label: Label,
+    header: Span<'_>,
+    buffer: (*const c_void, usize),
+    options: Options,
+) -> ucs_status_ptr_t {
+    let raw = &ep.worker.raw;
+    let now = |data| raw.try_send(ep.id, label, header, data);
+    // SAFETY: passed on from the caller.
+    unsafe {
+        options.send(ep.worker, buffer, now, |source, ticket| {
+            raw.send(ep.id, label, header, source, ticket)
+        })
     }
 }
 
@@ -282,28 +334,4 @@ impl ucp_request_param_t {
     pub fn stored_at(self, request: *mut c_void) -> Self {
         Self { op_attr_mask: self.op_attr_mask | UCP_OP_ATTR_FIELD_REQUEST, request, ..self }
     }
-}
-
-/// Posts an operation with a request on the stack, and makes progress until it ends.
-///
-/// # Safety
-/// `post` is an entry point on `worker`, given arguments that keep the contract.
-pub unsafe fn block(
-    worker: ucp_worker_h,
-    param: ucp_request_param_t,
-    post: impl FnOnce(&ucp_request_param_t) -> ucs_status_ptr_t,
-) -> ucs_status_t {
-    let mut storage = mem::MaybeUninit::<[u64; HEADER / 8]>::uninit();
-    let end = storage.as_mut_ptr().wrapping_add(1).cast();
-    let mut status = status::of_pointer(post(&param.stored_at(end)));
-    while status == UCS_INPROGRESS {
-        // SAFETY: the worker is live, and the storage stays until the request completes.
-        unsafe {
-            if ucp_worker_progress(worker) == 0 {
-                std::thread::yield_now();
-            }
-            status = Request::from_c(end).status();
-        }
-    }
-    status
 }

@@ -1,4 +1,4 @@
-//! Requests, and the pool that they come from.
+//! Requests: the engine's own, with what C adds to it.
 //!
 //! ```text
 //! | Header | the program's `request_size` bytes |
@@ -10,32 +10,32 @@
 #![allow(unsafe_code)]
 
 use std::{
-    alloc::{self, Layout},
-    cell::{Cell, RefCell},
-    mem::MaybeUninit,
+    cell::Cell,
     ptr::{self, NonNull},
-    sync::atomic::{
-        AtomicI8,
-        Ordering::{Acquire, Relaxed, Release},
-    },
 };
 
-use ucp::raw::{Cancel, Canceled, Done, Ticket, Want, Width};
-use ucs::Result;
+use ucp::raw::{self, Canceled, Done, Extras, Posted, Ticket, Want, Width};
 
-use crate::{abi::*, convert, datatype::Unpack, status::invalid};
+use crate::{
+    abi::*,
+    convert,
+    datatype::{self, Started},
+    endpoint::Endpoint,
+    status::{call, required},
+    worker::Shape,
+};
 
 /// The bytes before the pointer that C holds.
 pub const HEADER: usize = size_of::<Header>().next_multiple_of(16);
-/// The room that `ucp_request_query` can fill.
-pub const MAX_DESCRIPTION: usize = 96;
+
+const _: () = assert!(raw::Request::OK == UCS_OK && raw::Request::PENDING == UCS_INPROGRESS);
 
 /// What the operation is, as far as its completion cares.
 #[derive(Clone, Copy)]
 pub enum Kind {
     /// It brings nothing back but a status.
     Plain,
-    /// A tag receive. With a `Want`, it can be cancelled.
+    /// A tag receive, which without a `Want` has its message from a probe.
     Tag(Option<Want>),
     /// A receive of an active message.
     Bytes,
@@ -47,25 +47,22 @@ pub enum Kind {
 
 #[repr(C)]
 struct Header {
-    /// Stored last with `Release`, for a thread that tests it without the lock.
-    status: AtomicI8,
-    pooled: Cell<bool>,
-    /// The program has let go, so it is in the pool, or returns there when it completes.
-    released: Cell<bool>,
-    /// A reply must be stored, a datatype finished, or a stream told.
-    has_more: bool,
+    core: raw::Request,
+    /// It is the pool's, and the program has not let go of it.
+    is_held: Cell<bool>,
+    /// The program has let go of it, and it returns to the pool when it is reported.
+    is_released: Cell<bool>,
+    /// Its final status, once its result has been [absorbed](Request::absorb).
+    outcome: Cell<ucs_status_t>,
     worker: ucp_worker_h,
     callback: Cell<ucp_request_callback_t>,
     user_data: *mut c_void,
+    datatype: Cell<Started>,
     kind: Kind,
-    info: Cell<ucp_tag_recv_info_t>,
-    unpack: Cell<Option<Box<Unpack>>>,
-    /// The next one in the pool, while it is there.
-    next: Cell<MaybeUninit<Option<Request>>>,
 }
 
 /// A request that is not in the pool. It is used under its worker's lock, but for its status.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub struct Request(NonNull<Header>);
 
 /// What a request is started with.
@@ -73,7 +70,7 @@ pub struct Start {
     pub kind: Kind,
     pub callback: ucp_request_callback_t,
     pub user_data: *mut c_void,
-    pub unpack: Option<Box<Unpack>>,
+    pub datatype: Started,
 }
 
 impl Request {
@@ -83,307 +80,209 @@ impl Request {
     /// [`HEADER`] bytes before `storage` are aligned for a pointer, and ours until completion.
     #[inline(always)]
     pub unsafe fn start(worker: ucp_worker_h, storage: Option<*mut c_void>, start: Start) -> Self {
-        // SAFETY: passed on from the caller.
-        let place = unsafe { Self::next_place(worker, storage) };
-        // SAFETY: it has just been found.
-        unsafe { place.unwrap_or_else(|| worker.pool.grow()).occupy(worker, storage, start) }
-    }
-
-    /// Where [`start`](Self::start) would put a request, unless the pool has to grow for it.
-    ///
-    /// # Safety
-    /// As for `start`. Only the result's ticket may be used, until it is occupied.
-    #[inline(always)]
-    pub unsafe fn next_place(worker: ucp_worker_h, storage: Option<*mut c_void>) -> Option<Self> {
-        // SAFETY: passed on from the caller.
-        storage.map_or(worker.pool.free.get(), |end| Some(unsafe { Self::from_c(end) }))
-    }
-
-    /// # Safety
-    /// This is the [`next_place`](Self::next_place) for the same `worker` and `storage`.
-    #[inline(always)]
-    pub unsafe fn occupy(
-        self,
-        worker: ucp_worker_h,
-        storage: Option<*mut c_void>,
-        start: Start,
-    ) -> Self {
-        // SAFETY: there is room for a header, and a request in the pool has its `next`.
+        let Start { kind, callback, user_data, datatype } = start;
+        // SAFETY: there is room for a header, the program gave `init` for a new request, and every
+        // kind of callback is an optional function.
         unsafe {
-            if storage.is_none() {
-                worker.pool.free.set((*self.0.as_ptr()).next.get().assume_init());
-            }
-            self.0.write(Header {
-                status: AtomicI8::new(UCS_INPROGRESS),
-                pooled: Cell::new(storage.is_none()),
-                released: Cell::new(false),
-                has_more: start.unpack.is_some()
-                    || matches!(start.kind, Kind::Fetch(..) | Kind::Stream(_)),
+            let init = |it| _ = worker.shape.init.map(|init| init(Self::from_raw(it).to_c()));
+            let request = storage
+                .map_or_else(|| Self::from_raw(worker.pool.take(init)), |end| Self::from_c(end));
+            let is_watched = callback.send.is_some()
+                || datatype.is_some()
+                || matches!(kind, Kind::Fetch(..) | Kind::Stream(_));
+            request.0.write(Header {
+                core: raw::Request::new(is_watched),
+                is_held: Cell::new(storage.is_none()),
+                is_released: Cell::new(false),
+                outcome: Cell::new(UCS_INPROGRESS),
                 worker,
-                callback: Cell::new(start.callback),
-                user_data: start.user_data,
-                kind: start.kind,
-                info: Cell::new(ucp_tag_recv_info_t { sender_tag: 0, length: 0 }),
-                unpack: Cell::new(start.unpack),
-                next: Cell::new(MaybeUninit::uninit()),
+                callback: Cell::new(callback),
+                user_data,
+                datatype: Cell::new(datatype),
+                kind,
             });
+            request
         }
-        self
     }
 
     /// # Safety
     /// `request` is a live request as C knows it.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn from_c(request: *mut c_void) -> Self {
         // SAFETY: the header lies before it.
         Self(unsafe { NonNull::new_unchecked(request.byte_sub(HEADER).cast()) })
     }
 
-    #[inline(always)]
+    /// # Safety
+    /// It is the core of a live request.
+    #[inline]
+    pub unsafe fn from_raw(core: NonNull<raw::Request>) -> Self {
+        Self(core.cast())
+    }
+
+    #[inline]
     pub fn to_c(self) -> *mut c_void {
         self.0.as_ptr().wrapping_byte_add(HEADER).cast()
     }
 
     /// # Safety
-    /// The ticket is that of a live request.
-    #[inline(always)]
-    pub unsafe fn from_ticket(ticket: Ticket) -> Self {
-        // SAFETY: so it is not null.
-        Self(unsafe { NonNull::new_unchecked(ptr::with_exposed_provenance_mut(ticket.0)) })
+    /// The engine does not hold it.
+    #[inline]
+    pub unsafe fn ticket(self) -> Ticket {
+        // SAFETY: it stays until it has ended, and only its status is read meanwhile.
+        unsafe { Ticket::new(self.0.cast()) }
     }
 
-    #[inline(always)]
-    pub fn ticket(self) -> Ticket {
-        Ticket(self.0.as_ptr().expose_provenance())
-    }
-
-    #[inline(always)]
+    #[inline]
     fn header(&self) -> &Header {
         // SAFETY: the request is live, and changes only through cells.
         unsafe { self.0.as_ref() }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn status(self) -> ucs_status_t {
-        self.header().status.load(Acquire)
+        self.header().core.status()
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn info(self) -> ucp_tag_recv_info_t {
-        self.header().info.get()
+        let [sender_tag, length] = self.header().core.result().get();
+        ucp_tag_recv_info_t { sender_tag, length: length as usize }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn kind(self) -> Kind {
         self.header().kind
     }
 
-    /// Puts what an operation brought back in its place, and gives its status.
-    #[inline(always)]
-    pub fn absorb(self, done: Done) -> ucs_status_t {
+    /// Gives it the result of a call that has failed.
+    #[cold]
+    pub fn fail(self, error: ucs::Error) {
+        self.header().core.store(Done::new(Some(error)));
+    }
+
+    /// Puts what an operation has brought back in its place, once, and gives its status.
+    #[inline]
+    pub fn absorb(self) -> ucs_status_t {
         let header = self.header();
-        header.info.set(ucp_tag_recv_info_t { sender_tag: done.value, length: done.len });
-        if done.error.is_none() && done.staged.is_none() && !header.has_more {
-            return UCS_OK;
-        }
-        self.absorb_more(done)
+        let is_plain = header.outcome.get() == UCS_INPROGRESS
+            && !header.core.has_extras()
+            && header.datatype.get().is_none()
+            && !matches!(header.kind, Kind::Fetch(..) | Kind::Stream(_));
+        if is_plain { UCS_OK } else { self.absorb_more() }
     }
 
     #[inline(never)]
-    fn absorb_more(self, done: Done) -> ucs_status_t {
+    fn absorb_more(self) -> ucs_status_t {
         let header = self.header();
-        let status = match done.error {
-            None => UCS_OK,
-            // The peer's handler has refused a rendezvous, with a status for the sender.
-            Some(error)
-                if error.status() == ucs::Status::Rejected && matches!(done.value, 1..=100) =>
-            {
-                -(done.value as ucs_status_t)
-            }
-            Some(error) => header.worker.failure(&error),
+        if header.outcome.get() != UCS_INPROGRESS {
+            return header.outcome.get();
+        }
+        let Done { value, extras, .. } = header.core.take();
+        let mut status = match extras.map(|extras| *extras) {
+            Some(Extras { error: Some(error), .. }) => match (error.status(), value) {
+                // The peer's handler has refused a rendezvous, with a status for the sender.
+                (ucs::Status::Rejected, 1..=100) => -(value as ucs_status_t),
+                _ => header.worker.failure(&error),
+            },
+            _ => UCS_OK,
         };
-        if let (Kind::Fetch(reply, width), UCS_OK) = (header.kind, status) {
-            // SAFETY: by the contract, the reply buffer holds a word until completion.
-            unsafe { crate::atomic::store(reply, width, done.value) };
-        }
-        if let Kind::Stream(ep) = header.kind {
-            crate::stream::receive_has_ended(&ep);
-        }
-        match header.unpack.take() {
-            Some(unpack) => {
-                unpack.finish(done.staged.as_deref().map_or(&[], Vec::as_slice), status)
+        // SAFETY: by the contract a reply buffer holds a word until completion, and the engine has
+        // let go of the datatype.
+        unsafe {
+            match header.kind {
+                Kind::Fetch(reply, width) if status == UCS_OK => {
+                    convert::store(reply, width, value)
+                }
+                Kind::Stream(ep) => Endpoint::receive_has_ended(&ep),
+                _ => {}
             }
-            None => status,
+            status = header.datatype.take().map_or(status, |it| datatype::finish(it, status));
         }
+        header.outcome.set(status);
+        status
     }
 
-    /// Completes an operation that has brought back nothing but these two.
-    #[inline(always)]
-    pub fn succeed(self, value: u64, len: usize) {
-        let header = self.header();
-        header.info.set(ucp_tag_recv_info_t { sender_tag: value, length: len });
-        if header.has_more { self.succeed_with_more() } else { self.complete(UCS_OK) }
-    }
-
-    #[inline(never)]
-    fn succeed_with_more(self) {
-        let ucp_tag_recv_info_t { sender_tag: value, length: len } = self.info();
-        let done = Done { ticket: self.ticket(), error: None, value, len, staged: None };
-        self.complete(self.absorb_more(done));
-    }
-
-    /// Marks it complete and then calls back.
-    #[inline(always)]
-    pub fn complete(self, status: ucs_status_t) {
-        let header = self.header();
-        // SAFETY: every kind of callback is an optional function.
-        if unsafe { header.callback.get().send }.is_some() || header.released.get() {
-            return self.complete_and_call(status);
-        }
-        header.status.store(status, Release);
-    }
-
-    #[inline(never)]
-    fn complete_and_call(self, status: ucs_status_t) {
-        let &Header { worker, user_data, kind, .. } = self.header();
-        let (callback, released) = (self.header().callback.get(), self.header().released.get());
+    /// Marks a request that has ended as complete, and then calls back.
+    #[inline]
+    pub fn report(self) {
+        let (status, header) = (self.absorb(), self.header());
+        let &Header { worker, user_data, kind, .. } = header;
+        let (callback, is_released) = (header.callback.get(), header.is_released.get());
         let (request, info, length) =
-            (self.to_c(), self.header().info.as_ptr(), self.info().length);
-        self.header().status.store(status, Release);
+            (self.to_c(), header.core.result().as_ptr(), self.info().length);
+        header.core.set_status(status);
         // SAFETY: the program gave the callback for this kind of operation.
         unsafe {
             match kind {
-                Kind::Tag(_) => callback.recv.map(|call| call(request, status, info, user_data)),
+                Kind::Tag(_) => {
+                    callback.recv.map(|call| call(request, status, info.cast(), user_data))
+                }
                 Kind::Bytes | Kind::Stream(_) => {
                     callback.recv_stream.map(|call| call(request, status, length, user_data))
                 }
                 _ => callback.send.map(|call| call(request, status, user_data)),
-            }
-        };
-        if released {
-            worker.pool.give(self);
+            };
+            is_released.then(|| worker.pool.give(self.0.cast()));
+        }
+    }
+
+    /// Has a progress call report a request that has ended within its own call.
+    pub fn report_later(self) {
+        self.header().core.set_status(UCS_INPROGRESS);
+        // SAFETY: the engine has let go of it.
+        if self.header().worker.raw.report_later(unsafe { self.ticket() }) == Posted::Done {
+            self.report();
         }
     }
 
     /// Ends a request that the program is never handed, though it may look at its own storage.
-    #[inline(always)]
+    #[inline]
     pub fn retract(self, status: ucs_status_t) {
-        self.header().status.store(status, Relaxed);
-        if self.header().pooled.get() {
-            // A stale release of its earlier life must not put it in the pool again.
-            self.header().released.set(true);
-            self.header().worker.pool.give(self);
+        self.header().core.set_status(status);
+        self.give_back();
+    }
+
+    /// MPICH 5.0 releases some sends twice, and the pool must not hand one request out twice.
+    #[inline]
+    fn give_back(self) {
+        if self.header().is_held.replace(false) {
+            // SAFETY: it is the pool's, and has ended.
+            unsafe { self.header().worker.pool.give(self.0.cast()) };
         }
     }
 
     #[inline(always)]
-    fn release(self, keep_callback: bool) {
+    fn release(self, keeps_callback: bool) {
         self.header().worker.locked(
             #[inline(always)]
-            move || {
-                let header = self.header();
-                if self.status() == UCS_INPROGRESS || !header.pooled.get() || header.released.get()
-                {
-                    return self.release_otherwise(keep_callback);
-                }
-                header.released.set(true);
-                header.worker.pool.give(self);
+            move || match self.status() != UCS_INPROGRESS && self.header().is_held.get() {
+                true => self.give_back(),
+                false => self.release_otherwise(keeps_callback),
             },
         )
     }
 
     /// Releases a request that is pending, not the pool's, or released already.
     #[inline(never)]
-    fn release_otherwise(self, keep_callback: bool) {
+    fn release_otherwise(self, keeps_callback: bool) {
         let (header, worker) = (self.header(), self.header().worker);
-        let pooled = header.pooled.get() || worker.pool.reclaim(self);
-        // MPICH 5.0 releases some sends twice, and the pool must not hand one request out twice.
-        let pooled = pooled && !header.released.get();
-        header.released.set(header.released.get() || pooled);
-        if self.status() == UCS_INPROGRESS {
-            if !keep_callback {
-                header.callback.set(ucp_request_callback_t { send: None });
-            }
-        } else if pooled {
-            worker.pool.give(self);
+        let lent = worker.lent.borrow().iter().rposition(|it| *it == self.to_c());
+        lent.map(|place| (worker.lent.borrow_mut().swap_remove(place), header.is_held.set(true)));
+        if self.status() != UCS_INPROGRESS || !worker.raw.watch(&header.core) {
+            return self.give_back();
+        } else if !keeps_callback {
+            header.callback.set(ucp_request_callback_t { send: None });
         }
-    }
-}
-
-/// The program's part of a pooled request.
-#[derive(Clone, Copy)]
-pub struct Shape {
-    layout: Layout,
-    init: ucp_request_init_callback_t,
-    cleanup: ucp_request_cleanup_callback_t,
-}
-
-impl Shape {
-    pub fn new(
-        size: usize,
-        init: ucp_request_init_callback_t,
-        cleanup: ucp_request_cleanup_callback_t,
-    ) -> Result<Self> {
-        let layout = Layout::from_size_align(HEADER.saturating_add(size), 64)
-            .map_err(|_| invalid(format!("a request_size of {size} is too large")))?;
-        Ok(Self { layout, init, cleanup })
-    }
-}
-
-/// A worker's requests. The program's bytes in them survive reuse.
-pub struct Pool {
-    shape: Shape,
-    /// The first of a list.
-    free: Cell<Option<Request>>,
-    all: RefCell<Vec<Request>>,
-    /// From `ucp_request_alloc`. They come back as the program's own storage.
-    lent: RefCell<Vec<Request>>,
-}
-
-impl Pool {
-    pub fn new(shape: Shape) -> Self {
-        Self { shape, free: Cell::new(None), all: RefCell::default(), lent: RefCell::default() }
+        header.is_released.update(|is_released| header.is_held.take() || is_released);
     }
 
-    #[inline(always)]
-    fn give(&self, request: Request) {
-        request.header().next.set(MaybeUninit::new(self.free.replace(Some(request))));
-    }
-
-    /// Puts a new request first in the list.
-    #[cold]
-    fn grow(&self) -> Request {
-        let layout = self.shape.layout;
-        // SAFETY: the layout is not empty.
-        let memory = NonNull::new(unsafe { alloc::alloc_zeroed(layout) });
-        let request = Request(memory.unwrap_or_else(|| alloc::handle_alloc_error(layout)).cast());
-        self.all.borrow_mut().push(request);
-        if let Some(init) = self.shape.init {
-            // SAFETY: the program gave the function for this.
-            unsafe { init(request.to_c()) };
-        }
-        let next = MaybeUninit::new(self.free.replace(Some(request)));
-        // SAFETY: the memory has room for a header.
-        unsafe { (&raw mut (*request.0.as_ptr()).next).write(Cell::new(next)) };
-        request
-    }
-
-    #[cold]
-    fn reclaim(&self, request: Request) -> bool {
-        let mut lent = self.lent.borrow_mut();
-        lent.iter().rposition(|it| *it == request).map(|index| lent.swap_remove(index)).is_some()
-    }
-}
-
-impl Drop for Pool {
-    fn drop(&mut self) {
-        for request in self.all.take() {
-            // SAFETY: `grow` made it and `start` filled it in, and it dies with its worker.
-            unsafe {
-                self.shape.cleanup.inspect(|cleanup| cleanup(request.to_c()));
-                request.0.drop_in_place();
-                alloc::dealloc(request.0.as_ptr().cast(), self.shape.layout);
-            }
+    /// For a request of the pool of a worker that ends.
+    pub fn clean_up(self, shape: Shape) {
+        // SAFETY: the program gave the function for this. A datatype's own state is left alone.
+        unsafe {
+            shape.cleanup.inspect(|cleanup| cleanup(self.to_c()));
+            self.header().datatype.take().map(|started| Box::from_raw(started.as_ptr()));
         }
     }
 }
@@ -393,12 +292,12 @@ impl Drop for Pool {
 pub unsafe extern "C" fn ucp_request_alloc(worker: ucp_worker_h) -> *mut c_void {
     let _lock = worker.lock();
     let callback = ucp_request_callback_t { send: None };
-    let start = Start { kind: Kind::Plain, callback, user_data: ptr::null_mut(), unpack: None };
+    let start = Start { kind: Kind::Plain, callback, user_data: ptr::null_mut(), datatype: None };
     // SAFETY: it takes no storage of the program's.
     let request = unsafe { Request::start(worker, None, start) };
-    request.header().pooled.set(false);
+    request.header().is_held.set(false);
     request.retract(UCS_OK);
-    worker.pool.lent.borrow_mut().push(request);
+    worker.lent.borrow_mut().push(request.to_c());
     request.to_c()
 }
 
@@ -420,13 +319,15 @@ pub unsafe extern "C" fn ucp_request_release(request: *mut c_void) {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_cancel(worker: ucp_worker_h, request: *mut c_void) {
     let _lock = worker.lock();
-    // SAFETY: by the contract.
-    let request = unsafe { Request::from_c(request) };
-    if let (UCS_INPROGRESS, Kind::Tag(Some(want))) = (request.status(), request.kind())
-        && worker.raw.cancel(Cancel::TagRecv(want), request.ticket()) == Canceled::Now
-    {
-        request.header().unpack.take().map(|unpack| unpack.finish(&[], UCS_ERR_CANCELED));
-        request.complete(UCS_ERR_CANCELED);
+    // SAFETY: by the contract, and it is cancelled on the worker that it names.
+    unsafe {
+        let request = Request::from_c(request);
+        if request.status() == UCS_INPROGRESS
+            && request.header().worker.raw.cancel(request.0.cast(), true) == Canceled::Now
+        {
+            request.fail(raw::canceled());
+            request.report();
+        }
     }
 }
 
@@ -495,7 +396,7 @@ pub unsafe extern "C" fn ucp_request_query(
     attr: *mut ucp_request_attr_t,
 ) -> ucs_status_t {
     // SAFETY: by the contract.
-    crate::status::call("ucp_request_query", || unsafe {
+    call("ucp_request_query", || unsafe {
         let request = Request::from_c(request);
         answer!(attr.status, UCP_REQUEST_ATTR_FIELD_STATUS, request.status());
         answer!(attr.mem_type, UCP_REQUEST_ATTR_FIELD_MEM_TYPE, UCS_MEMORY_TYPE_HOST);
@@ -511,7 +412,7 @@ pub unsafe extern "C" fn ucp_request_query(
                 Kind::Fetch(..) => "fetching atomic".into(),
                 Kind::Plain => "send, transfer, flush or close".into(),
             };
-            convert::write_string(&text, room, crate::status::required(size, "debug_string_size")?);
+            convert::write_string(&text, room, required(size, "debug_string_size")?);
         }
         Ok(())
     })

@@ -4,30 +4,27 @@
 use std::ptr;
 
 use ucp::raw::{EndpointId, Posted, Source, Span, SpanMut, Target, Ticket};
+use ucs::Result;
 
 use crate::{
-    abi::*,
-    datatype::BYTES,
-    operation::{Options, block},
-    request::Kind,
-    status,
+    abi::*, datatype::BYTES, operation::Options, progress::block, request::Kind, status,
     worker::Worker,
 };
 
 /// The status of an operation that only a flush completes.
 #[inline(always)]
-pub fn implicit(worker: &Worker, posted: Posted) -> ucs_status_t {
+pub fn implicit(worker: &Worker, posted: Result<Posted>) -> ucs_status_t {
     match posted {
-        Posted::Pending => UCS_INPROGRESS,
-        Posted::Done(done) => done.error.map_or(UCS_OK, |error| worker.failure(&error)),
+        Ok(Posted::Pending) => UCS_INPROGRESS,
+        Ok(Posted::Done) => UCS_OK,
+        Err(error) => worker.failure(&error),
     }
 }
 
 #[inline(always)]
 fn flush(worker: ucp_worker_h, endpoint: Option<EndpointId>, options: Options) -> ucs_status_ptr_t {
     let _lock = worker.lock();
-    (worker.after_queued(options))
-        .launch(worker, Kind::Plain, None, |ticket| worker.raw.flush(endpoint, None, ticket))
+    options.launch(worker, Kind::Plain, None, |ticket| worker.raw.flush(endpoint, None, ticket))
 }
 
 /// Writes to a peer's memory. Completion frees the buffer, and a flush proves arrival.
@@ -47,16 +44,14 @@ pub unsafe extern "C" fn ucp_put_nbx(
     // SAFETY: by the contract.
     unsafe {
         let options = Options::new(param);
-        match options.quick(buffer, count) {
-            Some(data) if raw.put_quick(ep.id, &rkey, remote_addr, data) => ptr::null_mut(),
-            _ if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) => {
-                let put = |data| raw.try_put(ep.id, &rkey, remote_addr, data);
-                options.send_now(ep.worker, buffer, count, put)
-            }
-            _ => options.send(ep.worker, buffer, count, |source, ticket| {
-                raw.put(ep.id, &rkey, remote_addr, source, ticket)
-            }),
+        if options.span(buffer, count).is_some_and(|it| raw.put_now(ep.id, &rkey, remote_addr, it))
+        {
+            return ptr::null_mut();
         }
+        let now = |data| raw.try_put(ep.id, &rkey, remote_addr, data);
+        options.send(ep.worker, (buffer, count), now, |source, ticket| {
+            raw.put(ep.id, &rkey, remote_addr, source, ticket)
+        })
     }
 }
 
@@ -80,7 +75,7 @@ pub unsafe extern "C" fn ucp_get_nbx(
         if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
             return status::pointer(UCS_ERR_NO_RESOURCE);
         }
-        options.receive(ep.worker, Kind::Plain, buffer, count, |target, _, ticket| {
+        options.receive(ep.worker, Kind::Plain, (buffer, count), |target, ticket| {
             ep.worker.raw.get(ep.id, &rkey, remote_addr, target, ticket)
         })
     }
@@ -98,7 +93,7 @@ pub unsafe extern "C" fn ucp_put_nbi(
     let (_lock, raw) = (ep.worker.lock(), &ep.worker.raw);
     // SAFETY: by the contract.
     let data = unsafe { Span::from_raw(buffer.cast(), length) };
-    if length == 0 || raw.put_quick(ep.id, &rkey, remote_addr, data) {
+    if length == 0 || raw.put_now(ep.id, &rkey, remote_addr, data) {
         return UCS_OK;
     }
     implicit(&ep.worker, raw.put(ep.id, &rkey, remote_addr, Source::span(data), Ticket::NONE))
@@ -211,7 +206,7 @@ pub unsafe extern "C" fn ucp_worker_fence(worker: ucp_worker_h) -> ucs_status_t 
 }
 
 /// Completes when the endpoint's earlier puts, gets and atomics have taken effect, and its
-/// earlier sends have left or are offered.
+/// earlier sends have left or wait for their receive.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_flush_nbx(
     ep: ucp_ep_h,

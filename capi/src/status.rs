@@ -5,7 +5,7 @@ use std::{cell::Cell, ptr};
 
 use ucs::{Error, Result, Status};
 
-use crate::{abi::*, convert};
+use crate::abi::*;
 
 pub fn of(error: &Error) -> ucs_status_t {
     match error.status() {
@@ -109,6 +109,6 @@ fn unknown(status: ucs_status_t) -> *const c_char {
     thread_local!(static TEXT: Cell<[c_char; 24]> = const { Cell::new([0; _]) });
     let text = TEXT.with(Cell::as_ptr).cast();
     // SAFETY: the size is the array's, and nothing refers to it.
-    unsafe { convert::write_string(format!("Unknown error {status}"), text, 24) };
+    unsafe { libc::snprintf(text, 24, c"Unknown error %d".as_ptr(), c_int::from(status)) };
     text
 }

@@ -4,37 +4,18 @@
 //! given no later bytes, so that it sees the stream in order.
 #![allow(unsafe_code)]
 
-use std::{cell::Cell, ptr};
+use std::ptr;
 
-use ucp::raw::Posted;
+use ucp::raw::{Label, Posted, Span};
 
 use crate::{
-    abi::*, datatype, descriptor::Descriptor, endpoint::Endpoint, operation::Options,
-    request::Kind, status,
+    abi::*,
+    datatype,
+    descriptor::Descriptor,
+    operation::{Options, post_send},
+    request::{Kind, Request},
+    status,
 };
-
-/// The receives from one endpoint's stream.
-#[derive(Default)]
-pub struct Receives {
-    /// Those whose end the program has yet to hear of.
-    open: Cell<usize>,
-    /// `ucp_stream_worker_poll` has passed over the endpoint because of them.
-    passed_over: Cell<bool>,
-}
-
-pub fn receive_has_ended(ep: &Endpoint) {
-    ep.receives.open.update(|open| open - 1);
-    if ep.receives.open.get() == 0 && ep.receives.passed_over.take() {
-        ep.worker.raw.stream_poll_again(ep.id);
-    }
-}
-
-/// Reports the receives of an endpoint that the engine has closed.
-pub fn end_receives(ep: ucp_ep_h) {
-    if ep.receives.open.get() > 0 {
-        ep.worker.report_only(|it| matches!(it.kind(), Kind::Stream(from) if from.id == ep.id));
-    }
-}
 
 /// Appends bytes to the stream toward the paired endpoint.
 #[unsafe(no_mangle)]
@@ -48,17 +29,12 @@ pub unsafe extern "C" fn ucp_stream_send_nbx(
     // SAFETY: by the contract.
     unsafe {
         let options = Options::new(param);
-        if options.quick(buffer, count).is_some_and(|it| ep.worker.raw.stream_send_quick(ep.id, it))
-        {
-            return std::ptr::null_mut();
+        match options.span(buffer, count) {
+            Some(data) if ep.worker.raw.send_now(ep.id, Label::Stream, Span::EMPTY, data) => {
+                ptr::null_mut()
+            }
+            _ => post_send(ep, Label::Stream, Span::EMPTY, (buffer, count), options),
         }
-        if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
-            let send = |data| ep.worker.raw.try_stream_send(ep.id, data);
-            return options.send_now(ep.worker, buffer, count, send);
-        }
-        options.send(ep.worker, buffer, count, |source, ticket| {
-            ep.worker.raw.stream_send(ep.id, source, ticket)
-        })
     }
 }
 
@@ -101,31 +77,23 @@ pub unsafe extern "C" fn ucp_stream_recv_nbx(
             0 => datatype::contiguous(options.datatype(), 1).unwrap_or(1).min(len),
             _ => len,
         };
-        let (raw, is_behind) = (&ep.worker.raw, ep.receives.open.get() > 0);
+        let (raw, is_behind) = (&ep.worker.raw, ep.receives.get() > 0);
         if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
             let len = datatype::room(options.datatype(), buffer, count);
             if len.is_ok_and(|len| !raw.stream_is_ready(ep.id, unit(len)) || is_behind) {
                 return status::pointer(UCS_ERR_NO_RESOURCE);
             }
         }
-        let waits = || {
-            !ep.is_closed.get()
-                && (is_behind
-                    || options.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
-                    || options.is_too_deep(ep.worker))
-        };
-        options.receive(ep.worker, Kind::Stream(ep), buffer, count, |target, len, ticket| {
-            ep.receives.open.update(|open| open + 1);
-            match raw.stream_recv(ep.id, target, unit(len), ticket) {
-                Posted::Done(done) if waits() => raw.report_later(done),
-                Posted::Done(done) => {
-                    if !length.is_null() {
-                        length.write(done.len);
-                    }
-                    Posted::Done(done)
-                }
-                Posted::Pending => Posted::Pending,
+        options.receive(ep.worker, Kind::Stream(ep), (buffer, count), |target, ticket| {
+            ep.receives.update(|open| open + 1);
+            let (request, unit) = (ticket.as_ptr(), unit(target.capacity()));
+            let posted = raw.stream_recv(ep.id, target, unit, ticket);
+            if let Some(request) =
+                request.filter(|_| !length.is_null() && !matches!(posted, Ok(Posted::Pending)))
+            {
+                length.write(Request::from_raw(request).info().length);
             }
+            posted
         })
     }
 }
@@ -156,7 +124,7 @@ pub unsafe extern "C" fn ucp_stream_recv_data_nb(
     length: *mut usize,
 ) -> ucs_status_ptr_t {
     let _lock = ep.worker.lock();
-    if ep.receives.open.get() > 0 {
+    if ep.receives.get() > 0 {
         return ptr::null_mut();
     }
     match ep.worker.raw.stream_take(ep.id, PIECE) {
@@ -188,8 +156,8 @@ pub unsafe extern "C" fn ucp_stream_worker_poll(
     let (_lock, endpoints) = (worker.lock(), worker.endpoints.borrow());
     let ready = std::iter::from_fn(|| worker.raw.stream_poll()).filter_map(|id| endpoints.get(&id));
     let ready = ready.filter(|ep| {
-        ep.receives.passed_over.set(ep.receives.open.get() > 0);
-        !ep.receives.passed_over.get()
+        ep.is_passed_over.set(ep.receives.get() > 0);
+        !ep.is_passed_over.get()
     });
     let listed = ready.take(max_eps).enumerate().map(|(index, &ep)| {
         let entry =

@@ -3,12 +3,17 @@
 
 use std::ptr;
 
-use ucp::raw::{Posted, SendEnds, SpanMut, Ticket, Want};
+use ucp::raw::{Label, SendEnds, Span, Want};
 
-use crate::{abi::*, operation::Options, request::Kind, status};
+use crate::{
+    abi::*,
+    operation::{Options, post_send},
+    request::Kind,
+    status,
+};
 
 /// # Safety
-/// The arguments keep the contract, here and in the next three functions.
+/// The arguments keep the contract, here and in the next two functions.
 #[inline(always)]
 unsafe fn send(
     ep: ucp_ep_h,
@@ -22,40 +27,37 @@ unsafe fn send(
         // SAFETY: passed on from the caller.
         #[inline(always)]
         move || unsafe {
-            match Options::new(param).quick(buffer, count) {
-                Some(data) if worker.raw.tag_send_quick(ep.id, tag, data) => ptr::null_mut(),
-                _ => post_send(ep, buffer, count, tag, param, false),
+            let (options, label) = (Options::new(param), |ends| Label::Tag(tag, ends));
+            match options.span(buffer, count) {
+                Some(data)
+                    if worker.raw.send_now(ep.id, label(SendEnds::WhenFree), Span::EMPTY, data) =>
+                {
+                    ptr::null_mut()
+                }
+                _ => post_tagged(ep, buffer, count, tag, param),
             }
         },
     )
 }
 
-/// Its arguments fit the registers that the entry point got them in, so it can be jumped to.
+/// Its arguments are in the registers that the entry point got them in, so it can be jumped to.
 #[inline(never)]
-unsafe fn post_send(
+unsafe fn post_tagged(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
     tag: ucp_tag_t,
     param: *const ucp_request_param_t,
-    sync: bool,
 ) -> ucs_status_ptr_t {
-    let raw = &ep.worker.raw;
     // SAFETY: passed on from the caller.
     unsafe {
         let options = Options::new(param);
-        if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
-            let send = |data| if sync { Ok(false) } else { raw.try_tag_send(ep.id, tag, data) };
-            return options.send_now(ep.worker, buffer, count, send);
-        }
-        let ends = match (sync, options.has(UCP_OP_ATTR_FLAG_FAST_CMPL)) {
-            (true, _) => SendEnds::WhenMatched,
-            (false, true) => SendEnds::Soon,
-            (false, false) => SendEnds::WhenFree,
+        let ends = if options.has(UCP_OP_ATTR_FLAG_FAST_CMPL) {
+            SendEnds::Soon
+        } else {
+            SendEnds::WhenFree
         };
-        options.send(ep.worker, buffer, count, |source, ticket| {
-            raw.tag_send(ep.id, tag, source, ends, ticket)
-        })
+        post_send(ep, Label::Tag(tag, ends), Span::EMPTY, (buffer, count), options)
     }
 }
 
@@ -71,61 +73,19 @@ unsafe fn receive(
         // SAFETY: passed on from the caller, who keeps the buffer until the request has ended.
         #[inline(always)]
         move || unsafe {
-            let options = Options::new(param);
-            if let Some(len) = options.contiguous(count, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
-                && let Some(request) = options.start_if(worker, Kind::Tag(Some(want)), |ticket| {
-                    worker.raw.tag_recv_quick(want, SpanMut::from_raw(buffer.cast(), len), ticket)
-                })
-            {
-                return request.to_c();
+            let (options, kind) = (Options::new(param), Kind::Tag(Some(want)));
+            if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && !worker.raw.tag_is_ready(want) {
+                return options.turn_down(worker, kind, UCS_ERR_NO_RESOURCE);
             }
-            post_receive(worker, buffer, count, want, param)
+            options.receive(
+                worker,
+                kind,
+                (buffer, count),
+                #[inline(always)]
+                move |target, ticket| worker.raw.tag_recv(want, target, ticket),
+            )
         },
     )
-}
-
-#[inline(never)]
-unsafe fn post_receive(
-    worker: ucp_worker_h,
-    buffer: *mut c_void,
-    count: usize,
-    want: Want,
-    param: *const ucp_request_param_t,
-) -> ucs_status_ptr_t {
-    // SAFETY: passed on from the caller.
-    let options = unsafe { Options::new(param) };
-    if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && !worker.raw.tag_is_ready(want) {
-        return not_yet(worker, Kind::Tag(Some(want)), options);
-    }
-    // SAFETY: passed on from the caller.
-    unsafe {
-        options.receive(worker, Kind::Tag(Some(want)), buffer, count, |target, _, ticket| {
-            at_once_if_forced(worker, options, ticket, worker.raw.tag_recv(want, target, ticket))
-        })
-    }
-}
-
-/// Turns down a receive that must end at once and cannot.
-#[cold]
-fn not_yet(worker: ucp_worker_h, kind: Kind, options: Options) -> ucs_status_ptr_t {
-    options.start(worker, kind, None).retract(UCS_ERR_NO_RESOURCE);
-    status::pointer(UCS_ERR_NO_RESOURCE)
-}
-
-/// The engine leaves a completion in its queue if others have followed it within the call.
-#[inline(always)]
-fn at_once_if_forced(
-    worker: ucp_worker_h,
-    options: Options,
-    ticket: Ticket,
-    posted: Posted,
-) -> Posted {
-    match posted {
-        Posted::Pending if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) => {
-            worker.raw.withdraw(|it| it == ticket).pop().map_or(Posted::Pending, Posted::Done)
-        }
-        posted => posted,
-    }
 }
 
 /// The options of the older receives, which always return a request.
@@ -194,7 +154,15 @@ pub unsafe extern "C" fn ucp_tag_send_sync_nbx(
 ) -> ucs_status_ptr_t {
     let _lock = ep.worker.lock();
     // SAFETY: by the contract.
-    unsafe { post_send(ep, buffer, count, tag, param, true) }
+    unsafe {
+        post_send(
+            ep,
+            Label::Tag(tag, SendEnds::WhenMatched),
+            Span::EMPTY,
+            (buffer, count),
+            Options::new(param),
+        )
+    }
 }
 
 /// The older form of `ucp_tag_send_sync_nbx`.
@@ -309,12 +277,12 @@ pub unsafe extern "C" fn ucp_tag_msg_recv_nbx(
             );
         }
         if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && !worker.raw.message_is_ready(*message) {
-            return not_yet(worker, kind, options);
+            return options.turn_down(worker, kind, UCS_ERR_NO_RESOURCE);
         }
-        options.receive(worker, kind, buffer, count, |target, _, ticket| {
+        options.receive(worker, kind, (buffer, count), |target, ticket| {
             let id = *message;
             drop(message.take());
-            at_once_if_forced(worker, options, ticket, worker.raw.receive(id, target, ticket))
+            worker.raw.receive(id, target, ticket)
         })
     }
 }

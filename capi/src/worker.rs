@@ -1,35 +1,56 @@
-//! Workers: their state on the C side, their life, and their addresses.
+//! Workers: their state on the C side, and their addresses.
 //!
 //! In `UCS_THREAD_MODE_MULTI` every call holds the worker's lock, also while it runs callbacks,
 //! which may call in again. No borrow of a cell here is held across a callback.
 #![allow(unsafe_code)]
 
 use std::{
+    alloc::Layout,
     cell::{Cell, RefCell},
     collections::BTreeSet,
     ffi::CString,
-    io,
-    os::fd::{AsFd, AsRawFd},
     sync::Arc,
 };
 
 use foldhash::HashMap;
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
-use ucp::raw::{self, EndpointId, ListenerId, Signal};
+use ucp::raw::{self, EndpointId, ListenerId, Pool, Signal};
 use ucs::{Error, Result, Status, log::Level};
 
 use crate::{
     abi::*,
-    am_receive::Inbox,
     convert::{self, Name},
+    inbox::Inbox,
     nesting::Nesting,
-    progress::Queue,
-    request::{self, Pool},
     status::{self, call, invalid},
 };
 
 /// MPICH reads this many bytes of an address, whatever its length.
 const ADDRESS_ROOM: usize = 4096;
+
+/// The room that `ucp_request_query` can fill.
+const MAX_DESCRIPTION: usize = 96;
+
+/// A pooled request: our `header`, and then the program's part.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    layout: Layout,
+    pub init: ucp_request_init_callback_t,
+    pub cleanup: ucp_request_cleanup_callback_t,
+}
+
+impl Shape {
+    pub fn new(
+        header: usize,
+        size: usize,
+        init: ucp_request_init_callback_t,
+        cleanup: ucp_request_cleanup_callback_t,
+    ) -> Result<Self> {
+        let layout = Layout::from_size_align(header.saturating_add(size), 64)
+            .map_err(|_| invalid(format!("a request_size of {size} is too large")))?;
+        Ok(Self { layout, init, cleanup })
+    }
+}
 
 pub struct Worker {
     lock: Option<ReentrantMutex<()>>,
@@ -37,7 +58,9 @@ pub struct Worker {
     /// Reached without the lock.
     pub signal: Arc<Signal>,
     pub pool: Pool,
-    pub queue: Queue,
+    pub shape: Shape,
+    /// From `ucp_request_alloc`. They come back as the program's own storage.
+    pub lent: RefCell<Vec<*mut c_void>>,
     pub nesting: Nesting,
     pub inbox: Inbox,
     pub endpoints: RefCell<HashMap<EndpointId, ucp_ep_h>>,
@@ -52,7 +75,43 @@ pub struct Worker {
     pub name: Name,
 }
 
+impl Object for ucp_worker {
+    type Rust = Worker;
+}
+
 impl Worker {
+    pub fn new(
+        raw: raw::Worker,
+        shape: Shape,
+        inbox: Inbox,
+        thread_mode: ucs_thread_mode_t,
+        client_id: u64,
+        name: Name,
+    ) -> Self {
+        let lock = (thread_mode == UCS_THREAD_MODE_MULTI).then(ReentrantMutex::default);
+        let (signal, pool) = (Arc::clone(raw.signal()), Pool::new(shape.layout));
+        let (lent, nesting, endpoints, listeners, handles_errors, last_logged, strings) =
+            Default::default();
+        Self {
+            lock,
+            raw,
+            signal,
+            pool,
+            shape,
+            lent,
+            nesting,
+            inbox,
+            endpoints,
+            listeners,
+            client_id,
+            handles_errors,
+            last_logged,
+            strings,
+            thread_mode,
+            name,
+        }
+    }
+
     /// Whether several threads may be in it at once.
     pub fn is_shared(&self) -> bool {
         self.lock.is_some()
@@ -112,92 +171,6 @@ impl Worker {
     }
 }
 
-/// Adds a worker's descriptor to the program's own epoll set.
-fn watch(signal: &Signal, set: c_int, events: c_uint, user_data: *mut c_void) -> Result<()> {
-    let edge = if events & UCP_WAKEUP_EDGE != 0 { libc::EPOLLET } else { 0 };
-    let mut event =
-        libc::epoll_event { events: (libc::EPOLLIN | edge) as u32, u64: user_data as u64 };
-    // SAFETY: the kernel checks both descriptors.
-    match unsafe {
-        libc::epoll_ctl(set, libc::EPOLL_CTL_ADD, signal.as_fd().as_raw_fd(), &mut event)
-    } {
-        0 => Ok(()),
-        _ => Err(Error::os("add to the epoll set in event_fd", io::Error::last_os_error())),
-    }
-}
-
-/// Whether this library runs under an MPI. That makes progress only while it waits, and may wait
-/// for its own shared memory or its launcher with no request open.
-fn is_under_mpi() -> bool {
-    // SAFETY: the name is a C string, and the symbol is not used.
-    !unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"PMPI_Init".as_ptr()) }.is_null()
-}
-
-/// Makes a worker, in exactly the thread mode asked for.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_worker_create(
-    context: ucp_context_h,
-    params: *const ucp_worker_params_t,
-    worker_p: *mut ucp_worker_h,
-) -> ucs_status_t {
-    // SAFETY: by the contract.
-    call("ucp_worker_create", || unsafe {
-        let thread_mode = flagged!(params.thread_mode, UCP_WORKER_PARAM_FIELD_THREAD_MODE)
-            .unwrap_or(UCS_THREAD_MODE_SINGLE);
-        if thread_mode >= UCS_THREAD_MODE_LAST {
-            return Err(invalid(format!("{thread_mode} is not a thread mode")));
-        }
-        let inbox = Inbox::new(
-            flagged!(params.am_alignment, UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT).unwrap_or(1),
-        )?;
-        let raw = raw::Worker::new(&context.inner)?;
-        if is_under_mpi() {
-            raw.always_wait()?;
-        }
-        if let Some(set) = flagged!(params.event_fd, UCP_WORKER_PARAM_FIELD_EVENT_FD) {
-            let events = flagged!(params.events, UCP_WORKER_PARAM_FIELD_EVENTS).unwrap_or(0);
-            let user_data = flagged!(params.user_data, UCP_WORKER_PARAM_FIELD_USER_DATA);
-            watch(raw.signal(), set, events, user_data.unwrap_or_default())?;
-        }
-        let unique = format!("{:#x}", raw.info()?.id);
-        worker_p.write(Handle::new(Worker {
-            lock: (thread_mode == UCS_THREAD_MODE_MULTI).then(ReentrantMutex::default),
-            signal: Arc::clone(raw.signal()),
-            raw,
-            pool: Pool::new(context.requests),
-            queue: Queue::default(),
-            nesting: Nesting::default(),
-            inbox,
-            endpoints: RefCell::default(),
-            listeners: RefCell::default(),
-            client_id: flagged!(params.client_id, UCP_WORKER_PARAM_FIELD_CLIENT_ID).unwrap_or(0),
-            handles_errors: Cell::new(false),
-            last_logged: RefCell::default(),
-            strings: RefCell::default(),
-            thread_mode,
-            name: convert::name(flagged!(params.name, UCP_WORKER_PARAM_FIELD_NAME), &unique),
-        }));
-        Ok(())
-    })
-}
-
-/// Waits until what was sent has reached each peer's host, then frees the worker with its
-/// endpoints, listeners and requests. Unfinished operations get no callback.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_worker_destroy(worker: ucp_worker_h) {
-    if worker.is_null() {
-        return;
-    }
-    // By now both MPIs have taken down what their callbacks and datatypes would touch.
-    drop(worker.raw.shutdown());
-    // SAFETY: by the contract, this is the last use of the worker and of all that it made.
-    unsafe {
-        worker.endpoints.take().into_values().for_each(|ep| drop(ep.take()));
-        worker.listeners.take().into_values().for_each(|listener| drop(listener.take()));
-        drop(worker.take());
-    }
-}
-
 /// Tells facts about a worker. Release the address with `ucp_worker_release_address`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_query(
@@ -209,11 +182,7 @@ pub unsafe extern "C" fn ucp_worker_query(
         answer!(attr.thread_mode, UCP_WORKER_ATTR_FIELD_THREAD_MODE, worker.thread_mode);
         answer!(attr.max_am_header, UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER, raw::MAX_AM_HEADER);
         answer!(attr.name, UCP_WORKER_ATTR_FIELD_NAME, worker.name);
-        answer!(
-            attr.max_debug_string,
-            UCP_WORKER_ATTR_FIELD_MAX_INFO_STRING,
-            request::MAX_DESCRIPTION
-        );
+        answer!(attr.max_debug_string, UCP_WORKER_ATTR_FIELD_MAX_INFO_STRING, MAX_DESCRIPTION);
         if (*attr).field_mask & UCP_WORKER_ATTR_FIELD_ADDRESS != 0 {
             let flags = flagged!(attr.address_flags, UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS);
             let net_only = flags.is_some_and(|flags| flags & UCP_WORKER_ADDRESS_FLAG_NET_ONLY != 0);

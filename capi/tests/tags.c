@@ -1,6 +1,9 @@
 /* Tag matching, and datatypes. */
 #include "harness.h"
 
+#include <pthread.h>
+#include <sys/resource.h>
+
 static const size_t sizes[] = {0, 1, 100, 5000, 70000, LARGE};
 #define SIZES ucs_static_array_size(sizes)
 
@@ -170,6 +173,61 @@ CASE(generic_datatypes_start_in_the_call_and_outlive_their_handle)
             EQUAL(got[at], (char)(data[at] + at % 2));
     }
     ucp_dt_destroy(ucp_dt_make_contig(8));
+}
+
+/* A generic datatype of `count` bytes that are stored nowhere, and that moves only in elements of 24 on its own thread. */
+static pthread_t owner;
+
+static size_t pack_elements(void *state, size_t offset, void *to, size_t room)
+{
+    struct walk *walk = state;
+    CHECK(offset == walk->offset && pthread_equal(pthread_self(), owner));
+    memset(to, 5, room / 24 * 24);
+    walk->offset += room / 24 * 24;
+    return room / 24 * 24;
+}
+
+static ucs_status_t unpack_elements(void *state, size_t offset, const void *from, size_t length)
+{
+    struct walk *walk = state;
+    CHECK(offset == walk->offset && length % 24 == 0 && pthread_equal(pthread_self(), owner));
+    EQUAL(((const char *)from)[length - 1], 5);
+    walk->offset += length;
+    return UCS_OK;
+}
+
+static long peak_mib(void)
+{
+    struct rusage usage;
+    getrusage(RUSAGE_SELF, &usage);
+    return usage.ru_maxrss >> 10;
+}
+
+CASE(a_generic_datatype_streams_in_whole_elements_and_bounded_memory_while_its_receiver_is_away)
+{
+    enum { LENGTH = 24 * (3 << 20) };
+    ucp_generic_dt_ops_t ops = {start_pack, start_unpack, packed_size, pack_elements, unpack_elements, end_walk};
+    ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE};
+    OK(ucp_dt_create_generic(&ops, &started, &param.datatype));
+    owner = pthread_self();
+    open_pair();
+    OK(finish(ucp_ep_flush_nbx(a.ep, &plain)));
+    OK(finish(ucp_ep_flush_nbx(b.ep, &plain)));
+    long before = peak_mib();
+    for (int is_stream = 0; is_stream < 2; is_stream++) {
+        size_t length;
+        param.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
+        param.flags = is_stream ? UCP_STREAM_RECV_FLAG_WAITALL : 0;
+        void *receive = is_stream ? ucp_stream_recv_nbx(b.ep, NULL, LENGTH, &length, &param)
+                                  : ucp_tag_recv_nbx(b.worker, NULL, LENGTH, 1, ALL_BITS, &param);
+        param.flags = 0;
+        void *send = is_stream ? ucp_stream_send_nbx(a.ep, NULL, LENGTH, &param) : ucp_tag_send_nbx(a.ep, NULL, LENGTH, 1, &param);
+        for (int round = 0; round < 3000; round++, usleep(100))
+            while (ucp_worker_progress(a.worker)) {}
+        CHECK(finish(receive) == UCS_OK && finish(send) == UCS_OK);
+    }
+    CHECK(peak_mib() - before <= 32);
+    ucp_dt_destroy(param.datatype);
 }
 
 CASE(generic_datatypes_finish_once_on_every_path)

@@ -34,16 +34,36 @@
 //! Block on a request with [`Worker::wait`], poll it between calls of [`Worker::progress`], or
 //! await it while a task [runs](Worker::run) the worker.
 
-mod api;
-mod context;
-mod engine;
+// From the bottom up: each uses only those before it. `docs/architecture.md` has their jobs.
+mod wire;
+
 mod flow;
+
 mod memory;
+
 mod query;
+
+mod request;
+
+mod event;
+
+mod conn;
+
+mod transfer;
+
+mod am;
+mod rma;
+mod stream;
+mod tag;
+
+mod worker;
+
 pub mod raw;
 
+mod api;
+
 pub use api::*;
-pub use context::{Config, Context, Resource};
+pub use memory::{Config, Context, Resource};
 pub use query::{
     Counters, EndpointInfo, EndpointState, LaneInfo, Protocol, ProtocolRange, Role, WorkerInfo,
 };

@@ -5,7 +5,7 @@ use std::{fmt, net::SocketAddr};
 use ucs::Error;
 pub use wireup::Role;
 
-use crate::Resource;
+use crate::memory::Resource;
 
 /// A worker's interfaces and counters.
 #[derive(Clone, Debug)]
@@ -81,11 +81,11 @@ pub enum Protocol {
     Fragmented,
     /// In frames sent straight from the user's buffer.
     EagerZeroCopy,
-    /// Offered, and then copied in a pipeline.
+    /// Announced by an RTS, and then copied in a pipeline.
     RendezvousCopy,
-    /// Offered, and then read by the receiver.
+    /// Announced by an RTS, and then read by the receiver.
     RendezvousGet,
-    /// Offered, and then written by the sender.
+    /// Announced by an RTS, and then written by the sender.
     RendezvousPut,
 }
 

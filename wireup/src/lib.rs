@@ -2,20 +2,20 @@
 //!
 //! A worker publishes an [`Address`]. [`select`] turns two addresses into a [`Plan`] of lanes, with
 //! a reason for every candidate that lost. [`Wireup`] builds that plan through a [`Fabric`], falls
-//! back when a lane fails, and merges crossed connects. [`Parting`] ends an unused connection.
+//! back when a lane fails, and merges crossed connects. [`Disconnect`] ends an unused connection.
 //!
 //! This crate serves `rucx-ucp`, and its interface is not stable.
 #![forbid(unsafe_code)]
 
 mod address;
 mod codec;
+mod disconnect;
 mod machine;
 mod message;
-mod parting;
 mod select;
 
 pub use address::{Address, IfaceEntry, MAX_IFACES};
 pub use codec::{Kind, PREFIX, Reader, Writer, packed_len};
+pub use disconnect::{Disconnect, DisconnectMessage, DisconnectStep};
 pub use machine::{Fabric, Link, PeerKey, Wireup};
-pub use parting::{Parting, PartingStep, PartingWord};
 pub use select::{Failure, Lane, Plan, Rejection, Role, Selection, Site, select};

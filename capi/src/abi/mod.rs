@@ -25,6 +25,12 @@ macro_rules! answer {
     };
 }
 
+/// Ties the tag of a structure that C knows nothing of to what lies behind it. Each module does
+/// so for its own.
+pub trait Object {
+    type Rust;
+}
+
 /// A pointer to one of our objects, as C holds it.
 #[repr(transparent)]
 pub struct Handle<T>(*mut T);
@@ -32,21 +38,16 @@ pub struct Handle<T>(*mut T);
 impl<T> Handle<T> {
     pub const NULL: Self = Self(ptr::null_mut());
 
-    pub fn new(value: T) -> Self {
-        Self(Box::into_raw(Box::new(value)))
+    pub fn from_c(pointer: *mut c_void) -> Self {
+        Self(pointer.cast())
+    }
+
+    pub fn to_c(self) -> *mut c_void {
+        self.0.cast()
     }
 
     pub fn is_null(self) -> bool {
         self.0.is_null()
-    }
-
-    /// Takes the object back, if there is one.
-    ///
-    /// # Safety
-    /// No copy of the handle may be used afterwards.
-    pub unsafe fn take(self) -> Option<Box<T>> {
-        // SAFETY: `new` made it from a box.
-        (!self.is_null()).then(|| unsafe { Box::from_raw(self.0) })
     }
 
     /// A handle that is not null and leads nowhere.
@@ -59,6 +60,21 @@ impl<T> Handle<T> {
     }
 }
 
+impl<T: Object> Handle<T> {
+    pub fn new(value: T::Rust) -> Self {
+        Self(Box::into_raw(Box::new(value)).cast())
+    }
+
+    /// Takes the object back, if there is one.
+    ///
+    /// # Safety
+    /// No copy of the handle may be used afterwards.
+    pub unsafe fn take(self) -> Option<Box<T::Rust>> {
+        // SAFETY: `new` made it from a box.
+        (!self.is_null()).then(|| unsafe { Box::from_raw(self.0.cast()) })
+    }
+}
+
 impl<T> Clone for Handle<T> {
     fn clone(&self) -> Self {
         *self
@@ -67,19 +83,23 @@ impl<T> Clone for Handle<T> {
 
 impl<T> Copy for Handle<T> {}
 
-impl<T> Deref for Handle<T> {
-    type Target = T;
+impl<T: Object> Deref for Handle<T> {
+    type Target = T::Rust;
 
-    #[inline(always)]
-    fn deref(&self) -> &T {
+    #[inline]
+    fn deref(&self) -> &T::Rust {
         // SAFETY: by the contract, C hands us only live handles.
-        unsafe { &*self.0 }
+        unsafe { &*self.0.cast() }
     }
 }
 
 macro_rules! handles {
-    ($($name:ident = $tag:ident: $type:ty;)*) => {
-        $(pub type $name = Handle<$type>;)*
+    ($($name:ident = $tag:ident $(: $type:ty)?;)*) => {
+        $(
+            pub enum $tag {}
+            pub type $name = Handle<$tag>;
+            $(impl Object for $tag { type Rust = $type; })?
+        )*
         /// Each handle's name in C, and the tag of the structure that it points to.
         #[cfg(test)]
         pub const HANDLES: &[(&str, &str)] = &[$((stringify!($name), stringify!($tag))),*];
@@ -87,10 +107,10 @@ macro_rules! handles {
 }
 
 handles! {
-    ucp_context_h = ucp_context: crate::context::Context;
-    ucp_worker_h = ucp_worker: crate::worker::Worker;
-    ucp_ep_h = ucp_ep: crate::endpoint::Endpoint;
-    ucp_listener_h = ucp_listener: crate::listener::Listener;
+    ucp_context_h = ucp_context;
+    ucp_worker_h = ucp_worker;
+    ucp_ep_h = ucp_ep;
+    ucp_listener_h = ucp_listener;
     ucp_conn_request_h = ucp_conn_request: ucp::raw::Caller;
     ucp_mem_h = ucp_mem: ucp::raw::Mapping;
     ucp_rkey_h = ucp_rkey: ucp::raw::RemoteKey;

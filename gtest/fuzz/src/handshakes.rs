@@ -9,7 +9,7 @@ use std::{
 use rucx_sim::Random;
 use ucp::{
     Config, Context,
-    raw::{self, Events, Worker},
+    raw::{self, Worker},
 };
 use uct::{Event, Identity};
 
@@ -73,13 +73,12 @@ pub fn listener(mut random: Random) {
     config.transports = rucx_sim::transports();
     let worker = Worker::new(&Context::new(config).unwrap()).unwrap();
     let drive = || {
-        let mut events = Events::default();
-        if worker.progress(&mut events) == 0 && worker.arm().unwrap() {
+        if worker.progress().0 == 0 && worker.arm().unwrap() {
             worker.signal().wait(Some(Duration::from_micros(50)));
         }
-        while let Some(event) = events.pop() {
+        while let Some(event) = worker.next_event(None) {
             if let raw::Event::Connect(request) = event {
-                drop(worker.accept(request.caller));
+                drop(worker.accept(request.1));
             }
         }
     };

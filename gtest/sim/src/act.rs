@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ucp::raw::{
-    AmSend, Atomic, AtomicOp, Cancel, Canceled, Close, Done, Posted, SendEnds, Ticket, Want, Width,
+    Atomic, AtomicOp, Canceled, Close, Done, Label, Posted, SendEnds, Span, Ticket, Want, Width,
 };
 
 use crate::{
@@ -13,8 +13,8 @@ use crate::{
 };
 
 /// How a call ends that needs no ticket.
-fn at_once(ticket: Ticket) -> Posted {
-    Posted::Done(Done { ticket, error: None, value: 0, len: 0, staged: None })
+fn at_once(ticket: Ticket) -> ucp::Result<Posted> {
+    Ok(ticket.done_now(Done::default()))
 }
 
 /// What `atomic` leaves in a word that held `old`.
@@ -140,17 +140,14 @@ impl World {
             Kind::Tag { tag, len, sync },
             content(op, 0, len),
             |it, data, ticket| {
-                let bytes = data.span();
+                let free = if way == 4 { SendEnds::Soon } else { SendEnds::WhenFree };
+                let label = Label::Tag(tag, if sync { SendEnds::WhenMatched } else { free });
                 match way {
-                    0 if !sync && it.try_tag_send(id, tag, bytes).unwrap_or(false) => {
+                    0 if it.try_send(id, label, Span::EMPTY, data.span()).unwrap_or(false) => {
                         at_once(ticket)
                     }
-                    1..4 if !sync && it.tag_send_quick(id, tag, bytes) => at_once(ticket),
-                    _ => {
-                        let free = if way == 4 { SendEnds::Soon } else { SendEnds::WhenFree };
-                        let ends = if sync { SendEnds::WhenMatched } else { free };
-                        it.tag_send(id, tag, data.source(split), ends, ticket)
-                    }
+                    1..4 if it.send_now(id, label, Span::EMPTY, data.span()) => at_once(ticket),
+                    _ => it.send(id, label, Span::EMPTY, data.source(split), ticket),
                 }
             },
         );
@@ -176,11 +173,8 @@ impl World {
     }
 
     pub fn recv(&mut self, node: usize, want: Want, room: usize) {
-        let (split, quick) = (self.split(room), self.random.one_in(2));
+        let split = self.split(room);
         self.post(node, None, Kind::Recv(want), vec![0; room], |it, room, ticket| {
-            if quick && it.tag_recv_quick(want, room.room(), ticket) {
-                return Posted::Pending;
-            }
             it.tag_recv(want, room.target(split), ticket)
         });
     }
@@ -192,21 +186,19 @@ impl World {
             (*from, *id, self.size(), self.random.pick(&[0, 0, 9, 16, 1200]));
         let (bytes, rendezvous) =
             (content(op + 1, 0, header), self.random.pick(&[None, None, Some(true), Some(false)]));
-        let am = AmSend {
-            id: op as u16,
-            header: bytes[..].into(),
-            reply: self.random.one_in(5),
-            rendezvous,
-        };
+        let (label, head) = (
+            Label::Am { id: op as u16, reply: self.random.one_in(5), rendezvous },
+            bytes[..].into(),
+        );
         let (split, quick) = (self.split(len), self.random.one_in(2));
         self.post(
             from,
             Some(endpoint),
             Kind::Am { header, len },
             content(op, 0, len),
-            |it, data, ticket| match quick && it.am_send_quick(id, am, data.span()) {
+            |it, data, ticket| match quick && it.send_now(id, label, head, data.span()) {
                 true => at_once(ticket),
-                false => it.am_send(id, am, data.source(split), ticket),
+                false => it.send(id, label, head, data.source(split), ticket),
             },
         );
     }
@@ -225,7 +217,9 @@ impl World {
                 Some(endpoint),
                 Kind::StreamSend,
                 content(from, stream_sent, len),
-                |it, data, ticket| it.stream_send(id, data.source(split), ticket),
+                |it, data, ticket| {
+                    it.send(id, Label::Stream, Span::EMPTY, data.source(split), ticket)
+                },
             );
         } else if !self.is_reading(endpoint) {
             match self.random.pick(&[Some(1), Some(4), Some(len + 4), None]) {
@@ -291,7 +285,7 @@ impl World {
         let len = self.random.pick(&[0, 8, 100, 300, PART - start]);
         let (address, shadow) =
             (key.address().wrapping_add((it.part + start) as u64), &mut it.shadow[start..]);
-        let (split, quick) = (self.random.one_in(5).then_some(3), self.random.one_in(2));
+        let (split, quick) = (self.random.one_in(4).then_some(3 + op % 2), self.random.one_in(2));
         let mut atomic = Atomic::new(AtomicOp::Add, Width::U64, 1);
         it.last_access = op;
         let (kind, bytes) = match self.random.below(7) {
@@ -316,13 +310,13 @@ impl World {
         self.post(from, Some(endpoint), kind.clone(), bytes, |it, buffer, ticket| {
             it.fence();
             match kind {
-                Kind::Put if quick && it.put_quick(id, &key, address, buffer.span()) => {
+                Kind::Put if quick && it.put_now(id, &key, address, buffer.span()) => {
                     at_once(ticket)
                 }
                 Kind::Put => it.put(id, &key, address, buffer.source(split), ticket),
                 Kind::Get(_) => it.get(id, &key, address, buffer.target(split), ticket),
-                Kind::Atomic(_) => it.atomic(id, &key, address, atomic, true, ticket),
-                _ => it.atomic(id, &key, key.address(), atomic, quick, ticket),
+                Kind::Atomic(_) => it.atomic(id, (&key, address), atomic, true, ticket),
+                _ => it.atomic(id, (&key, key.address()), atomic, quick, ticket),
             }
         });
     }
@@ -350,16 +344,15 @@ impl World {
             .filter(|(_, op)| op.worker == node && op.outcome.is_none() && cancellable(op));
         let Some(id) = self.random.among(pending.map(|(id, _)| id)) else { return };
         let op = &mut self.model.ops[id];
-        let what = match (&op.kind, op.endpoint) {
-            (Kind::Recv(want), _) => Cancel::TagRecv(*want),
-            (_, Some(endpoint)) => Cancel::On(self.model.endpoints[endpoint].id),
-            _ => return,
-        };
+        if !matches!(op.kind, Kind::Recv(_)) && op.endpoint.is_none() {
+            return;
+        }
         op.may_cancel = true;
-        let ticket = Ticket(id + 1);
-        if self.worker(node).cancel(what, ticket) == Canceled::Now {
-            let error = Some(ucp::Error::new(ucp::Status::Canceled, "at once"));
-            self.done(node, Done { ticket, error, value: 0, len: 0, staged: None });
+        let request = op.buffer.request();
+        #[allow(unsafe_code)]
+        // SAFETY: it was posted on this worker.
+        if unsafe { self.worker(node).cancel(request, false) } == Canceled::Now {
+            self.fail(node, request, ucp::raw::canceled());
         }
     }
 

@@ -1,28 +1,90 @@
 //! What was asked for and what came of it, and the rules that the two must obey.
 #![allow(unsafe_code)]
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, ptr::NonNull};
 
 use ucp::{
     Status,
-    raw::{Done, EndpointId, Probed, RemoteKey, Source, Span, SpanMut, Target, Want},
+    raw::{
+        EndpointId, Packer, Probed, RemoteKey, Request, Source, Span, SpanMut, Target, Unpacker,
+        Want,
+    },
 };
 
 use crate::random::content;
 
+/// How an operation has ended.
+#[derive(Debug)]
+pub struct Done {
+    pub error: Option<ucp::Error>,
+    pub value: u64,
+    pub len: usize,
+}
+
+/// An operation's request and bytes. As a generic datatype, it packs whole elements of 3 bytes.
+#[repr(C)]
+struct Lent {
+    request: Request,
+    id: usize,
+    bytes: *mut [u8],
+    /// Where the next range must start.
+    next: usize,
+}
+
+impl Packer for Lent {
+    fn pack(&mut self, offset: usize, room: &mut [u8]) -> ucp::Result<usize> {
+        let left = self.bytes.len() - offset;
+        let count = if room.len() < left { room.len() / 3 * 3 } else { left };
+        assert_eq!(std::mem::replace(&mut self.next, offset + count), offset);
+        // SAFETY: the bytes outlive every worker.
+        room[..count].copy_from_slice(unsafe { &(&*self.bytes)[offset..][..count] });
+        Ok(count)
+    }
+}
+
+impl Unpacker for Lent {
+    fn unpack(&mut self, offset: usize, data: Span<'_>) {
+        assert_eq!(std::mem::replace(&mut self.next, offset + data.len()), offset);
+        // SAFETY: as above.
+        unsafe { &mut (&mut *self.bytes)[offset..][..data.len()] }.copy_from_slice(&data.to_vec());
+    }
+}
+
 /// Memory that the engine may hold. It stays allocated for the whole run.
-pub struct Buffer(*mut [u8]);
+pub struct Buffer(*mut [u8], NonNull<Lent>);
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        // SAFETY: it came from a box, and every worker is gone.
-        drop(unsafe { Box::from_raw(self.0) });
+        // SAFETY: both came from boxes, and every worker is gone.
+        drop(unsafe { (Box::from_raw(self.0), Box::from_raw(self.1.as_ptr())) });
     }
+}
+
+/// Takes the result of a request that has ended, and gives the number of its operation.
+pub fn result(request: NonNull<Request>) -> (usize, Done) {
+    // SAFETY: every request is the start of a `Lent`.
+    let Lent { request, id, .. } = unsafe { request.cast().as_ref() };
+    let done = request.take();
+    request.set_status(Request::OK);
+    (*id, Done { error: done.error().cloned(), value: done.value, len: done.len })
 }
 
 impl Buffer {
     pub fn new(bytes: Vec<u8>) -> Self {
-        Self(Box::into_raw(bytes.into_boxed_slice()))
+        Self::of(0, bytes)
+    }
+
+    /// For the operation with this number.
+    pub fn of(id: usize, bytes: Vec<u8>) -> Self {
+        let bytes = Box::into_raw(bytes.into_boxed_slice());
+        Self(
+            bytes,
+            Box::leak(Box::new(Lent { request: Request::new(true), id, bytes, next: 0 })).into(),
+        )
+    }
+
+    pub fn request(&self) -> NonNull<Request> {
+        self.1.cast()
     }
 
     pub fn as_ptr(&self) -> *mut u8 {
@@ -47,13 +109,22 @@ impl Buffer {
         unsafe { Span::from_raw(self.as_ptr(), self.0.len()) }
     }
 
-    /// The whole as one span, or as two that meet at `split`.
+    /// The whole as one span, as two that meet at an even `split`, or as a generic datatype.
     pub fn source(&self, split: Option<usize>) -> Source {
         let span = self.span();
-        split.map_or(Source::span(span), |at| Source::list(vec![span.take(at), span.skip(at)]))
+        match split {
+            None => Source::span(span),
+            // SAFETY: it is one operation's, and outlives every worker.
+            Some(at) if at % 2 == 1 => unsafe { Source::generic(self.1, span.len()) },
+            Some(at) => Source::list(vec![span.take(at), span.skip(at)]),
+        }
     }
 
     pub fn target(&self, split: Option<usize>) -> Target {
+        if split.is_some_and(|at| at % 2 == 1) {
+            // SAFETY: as in `source`.
+            return unsafe { Target::generic(self.1, self.0.len()) };
+        }
         split.map_or(Target::span(self.room()), |at| {
             Target::list(vec![self.room().take(at), self.room().skip(at)])
         })

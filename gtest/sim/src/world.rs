@@ -5,20 +5,18 @@ use std::{
     cell::Cell,
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     ops::Range,
+    ptr::NonNull,
     time::Duration,
 };
 
 use ucp::{
     Config, Context, Settings,
-    raw::{
-        Access, AmData, AmMessage, Close, Done, Event, Events, Mapping, Posted, Ticket, Want,
-        Worker,
-    },
+    raw::{Access, AmMessage, Close, Done, Event, Mapping, Posted, Request, Ticket, Want, Worker},
 };
 use ucs::Clock;
 
 use crate::{
-    model::{Buffer, Kind, Model, Op},
+    model::{self, Buffer, Kind, Model, Op},
     net::{Net, Shared},
     random::{Random, content},
     transport,
@@ -172,7 +170,7 @@ impl World {
         endpoint: Option<usize>,
         kind: Kind,
         bytes: Vec<u8>,
-        post: impl FnOnce(&Worker, &Buffer, Ticket) -> Posted,
+        post: impl FnOnce(&Worker, &Buffer, Ticket) -> ucp::Result<Posted>,
     ) {
         let id = self.model.ops.len();
         self.say(|| {
@@ -182,7 +180,8 @@ impl World {
                 bytes.len()
             )
         });
-        let buffer = Buffer::new(bytes);
+        let buffer = Buffer::of(id, bytes);
+        let request = buffer.request();
         self.model.ops.push(Op {
             worker,
             endpoint,
@@ -193,15 +192,24 @@ impl World {
             may_time_out: false,
             received_by: None,
         });
-        if let Posted::Done(done) =
-            post(self.worker(worker), &self.model.ops[id].buffer, Ticket(id + 1))
+        // SAFETY: the request is new, and outlives every worker.
+        match post(self.worker(worker), &self.model.ops[id].buffer, unsafe { Ticket::new(request) })
         {
-            self.done(worker, done);
+            Ok(Posted::Pending) => {}
+            Ok(Posted::Done) => self.done(worker, request),
+            Err(error) => self.fail(worker, request, error),
         }
     }
 
-    pub fn done(&mut self, worker: usize, done: Done) {
-        let id = done.ticket.0 - 1;
+    /// Ends a request that the engine does not hold.
+    pub fn fail(&mut self, worker: usize, request: NonNull<Request>, error: ucp::Error) {
+        // SAFETY: it outlives every worker.
+        unsafe { request.as_ref() }.store(Done::new(Some(error)));
+        self.done(worker, request);
+    }
+
+    fn done(&mut self, worker: usize, request: NonNull<Request>) {
+        let (id, done) = model::result(request);
         self.say(|| {
             format!(
                 "worker {worker} completes {id}: {:#x}, {} bytes, {:?}",
@@ -228,9 +236,9 @@ impl World {
         }
     }
 
-    fn active_message(&mut self, worker: usize, message: AmMessage<'_>) {
+    fn active_message(&mut self, worker: usize, message: &AmMessage) {
         if self.model.garbled {
-            if let AmData::Rendezvous { message, .. } = message.data {
+            if let Some(message) = message.rendezvous {
                 self.worker(worker).discard(message);
             }
             return;
@@ -241,22 +249,19 @@ impl World {
         else {
             panic!("{id} is no message")
         };
-        assert!(message.header == content(id + 1, 0, header), "the header of message {id}");
+        assert!(message.header() == content(id + 1, 0, header), "the header of message {id}");
         assert!(
             self.model.endpoints[endpoint].last_am.replace(id) < Some(id),
             "message {id} is out of order"
         );
         self.model.deliver(id, worker, id);
-        match message.data {
-            AmData::Eager(bytes) => {
-                assert!(bytes == content(id, 0, len), "the bytes of message {id}")
-            }
-            AmData::Rendezvous { message, .. } if self.random.one_in(4) => {
-                self.worker(worker).discard(message)
-            }
-            AmData::Rendezvous { message, len } => {
+        match message.rendezvous {
+            None => assert!(message.data() == content(id, 0, len), "the bytes of message {id}"),
+            Some(message) if self.random.one_in(4) => self.worker(worker).discard(message),
+            Some(remote) => {
+                let len = message.len;
                 self.post(worker, None, Kind::Fetch(id), vec![0; len], |it, room, ticket| {
-                    it.receive(message, room.target(None), ticket)
+                    it.receive(remote, room.target(None), ticket)
                 });
             }
         }
@@ -267,20 +272,20 @@ impl World {
         if self.nodes[node].rests(&self.net.lock()) {
             return;
         }
-        let (worker, mut events) = (self.worker(node), Events::default());
-        self.nodes[node].asleep =
-            worker.progress(&mut events) == 0 && !may_spin && worker.arm().unwrap();
-        while let Some(event) = events.pop() {
+        let worker = self.worker(node);
+        self.nodes[node].asleep = worker.progress().0 == 0 && !may_spin && worker.arm().unwrap();
+        while let Some(event) = self.worker(node).next_event(None) {
             match event {
-                Event::Done(done) => self.done(node, done),
-                Event::Am(message) => self.active_message(node, message),
-                Event::Failed(id, error) => match self
+                Event::Done(request) => self.done(node, request),
+                Event::Am(message) => self.active_message(node, &message),
+                Event::Failed(failed) => match self
                     .model
                     .endpoints
                     .iter()
-                    .position(|it| it.from == node && it.id == id && it.open)
+                    .position(|it| it.from == node && it.id == failed.0 && it.open)
                 {
                     Some(endpoint) => {
+                        let error = failed.1;
                         self.say(|| format!("endpoint {endpoint} fails: {error}"));
                         let was_lent = error.cause().contains("has closed its endpoint");
                         assert!(
@@ -289,7 +294,9 @@ impl World {
                         );
                         self.model.trouble(node, self.model.endpoints[endpoint].to);
                     }
-                    None => drop(self.worker(node).close(id, Close::Flush, None, Ticket::NONE)),
+                    None => {
+                        drop(self.worker(node).close(failed.0, Close::Flush, None, Ticket::NONE))
+                    }
                 },
                 Event::Connect(_) => unreachable!("nobody listens"),
             }
@@ -305,9 +312,8 @@ impl World {
     fn destroy(&mut self, node: usize) {
         self.say(|| format!("worker {node} is destroyed"));
         self.model.gone.insert(node);
-        let mut events = self.nodes[node].worker.take().unwrap().shutdown();
-        while let Some(Event::Done(done)) = events.pop() {
-            self.done(node, done);
+        for request in self.nodes[node].worker.take().unwrap().shutdown(true).withdraw(|_| true) {
+            self.done(node, request);
         }
         let unfinished =
             self.model.ops.iter().position(|op| op.worker == node && op.outcome.is_none());

@@ -1,19 +1,27 @@
 //! Lists of buffers, and values that are packed.
 
-use ucp::{Error, Generic, Iov, Pack, Result, Rights, Status, Tag, Unpack};
+use std::time::Duration;
+
+use ucp::{
+    Error, Generic, Iov, Pack, PackRange, Ranged, Result, Rights, Status, Tag, Unpack, UnpackRange,
+};
 
 use super::{
     am::{ID, Inbox},
     rma::Exposed,
-    site::{each_protocol, pair, payload, send, sizes, status},
+    site::{LARGE, each_protocol, is_lonely, pair, payload, send, sizes, status},
 };
-use crate::harness::assert_same;
+use crate::harness::{assert_same, is_slow};
 
 cases![
     lists_that_split_differently_carry_tags,
     lists_carry_active_messages_streams_and_rma,
     packed_values_carry_tags,
     packed_values_carry_active_messages_streams_and_rma,
+    ranged_values_carry_tags,
+    ranged_values_carry_active_messages_streams_and_rma,
+    a_ranged_value_waits_for_owners_that_are_away_and_holds_up_no_access,
+    a_panic_in_a_ranged_value_fails_its_request,
     a_short_list_or_value_is_truncated,
     a_failure_to_unpack_fails_only_the_receive,
 ];
@@ -63,6 +71,58 @@ impl Unpack for Mirror {
 
     fn unpack(&mut self, bytes: Vec<u8>) -> Result<()> {
         self.bytes = bytes.into_iter().rev().collect();
+        Ok(())
+    }
+}
+
+/// Bytes that move range by range, and only on the thread that made them.
+struct Ranges {
+    bytes: Vec<u8>,
+    len: usize,
+    packed: usize,
+    /// A range that reaches past this panics.
+    limit: usize,
+    owner: std::thread::ThreadId,
+}
+
+impl Ranges {
+    fn of(len: usize) -> Ranged<Self> {
+        let mut value = Self::room(len);
+        value.bytes = payload(len);
+        value
+    }
+
+    fn room(len: usize) -> Ranged<Self> {
+        let owner = std::thread::current().id();
+        Ranged::new(Self { bytes: vec![], len, packed: 0, limit: usize::MAX, owner })
+    }
+
+    fn check(&self, end: usize) {
+        assert!(end <= self.limit.min(self.len) && std::thread::current().id() == self.owner);
+    }
+}
+
+impl PackRange for Ranges {
+    fn packed_len(&self) -> usize {
+        self.len
+    }
+
+    fn pack_range(&mut self, offset: usize, room: &mut [u8]) {
+        assert_eq!(std::mem::replace(&mut self.packed, offset + room.len()), offset);
+        self.check(self.packed);
+        room.copy_from_slice(&self.bytes[offset..self.packed]);
+    }
+}
+
+impl UnpackRange for Ranges {
+    fn capacity(&self) -> usize {
+        self.len
+    }
+
+    fn unpack_range(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
+        assert_eq!(offset, self.bytes.len());
+        self.check(offset + bytes.len());
+        self.bytes.extend(bytes);
         Ok(())
     }
 }
@@ -136,6 +196,58 @@ fn packed_values_carry_tags() {
 
 fn packed_values_carry_active_messages_streams_and_rma() {
     carries_the_rest!(Mirror::of, Mirror::room, packed);
+}
+
+fn ranges(value: Ranged<Ranges>) -> Vec<u8> {
+    value.into_inner().bytes
+}
+
+fn ranged_values_carry_tags() {
+    carries_tags!(Ranges::of, Ranges::room, ranges);
+}
+
+fn ranged_values_carry_active_messages_streams_and_rma() {
+    carries_the_rest!(Ranges::of, Ranges::room, ranges);
+}
+
+fn a_ranged_value_waits_for_owners_that_are_away_and_holds_up_no_access() {
+    let ((mut site, ab, ba), len) = (pair(&[]), if is_slow() { LARGE } else { 5 * LARGE });
+    let [_, region] = Exposed::both(ab.handle(), 8, Rights::all());
+    let remote = region.import(&ba);
+    let received = ba.handle().tag_recv(Tag(1), Ranges::room(len));
+    let sent = ab.tag_send(Tag(1), Ranges::of(len));
+    for (away, asks) in [(&ab, true), (&ba, false)].into_iter().filter(|_| !is_lonely()) {
+        let worker = site.take(away.handle());
+        site.linger();
+        std::thread::sleep(Duration::from_millis(20));
+        asks.then(|| site.ok(remote.get(0, vec![0; 8])));
+        assert!(!received.is_done());
+        site.put(worker);
+    }
+    assert_same(&ranges(site.ok(received).1), &payload(len), "the message");
+    site.ok(sent);
+}
+
+fn a_panic_in_a_ranged_value_fails_its_request() {
+    let (mut site, ab, ba) = pair(&[]);
+    let limited = |mut value: Ranged<Ranges>| {
+        value.limit = value.len / 2;
+        value
+    };
+    assert_eq!(status(site.wait(ab.tag_send(Tag(1), limited(Ranges::of(100))))), Status::Panicked);
+    let sent = send(&ab, LARGE);
+    let received = ba.handle().tag_recv(Tag(LARGE as u64), limited(Ranges::room(LARGE)));
+    assert_eq!(status(site.wait(received)), Status::Panicked);
+    site.ok(sent);
+    site.passes(&ab, &ba);
+
+    // Half of this one has left, so its receiver must not go on waiting for the rest.
+    let received = ba.handle().tag_recv(Tag(2), vec![0; LARGE]);
+    assert_eq!(
+        status(site.wait(ab.tag_send(Tag(2), limited(Ranges::of(LARGE))))),
+        Status::Panicked
+    );
+    assert!(site.wait(received).result.is_err());
 }
 
 fn a_short_list_or_value_is_truncated() {

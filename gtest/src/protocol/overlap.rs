@@ -11,8 +11,8 @@ use super::{
 use crate::harness::{patience, readable};
 
 cases![
-    a_dial_that_overlaps_parting_loses_no_byte,
-    a_connect_that_overlaps_parting_and_a_reply_loses_no_byte,
+    a_dial_that_overlaps_a_disconnect_loses_no_byte,
+    a_connect_that_overlaps_a_disconnect_and_a_reply_loses_no_byte,
     a_message_that_comes_between_probe_and_arm_wakes,
     a_flush_does_not_wait_for_a_closed_endpoint_to_connect,
     a_flush_after_the_peers_close_fails_if_writes_were_unflushed,
@@ -32,7 +32,7 @@ fn introduce(site: &mut Site, client: &Handle, server: &Handle) -> (Listener, [E
     (listener, [near, far])
 }
 
-fn a_dial_that_overlaps_parting_loses_no_byte() {
+fn a_dial_that_overlaps_a_disconnect_loses_no_byte() {
     for steps in 0..4 {
         // Without the stand-in, the verdict arrives while the lanes' messages wait for progress.
         let mut site = Site::new(&[("ASYNC_PROGRESS", "wireup")]);
@@ -55,13 +55,13 @@ fn a_dial_that_overlaps_parting_loses_no_byte() {
     }
 }
 
-fn a_connect_that_overlaps_parting_and_a_reply_loses_no_byte() {
+fn a_connect_that_overlaps_a_disconnect_and_a_reply_loses_no_byte() {
     let (mut site, ab, ba) = pair(&[("ASYNC_PROGRESS", "wireup")]);
     let (a, b) = (ab.handle().clone(), ba.handle().clone());
     site.worker(&b).on_am(AmId(1), |_, _| {});
     let near = a.connect(&b.address().unwrap()).unwrap();
     let early = [near.am_send(Am::new(AmId(1)).with_reply(), &[], "?"), near.stream_send("first")];
-    // The new endpoint waits for the answer to parting, and the channel is opened meanwhile.
+    // The new endpoint waits for the answer to a disconnect, and the channel is opened meanwhile.
     let parted = ba.abort();
     let far = b.connect(&a.address().unwrap()).unwrap();
     site.all_ok(early);

@@ -3,7 +3,7 @@
 use std::{borrow::Cow, fmt};
 
 use super::{Endpoint, Fits, Handle, Local, Mode, RecvBuf, Request, SendBuf, slots::Kind};
-use crate::raw::{self, AmData, AmSend, EndpointId, MessageId};
+use crate::raw::{self, EndpointId, Label, MessageId};
 
 /// Selects the handler of an active message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -76,14 +76,7 @@ impl<M: Mode> Endpoint<M> {
         buf: B,
     ) -> Request<(), B, M> {
         let Am { id, reply, rendezvous } = how.into();
-        let am = AmSend { id: id.0, header: header.into(), reply, rendezvous };
-        self.handle.send(
-            Kind::On(self.id),
-            buf,
-            #[inline(always)]
-            |raw, bytes| raw.am_send_quick(self.id, am, bytes),
-            move |raw, source, ticket| raw.am_send(self.id, am, source, ticket),
-        )
+        self.send(Label::Am { id: id.0, reply, rendezvous }, header.into(), buf)
     }
 }
 
@@ -97,20 +90,17 @@ pub struct AmMessage<'a, M: Mode = Local> {
     header: Cow<'a, [u8]>,
     data: Cow<'a, [u8]>,
     len: usize,
-    offer: Option<MessageId>,
+    remote: Option<MessageId>,
     reply: Option<EndpointId>,
 }
 
 impl<'a, M: Mode> AmMessage<'a, M> {
     #[inline(always)]
-    pub(super) fn new(handle: &'a Handle<M>, message: raw::AmMessage<'a>) -> Self {
-        let raw::AmMessage { id, header, data, reply } = message;
-        let (data, len, offer) = match data {
-            AmData::Eager(data) => (data, data.len(), None),
-            AmData::Rendezvous { message, len } => (&[][..], len, Some(message)),
-        };
-        let (handle, header, data) = (Cow::Borrowed(handle), header.into(), data.into());
-        Self { handle, id: AmId(id), header, data, len, offer, reply }
+    pub(super) fn new(handle: &'a Handle<M>, message: &'a raw::AmMessage) -> Self {
+        let raw::AmMessage { id, len, rendezvous: remote, reply, .. } = *message;
+        let (handle, header, data) =
+            (Cow::Borrowed(handle), message.header().into(), message.data().into());
+        Self { handle, id: AmId(id), header, data, len, remote, reply }
     }
 
     /// The id that it was sent with.
@@ -131,7 +121,7 @@ impl<'a, M: Mode> AmMessage<'a, M> {
 
     /// The payload, or `None` if it is still at the sender.
     pub fn data(&self) -> Option<&[u8]> {
-        self.offer.is_none().then_some(&self.data)
+        self.remote.is_none().then_some(&self.data)
     }
 
     /// An endpoint to the sender, if that sent it [`with_reply`](Am::with_reply).
@@ -147,7 +137,7 @@ impl<'a, M: Mode> AmMessage<'a, M> {
             header: std::mem::take(&mut self.header).into_owned().into(),
             data: std::mem::take(&mut self.data).into_owned().into(),
             len: self.len,
-            offer: self.offer.take(),
+            remote: self.remote.take(),
             reply: self.reply,
         }
     }
@@ -155,13 +145,13 @@ impl<'a, M: Mode> AmMessage<'a, M> {
     /// Copies or fetches the payload into `buf`, and yields its length. One that is too long fills
     /// the buffer, and fails with [`Truncated`](crate::Status::Truncated).
     pub fn receive<B: RecvBuf + Fits<M>>(mut self, buf: B) -> Request<usize, B, M> {
-        let Some(id) = self.offer else { return self.handle.deliver(&self.data, buf) };
+        let Some(id) = self.remote else { return self.handle.deliver(&self.data, buf) };
         self.handle.receive(
             Kind::Other,
             buf,
             |_, len| len,
             |raw, target, ticket| {
-                self.offer = None;
+                self.remote = None;
                 raw.receive(id, target, ticket)
             },
         )
@@ -171,7 +161,7 @@ impl<'a, M: Mode> AmMessage<'a, M> {
 impl<M: Mode> Drop for AmMessage<'_, M> {
     #[inline]
     fn drop(&mut self) {
-        if let Some(id) = self.offer {
+        if let Some(id) = self.remote {
             self.handle.discard(id);
         }
     }

@@ -8,14 +8,14 @@ use ucs::{Result, Span, SpanMut};
 use super::{Buf, BufMut, Lent, scope::Loan};
 use crate::raw::{Source, Target};
 
-/// What can be sent: a [`Buf`], an [`Iov`] of them or a [`Generic`] value, which either borrows
-/// nothing or is [`Lent`] to a scope. The items of its sealing supertraits are not a stable API.
+/// What can be sent: a [`Buf`], an [`Iov`] of them, or a [`Generic`] or [`Ranged`](crate::Ranged)
+/// value, which either borrows nothing or is [`Lent`] to a scope. The items of its sealing supertraits are not a stable API.
 pub trait SendBuf: Held<Data: Gather> {}
 
 impl<B: Held<Data: Gather>> SendBuf for B {}
 
-/// What can be received into: a [`BufMut`], an [`Iov`] of them or a [`Generic`] value, which
-/// either borrows nothing or is [`Lent`] to a scope. It is sealed as [`SendBuf`] is.
+/// What can be received into: a [`BufMut`], an [`Iov`] of them, or a [`Generic`] or
+/// [`Ranged`](crate::Ranged) value, which either borrows nothing or is [`Lent`] to a scope. It is sealed as [`SendBuf`] is.
 pub trait RecvBuf: Held<Data: Scatter> {}
 
 impl<B: Held<Data: Scatter>> RecvBuf for B {}
@@ -24,7 +24,7 @@ impl<B: Held<Data: Scatter>> RecvBuf for B {}
 #[derive(Clone, Debug, Default)]
 pub struct Iov<B>(pub Vec<B>);
 
-/// A value that travels in a packed form, through [`Pack`] and [`Unpack`].
+/// A value that is packed and unpacked whole, through [`Pack`] and [`Unpack`].
 ///
 /// `Generic(Vec::new())` receives a message of any length.
 ///
@@ -80,7 +80,7 @@ pub trait Held {
     fn data(&mut self) -> &mut Self::Data;
 
     /// The scope that must wait for the operation.
-    #[inline(always)]
+    #[inline]
     fn loan(&self) -> Option<&Arc<Loan>> {
         None
     }
@@ -89,14 +89,14 @@ pub trait Held {
 /// Any datatype. It keeps [`Lent`] apart from what is `'static`.
 pub trait Datatype {
     /// [`Buf::check`], for every buffer in it.
-    #[inline(always)]
+    #[inline]
     fn check_all(&self) -> Result<()> {
         Ok(())
     }
 }
 
 impl<B: Buf> Datatype for B {
-    #[inline(always)]
+    #[inline]
     fn check_all(&self) -> Result<()> {
         self.check()
     }
@@ -113,7 +113,7 @@ impl<T> Datatype for Generic<T> {}
 impl<D: Datatype + 'static> Held for D {
     type Data = D;
 
-    #[inline(always)]
+    #[inline]
     fn data(&mut self) -> &mut D {
         self
     }
@@ -122,12 +122,12 @@ impl<D: Datatype + 'static> Held for D {
 impl<D: Datatype> Held for Lent<'_, D> {
     type Data = D;
 
-    #[inline(always)]
+    #[inline]
     fn data(&mut self) -> &mut D {
         self
     }
 
-    #[inline(always)]
+    #[inline]
     fn loan(&self) -> Option<&Arc<Loan>> {
         Some(self.loan)
     }
@@ -135,26 +135,17 @@ impl<D: Datatype> Held for Lent<'_, D> {
 
 pub trait Gather {
     /// The bytes, if they are in one piece.
-    #[inline(always)]
+    #[inline]
     fn whole(&self) -> Option<Span<'_>> {
         None
     }
 
     /// # Safety
     /// `self` must be neither used nor dropped, nor its lifetime end, while the result is in use.
-    unsafe fn source(&self) -> Source;
+    unsafe fn source(&mut self) -> Source;
 }
 
 pub trait Scatter {
-    /// The room, if it is in one piece.
-    ///
-    /// # Safety
-    /// As for [`target`](Self::target).
-    #[inline(always)]
-    unsafe fn room(&mut self) -> Option<SpanMut<'static>> {
-        None
-    }
-
     /// # Safety
     /// As for [`Gather::source`].
     unsafe fn target(&mut self) -> Target;
@@ -167,7 +158,7 @@ pub trait Scatter {
 
 /// # Safety
 /// As for [`Gather::source`].
-#[inline(always)]
+#[inline]
 unsafe fn span<'a>(buf: &impl Buf) -> Span<'a> {
     let bytes = buf.span();
     // SAFETY: `Buf` keeps the bytes readable for as long as the caller promises.
@@ -176,7 +167,7 @@ unsafe fn span<'a>(buf: &impl Buf) -> Span<'a> {
 
 /// # Safety
 /// As for [`Gather::source`].
-#[inline(always)]
+#[inline]
 unsafe fn span_mut<'a>(buf: &mut impl BufMut) -> SpanMut<'a> {
     let bytes = buf.span_mut();
     // SAFETY: `BufMut` keeps the bytes writable for as long as the caller promises.
@@ -184,27 +175,21 @@ unsafe fn span_mut<'a>(buf: &mut impl BufMut) -> SpanMut<'a> {
 }
 
 impl<B: Buf> Gather for B {
-    #[inline(always)]
+    #[inline]
     fn whole(&self) -> Option<Span<'_>> {
         // SAFETY: the result borrows `self`.
         Some(unsafe { span(self) })
     }
 
-    #[inline(always)]
-    unsafe fn source(&self) -> Source {
+    #[inline]
+    unsafe fn source(&mut self) -> Source {
         // SAFETY: passed on from the caller.
         Source::span(unsafe { span(self) })
     }
 }
 
 impl<B: BufMut> Scatter for B {
-    #[inline(always)]
-    unsafe fn room(&mut self) -> Option<SpanMut<'static>> {
-        // SAFETY: passed on from the caller.
-        Some(unsafe { span_mut(self) })
-    }
-
-    #[inline(always)]
+    #[inline]
     unsafe fn target(&mut self) -> Target {
         // SAFETY: passed on from the caller.
         Target::span(unsafe { span_mut(self) })
@@ -212,7 +197,7 @@ impl<B: BufMut> Scatter for B {
 }
 
 impl<B: Buf> Gather for Iov<B> {
-    unsafe fn source(&self) -> Source {
+    unsafe fn source(&mut self) -> Source {
         // SAFETY: passed on from the caller.
         Source::list(self.0.iter().map(|buf| unsafe { span(buf) }).collect())
     }
@@ -226,7 +211,7 @@ impl<B: BufMut> Scatter for Iov<B> {
 }
 
 impl<T: Pack> Gather for Generic<T> {
-    unsafe fn source(&self) -> Source {
+    unsafe fn source(&mut self) -> Source {
         Source::owned(self.0.pack())
     }
 }

@@ -6,12 +6,12 @@ use std::{
     time::Duration,
 };
 
-use ucs::Result;
+use ucs::{Result, Span};
 
-use super::{Handle, Local, Mode, Request, handle::State, slots::Kind};
+use super::{Fits, Handle, Local, Mode, Request, SendBuf, handle::State, slots::Kind};
 use crate::{
     EndpointInfo,
-    raw::{self, Close, EndpointId, Ticket},
+    raw::{self, Close, EndpointId, Label, Ticket},
 };
 
 /// An ordered channel to another worker. Clones refer to the same one, and compare equal.
@@ -64,12 +64,28 @@ impl<M: Mode> Endpoint<M> {
         &self.handle
     }
 
+    #[inline(always)]
+    pub(super) fn send<B: SendBuf + Fits<M>>(
+        &self,
+        label: Label,
+        header: Span<'_>,
+        buf: B,
+    ) -> Request<(), B, M> {
+        self.handle.send(
+            Kind::On(self.id),
+            buf,
+            #[inline(always)]
+            |raw, bytes| raw.send_now(self.id, label, header, bytes),
+            move |raw, source, ticket| raw.send(self.id, label, header, source, ticket),
+        )
+    }
+
     /// Its state, lanes, protocols and counters.
     pub fn info(&self) -> Result<EndpointInfo> {
         self.handle.state().raw()?.endpoint_info(self.id)
     }
 
-    /// Ends when the endpoint is connected, earlier sends have left or are on offer to the peer,
+    /// Ends when the endpoint is connected, earlier sends have left or wait for their receive,
     /// and earlier puts, gets and atomics have taken effect. It fails if one of those was refused.
     #[inline]
     pub fn flush(&self) -> Request<(), (), M> {

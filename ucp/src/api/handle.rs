@@ -18,12 +18,12 @@ use super::{
     Canceled, Endpoint, Local, Mode, Request, Shared, Signal,
     endpoint::Users,
     listener::Backlog,
-    slots::{Kind, Slot, Slots},
+    slots::{Kind, Own, Slot, Slots},
     worker::Dispatcher,
 };
 use crate::{
     Context, WorkerInfo,
-    raw::{self, EndpointId, ListenerId, Ticket},
+    raw::{self, EndpointId, ListenerId},
 };
 
 /// Posts operations on a [`Worker`](crate::Worker), but cannot drive it. Clones are cheap.
@@ -83,7 +83,7 @@ pub(super) fn worker_gone() -> Error {
 impl<M: Mode> Handle<M> {
     pub(super) fn open(context: &Context) -> Result<Self> {
         let raw = raw::Worker::new(context)?;
-        raw.keep_unhandled();
+        raw.handle(None);
         let signal = Signal(Arc::clone(raw.signal()));
         let state = State {
             raw: Some(raw),
@@ -197,17 +197,17 @@ impl<M: Mode> Handle<M> {
     }
 
     /// Cancels the operation in a slot, if it is pending and `chosen`.
-    pub(super) fn cancel(&self, ticket: Ticket, chosen: impl FnOnce(&Slot) -> bool) -> Canceled {
+    pub(super) fn cancel(&self, slot: Slot, chosen: impl FnOnce(&Own) -> bool) -> Canceled {
         let mut state = self.state();
-        let slot = state.slots.get(ticket);
-        let what = slot.kind.cancel().filter(|_| slot.is_pending() && chosen(slot));
-        let (Some(what), Some(raw)) = (what, &state.raw) else { return Canceled::TooLate };
-        let (canceled, watchers) = match raw.cancel(what, ticket) {
+        let is_chosen = slot.is_pending() && chosen(state.slots.own(slot));
+        let Some(raw) = state.raw.as_ref().filter(|_| is_chosen) else { return Canceled::TooLate };
+        // SAFETY: the slot is this worker's, and pending.
+        let (canceled, watchers) = match unsafe { raw.cancel(slot.0, false) } {
             raw::Canceled::TooLate => return Canceled::TooLate,
             raw::Canceled::Asked => (Canceled::Asked, Default::default()),
             raw::Canceled::Now => {
-                let error = crate::engine::canceled();
-                (Canceled::Now, state.slots.end(raw::Done::new(ticket, Some(error))))
+                slot.request().store(raw::Done::new(Some(raw::canceled())));
+                (Canceled::Now, state.slots.end(slot))
             }
         };
         drop(state);

@@ -11,7 +11,7 @@ use std::{
 use ucs::Result;
 
 use super::{Endpoint, Handle, Local, Mode};
-use crate::raw::{self, Caller, ListenerId};
+use crate::raw::{Caller, ListenerId};
 
 /// Collects the clients that [dial](Handle::dial) a socket address, as its worker makes progress.
 /// Dropping it rejects those that have not been taken.
@@ -74,9 +74,9 @@ impl<M: Mode> Handle<M> {
     }
 
     #[cold]
-    pub(super) fn queue_caller(&self, request: raw::ConnectRequest) {
-        let waker = self.state().listeners.get_mut(&request.listener).and_then(|backlog| {
-            backlog.callers.push_back(request.caller);
+    pub(super) fn queue_caller(&self, listener: ListenerId, caller: Caller) {
+        let waker = self.state().listeners.get_mut(&listener).and_then(|backlog| {
+            backlog.callers.push_back(caller);
             backlog.waker.take()
         });
         waker.into_iter().for_each(Waker::wake);

@@ -1,5 +1,5 @@
 //! The safe API: a skin over [`raw::Worker`](crate::raw::Worker) that owns the buffers, and runs
-//! user code (handlers, wakers, destructors, datatypes) only while it holds no worker state.
+//! user code (handlers, wakers, destructors) only while it holds no worker state.
 
 mod am;
 mod buffer;
@@ -9,6 +9,7 @@ mod endpoint;
 mod handle;
 mod listener;
 mod mode;
+mod ranged;
 mod region;
 mod request;
 mod rma;
@@ -30,6 +31,7 @@ pub use endpoint::Endpoint;
 pub use handle::Handle;
 pub use listener::{ConnectRequest, Listener};
 pub use mode::{Fits, Local, Mode, Shared};
+pub use ranged::{PackRange, Ranged, UnpackRange};
 pub use region::{Region, Rights};
 pub use request::{Canceled, Done, Request};
 pub use rma::{Atomic, RemoteRegion, Word};

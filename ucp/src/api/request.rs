@@ -19,9 +19,9 @@ use super::{
     datatype::{Datatype, Gather, Held, Scatter},
     handle::State,
     scope::Loan,
-    slots::{Extras, Kind, Orphan, Stage},
+    slots::{Kind, Orphan, Slot},
 };
-use crate::raw::{self, Posted, Source, Target, Ticket, Want};
+use crate::raw::{self, Extras, Posted, Source, Target, Ticket};
 
 /// An operation that has been posted. It yields a `T`, and gives back the buffer `B`.
 ///
@@ -44,7 +44,7 @@ pub struct Request<T = (), B = (), M: Mode = Local> {
 /// Where the result is.
 enum Place<M: Mode> {
     Here(u64, usize),
-    Slot(Handle<M>, Ticket),
+    Slot(Handle<M>, Slot),
     Taken,
 }
 
@@ -86,49 +86,24 @@ impl<T, B, M: Mode> Request<T, B, M> {
     /// Whether it has ended. This makes no progress.
     #[inline]
     pub fn is_done(&self) -> bool {
-        match &*self.place {
-            Place::Slot(handle, ticket) => !handle.state().slots.get(*ticket).is_pending(),
-            _ => true,
-        }
+        !matches!(&*self.place, Place::Slot(_, slot) if slot.is_pending())
     }
 
     /// Takes the result if it has ended, which works once. This makes no progress.
     #[inline(always)]
     pub fn try_take(&mut self) -> Option<Done<T, B>> {
-        let (value, len) = match &*self.place {
-            Place::Here(value, len) => (*value, *len),
-            Place::Slot(handle, ticket) => {
-                let mut state = handle.state();
-                let slot = state.slots.get(*ticket);
-                let (value, len) = (slot.value, slot.len);
-                match slot.stage {
-                    Stage::Done => state.slots.release(*ticket),
-                    Stage::DoneWithExtras => {
-                        let extras = mem::take(&mut slot.extras);
-                        state.slots.release(*ticket);
-                        drop(state);
-                        // SAFETY: the operation has ended.
-                        let buf = unsafe { self.take_buf() };
-                        return Some(unusual(self.convert, self.unstage, value, len, extras, buf));
-                    }
-                    _ => return None,
-                }
-                (value, len)
-            }
-            Place::Taken => return None,
+        let raw::Done { value, len, extras } = match &*self.place {
+            &Place::Here(value, len) => raw::Done { value, len, extras: None },
+            Place::Slot(handle, slot) if !slot.is_pending() => handle.state().slots.release(*slot),
+            _ => return None,
         };
-        // SAFETY: the operation has ended.
-        let buf = unsafe { self.take_buf() };
-        Some(Done { result: Ok((self.convert)(value, len)), buf, partial: None })
-    }
-
-    /// # Safety
-    /// The buffer must not have been taken, and the engine must have let go of it.
-    #[inline(always)]
-    unsafe fn take_buf(&mut self) -> B {
         *self.place = Place::Taken;
-        // SAFETY: it was initialised, and is now marked as taken.
-        unsafe { self.buf.assume_init_read() }
+        // SAFETY: it was initialised and is now marked as taken, and the engine has let go of it.
+        let buf = unsafe { self.buf.assume_init_read() };
+        Some(match extras {
+            None => Done { result: Ok((self.convert)(value, len)), buf, partial: None },
+            Some(extras) => unusual(self.convert, self.unstage, value, len, *extras, buf),
+        })
     }
 
     /// Tries to end it early. That works for a receive that has not matched, a send that is still
@@ -145,7 +120,7 @@ impl<T, B, M: Mode> Request<T, B, M> {
     /// ```
     pub fn cancel(&mut self) -> Canceled {
         match &*self.place {
-            Place::Slot(handle, ticket) => handle.cancel(*ticket, |_| true),
+            Place::Slot(handle, slot) => handle.cancel(*slot, |_| true),
             _ => Canceled::TooLate,
         }
     }
@@ -192,13 +167,11 @@ impl<T, B, M: Mode> Future for Request<T, B, M> {
                 return Poll::Ready(done);
             }
             self.assert_not_taken();
-            if let Place::Slot(handle, ticket) = &*self.place {
+            if let Place::Slot(handle, slot) = &*self.place {
                 let mut waker = Some(cx.waker().clone());
                 let mut state = handle.state();
-                let slot = state.slots.get(*ticket);
-                if slot.is_pending() {
-                    slot.stage = Stage::Watched;
-                    mem::swap(&mut slot.watchers.waker, &mut waker);
+                if state.watch(*slot) {
+                    mem::swap(&mut state.slots.own(*slot).watchers.waker, &mut waker);
                     return Poll::Pending;
                 }
             }
@@ -215,8 +188,8 @@ impl<T, B, M: Mode> Drop for Request<T, B, M> {
             Place::Taken => {}
             // SAFETY: it was initialised, and the engine has let go of it.
             Place::Here(..) => unsafe { self.buf.assume_init_drop() },
-            Place::Slot(handle, ticket) => {
-                Parked(mem::replace(&mut self.buf, MaybeUninit::uninit())).leave(handle, ticket)
+            Place::Slot(handle, slot) => {
+                Parked(mem::replace(&mut self.buf, MaybeUninit::uninit())).leave(handle, slot)
             }
         }
     }
@@ -227,14 +200,13 @@ struct Parked<B>(MaybeUninit<B>);
 
 impl<B> Parked<B> {
     #[inline(never)]
-    fn leave<M: Mode>(self, handle: Handle<M>, ticket: Ticket) {
-        let orphan: Option<Box<dyn Orphan + '_>> =
-            if mem::needs_drop::<B>() { Some(Box::new(self)) } else { None };
+    fn leave<M: Mode>(self, handle: Handle<M>, slot: Slot) {
+        let orphan: Box<dyn Orphan + '_> =
+            if mem::needs_drop::<B>() { Box::new(self) } else { Box::new(()) };
         // SAFETY: `B` is `'static`, or lent to a scope that lasts until the slot drops it.
-        let orphan = unsafe {
-            mem::transmute::<Option<Box<dyn Orphan + '_>>, Option<Box<dyn Orphan>>>(orphan)
-        };
-        abandon(handle, ticket, orphan);
+        abandon(handle, slot, unsafe {
+            mem::transmute::<Box<dyn Orphan + '_>, Box<dyn Orphan>>(orphan)
+        });
     }
 }
 
@@ -248,17 +220,14 @@ impl<B> Drop for Parked<B> {
 }
 
 /// Leaves a slot and its buffer to the worker.
-fn abandon<M: Mode>(handle: Handle<M>, ticket: Ticket, orphan: Option<Box<dyn Orphan>>) {
-    let mut orphan = ManuallyDrop::new(orphan);
-    let receives = |kind| matches!(kind, Kind::TagRecv(_) | Kind::StreamRecv(_));
-    handle.cancel(ticket, |slot| receives(slot.kind));
+fn abandon<M: Mode>(handle: Handle<M>, slot: Slot, orphan: Box<dyn Orphan>) {
+    let mut orphan = ManuallyDrop::new(Some(orphan));
+    handle.cancel(slot, |own| matches!(own.kind, Kind::TagRecv | Kind::StreamRecv(_)));
     let mut state = handle.state();
-    let slot = state.slots.get(ticket);
-    if slot.is_pending() {
-        (slot.stage, slot.watchers.orphan) = (Stage::Orphaned, orphan.take());
+    if state.watch(slot) {
+        state.slots.own(slot).watchers.orphan = orphan.take();
     } else {
-        slot.extras = Extras::default();
-        state.slots.release(ticket);
+        state.slots.release(slot);
         drop(state);
         drop(orphan.take());
     }
@@ -270,55 +239,51 @@ impl<T, B, M: Mode> fmt::Debug for Request<T, B, M> {
     }
 }
 
+impl<T, B, M: Mode> Request<T, B, M> {
+    #[inline]
+    fn new(place: Place<M>, convert: fn(u64, usize) -> T, buf: MaybeUninit<B>) -> Self {
+        Self { place: ManuallyDrop::new(place), convert, unstage: |_, _| Ok(()), buf }
+    }
+}
+
 impl<M: Mode> Handle<M> {
     /// Posts an operation that has no buffer.
-    #[inline(always)]
+    #[inline]
     pub(super) fn start<T>(
         &self,
         kind: Kind,
         convert: fn(u64, usize) -> T,
-        post: impl FnOnce(&raw::Worker, Ticket) -> Posted,
+        post: impl FnOnce(&raw::Worker, Ticket) -> Result<Posted>,
     ) -> Request<T, (), M> {
-        let place = self.post(kind, None, post);
-        Request {
-            place: ManuallyDrop::new(place),
-            convert,
-            unstage: |_, _| Ok(()),
-            buf: MaybeUninit::new(()),
-        }
+        Request::new(self.post(kind, None, post), convert, MaybeUninit::new(()))
     }
 
-    /// Sends `buf` through `quick` if that takes it, and otherwise through `post`.
+    /// Sends `buf` through `now` if that takes it, and otherwise through `post`.
     #[inline(always)]
     pub(super) fn send<B: SendBuf + Fits<M>>(
         &self,
         kind: Kind,
         mut buf: B,
-        quick: impl FnOnce(&raw::Worker, Span<'_>) -> bool,
-        post: impl FnOnce(&raw::Worker, Source, Ticket) -> Posted,
+        now: impl FnOnce(&raw::Worker, Span<'_>) -> bool,
+        post: impl FnOnce(&raw::Worker, Source, Ticket) -> Result<Posted>,
     ) -> Request<(), B, M> {
         if let Err(error) = buf.data().check_all() {
             return self.refuse(error, buf, |_, _| ());
+        } else if let Some(bytes) = buf.data().whole()
+            && let Some(raw) = &self.state().raw
+            && now(raw, bytes)
+        {
+            return Request::new(Place::Here(0, 0), |_, _| (), MaybeUninit::new(buf));
         }
-        let sent = match buf.data().whole() {
-            Some(bytes) => match &self.state().raw {
-                Some(raw) => quick(raw, bytes),
-                None => false,
-            },
-            None => false,
-        };
-        let (place, buf) = if sent {
-            (Place::Here(0, 0), MaybeUninit::new(buf))
-        } else {
-            let (loan, mut buf) = (buf.loan().cloned(), MaybeUninit::new(buf));
-            // SAFETY: the request leaves the buffer alone until the end, and `Held` covers a leak.
-            let source = unsafe { buf.assume_init_mut().data().source() };
-            match self.post_send(kind, loan, |raw, ticket| post(raw, source, ticket)) {
-                Ticket::NONE => (Place::Here(0, 0), buf),
-                ticket => (Place::Slot(self.clone(), ticket), buf),
-            }
-        };
-        Request { place: ManuallyDrop::new(place), convert: |_, _| (), unstage: |_, _| Ok(()), buf }
+        let (loan, mut buf) = (buf.loan().cloned(), MaybeUninit::new(buf));
+        // SAFETY: the request leaves the buffer alone until the end, and `Held` covers a leak.
+        let source = unsafe { buf.assume_init_mut().data().source() };
+        let slot = self.post_send(kind, loan, |raw, ticket| post(raw, source, ticket));
+        Request::new(
+            slot.map_or(Place::Here(0, 0), |it| Place::Slot(self.clone(), it)),
+            |_, _| (),
+            buf,
+        )
     }
 
     /// Gives the slot, if the send needs one. More than a word would come back through the stack.
@@ -327,12 +292,9 @@ impl<M: Mode> Handle<M> {
         &self,
         kind: Kind,
         loan: Option<Arc<Loan>>,
-        post: impl FnOnce(&raw::Worker, Ticket) -> Posted,
-    ) -> Ticket {
-        match self.post(kind, loan, post) {
-            Place::Slot(_, ticket) => ticket,
-            _ => Ticket::NONE,
-        }
+        post: impl FnOnce(&raw::Worker, Ticket) -> Result<Posted>,
+    ) -> Option<Slot> {
+        self.post_in_slot(kind, loan, post).err()
     }
 
     /// Posts an operation that fills `buf`.
@@ -342,7 +304,7 @@ impl<M: Mode> Handle<M> {
         kind: Kind,
         mut buf: B,
         convert: fn(u64, usize) -> T,
-        post: impl FnOnce(&raw::Worker, Target, Ticket) -> Posted,
+        post: impl FnOnce(&raw::Worker, Target, Ticket) -> Result<Posted>,
     ) -> Request<T, B, M> {
         if let Err(error) = buf.data().check_all() {
             return self.refuse(error, buf, convert);
@@ -359,60 +321,13 @@ impl<M: Mode> Handle<M> {
         Request { place: ManuallyDrop::new(place), convert, unstage: unstage::<B>, buf }
     }
 
-    /// Starts a tag receive, by a path of its own if it only has to wait for its message.
-    #[inline(always)]
-    pub(super) fn receive_tag<T, B: RecvBuf + Fits<M>>(
-        &self,
-        want: Want,
-        mut buf: B,
-        convert: fn(u64, usize) -> T,
-    ) -> Request<T, B, M> {
-        if let Err(error) = buf.data().check_all() {
-            return self.refuse(error, buf, convert);
-        }
-        let (is_lent, mut buf) = (buf.loan().is_some(), MaybeUninit::new(buf));
-        // SAFETY: as in `send`.
-        let room = unsafe { buf.assume_init_mut().data().room() }.filter(|_| !is_lent);
-        let mut state = self.state();
-        let ticket = state.slots.next();
-        let place = if let (Some(room), Some(raw)) = (room, &state.raw)
-            && raw.tag_recv_quick(want, room, ticket)
-        {
-            state.slots.occupy(Kind::TagRecv(want));
-            Place::Slot(self.clone(), ticket)
-        } else {
-            drop(state);
-            let place;
-            (place, buf) = self.post_tag_recv(want, buf);
-            place
-        };
-        Request { place: ManuallyDrop::new(place), convert, unstage: unstage::<B>, buf }
-    }
-
-    #[inline(never)]
-    fn post_tag_recv<B: RecvBuf>(
-        &self,
-        want: Want,
-        mut buf: MaybeUninit<B>,
-    ) -> (Place<M>, MaybeUninit<B>) {
-        // SAFETY: it is initialised, and otherwise as in `send`.
-        let (loan, target) = unsafe {
-            (buf.assume_init_ref().loan().cloned(), buf.assume_init_mut().data().target())
-        };
-        (
-            self.post(Kind::TagRecv(want), loan, |raw, ticket| raw.tag_recv(want, target, ticket)),
-            buf,
-        )
-    }
-
     /// Fills `buf` with bytes that are here already, which needs no worker.
     pub(super) fn deliver<B: RecvBuf>(&self, bytes: &[u8], mut buf: B) -> Request<usize, B, M> {
         if let Err(error) = buf.data().check_all() {
             return self.refuse(error, buf, |_, len| len);
         }
         // SAFETY: the target is gone before the buffer is used again.
-        let done = unsafe { buf.data().target() }.fill(bytes.into(), Ticket::NONE);
-        let place = self.ended(&mut self.state(), done);
+        let place = self.ended(raw::Done::filling(unsafe { buf.data().target() }, 0, bytes.into()));
         Request {
             place: ManuallyDrop::new(place),
             convert: |_, len| len,
@@ -424,9 +339,14 @@ impl<M: Mode> Handle<M> {
     /// A request that has failed before it was posted.
     #[cold]
     fn refuse<T, B>(&self, error: Error, buf: B, convert: fn(u64, usize) -> T) -> Request<T, B, M> {
-        let place = self.ended(&mut self.state(), raw::Done::new(Ticket::NONE, Some(error)));
-        let (place, buf) = (ManuallyDrop::new(place), MaybeUninit::new(buf));
-        Request { place, convert, unstage: |_, _| Ok(()), buf }
+        Request::new(self.ended(raw::Done::new(Some(error))), convert, MaybeUninit::new(buf))
+    }
+
+    fn ended(&self, done: raw::Done) -> Place<M> {
+        let mut state = self.state();
+        let (slot, ticket) = state.slots.start(Kind::Other, None);
+        let posted = ticket.done_now(done);
+        self.place(state.settle(slot, Ok(posted)))
     }
 
     #[inline(always)]
@@ -434,58 +354,71 @@ impl<M: Mode> Handle<M> {
         &self,
         kind: Kind,
         loan: Option<Arc<Loan>>,
-        post: impl FnOnce(&raw::Worker, Ticket) -> Posted,
+        post: impl FnOnce(&raw::Worker, Ticket) -> Result<Posted>,
     ) -> Place<M> {
-        let mut state = self.state();
-        let ticket = state.slots.next();
-        let posted = match &state.raw {
-            Some(raw) if loan.as_ref().is_none_or(|loan| loan.worker == self.key()) => {
-                post(raw, ticket)
-            }
-            _ => refusal(&state),
-        };
-        match posted {
-            Posted::Done(done) => self.ended(&mut state, done),
-            Posted::Pending => {
-                let slot = state.slots.occupy(kind);
-                if loan.is_some() {
-                    (slot.stage, slot.watchers.loan) = (Stage::Watched, loan);
-                }
-                Place::Slot(self.clone(), ticket)
-            }
-        }
+        self.place(self.post_in_slot(kind, loan, post))
     }
 
+    #[inline]
+    fn place(&self, outcome: Result<(u64, usize), Slot>) -> Place<M> {
+        outcome.map_or_else(
+            |slot| Place::Slot(self.clone(), slot),
+            |(value, len)| Place::Here(value, len),
+        )
+    }
+
+    /// Gives the value and the length of a plain success, and otherwise the slot.
     #[inline(always)]
-    fn ended(&self, state: &mut State, done: raw::Done) -> Place<M> {
-        if let raw::Done { error: None, staged: None, value, len, .. } = done {
-            mem::forget(done);
-            return Place::Here(value, len);
+    fn post_in_slot(
+        &self,
+        kind: Kind,
+        loan: Option<Arc<Loan>>,
+        post: impl FnOnce(&raw::Worker, Ticket) -> Result<Posted>,
+    ) -> Result<(u64, usize), Slot> {
+        let mut state = self.state();
+        let is_ours = loan.as_ref().is_none_or(|loan| loan.worker == self.key());
+        let (slot, ticket) = state.slots.start(kind, loan);
+        let posted = match &state.raw {
+            Some(raw) if is_ours => post(raw, ticket),
+            _ => Err(state.refusal()),
+        };
+        state.settle(slot, posted)
+    }
+}
+
+impl State {
+    /// Records how a call has left the operation in `slot`.
+    #[inline(always)]
+    fn settle(&mut self, slot: Slot, posted: Result<Posted>) -> Result<(u64, usize), Slot> {
+        match posted {
+            Ok(Posted::Pending) => return Err(slot),
+            Ok(Posted::Done) => {}
+            Err(error) => slot.request().store(raw::Done::new(Some(error))),
         }
-        Place::Slot(self.clone(), park(state, done))
+        self.slots.own(slot).watchers.loan = None;
+        slot.request().set_status(raw::Request::OK);
+        if slot.request().has_extras() {
+            return Err(slot);
+        }
+        let raw::Done { value, len, .. } = self.slots.release(slot);
+        Ok((value, len))
+    }
+
+    /// Has an operation's end become an event. False if it has ended.
+    fn watch(&self, slot: Slot) -> bool {
+        slot.is_pending() && self.raw.as_ref().is_none_or(|raw| raw.watch(slot.request()))
+    }
+
+    #[cold]
+    fn refusal(&self) -> Error {
+        if self.raw.is_none() {
+            return self.stopped();
+        }
+        Error::new(Status::InvalidParam, "the buffer is lent to a scope of another worker")
+            .with_remedy("open a scope on the worker that does the operation")
     }
 }
 
 fn unstage<B: Held<Data: Scatter>>(buf: &mut B, bytes: Vec<u8>) -> Result<()> {
     buf.data().unstage(bytes)
-}
-
-/// Puts a result that does not fit in its request into a slot.
-#[cold]
-fn park(state: &mut State, done: raw::Done) -> Ticket {
-    let ticket = state.slots.next();
-    state.slots.occupy(Kind::Other);
-    state.slots.end(raw::Done { ticket, ..done });
-    ticket
-}
-
-#[cold]
-fn refusal(state: &State) -> Posted {
-    let error = if state.raw.is_some() {
-        Error::new(Status::InvalidParam, "the buffer is lent to a scope of another worker")
-            .with_remedy("open a scope on the worker that does the operation")
-    } else {
-        state.stopped()
-    };
-    Posted::Done(raw::Done::new(Ticket::NONE, Some(error)))
 }

@@ -124,7 +124,7 @@ impl<M: Mode> RemoteRegion<M> {
             Kind::On(id),
             buf,
             #[inline(always)]
-            |raw, bytes| raw.put_quick(id, &self.key, to, bytes),
+            |raw, bytes| raw.put_now(id, &self.key, to, bytes),
             move |raw, source, ticket| raw.put(id, &self.key, to, source, ticket),
         )
     }
@@ -163,7 +163,7 @@ impl<M: Mode> RemoteRegion<M> {
     ) -> Request<T, (), M> {
         let (id, at) = (self.endpoint.id, self.address(offset));
         self.endpoint.handle.start(Kind::On(id), convert, |raw, ticket| {
-            raw.atomic(id, &self.key, at, atomic, fetch, ticket)
+            raw.atomic(id, (&self.key, at), atomic, fetch, ticket)
         })
     }
 

@@ -17,7 +17,7 @@ use std::{
 
 use super::{
     Canceled, Done, Handle, Local, Mode, Request, Worker,
-    slots::{Kind, Slot},
+    slots::{Kind, Own},
 };
 use crate::raw::{Close, Ticket};
 
@@ -89,13 +89,14 @@ impl<M: Mode> Worker<M> {
     fn call_in(&mut self, loan: &Arc<Loan>, by_force: bool) {
         if by_force {
             let ours =
-                |slot: &Slot| slot.watchers.loan.as_ref().is_some_and(|it| Arc::ptr_eq(it, loan));
-            let state = self.state();
-            let open = state.slots.pending().filter(|(_, slot)| ours(slot));
-            let open: Vec<_> = open.map(|(ticket, slot)| (ticket, slot.kind)).collect();
-            drop(state);
-            for (ticket, kind) in open {
-                if self.cancel(ticket, ours) != Canceled::Now
+                |own: &Own| own.watchers.loan.as_ref().is_some_and(|it| Arc::ptr_eq(it, loan));
+            let all = self.state().slots.all();
+            for slot in all {
+                let kind = Some(&*self.state().slots.own(slot))
+                    .filter(|own| ours(own))
+                    .map(|own| own.kind);
+                if let Some(kind) = kind
+                    && self.cancel(slot, ours) != Canceled::Now
                     && let Kind::On(endpoint) | Kind::StreamRecv(endpoint) = kind
                     && let Some(raw) = &self.state().raw
                 {

@@ -52,12 +52,6 @@ impl AsRawFd for Signal {
     }
 }
 
-impl Wake for raw::Signal {
-    fn wake(self: Arc<Self>) {
-        self.signal();
-    }
-}
-
 /// Wakes one blocked thread. Each side sets its flag and then reads the other's.
 #[derive(Default)]
 pub(super) struct Alarm {

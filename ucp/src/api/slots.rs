@@ -1,45 +1,20 @@
-//! Where pending operations wait for their results. A slot's index is its operation's ticket.
+//! The records of pending operations: the engine's request, and what its end must let go.
+#![allow(unsafe_code)]
 
-use std::{mem, sync::Arc, task::Waker};
-
-use ucs::Error;
+use std::{alloc::Layout, mem, ptr::NonNull, sync::Arc, task::Waker};
 
 use super::scope::Loan;
-use crate::raw::{self, Cancel, EndpointId, Ticket, Want};
+use crate::raw::{self, EndpointId, Pool, Request, Ticket};
 
-/// The kind of a pending operation, as far as cancelling needs it.
-#[derive(Clone, Copy)]
+/// The kind of a pending operation, as far as giving it up needs it.
+#[derive(Clone, Copy, Default)]
 pub(super) enum Kind {
-    TagRecv(Want),
+    TagRecv,
     StreamRecv(EndpointId),
     /// A send, an RMA operation or a flush.
     On(EndpointId),
+    #[default]
     Other,
-}
-
-impl Kind {
-    pub fn cancel(self) -> Option<Cancel> {
-        match self {
-            Self::TagRecv(want) => Some(Cancel::TagRecv(want)),
-            Self::StreamRecv(endpoint) | Self::On(endpoint) => Some(Cancel::On(endpoint)),
-            Self::Other => None,
-        }
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Stage {
-    /// In the engine, and nobody needs to be told of its end.
-    Pending,
-    /// In the engine, with something in its [`Watchers`].
-    Watched,
-    /// In the engine, and its request is gone.
-    Orphaned,
-    /// Ended with just a value and a length.
-    Done,
-    /// Ended with something in its [`Extras`].
-    DoneWithExtras,
-    Free,
 }
 
 /// A buffer of any type, kept only to be dropped.
@@ -51,6 +26,7 @@ impl<T> Orphan for T {}
 #[derive(Default)]
 pub(super) struct Watchers {
     pub waker: Option<Waker>,
+    /// The buffer, once the user has dropped the request.
     pub orphan: Option<Box<dyn Orphan>>,
     /// Dropped after the orphan, which may borrow from what the scope protects.
     pub loan: Option<Arc<Loan>>,
@@ -64,114 +40,93 @@ impl Watchers {
     }
 }
 
-/// The uncommon parts of a result.
-#[derive(Default)]
-pub(super) struct Extras {
-    pub error: Option<Error>,
-    pub staged: Option<Vec<u8>>,
+#[repr(C)]
+struct Record {
+    request: Request,
+    own: Own,
 }
 
-pub(super) struct Slot {
-    pub stage: Stage,
+#[derive(Default)]
+pub(super) struct Own {
     pub kind: Kind,
-    pub value: u64,
-    /// In a free slot, the next free one.
-    pub len: usize,
     pub watchers: Watchers,
-    pub extras: Extras,
 }
+
+/// A record in use. Whoever has one also keeps the worker's [`Slots`] alive.
+#[derive(Clone, Copy)]
+pub(super) struct Slot(pub NonNull<Request>);
+
+// SAFETY: all but the atomic status is reached under the worker's lock.
+unsafe impl Send for Slot {}
+// SAFETY: as above.
+unsafe impl Sync for Slot {}
 
 impl Slot {
     #[inline]
-    pub fn is_pending(&self) -> bool {
-        matches!(self.stage, Stage::Pending | Stage::Watched | Stage::Orphaned)
+    pub fn request(&self) -> &Request {
+        // SAFETY: records last as long as their pool.
+        unsafe { self.0.as_ref() }
+    }
+
+    #[inline]
+    pub fn is_pending(self) -> bool {
+        self.request().status() == Request::PENDING
     }
 }
 
-/// Slot 0 is never used, since it would be [`Ticket::NONE`].
-pub(super) struct Slots {
-    slots: Vec<Slot>,
-    /// The first free slot, which is one past the end if there is none.
-    free: usize,
-}
+pub(super) struct Slots(Pool);
 
 impl Slots {
     pub fn new() -> Self {
-        let mut slots = Self { slots: Vec::new(), free: 1 };
-        slots.grow();
-        slots
+        Self(Pool::new(Layout::new::<Record>()))
     }
 
-    /// The ticket that the next [`occupy`](Self::occupy) will use.
-    #[inline(always)]
-    pub fn next(&self) -> Ticket {
-        Ticket(self.free)
-    }
-
-    #[inline(always)]
-    pub fn occupy(&mut self, kind: Kind) -> &mut Slot {
-        if self.free >= self.slots.len() {
-            self.grow();
-        }
-        let slot = &mut self.slots[self.free];
-        (self.free, slot.stage, slot.kind) = (slot.len, Stage::Pending, kind);
-        slot
-    }
-
-    #[cold]
-    fn grow(&mut self) {
-        let (watchers, extras) = Default::default();
-        let len = self.slots.len() + 1;
-        self.slots.push(Slot {
-            stage: Stage::Free,
-            kind: Kind::Other,
-            value: 0,
-            len,
-            watchers,
-            extras,
-        });
-    }
-
-    #[inline(always)]
-    pub fn get(&mut self, ticket: Ticket) -> &mut Slot {
-        &mut self.slots[ticket.0]
-    }
-
-    #[inline(always)]
-    pub fn release(&mut self, ticket: Ticket) {
-        let slot = &mut self.slots[ticket.0];
-        (slot.stage, slot.len) = (Stage::Free, mem::replace(&mut self.free, ticket.0));
-    }
-
-    /// Records the most common kind of end. If it returns false, go on to [`end`](Self::end).
-    #[inline(always)]
-    pub fn end_plainly(&mut self, ticket: Ticket, value: u64, len: usize) -> bool {
-        let Some(slot @ Slot { stage: Stage::Pending, .. }) = self.slots.get_mut(ticket.0) else {
-            return false;
-        };
-        (slot.stage, slot.value, slot.len) = (Stage::Done, value, len);
-        true
-    }
-
-    pub fn end(&mut self, done: raw::Done) -> Watchers {
-        let raw::Done { ticket, error, value, len, staged } = done;
-        let slot = self.get(ticket);
-        let watchers = mem::take(&mut slot.watchers);
-        match slot.stage {
-            Stage::Pending | Stage::Watched => {
-                let plain = error.is_none() && staged.is_none();
-                slot.stage = if plain { Stage::Done } else { Stage::DoneWithExtras };
-                (slot.value, slot.len) = (value, len);
-                slot.extras = Extras { error, staged: staged.map(|bytes| *bytes) };
+    #[inline]
+    pub fn start(&mut self, kind: Kind, loan: Option<Arc<Loan>>) -> (Slot, Ticket) {
+        // SAFETY: a record has room for both parts, and this one is nobody's until it is released.
+        unsafe {
+            let slot = Slot(self.0.take(|it| own_of(it).write(Own::default())));
+            slot.0.write(Request::new(loan.is_some()));
+            self.own(slot).kind = kind;
+            if loan.is_some() {
+                self.own(slot).watchers.loan = loan;
             }
-            Stage::Orphaned => self.release(ticket),
-            _ => assert_eq!(ticket, Ticket::NONE, "an operation ended twice"),
+            (slot, Ticket::new(slot.0))
+        }
+    }
+
+    #[inline]
+    pub fn own(&mut self, slot: Slot) -> &mut Own {
+        // SAFETY: `start` has initialised it, and only this reaches it.
+        unsafe { &mut *own_of(slot.0) }
+    }
+
+    /// Frees the slot of an operation that has ended, and gives its result.
+    #[inline]
+    pub fn release(&mut self, slot: Slot) -> raw::Done {
+        let done = slot.request().take();
+        // SAFETY: the engine has let go of it, and the caller does so now.
+        unsafe { self.0.give(slot.0) };
+        done
+    }
+
+    /// Marks the end of an operation whose request holds its result.
+    pub fn end(&mut self, slot: Slot) -> Watchers {
+        let watchers = mem::take(&mut self.own(slot).watchers);
+        slot.request().set_status(Request::OK);
+        if watchers.orphan.is_some() {
+            self.release(slot);
         }
         watchers
     }
 
-    pub fn pending(&self) -> impl Iterator<Item = (Ticket, &Slot)> {
-        let numbered = self.slots.iter().enumerate().map(|(index, slot)| (Ticket(index), slot));
-        numbered.filter(|(_, slot)| slot.is_pending())
+    /// Every slot, in use or not.
+    pub fn all(&self) -> impl Iterator<Item = Slot> + use<> {
+        self.0.all().into_iter().map(Slot)
     }
+}
+
+#[inline]
+fn own_of(request: NonNull<Request>) -> *mut Own {
+    request.as_ptr().wrapping_byte_add(mem::offset_of!(Record, own)).cast()
 }

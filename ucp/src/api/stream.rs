@@ -1,19 +1,15 @@
 //! Byte streams between paired endpoints.
 
-use ucs::Result;
+use ucs::{Result, Span};
 
 use super::{Endpoint, Fits, Handle, Mode, RecvBuf, Request, SendBuf, slots::Kind};
+use crate::raw::Label;
 
 impl<M: Mode> Endpoint<M> {
     /// Appends bytes to the stream toward the paired endpoint. Its end frees the buffer.
     #[inline]
     pub fn stream_send<B: SendBuf + Fits<M>>(&self, buf: B) -> Request<(), B, M> {
-        self.handle.send(
-            Kind::On(self.id),
-            buf,
-            |raw, bytes| raw.stream_send_quick(self.id, bytes),
-            |raw, source, ticket| raw.stream_send(self.id, source, ticket),
-        )
+        self.send(Label::Stream, Span::EMPTY, buf)
     }
 
     /// Receives at least one byte from the paired endpoint, and yields how many. It fails once

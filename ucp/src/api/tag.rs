@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use ucs::Error;
+use ucs::{Error, Span};
 
 use super::{Endpoint, Fits, Handle, Local, Mode, RecvBuf, Request, SendBuf, slots::Kind};
-use crate::raw::{MessageId, SendEnds, Want};
+use crate::raw::{Label, MessageId, SendEnds, Want};
 
 /// The label by which a receive chooses a message.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -74,37 +74,23 @@ impl<M: Mode> Endpoint<M> {
     /// and the message then needs no further call; a long one waits for its receive.
     #[inline(always)]
     pub fn tag_send<B: SendBuf + Fits<M>>(&self, tag: Tag, buf: B) -> Request<(), B, M> {
-        self.handle.send(
-            Kind::On(self.id),
-            buf,
-            #[inline(always)]
-            |raw, bytes| raw.tag_send_quick(self.id, tag.0, bytes),
-            move |raw, source, ticket| {
-                raw.tag_send(self.id, tag.0, source, SendEnds::WhenFree, ticket)
-            },
-        )
+        self.send(Label::Tag(tag.0, SendEnds::WhenFree), Span::EMPTY, buf)
     }
 
     /// Like [`tag_send`](Self::tag_send), but it ends only once a receive has matched it.
     pub fn tag_send_sync<B: SendBuf + Fits<M>>(&self, tag: Tag, buf: B) -> Request<(), B, M> {
-        self.handle.send(
-            Kind::On(self.id),
-            buf,
-            |_, _| false,
-            |raw, source, ticket| {
-                raw.tag_send(self.id, tag.0, source, SendEnds::WhenMatched, ticket)
-            },
-        )
+        self.send(Label::Tag(tag.0, SendEnds::WhenMatched), Span::EMPTY, buf)
     }
 
     /// Copies and sends a short message now, or refuses it. It is never held for a batch.
     #[inline]
     pub fn try_tag_send(&self, tag: Tag, data: &[u8]) -> Result<(), TrySendError> {
+        let label = Label::Tag(tag.0, SendEnds::WhenFree);
         match self
             .handle
             .state()
             .raw()
-            .and_then(|raw| raw.try_tag_send(self.id, tag.0, data.into()))
+            .and_then(|raw| raw.try_send(self.id, label, Span::EMPTY, data.into()))
         {
             Ok(true) => Ok(()),
             Ok(false) => Err(TrySendError::Full),
@@ -123,7 +109,13 @@ impl<M: Mode> Handle<M> {
         buf: B,
     ) -> Request<TagInfo, B, M> {
         let TagMatch(want) = want.into();
-        self.receive_tag(want, buf, tag_info)
+        self.receive(
+            Kind::TagRecv,
+            buf,
+            tag_info,
+            #[inline(always)]
+            |raw, target, ticket| raw.tag_recv(want, target, ticket),
+        )
     }
 
     /// Looks at the message that a receive would get now. This makes no progress.

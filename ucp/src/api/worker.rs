@@ -11,11 +11,12 @@ use std::{
 use ucs::{Error, Result, Status};
 
 use super::{
-    AmId, AmMessage, Endpoint, Fits, Handle, Local, Mode, Shared, handle::worker_gone, sleep::Alarm,
+    AmId, AmMessage, Endpoint, Fits, Handle, Local, Mode, Shared, handle::worker_gone,
+    sleep::Alarm, slots::Slot,
 };
 use crate::{
     Context,
-    raw::{self, EndpointId, Event, Events},
+    raw::{self, EndpointId, Event},
 };
 
 /// Drives communication, and runs handlers. It derefs to a [`Handle`], which posts operations.
@@ -38,20 +39,15 @@ pub struct Worker<M: Mode = Local> {
 type AmHandler<M> = Box<dyn FnMut(&Handle<M>, AmMessage<'_, M>)>;
 type ErrorHandler<M> = Box<dyn FnMut(&Endpoint<M>, &Error)>;
 
+/// The handlers.
 pub(super) struct Dispatcher<M: Mode> {
-    events: Events,
-    handlers: Handlers<M>,
-}
-
-struct Handlers<M: Mode> {
     am: Vec<Option<AmHandler<M>>>,
     error: Option<ErrorHandler<M>>,
 }
 
 impl<M: Mode> Default for Dispatcher<M> {
     fn default() -> Self {
-        let handlers = Handlers { am: Vec::new(), error: None };
-        Self { events: Events::default(), handlers }
+        Self { am: Vec::new(), error: None }
     }
 }
 
@@ -106,10 +102,10 @@ impl<M: Mode> Worker<M> {
     {
         self.assert_outside_handlers();
         let (index, mut handler) = (usize::from(id.0), Some(Box::new(handler) as AmHandler<M>));
-        let table = &mut M::lock(&self.0.dispatcher).handlers.am;
+        let table = &mut M::lock(&self.0.dispatcher).am;
         table.resize_with(table.len().max(index + 1), || None);
         mem::swap(&mut table[index], &mut handler);
-        self.state().raw.iter().for_each(|raw| raw.handle(id.0));
+        self.state().raw.iter().for_each(|raw| raw.handle(Some(id.0)));
     }
 
     /// Sets the handler that hears, once, of each endpoint that fails or whose peer leaves. The
@@ -120,7 +116,7 @@ impl<M: Mode> Worker<M> {
         F: FnMut(&Endpoint<M>, &Error) + Fits<M> + 'static,
     {
         self.assert_outside_handlers();
-        let _earlier = M::lock(&self.0.dispatcher).handlers.error.replace(Box::new(handler));
+        let _earlier = M::lock(&self.0.dispatcher).error.replace(Box::new(handler));
     }
 
     /// Moves data, ends requests and runs handlers, without blocking. It returns 0 if nothing
@@ -135,31 +131,22 @@ impl<M: Mode> Worker<M> {
             self.seen = handle.state().epoch;
             return 0;
         };
-        let mut state = handle.state();
+        let state = handle.state();
         if M::SHARED {
             self.seen = state.epoch;
         }
         let Some(raw) = &state.raw else { return 0 };
-        let (count, lone) = raw.poll(&mut dispatcher.events);
-        if count == 0 && dispatcher.events.is_empty() {
+        let (count, has_events) = raw.progress();
+        if count == 0 {
             return 0;
         }
-        let slots = &mut state.slots;
-        if let Some((ticket, value, len)) = lone
-            && !slots.end_plainly(ticket, value, len)
-        {
-            dispatcher.events.hold_lone((ticket, value, len));
-        }
-        dispatcher.events.pop_successes(|ticket, value, len| slots.end_plainly(ticket, value, len));
         drop(state);
         let turn = M::SHARED.then(|| Turn::take(handle));
-        if !dispatcher.events.is_empty()
-            && let Err(error) = dispatcher.run(handle)
-        {
+        if has_events && let Err(error) = dispatcher.run(handle) {
             drop((turn, dispatcher));
             self.stop(&error);
         }
-        count.max(1)
+        count
     }
 
     /// Only the clone of a shared worker can get into a handler, where it would wait for itself.
@@ -175,23 +162,23 @@ impl<M: Mode> Worker<M> {
         state.failure.get_or_insert_with(|| error.clone());
         let raw = state.raw.take();
         drop(state);
-        let mut last = raw.map(|raw| raw.shutdown()).unwrap_or_default();
-        let mut dispatcher = mem::take(&mut *M::lock(&self.0.dispatcher));
-        let mut state = self.state();
-        let mut watchers = Vec::new();
-        for events in [&mut dispatcher.events, &mut last] {
-            while let Some(event) = events.pop() {
-                if let Event::Done(mut done) = event {
-                    // The engine knows only that it was shut down.
-                    if done.error.as_ref().is_some_and(|it| it.status() == Status::Canceled) {
-                        done.error = Some(error.clone());
-                    }
-                    watchers.push(state.slots.end(done));
-                }
-            }
+        let last = raw.map(|raw| raw.shutdown(true).withdraw(|_| true)).unwrap_or_default();
+        let _dispatcher = mem::take(&mut *M::lock(&self.0.dispatcher));
+        let (mut state, mut watchers) = (self.state(), Vec::new());
+        for slot in last.into_iter().map(Slot) {
+            // The engine knows only that it was shut down.
+            let mut done = slot.request().take();
+            let own = done.extras.as_mut().and_then(|extras| extras.error.as_mut());
+            own.filter(|it| it.status() == Status::Canceled)
+                .into_iter()
+                .for_each(|it| *it = error.clone());
+            slot.request().store(done);
+            watchers.push(state.slots.end(slot));
         }
-        for ticket in state.slots.pending().map(|(ticket, _)| ticket).collect::<Vec<_>>() {
-            watchers.push(state.slots.end(raw::Done::new(ticket, Some(error.clone()))));
+        // Another thread may have begun to watch one that has then ended in place.
+        for slot in state.slots.all() {
+            slot.is_pending().then(|| slot.request().store(raw::Done::new(Some(error.clone()))));
+            watchers.push(state.slots.end(slot));
         }
         let listeners = mem::take(&mut state.listeners);
         drop(state);
@@ -205,34 +192,30 @@ impl<M: Mode> Dispatcher<M> {
     /// An error is the end of the worker.
     #[inline(never)]
     fn run(&mut self, handle: &Handle<M>) -> Result<()> {
+        let mut handled = None;
         loop {
-            while let Some(message) = self.events.pop_am() {
-                self.handlers.am(handle, message)?;
-            }
-            let Some(event) = self.events.pop() else { return Ok(()) };
+            let event = handle.state().raw.as_ref().and_then(|raw| raw.next_event(handled.take()));
             match event {
-                Event::Done(done) => {
-                    let watchers = handle.state().slots.end(done);
+                None => return Ok(()),
+                Some(Event::Done(request)) => {
+                    let watchers = handle.state().slots.end(Slot(request));
                     watchers.notify();
                 }
-                Event::Am(message) => self.handlers.am(handle, message)?,
-                Event::Failed(endpoint, error) => {
-                    let endpoint = handle.failed_endpoint(endpoint);
-                    self.handlers.failed(&endpoint, &error);
+                Some(Event::Am(message)) => self.am(handle, handled.insert(message))?,
+                Some(Event::Failed(failed)) => {
+                    self.failed(&handle.failed_endpoint(failed.0), &failed.1)
                 }
-                Event::Connect(request) => handle.queue_caller(request),
+                Some(Event::Connect(call)) => handle.queue_caller(call.0, call.1),
             }
         }
     }
-}
 
-impl<M: Mode> Handlers<M> {
-    #[inline(always)]
-    fn am(&mut self, handle: &Handle<M>, message: raw::AmMessage<'_>) -> Result<()> {
-        let (id, reply) = (message.id, message.reply);
-        let handler = self.am[usize::from(id)].as_mut().expect("the engine keeps all others");
+    #[inline]
+    fn am(&mut self, handle: &Handle<M>, message: &raw::AmMessage) -> Result<()> {
+        let handler =
+            self.am[usize::from(message.id)].as_mut().expect("the engine keeps all others");
         let call = AssertUnwindSafe(|| handler(handle, AmMessage::new(handle, message)));
-        catch_unwind(call).or_else(|panic| contain(handle, id, reply, panic))
+        catch_unwind(call).or_else(|panic| contain(handle, message.id, message.reply, panic))
     }
 
     #[cold]

@@ -236,13 +236,7 @@ impl<P> Receiver<P> {
         self.held.iter().sum()
     }
 
-    /// The cost that may arrive before this has to hear of it.
-    pub fn slack(&self, id: AccountId) -> usize {
-        let account = &self.accounts[id.0 as usize];
-        (account.credit - account.low_mark() - 1).max(0) as usize
-    }
-
-    /// Frames have arrived: one of any cost, or several within the [`slack`](Self::slack).
+    /// A frame has arrived.
     #[inline]
     pub fn arrive(&mut self, id: AccountId, cost: usize, part: Part) -> Result<(), Overrun> {
         let account = &mut self.accounts[id.0 as usize];

@@ -13,8 +13,7 @@ use std::{
 use ucs::{Error, Result};
 use uct::{Access, Memory};
 
-use super::unmaps;
-use crate::{Context, context::Domain};
+use super::{Context, context::Domain, unmaps};
 
 /// Bounds the bookkeeping, and the device's table of keys.
 const MAX_ENTRIES: usize = 4096;

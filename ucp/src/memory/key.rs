@@ -12,8 +12,8 @@ use ucs::{Error, Result, Status};
 use uct::{Access, Rkey, Usage, Window};
 use wireup::{Kind, Reader, Writer};
 
-use super::RegionId;
-use crate::Context;
+use super::Context;
+use crate::wire::RegionId;
 
 pub(super) fn pack(
     context: &Context,

@@ -12,18 +12,9 @@ use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use slab::Slab;
 use ucs::{Error, Result, Status, fork::Process};
 use uct::{Access, LocalKey, Memory, Placement, Usage, Window};
-use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::key;
-use crate::Context;
-
-/// Names a region in its context, and proves the right to use it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct RegionId {
-    pub index: u64,
-    pub secret: u64,
-}
+use super::{Context, key};
+use crate::wire::RegionId;
 
 struct Region {
     secret: u64,

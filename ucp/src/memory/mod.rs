@@ -1,16 +1,20 @@
-//! Memory that peers can reach, keys to theirs, registrations for transfers, and the pool for
-//! unexpected messages.
+//! Buffers and datatypes, the context with its open devices, memory that peers can reach, keys to
+//! theirs, registrations for transfers, and the pool for unexpected messages.
 
+mod buffer;
 mod cache;
+mod context;
 mod key;
 mod mapping;
 mod pool;
 mod unmaps;
 
-pub(crate) use cache::{Cache, register};
+pub use buffer::{Packer, Source, Target, Unpacker};
+pub(crate) use buffer::{Unpacking, any_part_of};
+pub(crate) use cache::register;
+pub use context::{Config, Context, Resource};
 pub use key::RemoteKey;
 pub use mapping::Mapping;
-pub(crate) use mapping::{RegionId, Regions};
 pub(crate) use pool::{Block, Pool};
 pub(crate) use unmaps::are_reported as unmaps_are_reported;
 pub use unmaps::{trust_unmap_reports, unmapped};

@@ -118,26 +118,31 @@ impl Pool {
         &mut self.slabs[block.slab as usize].bytes[block.offset as usize..][..block.len]
     }
 
+    /// Returns the memory that the block took.
     #[inline]
-    pub fn give_back(&mut self, block: Block) {
-        if block.len == 0 {
-            return;
-        } else if block.len > LONGEST_SHARED {
-            return drop(self.slabs.remove(block.slab as usize));
+    pub fn give_back(&mut self, block: Block) -> usize {
+        if block.len == 0 || block.len > LONGEST_SHARED {
+            self.slabs.try_remove(if block.len == 0 { usize::MAX } else { block.slab as usize });
+            return block.len;
         }
         let ((class, size), slab) = (class_of(block.len), &mut self.slabs[block.slab as usize]);
-        let open = &mut self.open[class];
         if !slab.has_room(size) {
-            open.push(block.slab);
+            self.open[class].push(block.slab);
         }
         *slab.link(block.offset) = slab.returned.to_ne_bytes();
         (slab.returned, slab.blocks) = (block.offset, slab.blocks - 1);
         if slab.blocks == 0 {
-            let place = open.iter().rposition(|number| *number == block.slab);
-            open.swap_remove(place.expect("a slab with room is open"));
-            let empty = self.slabs.remove(block.slab as usize).bytes;
-            self.spare.extend((self.spare.len() < SPARE).then_some(empty));
+            self.retire(class, block.slab);
         }
+        size
+    }
+
+    fn retire(&mut self, class: usize, number: u32) {
+        let open = &mut self.open[class];
+        let place = open.iter().rposition(|it| *it == number);
+        open.swap_remove(place.expect("a slab with room is open"));
+        let empty = self.slabs.remove(number as usize).bytes;
+        self.spare.extend((self.spare.len() < SPARE).then_some(empty));
     }
 }
 
@@ -179,7 +184,7 @@ mod tests {
         for _ in 0..1000 {
             let mut passing: Vec<_> = (0..100).map(|_| pool.take(100).unwrap()).collect();
             kept.push(passing.pop());
-            passing.into_iter().for_each(|block| pool.give_back(block));
+            passing.into_iter().for_each(|block| _ = pool.give_back(block));
         }
         assert_eq!(pool.slabs.len(), 1);
     }

@@ -1,13 +1,17 @@
 //! Transfers whose length does not fit 31 or 32 bits, and that no system call moves at once.
 
-use ucp::{AmId, Region, Rights, Tag};
+use ucp::{AmId, PackRange, Ranged, Region, Result, Rights, Tag, UnpackRange};
 
 use crate::{
     cases::site::pair,
-    harness::{assert_same, cap_memory, pattern},
+    harness::{assert_same, cap_memory, pattern, peak_resident},
 };
 
-cases![a_message_of_2_gib_and_a_byte, every_operation_with_4_gib_and_a_byte];
+cases![
+    a_message_of_2_gib_and_a_byte,
+    a_datatype_of_2_gib_takes_at_most_32_mib,
+    every_operation_with_4_gib_and_a_byte
+];
 
 /// On the mock, the signs of life wait behind these reads, on a busy host for over the usual 30 s.
 const PATIENT: &[(&str, &str)] = &[("UD_TIMEOUT", "10m")];
@@ -37,6 +41,50 @@ fn a_message_of_2_gib_and_a_byte() {
     let (info, room) = site.ok(ba.handle().tag_recv(Tag(1), vec![0xee; LEN]));
     assert_same(&room[..info.len], data, "the message");
     site.ok(sent);
+}
+
+/// So many bytes, of which each 4096th tells its page. They are stored nowhere.
+struct Pages(usize);
+
+fn page_starts(offset: usize, len: usize) -> impl Iterator<Item = usize> {
+    (offset.next_multiple_of(4096)..offset + len).step_by(4096)
+}
+
+impl PackRange for Pages {
+    fn packed_len(&self) -> usize {
+        self.0
+    }
+
+    fn pack_range(&mut self, offset: usize, room: &mut [u8]) {
+        page_starts(offset, room.len()).for_each(|at| room[at - offset] = (at / 4096 % 251) as u8);
+    }
+}
+
+impl UnpackRange for Pages {
+    fn capacity(&self) -> usize {
+        usize::MAX
+    }
+
+    fn unpack_range(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
+        assert_eq!(std::mem::replace(&mut self.0, offset + bytes.len()), offset);
+        assert!(
+            page_starts(offset, bytes.len())
+                .all(|at| bytes[at - offset] == (at / 4096 % 251) as u8)
+        );
+        Ok(())
+    }
+}
+
+fn a_datatype_of_2_gib_takes_at_most_32_mib() {
+    const LEN: usize = (2 << 30) + 1;
+    let (mut site, ab, ba) = pair(PATIENT);
+    site.passes(&ab, &ba);
+    let (before, sent) = (peak_resident(), ab.tag_send(Tag(1), Ranged::new(Pages(LEN))));
+    assert_eq!(site.ok(ba.handle().tag_recv(Tag(1), Ranged::new(Pages(0)))).1.0, LEN);
+    site.ok(sent);
+    let growth = peak_resident() - before;
+    println!("the peak grew by {} KiB", growth >> 10);
+    assert!(growth <= 32 << 20);
 }
 
 fn every_operation_with_4_gib_and_a_byte() {

@@ -1,0 +1,210 @@
+//! Active messages: each becomes an event for the owner, or is kept until its id has a handler.
+//!
+//! A handler does not read the transport's frame. It may call the worker, a peer could change bytes
+//! in shared memory under it, and it is promised alignment. So a message is copied once, into a
+//! record that the owner gives back.
+
+use std::collections::BTreeMap;
+
+use ucs::{Key, Span};
+
+use crate::{
+    conn::{Net, Side},
+    event::{AmMessage, EndpointId, Event, MessageId},
+    flow::{self, AccountId, Held},
+    transfer::NO_MEMORY,
+    wire::Violation,
+};
+
+/// Room that is reserved for a body on the sender's word alone.
+const MAX_RESERVE: usize = 1 << 20;
+/// The memory that a message takes beside its bytes.
+const RECORD: usize = 256;
+/// The memory of the records that wait to be used again.
+const SPARE: usize = 1 << 20;
+
+/// What the first frame says of a message.
+#[derive(Clone, Copy)]
+pub struct Start {
+    pub id: u16,
+    pub header_len: u16,
+    pub len: usize,
+    pub rendezvous: Option<MessageId>,
+    pub reply: Option<EndpointId>,
+}
+
+#[derive(Default)]
+#[allow(clippy::vec_box)] // The boxes travel as events.
+pub struct Ams {
+    /// By id, whether it has a handler. With `None`, the owner is given every message.
+    handled: Option<Vec<bool>>,
+    kept: BTreeMap<u16, Vec<(AccountId, Box<AmMessage>)>>,
+    /// By connection, the message of which more frames will come.
+    partial: Side<Option<Box<AmMessage>>>,
+    spare: Vec<Box<AmMessage>>,
+    spare_bytes: usize,
+}
+
+/// Appends a piece of the body, leaving the gap that aligns the payload.
+#[inline]
+fn append(message: &mut AmMessage, mut piece: Span<'_>) {
+    let (bytes, header_len) = (&mut message.bytes, usize::from(message.header_len));
+    if let Some(missing @ 1..) = header_len.checked_sub(bytes.len()) {
+        piece.take(missing).append_to(bytes);
+        if piece.len() >= missing {
+            bytes.extend_from_slice(&[0; 16]);
+            bytes.truncate(header_len.next_multiple_of(16));
+        }
+        piece = piece.skip(missing);
+    }
+    piece.append_to(bytes);
+}
+
+impl Ams {
+    /// From now on, keeps messages until their id has a handler.
+    pub fn keep_unhandled(&mut self) {
+        self.handled.get_or_insert_default();
+    }
+
+    /// An id has a handler now, which is given the messages that were kept for it.
+    pub fn handle(&mut self, net: &mut Net, id: u16) {
+        let handled = self.handled.get_or_insert_default();
+        handled.resize(handled.len().max(usize::from(id) + 1), false);
+        handled[usize::from(id)] = true;
+        for (account, message) in self.kept.remove(&id).unwrap_or_default() {
+            net.release(account, Held::Unhandled, RECORD + message.bytes.capacity());
+            net.events.push(Event::Am(message));
+            net.set_has_work(true);
+        }
+    }
+
+    /// The id and the sender of each message that is kept.
+    pub fn unhandled(&self) -> impl Iterator<Item = (u16, AccountId)> {
+        self.kept.values().flatten().map(|(account, message)| (message.id, *account))
+    }
+
+    #[inline]
+    fn has_handler(&self, id: u16) -> bool {
+        self.handled.as_ref().is_none_or(|handled| handled.get(usize::from(id)) == Some(&true))
+    }
+
+    /// Takes the first frame of a message, of whose body `left` bytes follow.
+    #[inline]
+    pub fn on_first(
+        &mut self,
+        net: &mut Net,
+        (conn, account): (Key, AccountId),
+        start: Start,
+        body: Span<'_>,
+        left: usize,
+    ) {
+        let has_handler = self.has_handler(start.id);
+        // One that is kept counts with all its room, so it gets no more than it needs.
+        let mut message = self.spare.pop_if(|_| has_handler).map_or_else(Box::default, |message| {
+            self.spare_bytes -= RECORD + message.bytes.capacity();
+            message
+        });
+        let Start { id, header_len, len, rendezvous, reply } = start;
+        (message.id, message.header_len, message.len) = (id, header_len, len);
+        (message.rendezvous, message.reply) = (rendezvous, reply);
+        message.bytes.clear();
+        message.bytes.reserve(body.len() + left.min(MAX_RESERVE) + 32);
+        append(&mut message, body);
+        // Its credit comes back when the owner has taken its events.
+        if has_handler || left > 0 {
+            net.flow.queue(account, flow::cost(8 + body.len()));
+        }
+        if left > 0 {
+            *self.partial.entry(conn) = Some(message);
+        } else {
+            self.finish(net, account, message, has_handler);
+        }
+    }
+
+    /// Takes the next frame of a body. False if that is not an active message's.
+    pub fn on_more(
+        &mut self,
+        net: &mut Net,
+        conn: Key,
+        piece: Span<'_>,
+        is_last: bool,
+    ) -> Result<bool, Violation> {
+        let Some(partial @ Some(_)) = self.partial.get_mut(conn) else { return Ok(false) };
+        let account = net.conns[conn].account();
+        if let Some(message) = partial {
+            message.bytes.try_reserve(piece.len() + 16).map_err(|_| NO_MEMORY)?;
+            append(message, piece);
+        }
+        net.flow.queue(account, flow::cost(piece.len()));
+        if let Some(message) = partial.take_if(|_| is_last) {
+            let has_handler = self.has_handler(message.id);
+            self.finish(net, account, message, has_handler);
+        }
+        Ok(true)
+    }
+
+    #[inline]
+    fn finish(
+        &mut self,
+        net: &mut Net,
+        account: AccountId,
+        message: Box<AmMessage>,
+        has_handler: bool,
+    ) {
+        if has_handler {
+            return net.events.push(Event::Am(message));
+        }
+        net.flow.hold(account, Held::Unhandled, RECORD + message.bytes.capacity());
+        self.kept.entry(message.id).or_default().push((account, message));
+    }
+
+    /// Takes back the record of a message that has been handled.
+    #[inline]
+    pub fn recycle(&mut self, message: Box<AmMessage>) {
+        let bytes = self.spare_bytes + RECORD + message.bytes.capacity();
+        if bytes <= SPARE {
+            self.spare_bytes = bytes;
+            self.spare.push(message);
+        }
+    }
+
+    /// Drops what a connection that has ended left unfinished. Nobody has been told of its RTS.
+    pub fn end_conn(&mut self, conn: Key) -> Option<MessageId> {
+        self.partial.remove(conn)??.rendezvous
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::conn::rig::Rig;
+
+    fn start(id: u16) -> Start {
+        Start { id, header_len: 3, len: 5, rendezvous: None, reply: None }
+    }
+
+    #[test]
+    fn a_body_cut_anywhere_gives_the_header_and_an_aligned_payload_in_one_record() {
+        let (Rig { mut net, conn, .. }, mut ams) = (Rig::new(1), Ams::default());
+        let (from, body) = ((conn, net.conns[conn].account()), Span::from(&b"hdrhello"[..]));
+        for cut in 0..=8 {
+            ams.on_first(&mut net, from, start(1), body.take(cut), 8 - cut);
+            assert_eq!(ams.on_more(&mut net, conn, body.skip(cut), true), Ok(cut < 8));
+            let Some(Event::Am(message)) = net.events.pop() else { panic!("no message") };
+            assert_eq!((message.header(), message.data()), (&b"hdr"[..], &b"hello"[..]));
+            assert_eq!((message.data().as_ptr().addr() % 16, ams.spare.len()), (0, 0));
+            ams.recycle(message);
+        }
+    }
+
+    #[test]
+    fn a_message_draws_on_the_budget_until_it_has_a_handler() {
+        let (Rig { mut net, conn, .. }, mut ams) = (Rig::new(1), Ams::default());
+        let from = (conn, net.conns[conn].account());
+        ams.keep_unhandled();
+        ams.on_first(&mut net, from, start(7), b"hdrhello"[..].into(), 0);
+        assert!(net.events.len() == 0 && net.flow.held() > 0);
+        ams.handle(&mut net, 7);
+        assert_eq!((net.events.len(), net.flow.held()), (1, 0));
+    }
+}

@@ -1,0 +1,504 @@
+//! A connection: the lanes to one peer, its credit, and the gate through which messages leave.
+
+use std::{sync::Arc, time::Duration};
+
+use smallvec::SmallVec;
+use ucs::{Clock, Error, Key, Span, SpanMut, Status};
+use uct::{Caps, EpId, Medium, Refused};
+use wireup::{Address, Lane, Link, PeerKey};
+
+use super::{Class, Flow, Job, OpId, Ports, Protocols, Queue, queue::Queues};
+use crate::{
+    flow::{self, AccountId, Grant, Overrun, Part, Timing},
+    memory::{self, Context},
+    query::Counters,
+    wire::{self, Head, Note, Violation},
+};
+
+/// Sends this close together are a burst.
+const BURST_GAP: Duration = Duration::from_micros(20);
+/// A batch leaves when it has this many bytes, each message counting for at least a 256th.
+const BATCH_BYTES: usize = 128 << 10;
+/// Answers that one peer may have waiting. One that obeys asks for far fewer at a time.
+const MAX_ANSWERS: usize = 1 << 22;
+
+bitflags::bitflags! {
+    /// What keeps a send from going straight to the transport.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    struct Obstacles: u8 {
+        const CONNECTING = 1 << 0;
+        /// Earlier operations wait.
+        const QUEUED = 1 << 1;
+        /// The lane gains from batches, and sends have followed each other without progress.
+        const BURST = 1 << 2;
+        /// A message could overtake an access that it must follow.
+        const FENCED = 1 << 3;
+    }
+}
+
+/// A lane that carries data.
+#[derive(Clone, Copy, Debug)]
+pub struct Rail {
+    pub lane: Lane,
+    /// `None` while a lane without messages connects, and once it has failed.
+    pub link: Option<Link>,
+    pub has_messages: bool,
+    /// What both ends can do, or nothing if their domains register no memory.
+    pub direct: Caps,
+    pub bandwidth: u32,
+}
+
+/// What a short message needs comes first, and lies on two cache lines.
+#[repr(C)]
+pub struct Conn {
+    /// Fewer bytes than this may leave at once. It is 0 while there is any obstacle.
+    limit: usize,
+    /// The longest payload of a short frame.
+    short: usize,
+    main: Link,
+    /// The turn in which a send last left at once, under a mask that is 0 unless the lane batches.
+    sent_in: u32,
+    batch_mask: u32,
+    credit: flow::Sender,
+    counters: Counters,
+    /// For what arrives, once it is ready.
+    account: AccountId,
+    /// What is missing of the body that is arriving.
+    body_left: usize,
+
+    obstacles: Obstacles,
+    /// What the next frame of a message of ours will be.
+    next_part: Part,
+    is_corked: bool,
+    /// The transport had no room at the last try.
+    is_stalled: bool,
+    /// A send that comes before this time belongs to the burst, and may be held.
+    burst_until: Duration,
+    held_bytes: usize,
+    pub(super) queues: Queues,
+    /// Whether it is in the lists of [`Conns`](super::Conns).
+    pub(super) is_active: bool,
+    pub(super) is_touched: bool,
+    pub(super) is_warm: bool,
+    /// The operations and the endpoints that refer to it.
+    pub(super) ops: usize,
+    pub(super) endpoints: usize,
+    /// An endpoint has closed.
+    pub(super) may_be_unused: bool,
+    /// The main lane first.
+    rails: SmallVec<[Rail; 2]>,
+    protocols: Protocols,
+    /// `None` for a connection that only holds one endpoint's operations until it has a real one.
+    peer: Option<(PeerKey, Arc<Address>)>,
+    peer_left: bool,
+}
+
+impl Conn {
+    pub(super) fn new(peer: Option<(PeerKey, Arc<Address>)>) -> Self {
+        Self {
+            limit: 0,
+            short: 0,
+            main: Link { iface: 0, ep: EpId(u32::MAX) },
+            sent_in: 0,
+            batch_mask: 0,
+            credit: flow::Sender::default(),
+            counters: Counters::default(),
+            account: AccountId::NONE,
+            body_left: 0,
+            obstacles: Obstacles::CONNECTING,
+            next_part: Part::First,
+            is_corked: false,
+            is_stalled: false,
+            burst_until: Duration::ZERO,
+            held_bytes: 0,
+            queues: Queues::default(),
+            is_active: false,
+            is_touched: false,
+            is_warm: false,
+            ops: 0,
+            endpoints: 0,
+            may_be_unused: false,
+            rails: SmallVec::new(),
+            protocols: Protocols::default(),
+            peer,
+            peer_left: false,
+        }
+    }
+
+    /// Wireup has finished, with these rails. `key` is the connection's own.
+    pub fn open(
+        &mut self,
+        (ports, flow, context): (&mut Ports, &mut Flow, &Context),
+        (key, peer, address): (Key, PeerKey, &Arc<Address>),
+        rails: SmallVec<[Rail; 2]>,
+    ) {
+        rails.iter().for_each(|it| ports.count_lanes(it.lane.local, it.has_messages.into()));
+        self.main = rails[0].link.expect("the main lane carries messages");
+        let (attr, settings) = (ports.attr(self.main.iface), context.settings());
+        let md = context.0.domains[usize::from(self.main.iface)].attr;
+        let (cached, same_host) =
+            (memory::unmaps_are_reported(), address.host == ucs::log::host_name());
+        self.protocols = Protocols::new(attr, md, &rails, settings, cached, same_host);
+        let timing = if attr.medium == Medium::Socket { Timing::Late } else { Timing::Early };
+        self.account = flow.open((key, Arc::clone(address)), timing);
+        self.batch_mask = if attr.caps.contains(Caps::BATCH) { u32::MAX } else { 0 };
+        (self.short, self.rails) = (attr.limits.am_short, rails);
+        self.peer = Some((peer, Arc::clone(address)));
+        self.set(Obstacles::CONNECTING, false);
+    }
+
+    /// Undoes [`open`](Self::open), if that has happened.
+    pub fn close(&self, ports: &mut Ports, flow: &mut Flow) {
+        self.rails
+            .iter()
+            .for_each(|it| ports.count_lanes(it.lane.local, -isize::from(it.has_messages)));
+        flow.close(self.account);
+    }
+
+    #[inline]
+    fn set(&mut self, obstacle: Obstacles, is_there: bool) {
+        self.obstacles.set(obstacle, is_there);
+        self.limit = if self.obstacles.is_empty() { self.single_below() } else { 0 };
+    }
+
+    #[inline]
+    pub fn is_ready(&self) -> bool {
+        !self.obstacles.contains(Obstacles::CONNECTING)
+    }
+
+    /// Stops all sending, until it is ended.
+    pub fn halt(&mut self) {
+        self.set(Obstacles::CONNECTING, true);
+    }
+
+    #[inline]
+    pub fn main(&self) -> Link {
+        self.main
+    }
+
+    #[inline]
+    pub fn rails(&self) -> &[Rail] {
+        &self.rails
+    }
+
+    /// Gives a rail without messages its link, or takes that away.
+    pub fn set_link(&mut self, port: u8, link: Option<Link>) {
+        self.rails.iter_mut().filter(|it| it.lane.local == port).for_each(|it| it.link = link);
+    }
+
+    #[inline]
+    pub fn protocols(&self) -> &Protocols {
+        &self.protocols
+    }
+
+    pub fn peer(&self) -> Option<&(PeerKey, Arc<Address>)> {
+        self.peer.as_ref()
+    }
+
+    #[inline]
+    pub fn account(&self) -> AccountId {
+        self.account
+    }
+
+    pub fn counters(&self) -> Counters {
+        self.counters
+    }
+
+    pub fn ops(&self) -> usize {
+        self.ops
+    }
+
+    pub fn has_endpoints(&self) -> bool {
+        self.endpoints > 0
+    }
+
+    /// Whether nothing refers to it, and no message is half here.
+    pub fn is_unused(&self) -> bool {
+        self.endpoints == 0 && self.ops == 0 && self.body_left == 0
+    }
+
+    /// Whether an endpoint has closed since this was last cleared.
+    pub fn may_be_unused(&mut self) -> &mut bool {
+        &mut self.may_be_unused
+    }
+
+    /// Whether the peer has said goodbye.
+    pub fn peer_left(&self) -> bool {
+        self.peer_left
+    }
+
+    pub fn set_peer_left(&mut self) {
+        self.peer_left = true;
+    }
+
+    /// The error for the failure of one of its links.
+    pub fn loss(&self, context: &Context, link: Link, error: Error) -> Error {
+        let peer = self.peer.as_ref().map(|(_, address)| address.to_string()).unwrap_or_default();
+        if self.peer_left {
+            let cause = format!("peer {peer} has destroyed its worker");
+            return Error::new(Status::ConnectionReset, cause);
+        }
+        let resource = &context.0.domains[usize::from(link.iface)].resource;
+        error.context(format_args!("lost peer {peer} on {resource}"))
+    }
+}
+
+/// Sending.
+impl Conn {
+    /// Whether a frame with `len` bytes behind its first word may leave now, ahead of the queues.
+    /// On a lane that gains from batches, only one may between two progress calls.
+    #[inline]
+    pub fn admits(&mut self, len: usize, turn: u32) -> bool {
+        len < self.limit && std::mem::replace(&mut self.sent_in, turn & self.batch_mask) != turn
+    }
+
+    /// Has the next frame leave as if it were alone. False if something else is in its way.
+    pub fn leave_burst(&mut self) -> bool {
+        self.sent_in = 0;
+        self.set(Obstacles::BURST, false);
+        self.obstacles.is_empty()
+    }
+
+    /// A tagged payload of this length or more goes by rendezvous at the receiver's wish.
+    #[inline]
+    pub fn eager_below(&self) -> usize {
+        let is_asked = self.credit.wants_rendezvous() && self.protocols.is_automatic;
+        if is_asked { flow::SHORT + 1 } else { usize::MAX }
+    }
+
+    /// A payload below this is sent as one frame.
+    #[inline]
+    pub fn single_below(&self) -> usize {
+        self.protocols.single_below().min(self.eager_below())
+    }
+
+    #[inline]
+    pub fn has_credit(&self) -> bool {
+        self.credit.may_send(Part::First)
+    }
+
+    pub fn add_credit(&mut self, grant: Grant) {
+        self.credit.add(grant);
+        self.set(Obstacles::empty(), false);
+    }
+
+    /// Whether the receiver is to be told now that more than unasked-for messages wait for credit.
+    pub fn is_newly_blocked(&mut self) -> bool {
+        self.credit.blocks()
+    }
+
+    /// Sends a whole message as one frame, if there is credit.
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        ports: &mut Ports,
+        head: Head<'_>,
+        data: Span<'_>,
+    ) -> Result<(), Refused> {
+        let (iface, ep) = (ports.iface(self.main.iface)?, self.main.ep);
+        let len = 8 + head.rest_len() + data.len();
+        if !self.has_credit() {
+            return Err(Refused::Full);
+        } else if head.rest_len() == 0 && data.len() <= self.short {
+            iface.am_short(ep, head.id, head.word, data)?;
+        } else {
+            iface.am_bcopy(ep, head.id, len..=len, &mut move |room: SpanMut<'_>| {
+                let room = room.write(&head.word);
+                let room = if let Some(second) = head.second { room.write(&second) } else { room };
+                let room = if head.header.is_empty() { room } else { room.put(head.header) };
+                room.put(data);
+            })?;
+        }
+        self.credit.spend(len);
+        self.count_sent(u64::from(head.id != wire::STREAM), data.len());
+        Ok(())
+    }
+
+    /// Another frame of `len` bytes that costs credit has left, and the `next` is known.
+    pub fn spend(&mut self, len: usize, next: Part) {
+        self.credit.spend(len);
+        self.next_part = next;
+    }
+
+    #[inline]
+    pub fn count_sent(&mut self, messages: u64, len: usize) {
+        self.counters.messages_sent += messages;
+        self.counters.bytes_sent += len as u64;
+    }
+
+    #[inline]
+    pub fn is_fenced(&self) -> bool {
+        self.obstacles.contains(Obstacles::FENCED)
+    }
+
+    pub fn set_fenced(&mut self, is_fenced: bool) {
+        self.set(Obstacles::FENCED, is_fenced);
+    }
+
+    /// Whether any operation of the user's waits in its queues.
+    #[inline]
+    pub fn has_jobs(&self) -> bool {
+        self.obstacles.contains(Obstacles::QUEUED)
+    }
+
+    #[inline]
+    pub fn has(&self, queue: Queue) -> bool {
+        self.queues.has(queue)
+    }
+
+    #[inline]
+    pub fn has_queued(&self) -> bool {
+        !self.queues.is_empty()
+    }
+
+    /// The last note in its queue.
+    pub fn last_note(&mut self) -> Option<&mut Note> {
+        self.queues.notes.back_mut()
+    }
+
+    /// Queues an operation of `len` bytes. True if it may wait for others to join it in a batch.
+    #[inline]
+    pub(super) fn push(&mut self, job: Job, len: usize, clock: &Clock) -> bool {
+        let waiting = self.queues.push(job);
+        (self.obstacles, self.limit) = (self.obstacles | Obstacles::QUEUED, 0);
+        self.held_bytes = self.held_bytes.saturating_add(len.max(BATCH_BYTES / 256));
+        self.obstacles.contains(Obstacles::BURST)
+            && (self.held_bytes < BATCH_BYTES || self.is_stalled)
+            && (waiting > 1 || clock.now() < self.burst_until)
+    }
+
+    /// Takes over from the connection that has held an endpoint's operations, and gives those.
+    pub(super) fn absorb(&mut self, other: Self) -> Vec<OpId> {
+        self.ops += other.ops;
+        self.set(other.obstacles - Obstacles::CONNECTING, true);
+        self.queues.append(other.queues)
+    }
+
+    /// Whether an operation of this class could take a step, as far as credit goes.
+    #[inline]
+    pub fn can_afford(&self, class: Class) -> bool {
+        !matches!(class, Class::Message { .. }) || self.has_credit()
+    }
+
+    /// Begins a round of sending, with the notes and the RTRs. It ends with [`rest`](Self::rest).
+    #[inline]
+    pub fn send_answers(&mut self, ports: &mut Ports, count: &mut usize) -> Result<(), Refused> {
+        self.cork(ports, true);
+        while let Some(note) = self.queues.notes.front() {
+            ports.send_note(self.main, note)?;
+            self.queues.notes.pop_front();
+            *count += 1;
+        }
+        while let Some((rtr, keys)) = self.queues.rtrs.front() {
+            ports.send_whole(self.main, wire::RTR, rtr, keys[..].into())?;
+            self.queues.rtrs.pop_front();
+            *count += 1;
+        }
+        Ok(())
+    }
+
+    /// The operation of a queue whose turn it is. It stays there until it is [popped](Self::pop).
+    #[inline]
+    pub fn next(&mut self, queue: Queue, is_live: impl FnMut(OpId) -> bool) -> Option<OpId> {
+        self.queues.next(queue, (&self.credit, self.next_part), is_live)
+    }
+
+    #[inline]
+    pub fn pop(&mut self, queue: Queue) {
+        self.queues.pop(queue);
+    }
+
+    /// Ends a round of sending. True if the receiver is to be told that its credit blocks us.
+    #[inline]
+    pub fn rest(&mut self, ports: &mut Ports, is_stalled: bool) -> bool {
+        self.cork(ports, false);
+        (self.held_bytes, self.is_stalled) = (0, is_stalled);
+        if self.has_jobs() && !self.queues.has_jobs() {
+            self.set(Obstacles::QUEUED, false);
+            self.queues.shrink_to(1024);
+        }
+        self.queues.has_urgent() && self.credit.blocks()
+    }
+
+    /// Has frames on the main lane share a system call or a doorbell. Returns whether they did.
+    #[inline]
+    pub fn cork(&mut self, ports: &mut Ports, corked: bool) -> bool {
+        let was_corked = self.is_corked;
+        if self.batch_mask != 0
+            && corked != was_corked
+            && let Ok(iface) = ports.iface(self.main.iface)
+        {
+            if corked {
+                iface.cork(self.main.ep)
+            } else {
+                iface.uncork(self.main.ep)
+            }
+            self.is_corked = corked;
+        }
+        was_corked
+    }
+
+    /// Counts a send of the user's. True if it waits for credit, and should look for some.
+    pub fn should_look_for_credit(&mut self) -> bool {
+        self.queues.should_look_for_credit()
+    }
+
+    /// Lets the sends that follow soon be held, if the lane gains from that.
+    pub(super) fn begin_burst(&mut self, clock: &Clock) -> bool {
+        if self.batch_mask != 0 {
+            self.set(Obstacles::BURST, true);
+            self.burst_until = clock.now() + BURST_GAP;
+        }
+        self.batch_mask != 0
+    }
+
+    /// Whether it needs another look. In a new turn, a burst ends unless it has just `sent` a batch.
+    #[inline]
+    pub(super) fn stays_active(&mut self, new_turn: bool, sent: usize, clock: &Clock) -> bool {
+        if new_turn && self.obstacles.contains(Obstacles::BURST) {
+            if sent > 1 { _ = self.begin_burst(clock) } else { self.set(Obstacles::BURST, false) }
+        }
+        self.is_ready() && (self.has_queued() || self.obstacles.contains(Obstacles::BURST))
+    }
+}
+
+/// Receiving.
+impl Conn {
+    /// Takes the cost of a frame of `len` bytes from the peer's credit.
+    #[inline]
+    pub fn charge(&mut self, flow: &mut Flow, len: usize, part: Part) -> Result<(), Violation> {
+        let charged = flow.arrive(self.account, flow::cost(len), part);
+        charged.map_err(|Overrun| "a message for which it had no credit")
+    }
+
+    #[inline]
+    pub fn count_received(&mut self, messages: u64, len: usize) {
+        self.counters.messages_received += messages;
+        self.counters.bytes_received = self.counters.bytes_received.wrapping_add(len as u64);
+    }
+
+    /// A message has begun, and `left` bytes of its body follow in further frames.
+    pub fn begin_body(&mut self, flow: &mut Flow, left: usize) -> Result<(), Violation> {
+        if std::mem::replace(&mut self.body_left, left) > 0 {
+            return Err("a message before the end of the last one");
+        } else if left > 0 {
+            flow.expect(self.account, Part::Rest);
+        }
+        Ok(())
+    }
+
+    /// Counts such a frame. True if it is the last.
+    pub fn continue_body(&mut self, flow: &mut Flow, len: usize) -> Result<bool, Violation> {
+        let left = self.body_left.checked_sub(len).filter(|_| self.body_left > 0);
+        self.body_left = left.ok_or("more of a message than it had announced")?;
+        if self.body_left == 0 {
+            flow.expect(self.account, Part::First);
+        }
+        Ok(self.body_left == 0)
+    }
+
+    pub fn check_answers(&self) -> Result<(), Violation> {
+        let is_within = self.queues.answers() <= MAX_ANSWERS;
+        is_within.then_some(()).ok_or("over 4,194,304 requests without taking the answers")
+    }
+}

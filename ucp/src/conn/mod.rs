@@ -1,0 +1,154 @@
+//! Connections and all that protocols need of them: lanes, send queues, credit, endpoints, the
+//! bookkeeping of operations in flight, and timers. Nothing here knows what a frame means.
+//!
+//! [`Ports`] lies apart from [`Net`], because a transport is borrowed while it delivers. So what
+//! handles a frame cannot send. It queues a note or a job, or [defers](Net::defer) a task, and the
+//! worker sees to those when the poll has returned.
+
+mod agenda;
+mod connection;
+mod endpoint;
+mod op;
+mod port;
+mod protocols;
+mod queue;
+#[cfg(test)]
+pub mod rig;
+mod table;
+
+use std::sync::Arc;
+
+use ucs::{Error, Key, engine::Alarm};
+use wireup::{Address, Link};
+
+pub use agenda::{Agenda, Deadline, Due, Task};
+pub use connection::{Conn, Rail};
+pub use endpoint::{Endpoints, Holder, INTRODUCED, closed};
+pub use op::{Halt, Kind, Op, OpId, Ops, Step};
+pub use port::Ports;
+pub use protocols::{Protocols, Scheme, UCX_EAGER_COPIED};
+pub use queue::{Class, Job, Queue};
+pub use table::{Bound, Conns, Side};
+
+use crate::{
+    event::Events,
+    flow::{self, AccountId, Grant, Held},
+    memory::{Context, Pool},
+    request::Ticket,
+    wire::{Note, Rtr},
+};
+
+/// Each account has its connection, and its peer.
+pub type Flow = flow::Receiver<(Key, Arc<Address>)>;
+
+/// What every protocol works on. Each field guards its own state.
+pub struct Net {
+    pub context: Context,
+    pub conns: Conns,
+    pub endpoints: Endpoints,
+    pub flow: Flow,
+    pub events: Events,
+    pub agenda: Agenda,
+    /// For messages that nobody has asked for yet.
+    pub pool: Pool,
+    /// There is a task, or a connection got something to send, since this was last taken.
+    has_work: bool,
+}
+
+impl Net {
+    pub fn new(context: &Context, alarm: Alarm) -> Self {
+        Self {
+            context: context.clone(),
+            conns: Conns::default(),
+            endpoints: Endpoints::default(),
+            flow: Flow::new(context.settings().max_unexpected.0),
+            events: Events::default(),
+            agenda: Agenda::new(alarm, context.clock().clone()),
+            pool: Pool::default(),
+            has_work: false,
+        }
+    }
+
+    #[inline]
+    pub fn has_work(&self) -> bool {
+        self.has_work
+    }
+
+    #[inline]
+    pub fn set_has_work(&mut self, has_work: bool) {
+        self.has_work = has_work;
+    }
+
+    pub fn defer(&mut self, task: Task) {
+        self.agenda.push(task);
+        self.has_work = true;
+    }
+
+    pub fn link_lost(&mut self, link: Link, error: Error) {
+        self.agenda.lose(link, error);
+        self.has_work = true;
+    }
+
+    /// Has a connection's queues looked at when transports can next be called.
+    #[inline]
+    pub fn schedule(&mut self, conn: Key) {
+        self.conns.activate(conn);
+        self.has_work = true;
+    }
+
+    /// Queues a note, unless the connection has ended.
+    #[inline]
+    pub fn note(&mut self, conn: Key, kind: u64, about: u64, value: u64) {
+        if let Some(it) = self.conns.get_mut(conn) {
+            it.queues.push_note(Note::new(kind, about, value));
+            self.schedule(conn);
+        }
+    }
+
+    pub fn queue_rtr(&mut self, conn: Key, rtr: Rtr, keys: Vec<u8>) {
+        self.conns[conn].queues.push_rtr(rtr, keys);
+        self.schedule(conn);
+    }
+
+    /// Queues a transfer that the peer has agreed to, or an answer to it.
+    pub fn queue_bulk(&mut self, conn: Key, op: OpId) {
+        self.conns[conn].queues.push_bulk(op);
+        self.schedule(conn);
+    }
+
+    /// Counts a new operation, for which a close and a disconnect then wait.
+    #[inline]
+    pub fn begin(&mut self, conn: Key, endpoint: Key) {
+        self.conns.get_mut(conn).into_iter().for_each(|conn| conn.ops += 1);
+        self.endpoints.begin(endpoint);
+    }
+
+    /// Undoes [`begin`](Self::begin), and gives what is left of the operation.
+    #[inline]
+    pub fn end(&mut self, op: &mut Op) -> (Ticket, Option<Error>) {
+        if self.endpoints.end(op.endpoint()) {
+            self.defer(Task::Drained(op.endpoint()));
+        }
+        if let Some(conn) = self.conns.get_mut(op.conn()) {
+            conn.ops -= 1;
+            if conn.ops == 0 && conn.may_be_unused {
+                self.defer(Task::Idle(op.conn()));
+            }
+        }
+        op.take_outcome()
+    }
+
+    /// The memory of something that was held for a peer is free.
+    #[inline]
+    pub fn release(&mut self, account: AccountId, what: Held, bytes: usize) {
+        self.flow.release(account, what, bytes);
+        self.has_work |= self.flow.is_due() || self.flow.wants_owner();
+    }
+
+    /// Queues the credit that is due.
+    pub fn grant_credit(&mut self) {
+        while let Some((account, Grant { bytes, rendezvous })) = self.flow.grant() {
+            self.note(self.flow.peer(account).0, Note::CREDIT, bytes as u64, rendezvous.into());
+        }
+    }
+}

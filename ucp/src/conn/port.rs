@@ -1,0 +1,152 @@
+//! The worker's interfaces, one for each domain of its context that would open.
+
+use std::ops::{Range, RangeInclusive};
+
+use ucs::{Error, Result, Span, SpanMut, Status, engine::Watched};
+use uct::{Armed, Identity, Iface, IfaceAttr, Ifaces, Refused, Usage};
+use wireup::{IfaceEntry, Link, Rejection};
+use zerocopy::{Immutable, IntoBytes};
+
+use crate::{
+    memory::Context,
+    wire::{self, Note},
+};
+
+struct Port {
+    attr: IfaceAttr,
+    /// Lanes that carry messages on it.
+    lanes: usize,
+    /// Why it did not open, unless its device just lacks what the transport needs.
+    missed: Option<Rejection>,
+}
+
+pub struct Ports {
+    ifaces: Ifaces,
+    ports: Vec<Port>,
+}
+
+impl Ports {
+    pub fn open(
+        context: &Context,
+        identity: &Identity,
+        watched: &Watched,
+        unused: &mut Vec<Rejection>,
+    ) -> Result<(Self, Vec<IfaceEntry>)> {
+        let (mut ports, mut entries, mut failures) = (Vec::new(), Vec::new(), Vec::new());
+        let mut ifaces = Ifaces::new(watched.clone());
+        for (index, domain) in context.0.domains.iter().enumerate() {
+            let opened = ifaces.open(index, &*domain.md, identity);
+            let (transport, device) =
+                (domain.resource.transport.clone(), domain.resource.device.clone());
+            let attr = opened.as_ref().map(|iface| *iface.attr()).unwrap_or_default();
+            let mut missed = None;
+            match &opened {
+                Ok(iface) => entries.push(IfaceEntry {
+                    index: index as u8,
+                    transport,
+                    device,
+                    usage: domain.usage,
+                    checks_keys: domain.attr.registers && domain.attr.checks_keys,
+                    caps: attr.caps,
+                    bandwidth_mib_s: attr.cost.bandwidth_mib_s,
+                    address: iface.address(),
+                }),
+                Err(error) => {
+                    let failure = Rejection::new(&transport, &device, error);
+                    missed = (error.status() != Status::Unsupported).then(|| failure.clone());
+                    failures.push((failure, error.status()))
+                }
+            }
+            ports.push(Port { attr, lanes: 0, missed });
+        }
+        unused.extend(failures.iter().map(|(failure, _)| failure.clone()));
+        if !entries.iter().any(|entry| entry.usage.contains(Usage::DATA)) {
+            let status = failures.first().map_or(Status::NoDevice, |(_, status)| *status);
+            return Err(Error::new(
+                status,
+                format!("no interface opens{}", Rejection::list(&*unused)),
+            ));
+        }
+        Ok((Self { ifaces, ports }, entries))
+    }
+
+    pub fn indices(&self) -> Range<u8> {
+        0..self.ports.len() as u8
+    }
+
+    pub fn get(&self, index: u8) -> Option<&dyn Iface> {
+        self.ifaces.get(index.into())
+    }
+
+    #[inline]
+    pub fn iface(&mut self, index: u8) -> Result<&mut dyn Iface, Refused> {
+        Ok(self.ifaces.get_mut(index.into()).ok_or(Refused::Failed)?)
+    }
+
+    #[inline]
+    pub fn attr(&self, index: u8) -> &IfaceAttr {
+        &self.ports[usize::from(index)].attr
+    }
+
+    pub fn missed(&self, index: u8) -> Option<&Rejection> {
+        self.ports[usize::from(index)].missed.as_ref()
+    }
+
+    /// The ports that have lanes, by bit.
+    pub fn in_use(&self) -> u64 {
+        self.ports.iter().enumerate().map(|(index, it)| u64::from(it.lanes > 0) << index).sum()
+    }
+
+    /// Counts lanes that begin or end.
+    pub(super) fn count_lanes(&mut self, index: u8, change: isize) {
+        let lanes = &mut self.ports[usize::from(index)].lanes;
+        *lanes = lanes.strict_add_signed(change);
+    }
+
+    /// Asks the ports whose bit is set for events.
+    pub fn arm(&mut self, exact: bool, ports: u64) -> Armed {
+        self.ifaces.arm(exact, |index| ports >> index & 1 != 0)
+    }
+
+    pub fn close(&mut self) {
+        self.ifaces.close();
+    }
+
+    /// Sends a frame of `head` and as many bytes within `len` as there is room for, which `fill`
+    /// writes. Returns how many that was.
+    #[inline]
+    pub fn send<H: IntoBytes + Immutable>(
+        &mut self,
+        link: Link,
+        id: u8,
+        head: &H,
+        len: RangeInclusive<usize>,
+        mut fill: impl FnMut(SpanMut<'_>),
+    ) -> Result<usize, Refused> {
+        let most = size_of::<H>().saturating_add(*len.end());
+        let len = size_of::<H>() + len.start()..=most.min(self.attr(link.iface).limits.am_bcopy);
+        let mut pack = |room: SpanMut<'_>| fill(room.write(head));
+        Ok(self.iface(link.iface)?.am_bcopy(link.ep, id, len, &mut pack)? - size_of::<H>())
+    }
+
+    /// Sends a frame of `head` and all of `bytes`.
+    #[inline]
+    pub fn send_whole<H: IntoBytes + Immutable>(
+        &mut self,
+        link: Link,
+        id: u8,
+        head: &H,
+        bytes: Span<'_>,
+    ) -> Result<(), Refused> {
+        self.send(link, id, head, bytes.len()..=bytes.len(), |room| _ = room.put(bytes)).map(drop)
+    }
+
+    #[inline]
+    pub fn send_note(&mut self, link: Link, note: &Note) -> Result<(), Refused> {
+        let rest = Span::from(&note.as_bytes()[8..]);
+        if rest.len() > self.attr(link.iface).limits.am_short {
+            return self.send_whole(link, wire::NOTE, note, Span::EMPTY);
+        }
+        self.iface(link.iface)?.am_short(link.ep, wire::NOTE, note.kind, rest)
+    }
+}

@@ -1,0 +1,166 @@
+//! Which protocol carries which size on a set of lanes, worked out once from their nominal costs.
+
+use ucs::{Settings, settings::RndvScheme};
+use uct::{Caps, IfaceAttr, MdAttr, Medium};
+
+use super::Rail;
+use crate::{
+    flow::SHORT,
+    query::{Protocol, ProtocolRange},
+    wire::SendEnds,
+};
+
+/// The nominal rate of a copy between cold buffers.
+const COPY_BYTES_PER_NS: usize = 10;
+/// Bounds what one unexpected message can take from the budget.
+const MAX_EAGER: usize = 512 << 10;
+/// UCX 1.22 sends eagerly below these: where a rendezvous would copy (566 KiB on `posix`), where a
+/// device would read, and on any lane for a send that asks for fast completion.
+pub const UCX_EAGER_COPIED: usize = 600 << 10;
+const UCX_EAGER_READ: usize = 64 << 10;
+const UCX_EAGER_FAST: usize = 256 << 10;
+/// Below this, tracking a zero-copy operation costs more than the copy that it saves.
+const MIN_ZCOPY: usize = 8 << 10;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Scheme {
+    #[default]
+    Copy,
+    Get,
+    Put,
+}
+
+impl Scheme {
+    /// What a rail needs for it.
+    pub fn caps(self) -> Caps {
+        match self {
+            Self::Copy => Caps::all(),
+            Self::Get => Caps::GET_ZCOPY,
+            Self::Put => Caps::PUT_ZCOPY | Caps::PUT_THEN_AM | Caps::AM_BCOPY,
+        }
+    }
+}
+
+/// Each size is the first at which its protocol is used.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Protocols {
+    short_below: usize,
+    /// A payload below this fits one frame, behind a word.
+    pub frame_below: usize,
+    pub eager_zcopy: usize,
+    pub rendezvous: usize,
+    /// The user has not set that threshold.
+    pub is_automatic: bool,
+    /// UCX would send eagerly below this.
+    buffered_below: usize,
+    /// From here a rendezvous uses `scheme`, and before it copies.
+    pub direct: usize,
+    pub scheme: Scheme,
+    pub rma_zcopy: usize,
+}
+
+impl Protocols {
+    /// For `rails`, of which the first is the main lane, with these attributes.
+    pub fn new(
+        main: &IfaceAttr,
+        md: MdAttr,
+        rails: &[Rail],
+        settings: &Settings,
+        cached: bool,
+        same_host: bool,
+    ) -> Self {
+        // Registering pays once the two copies that it saves take longer.
+        let saved_per_mib = 2 * (1 << 20) / COPY_BYTES_PER_NS;
+        let break_even = match saved_per_mib.checked_sub(md.register_ns_per_mib as usize) {
+            _ if cached || !md.pins => 0,
+            Some(gain @ 1..) => ((md.register_ns as usize) << 20) / gain,
+            _ => usize::MAX,
+        };
+        let zcopy = settings.zcopy_thresh.map_or(break_even.max(MIN_ZCOPY), |size| size.0.max(1));
+
+        // A rendezvous pays a round trip. It saves the copy out of the unexpected queue, which
+        // half of all eager messages are taken to need.
+        let round_trip_ns = 2 * (main.cost.latency_ns as usize + main.cost.overhead_ns as usize);
+        let frame_below = main.limits.am_bcopy.saturating_sub(7);
+        let by_cost = (2 * round_trip_ns * COPY_BYTES_PER_NS).max(frame_below);
+
+        let offers = |rails: &[Rail], scheme: Scheme| {
+            rails.iter().any(|rail| rail.direct.contains(scheme.caps()))
+        };
+        let scheme = match settings.rndv_scheme {
+            RndvScheme::Get if offers(rails, Scheme::Get) => Scheme::Get,
+            RndvScheme::Put if offers(rails, Scheme::Put) => Scheme::Put,
+            RndvScheme::Copy => Scheme::Copy,
+            // Where a get is served by the sender's processor, a put saves it half a round trip.
+            _ if !md.pins && md.checks_keys && offers(&rails[..1], Scheme::Put) => Scheme::Put,
+            _ if offers(&rails[..1], Scheme::Get) => Scheme::Get,
+            _ => Scheme::Copy,
+        };
+        // One that copies too saves nothing on an expected message, and two frames overlap.
+        let by_cost = if scheme == Scheme::Copy { by_cost.max(2 * frame_below) } else { by_cost };
+        let forced = matches!(settings.rndv_scheme, RndvScheme::Get | RndvScheme::Put);
+        let eager_zcopy =
+            !md.pins && main.caps.contains(Caps::AM_ZCOPY) && main.limits.am_zcopy > zcopy;
+        let threshold = match same_host || main.medium <= Medium::Memory {
+            true => settings.rndv_thresh.intra,
+            false => settings.rndv_thresh.inter,
+        };
+        Self {
+            short_below: main.limits.am_short + 1,
+            frame_below,
+            eager_zcopy: if eager_zcopy { zcopy.max(main.limits.am_short + 1) } else { usize::MAX },
+            rendezvous: threshold.map_or(by_cost.clamp(SHORT + 1, MAX_EAGER), |it| it.0.max(1)),
+            is_automatic: threshold.is_none(),
+            buffered_below: match main.medium {
+                Medium::Memory if offers(&rails[1..], Scheme::Get) => 0,
+                Medium::Rdma if offers(rails, Scheme::Get) => UCX_EAGER_READ,
+                _ => UCX_EAGER_COPIED,
+            },
+            direct: match scheme {
+                Scheme::Copy => usize::MAX,
+                _ if forced && settings.zcopy_thresh.is_none() => 1,
+                _ => zcopy,
+            },
+            scheme,
+            rma_zcopy: zcopy,
+        }
+    }
+
+    /// A contiguous payload below this is copied into one frame.
+    pub fn single_below(&self) -> usize {
+        self.frame_below.min(self.eager_zcopy).min(self.rendezvous)
+    }
+
+    /// Whether a program that runs on UCX may count on such a send to complete unreceived.
+    pub fn is_buffered(&self, len: usize, ends: SendEnds) -> bool {
+        self.is_automatic
+            && match ends {
+                SendEnds::WhenFree => len < self.buffered_below,
+                SendEnds::Soon => len < self.buffered_below.max(UCX_EAGER_FAST),
+                SendEnds::WhenMatched => false,
+            }
+    }
+
+    fn pick(&self, len: usize) -> Protocol {
+        match self.scheme {
+            Scheme::Get if len >= self.rendezvous.max(self.direct) => Protocol::RendezvousGet,
+            Scheme::Put if len >= self.rendezvous.max(self.direct) => Protocol::RendezvousPut,
+            _ if len >= self.rendezvous => Protocol::RendezvousCopy,
+            _ if len >= self.eager_zcopy => Protocol::EagerZeroCopy,
+            _ if len >= self.frame_below => Protocol::Fragmented,
+            _ if len >= self.short_below => Protocol::Eager,
+            _ => Protocol::Short,
+        }
+    }
+
+    pub fn ranges(&self) -> Vec<ProtocolRange> {
+        let mut starts =
+            [0, self.short_below, self.frame_below, self.eager_zcopy, self.rendezvous, self.direct];
+        starts.sort_unstable();
+        let starts = starts.into_iter().filter(|&from| from != usize::MAX);
+        let mut ranges: Vec<_> =
+            starts.map(|from| ProtocolRange { from, protocol: self.pick(from) }).collect();
+        ranges.dedup_by_key(|range| range.protocol);
+        ranges
+    }
+}

@@ -1,0 +1,364 @@
+//! Where a message comes from and where it goes: one buffer, a list of them, or a generic datatype.
+#![allow(unsafe_code)]
+
+use std::{ops::RangeInclusive, ptr::NonNull};
+
+use ucs::{Error, Result, Span, SpanMut, Status};
+
+/// The bytes that a generic datatype is asked for at once. They stay in the nearest cache, and the
+/// receiver unpacks one piece while the sender packs the next.
+const PIECE: usize = 16 << 10;
+/// The longest piece, for a datatype that packs nothing into less.
+const LONGEST_PIECE: usize = 16 << 20;
+
+/// The sending side of a generic datatype. Only the worker's owner calls it, in order of offset.
+pub trait Packer {
+    /// Writes the bytes from `offset` on to the start of `room`, and returns how many.
+    fn pack(&mut self, offset: usize, room: &mut [u8]) -> Result<usize>;
+}
+
+/// The receiving side, likewise. It keeps its own account of failure.
+pub trait Unpacker {
+    /// Takes the bytes from `offset` on. They end where a piece of a generic sender did.
+    fn unpack(&mut self, offset: usize, data: Span<'_>);
+}
+
+/// The bytes of a send or a put.
+pub struct Source(From);
+
+enum From {
+    Span(Span<'static>),
+    Other(Box<Gather>),
+}
+
+enum Gather {
+    List(List<Span<'static>>),
+    Owned(Vec<u8>),
+    Generic(Packing),
+}
+
+/// The piece that was packed last is `piece[..end - start]`.
+struct Packing {
+    packer: NonNull<dyn Packer>,
+    len: usize,
+    piece: Vec<u8>,
+    start: usize,
+    end: usize,
+}
+
+// SAFETY: whichever thread holds it, only the owner's calls use the pointer.
+unsafe impl Send for Packing {}
+
+/// The room for a receive or a get.
+pub struct Target(To);
+
+enum To {
+    Span(SpanMut<'static>),
+    Other(Box<Scatter>),
+}
+
+enum Scatter {
+    List(List<SpanMut<'static>>),
+    Staged { capacity: usize, bytes: Vec<u8> },
+    Generic(Unpacking),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Unpacking {
+    unpacker: NonNull<dyn Unpacker>,
+    capacity: usize,
+    /// Some of its bytes have had to wait for the owner.
+    pub has_waited: bool,
+}
+
+// SAFETY: as for `Packing`.
+unsafe impl Send for Unpacking {}
+
+impl Unpacking {
+    /// Runs the owner's code, on what fits of `data`.
+    pub fn write(&mut self, offset: usize, data: Span<'_>) {
+        let data = data.take(self.capacity.saturating_sub(offset));
+        if !data.is_empty() {
+            // SAFETY: it is ours until the operation's end is reported, which follows this.
+            unsafe { self.unpacker.as_mut() }.unpack(offset, data);
+        }
+    }
+}
+
+/// Pieces laid end to end, with a cursor because access is nearly always in order.
+struct List<T> {
+    pieces: Vec<T>,
+    len: usize,
+    index: usize,
+    start: usize,
+}
+
+impl<T> List<T> {
+    fn new(pieces: Vec<T>, len: impl Fn(&T) -> usize) -> Self {
+        let len = pieces.iter().map(len).fold(0, usize::saturating_add);
+        Self { pieces, len, index: 0, start: 0 }
+    }
+
+    /// The piece that holds `offset`, and the offset within it.
+    fn seek(&mut self, offset: usize, len: impl Fn(&T) -> usize) -> Option<(&mut T, usize)> {
+        while offset < self.start {
+            self.index -= 1;
+            self.start -= len(&self.pieces[self.index]);
+        }
+        while offset - self.start >= len(self.pieces.get(self.index)?) {
+            self.start += len(&self.pieces[self.index]);
+            self.index += 1;
+        }
+        Some((&mut self.pieces[self.index], offset - self.start))
+    }
+}
+
+impl Packing {
+    /// Packs the piece after the last, of up to `most` bytes if the datatype can do with that.
+    fn advance(&mut self, most: usize) -> Result<()> {
+        let (start, left) = (self.end, self.len - self.end);
+        let (mut room, mut count) = (if left <= most { left } else { most.min(PIECE) }, 0);
+        // Nothing is gained by calling again with the odd bytes that a datatype has left free.
+        while count == 0 || (room == left && count < left) {
+            self.piece.resize(room.max(self.piece.len()), 0);
+            // SAFETY: the packer is ours until the operation ends.
+            let packer = unsafe { self.packer.as_mut() };
+            match packer.pack(start + count, &mut self.piece[count..room])? {
+                0 if room < left.min(LONGEST_PIECE) => room = (2 * room).min(left),
+                more if (1..=room - count).contains(&more) => count += more,
+                more => {
+                    let asked = room - count;
+                    let cause =
+                        format!("a generic datatype packed {more} bytes into room for {asked}");
+                    return Err(Error::new(Status::InvalidParam, cause));
+                }
+            }
+        }
+        (self.start, self.end) = (start, start + count);
+        Ok(())
+    }
+}
+
+impl Source {
+    /// One contiguous buffer.
+    #[inline]
+    pub fn span(span: Span<'static>) -> Self {
+        Self(From::Span(span))
+    }
+
+    /// Several buffers, one after another.
+    pub fn list(pieces: Vec<Span<'static>>) -> Self {
+        match pieces[..] {
+            [only] => Self::span(only),
+            _ => Self(From::Other(Gather::List(List::new(pieces, |piece| piece.len())).into())),
+        }
+    }
+
+    /// Bytes that the engine frees when it is done.
+    pub fn owned(bytes: Vec<u8>) -> Self {
+        Self(From::Other(Gather::Owned(bytes).into()))
+    }
+
+    /// The `len` bytes of a generic datatype.
+    ///
+    /// # Safety
+    /// Until the operation ends, `packer` is valid and nothing else uses it.
+    pub unsafe fn generic(packer: NonNull<dyn Packer>, len: usize) -> Self {
+        let packing = Packing { packer, len, piece: Vec::new(), start: 0, end: 0 };
+        Self(From::Other(Gather::Generic(packing).into()))
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        match &self.0 {
+            From::Span(span) => span.len(),
+            From::Other(other) => match &**other {
+                Gather::List(List { len, .. }) | Gather::Generic(Packing { len, .. }) => *len,
+                Gather::Owned(bytes) => bytes.len(),
+            },
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_generic(&self) -> bool {
+        matches!(&self.0, From::Other(other) if matches!(**other, Gather::Generic(_)))
+    }
+
+    /// All the bytes, if they are contiguous. The engine keeps the source for as long as a
+    /// transport holds the span.
+    #[inline]
+    pub(crate) fn whole(&self) -> Option<Span<'static>> {
+        match &self.0 {
+            From::Span(span) => Some(*span),
+            From::Other(other) => match &**other {
+                // SAFETY: the bytes are never changed or moved, and live as stated above.
+                Gather::Owned(bytes) => {
+                    Some(unsafe { Span::from_raw(bytes.as_ptr(), bytes.len()) })
+                }
+                _ => None,
+            },
+        }
+    }
+
+    /// Makes up to `most` bytes from `offset` on readable, and gives the lengths that a frame may
+    /// take of them. `None` if that needs the owner, who is away.
+    #[inline]
+    pub(crate) fn prepare(
+        &mut self,
+        offset: usize,
+        most: usize,
+        owner_is_here: bool,
+    ) -> Result<Option<RangeInclusive<usize>>> {
+        let From::Other(other) = &mut self.0 else { return Ok(Some(any_part_of(most))) };
+        let Gather::Generic(packing) = &mut **other else { return Ok(Some(any_part_of(most))) };
+        if offset == packing.end && most > 0 {
+            if !owner_is_here {
+                return Ok(None);
+            }
+            packing.advance(most)?;
+        }
+        // A piece travels whole: the other side may unpack only whole elements.
+        let count = most.min(packing.end - offset);
+        Ok(Some(count..=count))
+    }
+
+    /// The contiguous, prepared bytes from `offset` on.
+    #[inline]
+    pub(crate) fn piece(&mut self, offset: usize) -> Span<'_> {
+        match &mut self.0 {
+            From::Span(span) => span.skip(offset),
+            From::Other(other) => match &mut **other {
+                Gather::Owned(bytes) => Span::from(&bytes[..]).skip(offset),
+                Gather::Generic(it) => it.piece[offset - it.start..it.end - it.start].into(),
+                Gather::List(list) => (list.seek(offset, |piece| piece.len()))
+                    .map_or(Span::EMPTY, |(piece, within)| piece.skip(within)),
+            },
+        }
+    }
+
+    /// Fills `room` with all the bytes, for the owner.
+    #[inline]
+    pub(crate) fn drain_into(&mut self, mut room: SpanMut<'_>) -> Result<()> {
+        let mut offset = 0;
+        while let Some(len) = self.prepare(offset, room.len(), true)?.filter(|_| !room.is_empty()) {
+            self.read(offset, room.reborrow().take(*len.end()));
+            (offset, room) = (offset + len.end(), room.skip(*len.end()));
+        }
+        Ok(())
+    }
+
+    /// Fills `room` with the prepared bytes from `offset` on.
+    #[inline]
+    pub(crate) fn read(&mut self, mut offset: usize, mut room: SpanMut<'_>) {
+        while !room.is_empty()
+            && let count @ 1.. = room.copy_from(self.piece(offset))
+        {
+            (offset, room) = (offset + count, room.skip(count));
+        }
+    }
+}
+
+/// The lengths to offer a transport for the next part of `left` bytes: not so few that frames
+/// get silly.
+#[inline]
+pub(crate) fn any_part_of(left: usize) -> RangeInclusive<usize> {
+    left.min(256)..=left
+}
+
+impl Target {
+    /// One contiguous buffer.
+    #[inline]
+    pub fn span(span: SpanMut<'static>) -> Self {
+        Self(To::Span(span))
+    }
+
+    /// Several buffers, one after another.
+    pub fn list(pieces: Vec<SpanMut<'static>>) -> Self {
+        Self(To::Other(Scatter::List(List::new(pieces, SpanMut::len)).into()))
+    }
+
+    /// Room for up to `capacity` bytes, which the engine allocates as they arrive and hands over
+    /// with the completion.
+    pub fn staged(capacity: usize) -> Self {
+        Self(To::Other(Scatter::Staged { capacity, bytes: Vec::new() }.into()))
+    }
+
+    /// A generic datatype that takes up to `capacity` bytes. Its completion is always an event.
+    ///
+    /// # Safety
+    /// Until the operation's end is reported, `unpacker` is valid and nothing else uses it.
+    pub unsafe fn generic(unpacker: NonNull<dyn Unpacker>, capacity: usize) -> Self {
+        Self(To::Other(
+            Scatter::Generic(Unpacking { unpacker, capacity, has_waited: false }).into(),
+        ))
+    }
+
+    /// How many bytes it takes.
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        match &self.0 {
+            To::Span(span) => span.len(),
+            To::Other(other) => match **other {
+                Scatter::List(List { len: capacity, .. })
+                | Scatter::Staged { capacity, .. }
+                | Scatter::Generic(Unpacking { capacity, .. }) => capacity,
+            },
+        }
+    }
+
+    /// Whether it can be written in any order.
+    pub(crate) fn is_seekable(&self) -> bool {
+        !matches!(&self.0, To::Other(other) if !matches!(**other, Scatter::List(_)))
+    }
+
+    #[inline]
+    pub(crate) fn as_generic(&mut self) -> Option<&mut Unpacking> {
+        let To::Other(other) = &mut self.0 else { return None };
+        if let Scatter::Generic(unpacking) = &mut **other { Some(unpacking) } else { None }
+    }
+
+    /// All the room, if it is contiguous, for a transport to write while the engine does not.
+    #[inline]
+    pub(crate) fn whole(&self) -> Option<SpanMut<'static>> {
+        let To::Span(span) = &self.0 else { return None };
+        // SAFETY: the memory outlives the operation, which outlives its transfers.
+        Some(unsafe { SpanMut::from_raw(span.as_ptr(), span.len()) })
+    }
+
+    /// Copies what fits of `data` to `offset`. For a generic datatype this runs the owner's code.
+    #[inline]
+    pub(crate) fn write(&mut self, offset: usize, data: Span<'_>) {
+        match &mut self.0 {
+            To::Span(span) => drop(span.reborrow().skip(offset).copy_from(data)),
+            To::Other(other) => other.write(offset, data),
+        }
+    }
+
+    /// What the owner has yet to look at: the staged bytes, or none for a generic datatype.
+    #[inline]
+    pub(crate) fn into_staged(self) -> Option<Vec<u8>> {
+        let To::Other(other) = self.0 else { return None };
+        match *other {
+            Scatter::Staged { bytes, .. } => Some(bytes),
+            Scatter::Generic(_) => Some(Vec::new()),
+            Scatter::List(_) => None,
+        }
+    }
+}
+
+impl Scatter {
+    fn write(&mut self, mut offset: usize, mut data: Span<'_>) {
+        match self {
+            Self::Staged { capacity, bytes } => data.take(*capacity - bytes.len()).append_to(bytes),
+            Self::Generic(unpacking) => unpacking.write(offset, data),
+            Self::List(list) => {
+                while !data.is_empty()
+                    && let Some((piece, within)) = list.seek(offset, SpanMut::len)
+                {
+                    let count = piece.reborrow().skip(within).copy_from(data);
+                    (offset, data) = (offset + count, data.skip(count));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,557 @@
+//! Puts, gets and atomics, at their initiator.
+
+use std::sync::Arc;
+
+use ucs::{Error, Key, Result, Span, Status};
+use uct::{
+    Access as Rights, Atomic, AtomicOp, Caps, LocalKey, Memory, Refused, Remote, Rkey, Width,
+};
+use wireup::Link;
+
+use super::{Path, Peer, Rma, refused};
+use crate::{
+    conn::{Conn, Halt, Net, Op, OpId, Ports, Rail, Step},
+    event::{EndpointId, Events},
+    memory::{self, Context, RemoteKey, Source, Target},
+    request::{Done, Ticket},
+    transfer::{Plan, Stripe, WINDOW, rails_for, send_piece},
+    wire::{self, Amo, Data, Get, Place, Violation},
+};
+
+pub enum What {
+    Put(Source),
+    Get(Target),
+    Atomic { atomic: Atomic, fetch: bool },
+}
+
+/// A put, get or atomic that could not finish in its call.
+pub struct Access {
+    what: What,
+    key: RemoteKey,
+    address: u64,
+    may_stripe: bool,
+    /// Empty until its first step.
+    plan: Plan<Way>,
+    pins: Vec<Arc<Memory>>,
+    /// The path on which it waits for data.
+    reading: Option<Path>,
+    /// What an emulated get has got, or the word that an atomic has fetched.
+    got: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Way {
+    link: Link,
+    /// The peer's domain, if the lane does it by itself.
+    native: Option<u8>,
+    /// The registration of the buffer, if that goes without a copy.
+    zcopy: Option<LocalKey>,
+}
+
+impl What {
+    #[inline]
+    fn needs(&self) -> (usize, Rights) {
+        match self {
+            Self::Put(source) => (source.len(), Rights::REMOTE_WRITE),
+            Self::Get(target) => (target.capacity(), Rights::REMOTE_READ),
+            Self::Atomic { atomic, .. } => (atomic.width.bytes(), Rights::REMOTE_ATOMIC),
+        }
+    }
+
+    /// What a lane must offer to do it by itself.
+    #[inline]
+    fn caps(&self) -> Caps {
+        match self {
+            Self::Put(_) => Caps::PUT_BCOPY,
+            Self::Get(target) if target.whole().is_some() => Caps::GET_BCOPY,
+            Self::Get(_) => Caps::all(),
+            // Every party must use the processor's atomics, or ones that agree with them.
+            Self::Atomic { atomic, .. } => match (atomic.width, atomic.op) {
+                (Width::U64, AtomicOp::Add | AtomicOp::CompareSwap) => {
+                    Caps::ATOMIC_CPU | Caps::ATOMIC_BASIC
+                }
+                _ => Caps::ATOMIC_CPU | Caps::ATOMIC_ALL,
+            },
+        }
+    }
+
+    /// The bytes that it sends.
+    pub fn leaving(&self) -> usize {
+        if let Self::Put(source) = self { source.len() } else { 0 }
+    }
+
+    pub fn is_generic(&mut self) -> bool {
+        match self {
+            Self::Put(source) => source.is_generic(),
+            Self::Get(target) => target.as_generic().is_some(),
+            Self::Atomic { .. } => false,
+        }
+    }
+
+    /// Does it on mapped memory, for the owner. `None` if the window does not allow it.
+    #[inline]
+    fn on_window(&mut self, key: &RemoteKey, address: u64) -> Option<Result<u64>> {
+        let window = key.window()?;
+        match self {
+            Self::Put(source) => {
+                return Some(source.drain_into(window.target(address, source.len())?).map(|()| 0));
+            }
+            Self::Get(target) => target.write(0, window.source(address, target.capacity())?),
+            Self::Atomic { atomic, .. } => return window.atomic(address, *atomic).map(Ok),
+        }
+        Some(Ok(0))
+    }
+
+    #[inline]
+    fn done(self, value: u64, error: Option<Error>) -> Done {
+        match self {
+            Self::Get(target) if error.is_none() => {
+                Done::with(0, target.capacity(), None, target.into_staged())
+            }
+            _ => Done { value, ..Done::new(error) },
+        }
+    }
+}
+
+/// The key for a rail, if that offers `caps`.
+#[inline]
+fn native<'a>(rail: &Rail, key: &'a RemoteKey, caps: Caps) -> Option<&'a Rkey> {
+    let basic =
+        if rail.direct.contains(Caps::ATOMIC_ALL) { Caps::ATOMIC_BASIC } else { Caps::empty() };
+    (rail.direct | basic).contains(caps).then(|| key.native(rail.lane.remote))?
+}
+
+#[inline]
+fn path(conn: &Conn, key: &RemoteKey, caps: Caps) -> Path {
+    if native(&conn.rails()[0], key, caps).is_some() { Path::Native } else { Path::Emulated }
+}
+
+/// Puts a copy of `data`, or if that is too long of its start. Returns how much.
+#[inline]
+fn put_copy(
+    ports: &mut Ports,
+    link: Link,
+    data: Span<'_>,
+    to: Remote<'_>,
+) -> Result<usize, Refused> {
+    let (limits, iface) = (ports.attr(link.iface).limits, ports.iface(link.iface)?);
+    if data.len() <= limits.put_short {
+        return iface.put_short(link.ep, data, to).map(|()| data.len());
+    }
+    let data = data.take(limits.put_bcopy);
+    iface.put_bcopy(link.ep, data, to).map(|()| data.len())
+}
+
+impl Access {
+    /// Deals it to the rails that can take it in the same way as the main lane.
+    fn plan(&mut self, context: &Context, conn: &Conn) {
+        let ((len, _), caps) = (self.what.needs(), self.what.caps());
+        let (buffer, rights, cap) = match &self.what {
+            What::Put(source) => {
+                (source.whole().map(Span::as_ptr), Rights::empty(), Caps::PUT_ZCOPY)
+            }
+            What::Get(target) => (
+                target.whole().map(|it| it.as_ptr().cast_const()),
+                Rights::LOCAL_WRITE,
+                Caps::GET_ZCOPY,
+            ),
+            What::Atomic { .. } => (None, Rights::empty(), Caps::empty()),
+        };
+        let (buffer, is_native) = (
+            buffer.filter(|_| len >= conn.protocols().rma_zcopy),
+            path(conn, &self.key, caps) == Path::Native,
+        );
+        let rails = conn.rails().iter().take(if self.may_stripe { usize::MAX } else { 1 });
+        let ways = rails.filter(|rail| {
+            rail.has_messages && native(rail, &self.key, caps).is_some() == is_native
+        });
+        let ways = ways.filter_map(|rail| {
+            let link = rail.link?;
+            let zcopy =
+                buffer.filter(|_| is_native && rail.direct.contains(cap)).and_then(|buffer| {
+                    if !context.0.domains[usize::from(link.iface)].attr.pins {
+                        return Some(LocalKey::default());
+                    }
+                    self.pins.push(memory::register(context, link.iface, buffer, len, rights)?);
+                    self.pins.last().map(|memory| memory.local_key())
+                });
+            Some((
+                rail.bandwidth,
+                Way { link, native: is_native.then_some(rail.lane.remote), zcopy },
+            ))
+        });
+        self.plan = Plan::new(len, ways);
+    }
+
+    /// Posts the next range on each rail. True if those were the last.
+    fn step(
+        &mut self,
+        (ports, events): (&mut Ports, &Events),
+        peer: &mut Peer,
+        op: &mut Op,
+        id: OpId,
+    ) -> Result<bool, Halt> {
+        let Self { what, key, reading, got, .. } = self;
+        let is_striped = self.plan.stripes().len() > 1;
+        self.plan.step(|stripe: &mut Stripe<Way>| {
+            let (Way { link, zcopy, .. }, offset, left) = (stripe.way, stripe.next, stripe.left());
+            let (address, limits) =
+                (self.address.wrapping_add(offset as u64), ports.attr(link.iface).limits);
+            let remote =
+                stripe.way.native.and_then(|it| key.native(it)).map(|key| Remote { address, key });
+            let place = Place { region: key.0.region, address };
+            let count = match (&mut *what, remote) {
+                (What::Put(source), Some(to)) => match source.whole().zip(zcopy) {
+                    Some((data, local)) => {
+                        let data = data.skip(offset).take(left.min(limits.put_zcopy));
+                        op.track(ports.iface(link.iface)?.put_zcopy(
+                            link.ep,
+                            data,
+                            local,
+                            to,
+                            id.token(),
+                        ))?;
+                        data.len()
+                    }
+                    None => {
+                        let most = left.min(limits.put_bcopy);
+                        source.prepare(offset, most, events.owner_is_here())?.ok_or(Halt::Owner)?;
+                        put_copy(ports, link, source.piece(offset).take(left), to)?
+                    }
+                },
+                (What::Put(source), None) => {
+                    send_piece((ports, events), (link, wire::PUT, &place), source, offset, left)?
+                }
+                (What::Get(target), Some(from)) => {
+                    let count =
+                        left.min(if zcopy.is_some() { limits.get_zcopy } else { limits.get_bcopy });
+                    let (room, iface) = (
+                        target.whole().ok_or(Refused::Invalid)?.skip(offset).take(count),
+                        ports.iface(link.iface)?,
+                    );
+                    op.track(match zcopy {
+                        Some(local) => iface.get_zcopy(link.ep, room, local, from, id.token()),
+                        None => iface.get_bcopy(link.ep, room, from, id.token()),
+                    })?;
+                    count
+                }
+                (What::Get(target), None) => {
+                    // A generic datatype asks for a range when it has unpacked the one before.
+                    let count = if target.as_generic().is_some() { left.min(WINDOW) } else { left };
+                    if offset > 0 && (*got < offset as u64 || events.has_unpacks()) {
+                        return Err(Halt::Window);
+                    }
+                    peer.may_ask()?;
+                    let get = Get {
+                        place,
+                        len: count as u64,
+                        reply: Data { op: id.0, offset: offset as u64 },
+                    };
+                    ports.send_whole(link, wire::GET, &get, Span::EMPTY)?;
+                    (offset == 0).then(|| op.expect());
+                    count
+                }
+                (&mut What::Atomic { atomic, fetch }, Some(at)) => {
+                    let posted = ports.iface(link.iface)?.atomic(
+                        link.ep,
+                        atomic,
+                        at,
+                        fetch.then(|| id.token()),
+                    );
+                    *got = op.track(posted)?.unwrap_or(0);
+                    left
+                }
+                (&mut What::Atomic { atomic, fetch }, None) => {
+                    fetch.then(|| peer.may_ask()).transpose()?;
+                    let (Atomic { value, compare, .. }, code, width) =
+                        (atomic, atomic.op as u32, left as u32);
+                    let amo = Amo {
+                        place,
+                        value,
+                        compare,
+                        op: if fetch { id.0 } else { 0 },
+                        code,
+                        width,
+                    };
+                    ports.send_whole(link, wire::ATOMIC, &amo, Span::EMPTY)?;
+                    fetch.then(|| op.expect());
+                    left
+                }
+            };
+            let path = if remote.is_some() { Path::Native } else { Path::Emulated };
+            if let What::Put(_) | What::Atomic { fetch: false, .. } = what {
+                peer.written[path as usize] += 1;
+                peer.written[Path::Striped as usize] += u64::from(is_striped);
+            } else if reading.is_none() {
+                peer.reading
+                    [*reading.insert(if is_striped { Path::Striped } else { path }) as usize] += 1;
+            }
+            op.start();
+            Ok(stripe.advance(count))
+        })
+    }
+}
+
+impl Rma {
+    /// Whether an access to mapped memory may pass whatever an endpoint has pending.
+    #[inline]
+    pub fn may_touch(&self, net: &Net, id: EndpointId) -> bool {
+        net.endpoints.get(id.0).is_some_and(|endpoint| {
+            endpoint.route() != Key::NONE
+                && self.peers.get(endpoint.route()).is_none_or(|it| !it.is_fenced && it.queued == 0)
+        })
+    }
+
+    /// Puts a copy of `data` now, or does nothing.
+    #[inline]
+    pub fn put_now(
+        &mut self,
+        (net, ports): (&mut Net, &mut Ports),
+        id: EndpointId,
+        key: &RemoteKey,
+        address: u64,
+        data: Span<'_>,
+    ) -> bool {
+        let Some(window) = key.window() else {
+            return self.put_on_lane((net, ports), id, key, address, data).is_some();
+        };
+        self.may_touch(net, id)
+            && window.target(address, data.len()).map(|room| room.put(data)).is_some()
+    }
+
+    #[inline(never)]
+    fn put_on_lane(
+        &mut self,
+        (net, ports): (&mut Net, &mut Ports),
+        id: EndpointId,
+        key: &RemoteKey,
+        address: u64,
+        data: Span<'_>,
+    ) -> Option<()> {
+        let is_allowed = key.allows(address, data.len(), Rights::REMOTE_WRITE) && !data.is_empty();
+        let route = net
+            .endpoints
+            .get(id.0)
+            .map(|it| it.route())
+            .filter(|it| is_allowed && *it != Key::NONE)?;
+        let peer = self.peers.entry(route);
+        if peer.bypass.has_budget() && peer.put_directly((net, ports, route), key, address, data) {
+            return Some(());
+        }
+        let conn = net.conns.admitting(route, data.len())?;
+        let (link, rkey) = (conn.main(), native(&conn.rails()[0], key, Caps::PUT_BCOPY));
+        let (path, limits) = (
+            if rkey.is_some() { Path::Native } else { Path::Emulated },
+            ports.attr(link.iface).limits,
+        );
+        match rkey {
+            _ if peer.needs_barrier(conn, Some(path)) => return None,
+            Some(key)
+                if data.len() < conn.protocols().rma_zcopy
+                    && data.len() <= limits.put_bcopy.max(limits.put_short) =>
+            {
+                put_copy(ports, link, data, Remote { address, key }).ok()?;
+            }
+            None if size_of::<Place>() + data.len() <= limits.am_bcopy => ports
+                .send_whole(link, wire::PUT, &Place { region: key.0.region, address }, data)
+                .ok()?,
+            _ => return None,
+        }
+        peer.written[path as usize] += 1;
+        net.conns.touch(route);
+        Some(())
+    }
+
+    /// Queues the barrier that a fence calls for before any access, since nothing else would tell
+    /// a caller that only tries when the way is clear. True if there is one.
+    pub fn settle_fence(&mut self, net: &mut Net, conn: Key) -> bool {
+        let is_needed = self.peers.entry(conn).needs_barrier(&net.conns[conn], None);
+        is_needed.then(|| self.barrier(net, conn)).is_some()
+    }
+
+    /// Does an access on mapped memory, if it may. Otherwise it comes back.
+    #[inline]
+    pub fn on_window(
+        &self,
+        net: &Net,
+        id: EndpointId,
+        key: &RemoteKey,
+        address: u64,
+        mut what: What,
+    ) -> Result<Done, What> {
+        match (key.window().is_some() && self.may_touch(net, id))
+            .then(|| what.on_window(key, address))
+        {
+            Some(Some(Ok(value))) => Ok(what.done(value, None)),
+            Some(Some(Err(error))) => Ok(Done::new(Some(error))),
+            _ => Err(what),
+        }
+    }
+
+    /// Checks an access, and makes it an operation, to which the caller gives its steps. One of no
+    /// bytes ends here.
+    pub fn add_access(
+        &mut self,
+        net: &mut Net,
+        (id, ticket): (EndpointId, Ticket),
+        (key, address): (&RemoteKey, u64),
+        mut what: What,
+    ) -> Result<Option<OpId>> {
+        let (conn_key, (len, rights)) = (net.endpoints.route(id)?, what.needs());
+        if len == 0 {
+            net.events.complete(ticket, what.done(0, None));
+            return Ok(None);
+        } else if !key.allows(address, len, rights) {
+            return Err(key.refusal(address, len, rights));
+        } else if rights == Rights::REMOTE_ATOMIC && !address.is_multiple_of(len as u64) {
+            let cause =
+                format!("an atomic of {len} bytes at {address:#x} is not aligned to its size");
+            return Err(Error::new(Status::InvalidParam, cause));
+        }
+        let (conn, is_put) = (&net.conns[conn_key], rights == Rights::REMOTE_WRITE);
+        let path =
+            (conn.is_ready() && key.window().is_none()).then(|| path(conn, key, what.caps()));
+        // The answers to an emulated get come on the main lane, before that to a flush.
+        let may_stripe = conn.rails().get(1).is_some_and(|rail| rail.has_messages)
+            && rails_for(len) > 1
+            && (path == Some(Path::Native) || (path.is_some() && is_put))
+            && !what.is_generic();
+        if self.peers.entry(conn_key).needs_barrier(conn, path.filter(|_| !may_stripe)) {
+            self.barrier(net, conn_key);
+        }
+        let peer = self.peers.entry(conn_key);
+        peer.queued += 1;
+        peer.has_striped |= may_stripe && is_put;
+        net.begin(conn_key, id.0);
+        net.conns.touch(conn_key);
+        let (key, (plan, pins, reading, got)) = (key.clone(), Default::default());
+        let access = || Access { what, key, address, may_stripe, plan, pins, reading, got };
+        if may_stripe && is_put {
+            net.conns[conn_key].set_fenced(true);
+        }
+        Ok(Some(self.accesses.add(Op::new(ticket, conn_key, id.0), access)))
+    }
+
+    pub fn step_access(
+        &mut self,
+        net: &mut Net,
+        ports: &mut Ports,
+        id: OpId,
+    ) -> Result<Step, Refused> {
+        let Some((op, access)) = self.accesses.live(id) else { return Ok(Step::Done) };
+        let is_mapped = access.key.window().is_some();
+        let step = if is_mapped && !net.events.owner_is_here() && access.what.is_generic() {
+            Err(Halt::Owner)
+        } else if let Some(result) = access.what.on_window(&access.key, access.address) {
+            result.map(|value| access.got = value).map(|()| true).map_err(Halt::Failed)
+        } else {
+            if access.plan.stripes().is_empty() {
+                access.plan(&net.context, &net.conns[op.conn()]);
+            }
+            access.step((ports, &net.events), self.peers.entry(op.conn()), op, id)
+        };
+        let has_ended = match step {
+            Ok(false) => return Ok(Step::Again),
+            Ok(true) => op.release(),
+            Err(Halt::Refused(refused)) => return Err(refused),
+            Err(Halt::Failed(error)) => op.abort(Some(error)),
+            Err(Halt::Window) => return Ok(Step::Blocks),
+            Err(Halt::Owner) => {
+                net.events.want_owner();
+                return Ok(Step::Blocks);
+            }
+        };
+        if has_ended {
+            self.complete_access(net, id);
+        }
+        Ok(Step::Done)
+    }
+
+    /// A transport has fetched this value for an access.
+    pub fn on_value(&mut self, id: OpId, value: u64) {
+        if let Some((_, Access { what: What::Atomic { .. }, got, .. })) = self.accesses.get(id) {
+            *got = value;
+        }
+    }
+
+    /// A piece of the answer to an emulated get.
+    pub fn on_data(
+        &mut self,
+        net: &mut Net,
+        conn: Key,
+        head: Data,
+        bytes: Span<'_>,
+    ) -> Result<(), Violation> {
+        let id = OpId(head.op);
+        let Some((
+            op,
+            Access { what: What::Get(target), reading: Some(Path::Emulated), got, plan, .. },
+        )) = self.accesses.named(conn, id)
+        else {
+            return Err("data for no get");
+        };
+        let (offset, Stripe { next: asked, end, .. }) = (*got as usize, &plan.stripes()[0]);
+        if head.offset != *got || !(1..=asked - offset).contains(&bytes.len()) {
+            return Err("data that was not asked for");
+        }
+        ucs::Copier::fill_part(*end, bytes.len(), || net.events.write(target, offset, bytes));
+        *got += bytes.len() as u64;
+        if *got < *end as u64 {
+            (*got == *asked as u64).then(|| net.schedule(conn));
+        } else if op.release() {
+            self.complete_access(net, id);
+        }
+        Ok(())
+    }
+
+    /// The target's answer to an emulated atomic, or with `None` its refusal of that or a get.
+    pub fn on_fetched(
+        &mut self,
+        net: &mut Net,
+        conn: Key,
+        id: OpId,
+        value: Option<u64>,
+    ) -> Result<(), Violation> {
+        let found =
+            self.accesses.named(conn, id).filter(|(_, it)| it.reading == Some(Path::Emulated));
+        let has_ended = match (found, value) {
+            (Some((op, _)), None) => op.abort(Some(refused())),
+            (Some((op, Access { what: What::Atomic { .. }, got, .. })), Some(value)) => {
+                *got = value;
+                op.release()
+            }
+            _ => return Err("an answer to no get or atomic"),
+        };
+        if has_ended {
+            self.complete_access(net, id);
+        }
+        Ok(())
+    }
+
+    /// Reports an access that has ended.
+    pub fn complete_access(&mut self, net: &mut Net, id: OpId) {
+        let Some((mut op, access)) = self.accesses.remove(id) else { return };
+        let (ticket, mut error) = net.end(&mut op);
+        if let Some(peer) = self.peers.get_mut(op.conn()) {
+            peer.queued -= 1;
+            access.reading.into_iter().for_each(|path| peer.reading[path as usize] -= 1);
+            peer.lift_fence(&mut net.conns[op.conn()]);
+        }
+        if ticket.is_none() {
+            self.keep_fault(
+                net,
+                op.conn(),
+                error.take_if(|it| it.status() == Status::RemoteAccess),
+            );
+        }
+        let value = if let What::Atomic { .. } = access.what { access.got } else { 0 };
+        net.events.complete(ticket, access.what.done(value, error));
+    }
+
+    /// The accesses with a generic datatype, which a worker that leaves may no longer call.
+    pub fn generic_accesses(&mut self) -> Vec<OpId> {
+        let mut ids: Vec<_> = self.accesses.ops().map(|(id, _)| id).collect();
+        ids.retain(|&id| self.accesses.get(id).is_some_and(|(_, it)| it.what.is_generic()));
+        ids
+    }
+}

@@ -1,0 +1,204 @@
+//! One-sided operations, and the flushes and fences that order them.
+//!
+//! An access takes the shortest of three paths: loads and stores on mapped memory, the lane's own
+//! operations, or messages that the target serves.
+//!
+//! A fence only marks the connection: the next access or message that could overtake what came
+//! before is preceded by a barrier, a flush that holds up the queue.
+
+mod access;
+mod bypass;
+mod flush;
+mod serve;
+#[cfg(test)]
+mod tests;
+
+use std::sync::atomic::{Ordering, fence};
+
+use ucs::{Error, Key, Status};
+use uct::{Caps, Refused};
+
+pub use access::What;
+pub use flush::Purpose;
+pub use serve::Server;
+
+use crate::conn::{Conn, Kind, Net, Op, OpId, Ops, Side};
+
+/// Requests that may wait for the peer's answer, which it has to hold until we take it.
+const MAX_ASKED: usize = 1 << 16;
+
+/// How an access that is not to mapped memory travels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Path {
+    Emulated,
+    Native,
+    /// Either way, over several rails. Nothing is ordered with it but by a flush.
+    Striped,
+}
+
+/// What a connection has outstanding, by path.
+#[derive(Debug, Default)]
+struct Peer {
+    /// Accesses and barriers that have gone through the queue and are not complete.
+    queued: usize,
+    is_fenced: bool,
+    /// A striped put has been posted since the last barrier. Messages follow it as if fenced, as
+    /// they would on one lane.
+    has_striped: bool,
+    written: [u64; 3],
+    flushed: [u64; 3],
+    /// Gets and fetching atomics that wait for data.
+    reading: [usize; 3],
+    /// Flushes that the peer has not answered.
+    flushing: usize,
+    /// A refusal that no request could report, and that the next flush does.
+    fault: Option<Error>,
+    bypass: bypass::Bypass,
+}
+
+impl Peer {
+    #[inline]
+    fn has_writes(&self) -> bool {
+        self.written != self.flushed
+    }
+
+    #[inline]
+    fn is_pending(&self, path: Path) -> bool {
+        let path = path as usize;
+        self.written[path] != self.flushed[path] || self.reading[path] > 0
+    }
+
+    /// Refuses a request that needs an answer while too many wait for theirs.
+    #[inline]
+    fn may_ask(&self) -> Result<(), Refused> {
+        let asked = self.reading[Path::Emulated as usize] + self.flushing;
+        (asked < MAX_ASKED).then_some(()).ok_or(Refused::Full)
+    }
+
+    /// Whether a fence would have anything to wait for.
+    #[inline]
+    fn has_unfinished(&self, conn: &Conn) -> bool {
+        self.queued > 0 || self.has_writes() || conn.has_jobs()
+    }
+
+    /// Whether a fence lies between earlier accesses and one on `path`, which is `None` for mapped
+    /// memory and while it is not known.
+    #[inline]
+    fn needs_barrier(&mut self, conn: &Conn, path: Option<Path>) -> bool {
+        self.is_fenced = self.is_fenced && self.has_unfinished(conn);
+        self.is_fenced
+            && (self.queued > 0
+                || conn.has_jobs()
+                || self.is_pending(Path::Striped)
+                || match path {
+                    Some(Path::Emulated) => self.is_pending(Path::Native),
+                    Some(Path::Native) => {
+                        self.is_pending(Path::Emulated)
+                            || !conn.rails()[0].direct.contains(Caps::RMA_ORDERED)
+                    }
+                    _ => true,
+                })
+    }
+
+    /// Whether a message could overtake an access that it must follow.
+    fn holds_messages(&self, conn: &Conn) -> bool {
+        let puts_lag = || {
+            self.is_pending(Path::Striped)
+                || (self.is_pending(Path::Native)
+                    && !conn.rails()[0].direct.contains(Caps::PUT_THEN_AM))
+        };
+        (self.is_fenced || self.has_striped) && (self.queued > 0 || puts_lag())
+    }
+
+    /// Lets messages leave at once again, if nothing holds them any more.
+    #[inline]
+    fn lift_fence(&mut self, conn: &mut Conn) {
+        if conn.is_fenced() && !self.holds_messages(conn) {
+            self.has_striped = false;
+            conn.set_fenced(false);
+        }
+    }
+}
+
+fn refused() -> Error {
+    Error::new(Status::RemoteAccess, "the peer has refused an access: its key is stale or wrong")
+        .with_remedy("keep memory mapped for as long as peers use its key")
+}
+
+/// The initiator's side.
+#[derive(Default)]
+pub struct Rma {
+    /// By connection.
+    peers: Side<Peer>,
+    accesses: Ops<access::Access, { Kind::Access as u8 }>,
+    flushes: Ops<flush::Flush, { Kind::Flush as u8 }>,
+    /// Unflushed writes died with a connection, and no flush of the worker has said so yet.
+    lost_writes: Option<Error>,
+}
+
+impl Rma {
+    pub fn op(&mut self, id: OpId) -> Option<&mut Op> {
+        let access = self.accesses.get(id).map(|(op, _)| op);
+        access.or_else(|| self.flushes.get(id).map(|(op, _)| op))
+    }
+
+    pub fn ops(&self) -> impl Iterator<Item = (OpId, &Op)> {
+        self.accesses.ops().chain(self.flushes.ops())
+    }
+
+    /// Whether a connection has writes that no flush has covered.
+    pub fn has_writes(&self, conn: Key) -> bool {
+        self.peers.get(conn).is_some_and(Peer::has_writes)
+    }
+
+    #[inline]
+    pub fn fence(&mut self, net: &mut Net) {
+        fence(Ordering::Release);
+        if !net.conns.touched().is_empty() {
+            net.conns.retain_touched(|key, conn| {
+                let peer = self.peers.entry(key);
+                peer.is_fenced = peer.has_unfinished(conn);
+                conn.set_fenced(peer.holds_messages(conn));
+                self.needs_flush(key, conn)
+            });
+        }
+    }
+
+    /// Prepares a fenced connection for a message: with a barrier, if it still needs one.
+    #[cold]
+    pub fn order_message(&mut self, net: &mut Net, conn: Key) {
+        if self.peers.entry(conn).holds_messages(&net.conns[conn]) {
+            self.barrier(net, conn);
+        }
+        self.peers.entry(conn).lift_fence(&mut net.conns[conn]);
+    }
+
+    /// Has what a placeholder counted count for its real connection.
+    pub fn merge(&mut self, from: Key, to: Key) {
+        if let Some(old) = self.peers.remove(from) {
+            let peer = self.peers.entry(to);
+            (peer.queued, peer.is_fenced) =
+                (peer.queued + old.queued, peer.is_fenced || old.is_fenced);
+        }
+    }
+
+    /// A connection has ended. True if writes may have been lost with it.
+    pub fn end_conn(&mut self, conn: Key, error: &Error) -> bool {
+        let has_lost = self.peers.remove(conn).is_some_and(|peer| peer.has_writes());
+        self.lost_writes = has_lost.then(|| error.clone()).or(self.lost_writes.take());
+        has_lost
+    }
+
+    /// The target's stand-in has served so many writes.
+    pub fn on_away(&mut self, conn: Key, served: u64) {
+        self.peers.entry(conn).on_away(served);
+    }
+
+    /// Keeps a failure that no request can report for the connection's next flush.
+    fn keep_fault(&mut self, net: &mut Net, conn: Key, error: Option<Error>) {
+        if let Some(peer) = self.peers.get_mut(conn).filter(|_| error.is_some()) {
+            peer.fault = error;
+            net.conns.touch(conn);
+        }
+    }
+}

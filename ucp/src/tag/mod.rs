@@ -1,0 +1,266 @@
+//! Tagged messages: joining them to receives, whichever of the two comes first.
+
+mod matching;
+#[cfg(test)]
+mod tests;
+
+use std::ptr::NonNull;
+
+use ucs::{Error, Key, Result, Span, SpanMut};
+
+pub use matching::Want;
+use matching::{PostedQueue, UnexpectedQueue};
+
+use crate::{
+    conn::Net,
+    event::MessageId,
+    flow::AccountId,
+    memory::{Block, Target},
+    request::{Done, Posted, Request, Ticket},
+    transfer::{Arrivals, Receives, held_kind, keep_bytes},
+    wire::{Envelope, Violation},
+};
+
+const INLINE: usize = 18;
+/// The memory for an entry of the unexpected queue, with its indexes.
+const ENTRY: usize = 64;
+
+/// An entry of the unexpected queue.
+enum Body {
+    Inline(AccountId, u8, [u8; INLINE]),
+    Pooled(AccountId, Block),
+    /// It needs more than its bytes. If the arrival is gone, the message was cancelled or lost.
+    Arrival(Key),
+}
+
+const _: () = assert!(size_of::<(u64, Option<Body>)>() == 32);
+
+/// What a probe found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Probed {
+    /// The sender's tag.
+    pub tag: u64,
+    /// The whole length.
+    pub len: usize,
+    /// The message, if the probe claimed it.
+    pub claimed: Option<MessageId>,
+}
+
+/// What became of a receive in its call.
+pub enum Matched {
+    Posted(Posted),
+    /// Its message is an arrival, which the caller gives to it.
+    Arrival(Key, Ticket, Target),
+}
+
+#[derive(Default)]
+pub struct Tags {
+    posted: PostedQueue,
+    unexpected: UnexpectedQueue<Body>,
+}
+
+impl Tags {
+    #[inline]
+    pub fn has_receives(&self) -> bool {
+        !self.posted.is_empty()
+    }
+
+    /// Gives a receive the earliest message that `want` takes, or has it wait for one.
+    #[inline]
+    pub fn receive(
+        &mut self,
+        (net, arrivals): (&mut Net, &mut Arrivals),
+        want: Want,
+        ticket: Ticket,
+        target: Target,
+    ) -> Matched {
+        let Some((tag, body)) = self.find(arrivals, want).and_then(|it| self.unexpected.remove(it))
+        else {
+            self.posted.push(want, ticket, target);
+            return Matched::Posted(Posted::Pending);
+        };
+        let (account, size, done) = match body {
+            Body::Arrival(key) => return Matched::Arrival(key, ticket, target),
+            Body::Inline(account, len, bytes) => {
+                (account, 0, Done::filling(target, tag, bytes[..len.into()].into()))
+            }
+            Body::Pooled(account, block) => {
+                let done = Done::filling(target, tag, net.pool.bytes(&block)[..].into());
+                (account, net.pool.give_back(block), done)
+            }
+        };
+        net.release(account, held_kind(done.len), ENTRY + size);
+        Matched::Posted(ticket.done_now(done))
+    }
+
+    /// Has a receive wait, if no message does. Otherwise it comes back.
+    #[inline]
+    pub fn post(
+        &mut self,
+        want: Want,
+        ticket: Ticket,
+        target: Target,
+    ) -> Result<(), (Ticket, Target)> {
+        if self.unexpected.len() > 0 {
+            return Err((ticket, target));
+        }
+        self.posted.push(want, ticket, target);
+        Ok(())
+    }
+
+    /// Takes a whole message. True if a receive has waited for it.
+    #[inline]
+    pub fn on_whole(
+        &mut self,
+        net: &mut Net,
+        account: AccountId,
+        tag: u64,
+        payload: Span<'_>,
+    ) -> Result<bool, Violation> {
+        let Some((ticket, mut target)) = self.posted.take(tag) else {
+            return self.keep(net, account, tag, payload).map(|()| false);
+        };
+        net.events.write(&mut target, 0, payload);
+        net.events.complete(ticket, Done::received(target, tag, payload.len()));
+        Ok(true)
+    }
+
+    #[inline(never)]
+    fn keep(
+        &mut self,
+        net: &mut Net,
+        account: AccountId,
+        tag: u64,
+        payload: Span<'_>,
+    ) -> Result<(), Violation> {
+        let (len, mut inline) = (payload.len(), [0; INLINE]);
+        let (body, size) = if len <= INLINE {
+            SpanMut::from(&mut inline[..]).put(payload);
+            (Body::Inline(account, len as u8, inline), 0)
+        } else {
+            (Body::Pooled(account, keep_bytes(&mut net.pool, payload, len)?), Block::size_for(len))
+        };
+        self.unexpected.push(tag, body);
+        net.flow.hold(account, held_kind(len), ENTRY + size);
+        Ok(())
+    }
+
+    /// Takes any other message, with the start of its payload or the keys of its RTS. Gives its
+    /// arrival if no receive has waited for it.
+    #[inline]
+    pub fn on_first(
+        &mut self,
+        (net, arrivals, receives): (&mut Net, &mut Arrivals, &mut Receives),
+        conn: Key,
+        envelope: &Envelope,
+        first: Span<'_>,
+    ) -> Result<Option<Key>, Violation> {
+        if let Some(receive) = self.posted.take(envelope.word) {
+            receives.accept(net, conn, (envelope, first), receive);
+            return Ok(None);
+        }
+        let key = arrivals.add(net, conn, *envelope, first)?;
+        self.unexpected.push(envelope.word, Body::Arrival(key));
+        Ok(Some(key))
+    }
+
+    /// The place of the earliest unexpected message that `want` takes and that still exists.
+    #[inline]
+    fn find(&mut self, arrivals: &mut Arrivals, want: Want) -> Option<usize> {
+        loop {
+            let place = self.unexpected.find(want)?;
+            match self.unexpected.get(place)? {
+                (_, Body::Arrival(key)) if arrivals.get(*key).is_none() => {
+                    self.unexpected.remove(place);
+                    *arrivals.forgotten() -= 1;
+                }
+                _ => return Some(place),
+            }
+        }
+    }
+
+    /// Drops the entries of arrivals that are gone, once those are the majority.
+    pub fn prune(&mut self, arrivals: &mut Arrivals) {
+        if *arrivals.forgotten() > self.unexpected.len() / 2 {
+            self.unexpected
+                .retain(|it| !matches!(it, Body::Arrival(key) if arrivals.get(*key).is_none()));
+            *arrivals.forgotten() = 0;
+        }
+    }
+
+    /// Whether a receive for `want` would end within its call.
+    pub fn is_ready(&mut self, arrivals: &mut Arrivals, want: Want) -> bool {
+        let body = self.find(arrivals, want).and_then(|place| self.unexpected.get(place));
+        body.is_some_and(
+            |(_, body)| !matches!(body, Body::Arrival(key) if !arrivals.is_all_here(*key)),
+        )
+    }
+
+    pub fn probe(
+        &mut self,
+        (net, arrivals): (&mut Net, &mut Arrivals),
+        want: Want,
+        claim: bool,
+    ) -> Option<Probed> {
+        let place = self.find(arrivals, want)?;
+        let (tag, body) = self.unexpected.get(place)?;
+        let len = match body {
+            Body::Inline(_, len, _) => usize::from(*len),
+            Body::Pooled(_, block) => block.len(),
+            Body::Arrival(key) => arrivals.get(*key)?.0,
+        };
+        if !claim {
+            return Some(Probed { tag, len, claimed: None });
+        }
+        // Room is found first, so that a message stays where it is if there is none.
+        let room = match body {
+            Body::Inline(_, _, bytes) => {
+                keep_bytes(&mut net.pool, bytes[..len].into(), len).ok()?
+            }
+            _ => Block::default(),
+        };
+        let key = match self.unexpected.remove(place)?.1 {
+            Body::Inline(account, ..) => arrivals.add_claimed(tag, room, account, ENTRY),
+            Body::Pooled(account, block) => {
+                arrivals.add_claimed(tag, block, account, ENTRY + Block::size_for(len))
+            }
+            Body::Arrival(key) => {
+                arrivals.claim(key);
+                key
+            }
+        };
+        Some(Probed { tag, len, claimed: Some(MessageId(key)) })
+    }
+
+    /// The tag and the sender's account of each message that waits.
+    pub fn unexpected<'a>(
+        &'a self,
+        arrivals: &'a Arrivals,
+    ) -> impl Iterator<Item = (u64, AccountId)> {
+        self.unexpected.iter().filter_map(|(tag, body)| match body {
+            Body::Inline(account, ..) | Body::Pooled(account, _) => Some((tag, *account)),
+            Body::Arrival(key) => Some((tag, arrivals.get(*key)?.1)),
+        })
+    }
+
+    /// How many there are.
+    pub fn count_unexpected(&self, arrivals: &mut Arrivals) -> usize {
+        self.unexpected.len() - *arrivals.forgotten()
+    }
+
+    /// # Safety
+    /// The request is one of this worker's, and its place is `Posted`.
+    #[allow(unsafe_code)]
+    pub unsafe fn cancel(&mut self, request: NonNull<Request>) {
+        // SAFETY: passed on from the caller.
+        unsafe { self.posted.cancel(request) }
+    }
+
+    /// Ends every receive that is posted. Without an `error` they are only forgotten.
+    pub fn end_receives(&mut self, net: &mut Net, error: Option<&Error>) {
+        let mut posted = std::mem::take(&mut self.posted);
+        for ticket in error.map(|_| posted.drain()).unwrap_or_default() {
+            net.events.complete(ticket, Done::new(error.cloned()));
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! Moving a message's bytes from a source to a target over a connection's lanes. It knows nothing
+//! of tags and handlers.
+//!
+//! A message leaves as one frame, as eager fragments, or by rendezvous:
+//!
+//! ```text
+//! get:   RTS with keys ->  the receiver reads          <- ATS
+//! put:   RTS ->  <- RTR with keys     the sender writes, and on each rail: ATP ->
+//! copy:  RTS ->  <- RTR               data, data, ... ->     <- WINDOW, for a generic datatype
+//! ```
+//!
+//! Either side falls back to copying if its buffer is in pieces or cannot be registered. Whatever
+//! the method, a [`Plan`] deals the ranges to the rails.
+
+mod arrival;
+mod keys;
+mod plan;
+mod prefetch;
+mod receive;
+mod send;
+#[cfg(test)]
+mod tests;
+
+use std::ops::RangeInclusive;
+
+use ucs::SpanMut;
+use uct::Refused;
+use wireup::Link;
+use zerocopy::{Immutable, IntoBytes};
+
+pub use arrival::{Arrivals, NO_MEMORY, held_kind, keep_bytes};
+pub use plan::{Plan, Stripe, rails_for};
+pub use prefetch::Prefetch;
+pub use receive::Receives;
+pub use send::Sends;
+
+use crate::{
+    conn::{Halt, Ports},
+    event::Events,
+    memory::Source,
+    wire::{self, Data},
+};
+
+/// What a generic datatype may have in flight, and so waiting for an owner that is away.
+pub const WINDOW: usize = 8 << 20;
+
+/// The most of `left` bytes that fit behind a head of this size. A frame is cut after whole cache
+/// lines, between which copies run fastest.
+#[inline]
+pub fn frame_room(ports: &Ports, link: Link, head: usize, left: usize) -> usize {
+    let fits = ports.attr(link.iface).limits.am_bcopy - head;
+    if left > fits { fits & !63 } else { left }
+}
+
+/// Sends a frame of `head` and the next bytes of `source`: from `offset` on, and at most `left`.
+/// Returns how many that was.
+#[inline]
+pub fn send_piece<H: IntoBytes + Immutable>(
+    (ports, events): (&mut Ports, &Events),
+    (link, id, head): (Link, u8, &H),
+    source: &mut Source,
+    offset: usize,
+    left: usize,
+) -> Result<usize, Halt> {
+    let most = frame_room(ports, link, size_of::<H>(), left);
+    let len = source.prepare(offset, most, events.owner_is_here())?.ok_or(Halt::Owner)?;
+    Ok(ports.send(link, id, head, len, |room| source.read(offset, room))?)
+}
+
+/// Sends a `DATA` or a `BULK` frame with as many bytes within `len` as there is room for.
+#[inline]
+pub fn send_data(
+    ports: &mut Ports,
+    link: Link,
+    head: Data,
+    len: RangeInclusive<usize>,
+    fill: impl FnMut(SpanMut<'_>),
+) -> Result<usize, Refused> {
+    if *len.end() < 1024 {
+        return ports.send(link, wire::DATA, &head, len, fill);
+    }
+    let padded: [u64; wire::BULK_START / 8] = [head.op, head.offset, 0, 0, 0, 0, 0, 0];
+    ports.send(link, wire::BULK, &padded, len, fill)
+}

@@ -1,0 +1,356 @@
+//! Receives that have their message, and wait for its bytes.
+
+use ucs::{Copier, Error, Key, Span};
+use uct::{Access, Refused};
+use wireup::Link;
+
+use super::{
+    Plan, WINDOW,
+    keys::{self, Pins, Way},
+};
+use crate::{
+    conn::{Halt, Kind, Net, Op, OpId, Ops, Ports, Scheme, Side, Step, Task},
+    memory::Target,
+    request::{Done, Ticket},
+    wire::{Data, Envelope, Note, Rtr, Violation},
+};
+
+struct Receive {
+    target: Target,
+    /// The envelope's word, and the sender's length.
+    word: u64,
+    len: usize,
+    /// Bytes that will come, and that have come.
+    expected: usize,
+    got: usize,
+    /// The sender's operation.
+    send: u64,
+    stage: Stage,
+    pins: Pins,
+    /// The arrival for which it fetches, until a receive takes over.
+    arrival: Key,
+}
+
+enum Stage {
+    /// The body arrives.
+    Eager,
+    /// It reads the sender's buffer.
+    Gets { plan: Plan<Way>, are_posted: bool, fault: Option<Error> },
+    /// It has sent an RTR with this window, and perhaps with keys.
+    Ready { window: usize, has_keys: bool },
+}
+
+#[derive(Default)]
+pub struct Receives {
+    ops: Ops<Receive, { Kind::Receive as u8 }>,
+    /// By connection, the one whose body is arriving.
+    eager: Side<Option<OpId>>,
+    /// Those whose window moves once the owner has unpacked what is here.
+    await_owner: Vec<OpId>,
+    /// What has been fetched for arrivals.
+    prefetched: Vec<(Key, Done)>,
+}
+
+impl Receives {
+    pub fn op(&mut self, id: OpId) -> Option<&mut Op> {
+        self.ops.get(id).map(|(op, _)| op)
+    }
+
+    pub fn ops(&self) -> impl Iterator<Item = (OpId, &Op)> {
+        self.ops.ops()
+    }
+
+    /// Whether any is the owner's.
+    pub fn any_posted(&self) -> bool {
+        self.ops.iter().any(|(_, _, receive)| receive.arrival == Key::NONE)
+    }
+
+    /// Joins a receive to a message. `first` is the start of its payload, or the keys of an RTS.
+    pub fn accept(
+        &mut self,
+        net: &mut Net,
+        conn: Key,
+        (envelope, first): (&Envelope, Span<'_>),
+        (ticket, mut target): (Ticket, Target),
+    ) {
+        let body = if envelope.is(Envelope::RTS) { Span::EMPTY } else { first };
+        if !body.is_empty() {
+            net.events.write(&mut target, 0, body);
+        }
+        self.join(net, conn, (envelope, first), body.len(), (ticket, target));
+    }
+
+    /// The same for a target that has `got` the start. Gives the operation, unless it has ended.
+    pub(super) fn join(
+        &mut self,
+        net: &mut Net,
+        conn: Key,
+        (envelope, keys): (&Envelope, Span<'_>),
+        got: usize,
+        (ticket, target): (Ticket, Target),
+    ) -> Option<OpId> {
+        let (word, len, is_rts) =
+            (envelope.word, envelope.len as usize, envelope.is(Envelope::RTS));
+        let expected = if is_rts { len.min(target.capacity()) } else { len };
+        if envelope.op != 0 && (!is_rts || expected == 0) {
+            net.note(conn, Note::ATS, envelope.op, 0);
+        }
+        if got == expected {
+            net.events.complete(ticket, Done::received(target, word, len));
+            return None;
+        }
+        net.begin(conn, Key::NONE);
+        let (send, stage, pins, arrival) = (envelope.op, Stage::Eager, Pins::new(), Key::NONE);
+        let receive = || Receive { target, word, len, expected, got, send, stage, pins, arrival };
+        let id = self.ops.add(Op::new(ticket, conn, Key::NONE), receive);
+        if is_rts {
+            self.ops.get(id)?.1.answer_rts(net, conn, id, keys);
+        } else {
+            *self.eager.entry(conn) = Some(id);
+        }
+        Some(id)
+    }
+
+    /// Fetches the payload of an RTS for an arrival that no receive has yet.
+    pub(super) fn prefetch(
+        &mut self,
+        net: &mut Net,
+        conn: Key,
+        rts: &Envelope,
+        arrival: Key,
+    ) -> OpId {
+        let target = Target::staged(rts.len as usize);
+        let id = self.join(net, conn, (rts, Span::EMPTY), 0, (Ticket::NONE, target));
+        let id = id.expect("the payload is not empty");
+        self.ops.get(id).into_iter().for_each(|(_, receive)| receive.arrival = arrival);
+        id
+    }
+
+    /// Lets a receive take over such a fetch.
+    pub(super) fn take_over(&mut self, id: OpId, ticket: Ticket, target: Target) {
+        let (op, receive) = self.ops.get(id).expect("its arrival has not heard of its end");
+        let staged = std::mem::replace(&mut receive.target, target).into_staged();
+        receive.target.write(0, staged.unwrap_or_default()[..].into());
+        receive.arrival = Key::NONE;
+        op.replace_ticket(id, ticket);
+    }
+
+    pub(super) fn take_prefetched(&mut self) -> Option<(Key, Done)> {
+        self.prefetched.pop()
+    }
+
+    /// Takes the next frame of a body. False if no receive has that message.
+    pub fn on_more(&mut self, net: &mut Net, conn: Key, piece: Span<'_>) -> bool {
+        let Some(&mut Some(id)) = self.eager.get_mut(conn) else { return false };
+        let Some((op, receive)) = self.ops.live(id) else { return true };
+        net.events.write(&mut receive.target, receive.got, piece);
+        receive.got += piece.len();
+        if receive.got == receive.expected && op.release() {
+            *self.eager.entry(conn) = None;
+            self.complete(net, id);
+        }
+        true
+    }
+
+    pub fn on_data(
+        &mut self,
+        net: &mut Net,
+        conn: Key,
+        head: Data,
+        bytes: Span<'_>,
+    ) -> Result<(), Violation> {
+        let (id, offset) = (OpId(head.op), head.offset as usize);
+        let (_, it) = self.ops.named(conn, id).ok_or("data for no receive")?;
+        let is_wanted = match it.stage {
+            Stage::Ready { window: 0, .. } => it.expected.checked_sub(offset) >= Some(bytes.len()),
+            Stage::Ready { window, .. } => offset == it.got && offset < window,
+            _ => false,
+        };
+        is_wanted.then_some(()).ok_or(UNASKED)?;
+        Copier::fill_part(it.expected, bytes.len(), || {
+            net.events.write(&mut it.target, offset, bytes)
+        });
+        self.count(net, id, bytes.len())
+    }
+
+    /// The sender has written `len` bytes directly.
+    pub fn on_atp(
+        &mut self,
+        net: &mut Net,
+        conn: Key,
+        id: OpId,
+        len: u64,
+    ) -> Result<(), Violation> {
+        let (_, it) = self.ops.named(conn, id).ok_or("an ATP for no receive")?;
+        matches!(it.stage, Stage::Ready { has_keys: true, .. }).then_some(()).ok_or(UNASKED)?;
+        self.count(net, id, len as usize)
+    }
+
+    fn count(&mut self, net: &mut Net, id: OpId, len: usize) -> Result<(), Violation> {
+        let (op, it) = self
+            .ops
+            .get(id)
+            .filter(|(_, it)| (1..=it.expected - it.got).contains(&len))
+            .ok_or(UNASKED)?;
+        let was_due = it.is_window_due();
+        it.got += len;
+        if it.got == it.expected {
+            if op.release() {
+                self.complete(net, id);
+            }
+        } else if it.is_window_due() && !was_due {
+            self.await_owner.push(id);
+            self.resume(net);
+        }
+        Ok(())
+    }
+
+    /// Moves the windows that are half spent, unless bytes still wait to be unpacked.
+    #[inline]
+    pub fn resume(&mut self, net: &mut Net) {
+        while !net.events.has_unpacks()
+            && let Some(id) = self.await_owner.pop()
+        {
+            if let Some((op, Receive { stage: Stage::Ready { window, .. }, got, send, .. })) =
+                self.ops.live(id)
+            {
+                *window = *got + WINDOW;
+                net.note(op.conn(), Note::WINDOW, *send, *window as u64);
+            }
+        }
+    }
+
+    /// Posts the next get on each rail.
+    pub fn step(&mut self, net: &mut Net, ports: &mut Ports, id: OpId) -> Result<Step, Refused> {
+        let Some((op, Receive { target, stage: Stage::Gets { plan, are_posted, .. }, .. })) =
+            self.ops.live(id)
+        else {
+            return Ok(Step::Done);
+        };
+        let step = plan.step(|stripe| {
+            let (link, (local, from)) = (stripe.way.link, stripe.direct().ok_or(Refused::Invalid)?);
+            let count = stripe.left().min(ports.attr(link.iface).limits.get_zcopy);
+            let room = target.whole().ok_or(Refused::Invalid)?.skip(stripe.next).take(count);
+            op.track(ports.iface(link.iface)?.get_zcopy(link.ep, room, local, from, id.token()))?;
+            Ok(stripe.advance(count))
+        });
+        *are_posted =
+            step.map_err(|halt| if let Halt::Refused(it) = halt { it } else { Refused::Invalid })?;
+        if *are_posted && !op.has_tokens() {
+            net.defer(Task::Fetched(id));
+        }
+        Ok(if *are_posted { Step::Done } else { Step::Again })
+    }
+
+    /// One of its gets has ended.
+    pub fn on_token(&mut self, net: &mut Net, id: OpId, error: Option<Error>) {
+        let Some((op, receive)) = self.ops.get(id) else { return };
+        if matches!(op.untrack(None), Ok(true)) {
+            self.complete(net, id);
+        } else if let Stage::Gets { are_posted, fault, .. } = &mut receive.stage {
+            *fault = fault.take().or(error);
+            if *are_posted && !op.has_tokens() {
+                net.defer(Task::Fetched(id));
+            }
+        }
+    }
+
+    /// The main link and the link of the gets, for a receive whose gets have ended.
+    pub fn links_of_gets(&mut self, net: &Net, id: OpId) -> Option<(Link, Link)> {
+        let (op, Receive { stage: Stage::Gets { plan, .. }, .. }) = self.ops.live(id)? else {
+            return None;
+        };
+        Some((net.conns[op.conn()].main(), plan.stripes()[0].way.link))
+    }
+
+    /// Ends such a receive, or if a get has failed, asks for a copy and returns the failure.
+    pub fn finish_gets(
+        &mut self,
+        net: &mut Net,
+        id: OpId,
+        may_succeed: bool,
+        may_retry: bool,
+    ) -> Option<Error> {
+        let (op, receive) = self.ops.live(id)?;
+        let Stage::Gets { fault, .. } = &mut receive.stage else { return None };
+        match fault.take() {
+            Some(error) if may_retry => {
+                receive.send_rtr(net, op.conn(), id, Vec::new());
+                return Some(error);
+            }
+            None if may_succeed => {
+                net.note(op.conn(), Note::ATS, receive.send, 0);
+                if op.release() {
+                    self.complete(net, id);
+                }
+            }
+            _ => {}
+        }
+        None
+    }
+
+    /// Reports an operation that has ended.
+    pub fn complete(&mut self, net: &mut Net, id: OpId) {
+        let Some((mut op, Receive { target, word, len, arrival, .. })) = self.ops.remove(id) else {
+            return;
+        };
+        let (ticket, error) = net.end(&mut op);
+        let done = match error {
+            None => Done::received(target, word, len),
+            error => Done { value: word, ..Done::new(error) },
+        };
+        if arrival == Key::NONE {
+            return net.events.complete(ticket, done);
+        }
+        self.prefetched.push((arrival, done));
+        net.defer(Task::Prefetched);
+    }
+}
+
+const UNASKED: Violation = "data that was not asked for";
+
+impl Receive {
+    /// Reads the payload if the RTS has keys for that, and otherwise asks for it.
+    fn answer_rts(&mut self, net: &mut Net, conn: Key, id: OpId, theirs: Span<'_>) {
+        let (it, len, mut ours) = (&net.conns[conn], self.expected, Vec::new());
+        if let Some(address) = self.target.whole().map(|room| room.as_ptr().cast_const()) {
+            let buffer = (address, len, Access::LOCAL_WRITE);
+            let plan =
+                keys::plan(&net.context, it.rails(), (Scheme::Get, theirs), buffer, &mut self.pins);
+            if !plan.stripes().is_empty() {
+                self.stage = Stage::Gets { plan, are_posted: false, fault: None };
+                return net.queue_bulk(conn, id);
+            } else if it.protocols().scheme == Scheme::Put && len >= it.protocols().direct {
+                let buffer = (address, len, Access::LOCAL_WRITE | Access::REMOTE_WRITE);
+                ours = keys::pack(&net.context, it.rails(), Scheme::Put, buffer, &mut self.pins);
+            }
+        }
+        self.send_rtr(net, conn, id, ours);
+    }
+
+    fn send_rtr(&mut self, net: &mut Net, conn: Key, id: OpId, keys: Vec<u8>) {
+        let window = match self.target.as_generic() {
+            Some(_) => WINDOW,
+            None => {
+                if self.target.is_seekable() {
+                    0
+                } else {
+                    usize::MAX
+                }
+            }
+        };
+        self.stage = Stage::Ready { window, has_keys: !keys.is_empty() };
+        let rtr = Rtr {
+            send: self.send,
+            receive: id.0,
+            len: self.expected as u64,
+            window: window as u64,
+        };
+        net.queue_rtr(conn, rtr, keys);
+    }
+
+    fn is_window_due(&self) -> bool {
+        matches!(self.stage, Stage::Ready { window: window @ 1.., .. }
+            if window < self.expected && self.got + WINDOW / 2 >= window)
+    }
+}

@@ -1,0 +1,463 @@
+//! The sending side of messages that could not leave within their call.
+
+use ucs::{Error, Key, Span, SpanMut, Status};
+use uct::{Access, LocalKey, Refused};
+use zerocopy::IntoBytes;
+
+use super::{
+    Plan, Stripe, frame_room,
+    keys::{self, Pins, Way},
+    send_data, send_piece,
+};
+use crate::{
+    conn::{Conn, Halt, Kind, Net, Op, OpId, Ops, Ports, Scheme, Step, Task},
+    event::Events,
+    flow::Part,
+    memory::{Context, Source},
+    request::{Done, canceled},
+    wire::{self, Data, Envelope, Label, Note, Rtr, Violation},
+};
+
+/// A copied payload is cut no finer than this by choice.
+const MIN_PIECE: usize = 8 << 10;
+
+struct Send {
+    label: Label,
+    header: Box<[u8]>,
+    source: Source,
+    /// Bytes of the body that have left.
+    sent: usize,
+    /// The receiver's answer is outstanding.
+    is_unanswered: bool,
+    /// The code with which the receiver has refused it, or 0.
+    refusal: u8,
+    rendezvous: Option<Box<Rendezvous>>,
+}
+
+#[derive(Default)]
+struct Rendezvous {
+    keys: Vec<u8>,
+    pins: Pins,
+    /// Its sender may count on it to complete unreceived.
+    is_buffered: bool,
+    /// From the RTR on.
+    push: Option<Push>,
+}
+
+struct Push {
+    receive: u64,
+    plan: Plan<Way>,
+    /// No piece starts at or past it.
+    window: usize,
+    /// It has left the queue, until the window moves.
+    is_paused: bool,
+}
+
+/// What a step works with.
+struct Lane<'a> {
+    ports: &'a mut Ports,
+    conn: &'a mut Conn,
+    events: &'a Events,
+    op: &'a mut Op,
+    id: OpId,
+    /// The receiver's number for the endpoint.
+    channel: u64,
+}
+
+impl Send {
+    /// Whether the whole RTS has left, and nothing has come back.
+    fn awaits_receiver(&self) -> bool {
+        self.is_unanswered && self.rendezvous.is_some() && self.sent == self.header.len()
+    }
+
+    fn body_len(&self) -> usize {
+        self.header.len() + if self.rendezvous.is_some() { 0 } else { self.source.len() }
+    }
+
+    /// Sends the next frame, or on each rail the next range. True if that was the last.
+    #[inline]
+    fn step(&mut self, context: &Context, lane: Lane<'_>) -> Result<bool, Halt> {
+        if lane.op.has_started() {
+            return self.go_on(lane);
+        }
+        let len = self.source.len();
+        let head = self.label.head(self.header[..].into(), lane.channel, lane.id.0);
+        if head.rest_len() + len >= lane.conn.single_below() || self.label.forced() == Some(true) {
+            return self.begin(context, lane);
+        }
+        let data = match self.source.whole() {
+            Some(data) => data,
+            None if self.source.is_generic() => {
+                self.source.prepare(0, len, lane.events.owner_is_here())?.ok_or(Halt::Owner)?;
+                self.source.piece(0)
+            }
+            None => return self.begin(context, lane),
+        };
+        lane.conn.send(lane.ports, head, data)?;
+        lane.op.start();
+        if self.label.is_sync() {
+            (self.sent, self.is_unanswered) = (len, true);
+            lane.op.expect();
+        }
+        Ok(true)
+    }
+
+    /// Sends an envelope: with the start of the body, or as an RTS.
+    #[inline(never)]
+    fn begin(&mut self, context: &Context, lane: Lane<'_>) -> Result<bool, Halt> {
+        let (len, protocols, link) = (self.source.len(), *lane.conn.protocols(), lane.conn.main());
+        let (is_rts, is_buffered) = match self.label {
+            Label::Stream => return self.go_on(lane),
+            Label::Am { rendezvous, .. } => {
+                (rendezvous.unwrap_or(len >= protocols.rendezvous), false)
+            }
+            Label::Tag(_, ends) => (
+                len >= protocols.rendezvous.min(lane.conn.eager_below()),
+                protocols.is_buffered(len, ends),
+            ),
+        };
+        let mut envelope = self.label.envelope(self.header.len(), len, lane.channel);
+        self.rendezvous.take_if(|_| !is_rts);
+        if is_rts && self.rendezvous.is_none() {
+            let it = self
+                .rendezvous
+                .insert(Box::new(Rendezvous { is_buffered, ..Rendezvous::default() }));
+            let is_read = protocols.scheme == Scheme::Get && len >= protocols.direct;
+            if let Some(data) = self.source.whole().filter(|_| is_read) {
+                let buffer = (data.as_ptr(), len, Access::REMOTE_READ);
+                it.keys = keys::pack(context, lane.conn.rails(), Scheme::Get, buffer, &mut it.pins);
+            }
+        }
+        let body = self.body_len();
+        let keys = self.rendezvous.as_ref().map_or(Span::EMPTY, |it| it.keys[..].into());
+        if is_rts {
+            envelope.flags |= Envelope::RTS | if is_buffered { Envelope::BUFFERED } else { 0 };
+        }
+        envelope.op = if is_rts || self.label.is_sync() { lane.id.0 } else { 0 };
+        envelope.keys_len = keys.len() as u16;
+        let is_apart = self.source.is_generic()
+            || (self.source.whole().is_some() && len >= protocols.eager_zcopy);
+        let most = if is_apart { self.header.len() } else { body };
+        let most = frame_room(lane.ports, link, size_of::<Envelope>() + keys.len(), most);
+        let fill =
+            |room: SpanMut<'_>| self.source.read(0, room.put(keys).put(self.header[..].into()));
+        let room = keys.len() + most.min(64)..=keys.len() + most;
+        let sent = lane.ports.send(link, wire::FIRST, &envelope, room, fill)?;
+        (self.sent, self.is_unanswered) = (sent - keys.len(), envelope.op != 0);
+        let is_done = self.sent == body;
+        lane.conn
+            .spend(size_of::<Envelope>() + sent, if is_done { Part::First } else { Part::Rest });
+        lane.conn.count_sent(1, len);
+        lane.op.start();
+        if self.is_unanswered {
+            lane.op.expect();
+        }
+        Ok(is_done)
+    }
+
+    /// Sends more of the body or of a stream, or what an RTR has asked for.
+    #[inline(never)]
+    fn go_on(&mut self, lane: Lane<'_>) -> Result<bool, Halt> {
+        if let Some(push) = self.rendezvous.as_mut().and_then(|it| it.push.as_mut()) {
+            return push.step(&mut self.source, lane);
+        }
+        let Lane { ports, conn, events, op, id, channel } = lane;
+        let (link, body, is_stream) =
+            (conn.main(), self.body_len(), matches!(self.label, Label::Stream));
+        let (frame, head) =
+            if is_stream { (wire::STREAM, channel.as_bytes()) } else { (wire::MORE, &[][..]) };
+        let (offset, left) = (self.sent.saturating_sub(self.header.len()), body - self.sent);
+        let long = if is_stream { left } else { self.source.len() };
+        let zcopy = self.source.whole().filter(|_| long >= conn.protocols().eager_zcopy);
+        let count = if let Some(header) = self.header.get(self.sent..).filter(|it| !it.is_empty()) {
+            let fill = |room: SpanMut<'_>| _ = room.put(header.into());
+            ports.send(link, frame, &(), crate::memory::any_part_of(header.len()), fill)?
+        } else if let Some(data) = zcopy {
+            let data = data.skip(offset).take(ports.attr(link.iface).limits.am_zcopy - head.len());
+            let iface = ports.iface(link.iface)?;
+            op.track(iface.am_zcopy(link.ep, frame, head, data, LocalKey::default(), id.token()))?;
+            data.len()
+        } else if is_stream {
+            send_piece((ports, events), (link, frame, &channel), &mut self.source, offset, left)?
+        } else {
+            send_piece((ports, events), (link, frame, &()), &mut self.source, offset, left)?
+        };
+        op.start();
+        self.sent += count;
+        conn.spend(
+            head.len() + count,
+            if is_stream || count == left { Part::First } else { Part::Rest },
+        );
+        conn.count_sent(0, if is_stream { count } else { 0 });
+        Ok(count == left)
+    }
+}
+
+impl Push {
+    fn step(&mut self, source: &mut Source, lane: Lane<'_>) -> Result<bool, Halt> {
+        let (Lane { ports, conn, events, op, id, .. }, receive) = (lane, self.receive);
+        self.plan.step(|stripe: &mut Stripe<Way>| {
+            let (link, len) = (stripe.way.link, stripe.end - stripe.start);
+            let count = match (stripe.direct(), source.whole()) {
+                (Some(_), _) if stripe.left() == 0 => {
+                    ports.send_note(link, &Note::new(Note::ATP, receive, len as u64))?;
+                    return Ok(true);
+                }
+                (Some((local, to)), Some(data)) => {
+                    let most = stripe.left().min(ports.attr(link.iface).limits.put_zcopy);
+                    let (data, iface) =
+                        (data.skip(stripe.next).take(most), ports.iface(link.iface)?);
+                    op.track(iface.put_zcopy(link.ep, data, local, to, id.token()))?;
+                    most
+                }
+                _ if stripe.next >= self.window => return Err(Halt::Window),
+                _ => {
+                    // With no transfer behind it, short pieces let the receiver start and finish sooner.
+                    let is_alone = conn.ops() == 1 && !source.is_generic();
+                    let most =
+                        if is_alone { (len / 8).max(1).next_multiple_of(MIN_PIECE) } else { len };
+                    let head = Data { op: receive, offset: stripe.next as u64 };
+                    let most = frame_room(ports, link, wire::BULK_START, most.min(stripe.left()));
+                    let len = source
+                        .prepare(stripe.next, most, events.owner_is_here())?
+                        .ok_or(Halt::Owner)?;
+                    send_data(ports, link, head, len, |room| source.read(stripe.next, room))?
+                }
+            };
+            Ok(stripe.advance(count) && stripe.way.direct.is_none())
+        })
+    }
+}
+
+/// The worker's sends, from the call that could not finish them until they complete.
+#[derive(Default)]
+pub struct Sends {
+    ops: Ops<Send, { Kind::Send as u8 }>,
+    /// Those that have left the queue of transfers until the owner is back to pack for them.
+    await_owner: Vec<OpId>,
+}
+
+impl Sends {
+    /// The caller gives it its steps, at once or through the connection's queue.
+    #[inline]
+    pub fn add(
+        &mut self,
+        net: &mut Net,
+        op: Op,
+        label: Label,
+        header: Span<'_>,
+        source: Source,
+    ) -> OpId {
+        net.begin(op.conn(), op.endpoint());
+        let header = if header.is_empty() { Box::default() } else { header.to_vec().into() };
+        let (sent, is_unanswered, refusal, rendezvous) = Default::default();
+        self.ops.add(op, || Send {
+            label,
+            header,
+            source,
+            sent,
+            is_unanswered,
+            refusal,
+            rendezvous,
+        })
+    }
+
+    #[inline]
+    pub fn op(&mut self, id: OpId) -> Option<&mut Op> {
+        self.ops.get(id).map(|(op, _)| op)
+    }
+
+    pub fn ops(&self) -> impl Iterator<Item = (OpId, &Op)> {
+        self.ops.ops()
+    }
+
+    #[inline]
+    pub fn step(&mut self, net: &mut Net, ports: &mut Ports, id: OpId) -> Result<Step, Refused> {
+        let Some((op, send)) = self.ops.live(id) else { return Ok(Step::Done) };
+        let (key, channel) = (op.conn(), net.endpoints[op.endpoint()].peer_channel());
+        let lane = Lane { ports, conn: &mut net.conns[key], events: &net.events, op, id, channel };
+        match send.step(&net.context, lane) {
+            Ok(false) => return Ok(Step::Again),
+            Ok(true) if op.release() => self.complete(net, id),
+            Ok(true) => {}
+            Err(Halt::Refused(refused)) => return Err(refused),
+            Err(halt) => return Ok(self.halt(net, id, halt)),
+        }
+        Ok(Step::Done)
+    }
+
+    #[cold]
+    fn halt(&mut self, net: &mut Net, id: OpId, halt: Halt) -> Step {
+        let (op, send) = self.ops.get(id).expect("it has just taken a step");
+        match (halt, send.rendezvous.as_mut().and_then(|it| it.push.as_mut())) {
+            (Halt::Failed(error), _) => {
+                // The receiver waits for the rest, and can be told only by a hang-up.
+                if op.has_started() {
+                    net.conns[op.conn()].halt();
+                    net.defer(Task::End(op.conn(), error.clone()));
+                    return Step::Blocks;
+                } else if op.abort(Some(error)) {
+                    self.complete(net, id);
+                }
+            }
+            (Halt::Window, Some(push)) => push.is_paused = true,
+            (_, push) => {
+                net.events.want_owner();
+                // Answers to the peer's accesses must not wait behind it.
+                let Some(_) = push else { return Step::Blocks };
+                self.await_owner.push(id);
+            }
+        }
+        Step::Done
+    }
+
+    /// The owner is back.
+    #[inline]
+    pub fn resume(&mut self, net: &mut Net) {
+        for id in self.await_owner.drain(..) {
+            self.ops.live(id).inspect(|(op, _)| net.queue_bulk(op.conn(), id));
+        }
+    }
+
+    /// Reports an operation that has ended.
+    #[inline]
+    pub fn complete(&mut self, net: &mut Net, id: OpId) {
+        let Some((op, send)) = self.ops.get(id) else { return };
+        let ((ticket, error), value) = (net.end(op), send.refusal.into());
+        self.ops.discard(id);
+        net.events.complete(ticket, Done { value, ..Done::new(error) });
+    }
+
+    /// The receiver has matched a send and needs no more of it, or refuses it with a `code`.
+    #[inline]
+    pub fn on_ats(&mut self, net: &mut Net, conn: Key, id: OpId, code: u8) {
+        // A synchronous send may have been closed by force before its match.
+        let Some((op, send)) = self.ops.named(conn, id).filter(|it| it.1.is_unanswered) else {
+            return;
+        };
+        (send.is_unanswered, send.refusal) = (false, code);
+        if code != 0 {
+            op.fail(Some(Error::new(
+                Status::Rejected,
+                "the receiver has refused an active message",
+            )));
+        }
+        if op.release() {
+            self.complete(net, id);
+        }
+    }
+
+    /// The receiver has dropped an RTS, as it was asked to.
+    pub fn on_canceled(&mut self, net: &mut Net, conn: Key, id: OpId) -> Result<(), Violation> {
+        let found = self.ops.named(conn, id).filter(|it| it.1.awaits_receiver());
+        found.ok_or("an answer to no send")?.0.fail(Some(canceled()));
+        self.on_ats(net, conn, id, 0);
+        Ok(())
+    }
+
+    pub fn on_rtr(
+        &mut self,
+        net: &mut Net,
+        conn: Key,
+        rtr: Rtr,
+        keys: Span<'_>,
+    ) -> Result<(), Violation> {
+        let (id, len, rails) = (OpId(rtr.send), rtr.len as usize, net.conns[conn].rails());
+        let (_, send) = self.ops.named(conn, id).ok_or("an RTR for no send")?;
+        let is_wanted = send.awaits_receiver() && (1..=send.source.len()).contains(&len);
+        let it = send.rendezvous.as_mut().filter(|_| is_wanted).ok_or("an RTR that fits no RTS")?;
+        let mut plan = send.source.whole().map_or_else(Plan::default, |data| {
+            let buffer = (data.as_ptr(), len, Access::empty());
+            keys::plan(&net.context, rails, (Scheme::Put, keys), buffer, &mut it.pins)
+        });
+        if plan.stripes().is_empty() {
+            let most = if rtr.window != 0 || send.source.is_generic() { 1 } else { usize::MAX };
+            let rails = rails.iter().filter(|rail| rail.has_messages).take(most);
+            plan = Plan::new(
+                len,
+                rails.filter_map(|it| Some((it.bandwidth, Way { link: it.link?, direct: None }))),
+            );
+        }
+        // What it had waited for was this answer; now it waits for its turn in the queue.
+        let window = if rtr.window == 0 { usize::MAX } else { rtr.window as usize };
+        it.push = Some(Push { receive: rtr.receive, plan, window, is_paused: false });
+        send.is_unanswered = false;
+        net.queue_bulk(conn, id);
+        Ok(())
+    }
+
+    pub fn on_window(&mut self, net: &mut Net, conn: Key, id: OpId, window: u64) {
+        // The last piece may have crossed it.
+        let push =
+            self.ops.named(conn, id).and_then(|(_, it)| it.rendezvous.as_mut()?.push.as_mut());
+        if let Some(push) = push {
+            push.window = window as usize;
+            if std::mem::take(&mut push.is_paused) {
+                net.queue_bulk(conn, id);
+            }
+        }
+    }
+
+    /// Asks the receiver to drop the RTS of a send that has started. With `is_closing`, one that
+    /// waits for the peer's user in any other way stops doing so. False if it just goes on.
+    pub fn recall(&mut self, net: &mut Net, id: OpId, is_closing: bool) -> bool {
+        let Some((op, send)) = self.ops.live(id) else { return false };
+        let has_ended = if send.awaits_receiver() {
+            net.note(op.conn(), Note::CANCEL, id.0, is_closing.into());
+            false
+        } else if is_closing && send.is_unanswered && send.rendezvous.is_none() {
+            send.is_unanswered = false;
+            op.fail(Some(canceled()));
+            op.release()
+        } else if is_closing && matches!(send.label, Label::Stream) {
+            op.abort(Some(canceled()))
+        } else {
+            return false;
+        };
+        if has_ended {
+            self.complete(net, id);
+        }
+        true
+    }
+
+    /// Whether it is a rendezvous that only a receive, or a recall, would end.
+    pub fn awaits_receiver(&mut self, id: OpId) -> bool {
+        self.ops.get(id).is_some_and(|(_, send)| send.awaits_receiver())
+    }
+
+    /// Asks the receiver to buffer the tagged rendezvous that hold up an endpoint's close. True if
+    /// there are sends that have yet to start.
+    pub fn ask_to_buffer(&mut self, net: &mut Net, endpoint: Key) -> bool {
+        let ids: Vec<_> =
+            self.ops().filter(|it| it.1.endpoint() == endpoint).map(|it| it.0).collect();
+        let mut has_more = false;
+        for id in ids {
+            let Some((op, send)) = self.ops.live(id) else { continue };
+            has_more |= !op.has_started();
+            let may = send.awaits_receiver()
+                && matches!(send.label, Label::Tag(..))
+                && !send.label.is_sync();
+            if let Some(it) = send.rendezvous.as_mut().filter(|it| may && !it.is_buffered) {
+                it.is_buffered = true;
+                net.note(op.conn(), Note::BUFFER, id.0, 0);
+            }
+        }
+        has_more
+    }
+
+    /// Ends the sends with a generic datatype, which a worker that leaves may no longer call, and
+    /// those that could leave only after them.
+    pub fn abandon_generic(&mut self, net: &mut Net, error: &Error) {
+        let generic = self.ops.iter().filter(|it| it.2.source.is_generic());
+        let conns: foldhash::HashSet<_> = generic.map(|(_, op, _)| op.conn()).collect();
+        let doomed = self.ops.iter().filter(|(_, op, send)| {
+            let is_unsent = send.source.is_generic() && send.sent < send.body_len();
+            conns.contains(&op.conn()) && (is_unsent || !op.has_started())
+        });
+        for id in doomed.map(|it| it.0).collect::<Vec<_>>() {
+            if self.op(id).is_some_and(|op| op.abort(Some(error.clone()))) {
+                self.complete(net, id);
+            }
+        }
+    }
+}

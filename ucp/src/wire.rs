@@ -1,0 +1,300 @@
+//! The frames on a lane. The transport's message id says which; numbers are little-endian.
+//!
+//! | Id | Content |
+//! |---|---|
+//! | `TAG` | tag `u64`, payload: a whole tagged message |
+//! | `SYNC` | tag `u64`, the sender's operation `u64`, payload: the same, to be answered by an ATS |
+//! | `AM` | [`AmWord`], with `reply` a channel `u64`, header, payload: a whole active message |
+//! | `FIRST` | [`Envelope`], keys, start of the body: any other message, or its RTS |
+//! | `MORE` | more of the body. Bodies never interleave |
+//! | `STREAM` | channel `u64`, bytes |
+//! | `RTR` | [`Rtr`], keys: the receiver is ready for a payload |
+//! | `DATA`, `BULK` | [`Data`], in `BULK` padded to 64 bytes, bytes: for an RTR or a get |
+//! | `PUT`, `GET`, `ATOMIC` | [`Place`] and bytes, [`Get`], [`Amo`] |
+//! | `NOTE` | [`Note`] |
+//! | `WIREUP` | a piece of a wireup message |
+//!
+//! The first six cost credit, and the others none.
+//!
+//! A body is an active message's header and then, except in an RTS, the payload. Keys let the peer
+//! reach a buffer directly. They are empty, or an address `u64` and then for each rail its number
+//! `u8`, a length `u8` and that transport's key.
+
+use ucs::Span;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+const _: () = assert!(cfg!(all(target_endian = "little", target_pointer_width = "64")));
+
+pub const TAG: u8 = 0;
+pub const AM: u8 = 1;
+pub const FIRST: u8 = 2;
+pub const MORE: u8 = 3;
+pub const STREAM: u8 = 4;
+pub const RTR: u8 = 5;
+pub const DATA: u8 = 6;
+pub const BULK: u8 = 7;
+pub const PUT: u8 = 8;
+pub const GET: u8 = 9;
+pub const ATOMIC: u8 = 10;
+pub const NOTE: u8 = 11;
+pub const WIREUP: u8 = 12;
+pub const SYNC: u8 = 13;
+
+/// The longest header of an active message.
+pub const MAX_AM_HEADER: usize = 8192;
+/// Where a `BULK` frame's bytes start: on a cache line, which large copies need to run at full speed.
+pub const BULK_START: usize = 64;
+/// The most bytes of keys. With an envelope they fit the 512 bytes that every lane can carry.
+pub const MAX_KEYS: usize = 400;
+
+/// What a peer has sent in breach of the protocol.
+pub type Violation = &'static str;
+
+#[inline]
+pub fn read<T: FromBytes>(frame: Span<'_>) -> Result<(T, Span<'_>), Violation> {
+    frame.read().ok_or("a frame that is too short")
+}
+
+/// When a tagged send ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SendEnds {
+    /// When its buffer is free, which for a long one takes a receive.
+    WhenFree,
+    /// The same, for a sender that blocks on it, and may expect a longer one to need no receive.
+    Soon,
+    /// When a receive has matched it.
+    WhenMatched,
+}
+
+/// What a message is for at its receiver.
+#[derive(Clone, Copy, Debug)]
+pub enum Label {
+    /// A receive that takes this tag.
+    Tag(u64, SendEnds),
+    /// A handler.
+    Am {
+        /// Selects it.
+        id: u16,
+        /// Gives it an endpoint to reply on.
+        reply: bool,
+        /// Forces rendezvous, or with `Some(false)` forbids it at any size.
+        rendezvous: Option<bool>,
+    },
+    /// The stream of the paired endpoint.
+    Stream,
+}
+
+/// What precedes the payload in a frame that holds a whole message.
+#[derive(Clone, Copy)]
+pub struct Head<'a> {
+    pub id: u8,
+    pub word: u64,
+    pub second: Option<u64>,
+    pub header: Span<'a>,
+}
+
+impl Head<'_> {
+    /// The bytes after the first word.
+    #[inline]
+    pub fn rest_len(&self) -> usize {
+        self.second.map_or(0, |_| 8) + self.header.len()
+    }
+}
+
+impl Label {
+    /// Whether the sender waits for the match.
+    #[inline]
+    pub(crate) fn is_sync(self) -> bool {
+        matches!(self, Self::Tag(_, SendEnds::WhenMatched))
+    }
+
+    /// The protocol that the sender has chosen: true for rendezvous.
+    #[inline]
+    pub(crate) fn forced(self) -> Option<bool> {
+        if let Self::Am { rendezvous, .. } = self { rendezvous } else { None }
+    }
+
+    /// Whether such a message is done with once it has left in one frame.
+    #[inline]
+    pub(crate) fn is_plain(self, header: Span<'_>) -> bool {
+        !self.is_sync() && self.forced() != Some(true) && header.len() <= MAX_AM_HEADER
+    }
+
+    /// `channel` is the receiver's for the endpoint, and `op` is named in the answer.
+    #[inline]
+    pub(crate) fn head(self, header: Span<'_>, channel: u64, op: u64) -> Head<'_> {
+        let (id, word, second) = match self {
+            Self::Tag(tag, SendEnds::WhenMatched) => (SYNC, tag, Some(op)),
+            Self::Tag(tag, _) => (TAG, tag, None),
+            Self::Am { id, reply, .. } => {
+                let word = AmWord { id, header_len: header.len() as u16, reply: reply.into() };
+                (AM, zerocopy::transmute!(word), reply.then_some(channel))
+            }
+            Self::Stream => (STREAM, channel, None),
+        };
+        Head { id, word, second, header }
+    }
+
+    /// For a tagged or an active message that is not one frame.
+    pub(crate) fn envelope(self, header_len: usize, len: usize, channel: u64) -> Envelope {
+        let (word, flags, am_id) = match self {
+            Self::Tag(tag, _) => (tag, 0, 0),
+            Self::Am { id, reply: true, .. } => (channel, Envelope::ACTIVE | Envelope::REPLY, id),
+            Self::Am { id, .. } => (0, Envelope::ACTIVE, id),
+            Self::Stream => unreachable!("a stream has no messages"),
+        };
+        let (len, header_len) = (len as u64, header_len as u16);
+        Envelope { word, len, op: 0, flags, am_id, header_len, keys_len: 0 }
+    }
+}
+
+/// Defines structures that are copied to and from frames as they are.
+macro_rules! formats {
+    ($($item:item)*) => {$(
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+        #[repr(C)]
+        $item
+    )*};
+}
+
+formats! {
+    pub struct AmWord {
+        pub id: u16,
+        pub header_len: u16,
+        pub reply: u32,
+    }
+
+    pub struct Envelope {
+        /// The tag, or the channel to reply on.
+        pub word: u64,
+        /// Of the payload.
+        pub len: u64,
+        /// The sender's operation if it waits for an answer, or 0.
+        pub op: u64,
+        pub flags: u16,
+        pub am_id: u16,
+        pub header_len: u16,
+        pub keys_len: u16,
+    }
+
+    pub struct Rtr {
+        pub send: u64,
+        pub receive: u64,
+        pub len: u64,
+        /// With 0, pieces may come in any order. Otherwise they come in order, and none starts at
+        /// or past this offset until a `WINDOW` note moves it.
+        pub window: u64,
+    }
+
+    pub struct Data {
+        pub op: u64,
+        pub offset: u64,
+    }
+
+    /// Names a region in its context, and proves the right to use it.
+    pub struct RegionId {
+        pub index: u64,
+        pub secret: u64,
+    }
+
+    pub struct Place {
+        pub region: RegionId,
+        pub address: u64,
+    }
+
+    pub struct Get {
+        pub place: Place,
+        pub len: u64,
+        /// What the first piece of the answer starts with.
+        pub reply: Data,
+    }
+
+    pub struct Amo {
+        pub place: Place,
+        pub value: u64,
+        pub compare: u64,
+        /// The operation that waits for the old value, or 0.
+        pub op: u64,
+        pub code: u32,
+        pub width: u32,
+    }
+
+    /// A small control message, mostly about an operation or a channel of the side that reads it.
+    pub struct Note {
+        pub kind: u64,
+        pub about: u64,
+        pub value: u64,
+    }
+}
+
+impl Envelope {
+    pub const ACTIVE: u16 = 1;
+    /// Ready to send: the payload stays with the sender until the receiver acts.
+    pub const RTS: u16 = 2;
+    pub const REPLY: u16 = 4;
+    /// The sender of this RTS may count on it to complete unreceived.
+    pub const BUFFERED: u16 = 8;
+
+    pub fn is(&self, flag: u16) -> bool {
+        self.flags & flag != 0
+    }
+
+    pub fn body_len(&self) -> usize {
+        let payload = if self.is(Self::RTS) { 0 } else { self.len as usize };
+        payload.saturating_add(self.header_len.into())
+    }
+
+    /// Whether it agrees with itself, and with a first part of the body of this length.
+    pub fn is_sound(&self, first: usize) -> bool {
+        first <= self.body_len()
+            && self.len <= isize::MAX as u64
+            && usize::from(self.header_len) <= if self.is(Self::ACTIVE) { MAX_AM_HEADER } else { 0 }
+            && (self.op != 0 || !self.is(Self::RTS))
+    }
+}
+
+impl Note {
+    /// Ack to sender: the send was matched, and its payload is needed no more. A `value` other
+    /// than 0 is the code with which the receiver has refused it.
+    pub const ATS: u64 = 0;
+    /// Ack to put: `value` bytes of the receive were written by puts on this lane.
+    pub const ATP: u64 = 1;
+    /// The sender cancels this RTS: with `value` 1, even if it has been claimed.
+    pub const CANCEL: u64 = 2;
+    /// Nobody had matched the RTS, and nobody will.
+    pub const CANCELED: u64 = 3;
+    /// `about` bytes more of credit. With `value` 1, long tagged payloads are to go by rendezvous.
+    pub const CREDIT: u64 = 4;
+    /// The sender has no credit, and more than messages that nobody asks for waits for some.
+    pub const BLOCKED: u64 = 5;
+    /// A server has accepted this channel.
+    pub const OPEN: u64 = 6;
+    /// The channel's other end is closed.
+    pub const CLOSE: u64 = 7;
+    /// The worker is being destroyed.
+    pub const GOODBYE: u64 = 8;
+    /// The answer to those two, which makes a TCP peer's kernel acknowledge them without delay.
+    pub const NOTHING: u64 = 9;
+    /// Answer when every earlier access on this lane is served. `about` is the sender's operation.
+    pub const FLUSH: u64 = 10;
+    /// That answer, with `value` 1 if a put or atomic was refused.
+    pub const FLUSHED: u64 = 11;
+    /// The atomic found `value`.
+    pub const FETCHED: u64 = 12;
+    /// The get or atomic was refused.
+    pub const REFUSED: u64 = 13;
+    /// The messages of `wireup::Disconnect`, with their number in `value`.
+    pub const DISCONNECT: u64 = 14;
+    pub const DISCONNECT_ACK: u64 = 15;
+    pub const DISCONNECT_NAK: u64 = 16;
+    /// The stand-in has served the latest of `value` writes, since the owner is away.
+    pub const AWAY: u64 = 17;
+    /// The sender's close waits for this RTS, which is from now on as if `BUFFERED`.
+    pub const BUFFER: u64 = 18;
+    /// The [window](Rtr::window) of this send now ends at `value`.
+    pub const WINDOW: u64 = 19;
+
+    pub fn new(kind: u64, about: u64, value: u64) -> Self {
+        Self { kind, about, value }
+    }
+}

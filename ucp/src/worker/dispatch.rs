@@ -1,0 +1,258 @@
+//! Where transports deliver: each frame goes to the protocol that it belongs to.
+
+use ucs::{Error, Key, Span, Status};
+use uct::{EpId, Event, Flow, Sink};
+use wireup::{DisconnectMessage, Link};
+
+use super::Parts;
+use crate::{
+    am::Start,
+    conn::{Bound, Kind, OpId, Queue, Task},
+    event::MessageId,
+    flow::{self, Grant, Part},
+    wire::{self, AmWord, Data, Envelope, Note, Violation, read},
+};
+
+impl Sink for Parts {
+    fn am(&mut self, ep: EpId, id: u8, frame: Span<'_>) -> Flow {
+        let link = Link { iface: self.pace.delivering(), ep };
+        match self.net.conns.bound(link) {
+            Bound::To(conn) => self.dispatch(conn, link, id, frame),
+            bound => self.unbound(bound, link, id, frame),
+        }
+    }
+
+    fn event(&mut self, event: Event) {
+        let iface = self.pace.delivering();
+        match event {
+            Event::Completed(token, result) => self.on_token(OpId(token.0), result),
+            Event::Connected(ep) => self.net.defer(Task::Connected(Link { iface, ep })),
+            Event::Accepted(ep) => self.net.conns.bind(Link { iface, ep }, Bound::Stranger),
+            Event::Failed(ep, error) => self.net.link_lost(Link { iface, ep }, error),
+            _ => {}
+        }
+    }
+}
+
+impl Parts {
+    #[cold]
+    fn unbound(&mut self, bound: Bound, link: Link, id: u8, frame: Span<'_>) -> Flow {
+        if bound != Bound::Deaf {
+            self.net.defer(Task::Frame(link, id, frame.to_vec()));
+        }
+        Flow::Enough
+    }
+
+    /// Each handler says whether the owner now has all that it has asked for. The rest then stays
+    /// in the transport, since the owner may post buffers for it.
+    #[inline(always)]
+    pub(super) fn dispatch(&mut self, conn: Key, link: Link, id: u8, frame: Span<'_>) -> Flow {
+        let handled = match id {
+            wire::TAG => self.on_tag(conn, frame),
+            wire::AM => self.on_am(conn, frame),
+            _ => self.on_other(conn, id, frame),
+        };
+        match handled {
+            Ok(true) if !self.pace.is_draining() => Flow::Enough,
+            Ok(_) => Flow::More,
+            Err(violation) => self.expel(conn, link, violation),
+        }
+    }
+
+    /// Stops listening to a peer that has broken the protocol, and has its connection ended.
+    #[cold]
+    pub(super) fn expel(&mut self, conn: Key, link: Link, violation: Violation) -> Flow {
+        let (net, error) =
+            (&mut self.net, Error::new(Status::Protocol, format!("it sent {violation}")));
+        let error = net.conns[conn].loss(&net.context, link, error);
+        // There may be no endpoint here to fail, and the peer sees only a hang-up.
+        if !net.context.clock().is_simulated() {
+            ucs::log!(Warn, "{error}");
+        }
+        net.conns.bind(link, Bound::Deaf);
+        net.defer(Task::End(conn, error));
+        Flow::More
+    }
+
+    #[inline(always)]
+    fn on_tag(&mut self, key: Key, frame: Span<'_>) -> Result<bool, Violation> {
+        let ((tag, payload), conn) = (read(frame)?, &mut self.net.conns[key]);
+        conn.charge(&mut self.net.flow, frame.len(), Part::First)?;
+        conn.count_received(1, payload.len());
+        let account = conn.account();
+        Ok(self.tags.on_whole(&mut self.net, account, tag, payload)? && !self.tags.has_receives())
+    }
+
+    #[inline(never)]
+    fn on_am(&mut self, key: Key, frame: Span<'_>) -> Result<bool, Violation> {
+        let (AmWord { id, header_len, reply }, body) = read(frame)?;
+        let (reply, body) = match reply {
+            0 => (None, body),
+            _ => read(body).map(|(channel, body)| (self.reply_endpoint(key, channel), body))?,
+        };
+        let len = body
+            .len()
+            .checked_sub(header_len.into())
+            .ok_or("an active message without its header")?;
+        let conn = &mut self.net.conns[key];
+        conn.charge(&mut self.net.flow, frame.len(), Part::First)?;
+        conn.count_received(1, len);
+        let (from, start) =
+            ((key, conn.account()), Start { id, header_len, len, rendezvous: None, reply });
+        self.ams.on_first(&mut self.net, from, start, body, 0);
+        Ok(false)
+    }
+
+    #[inline(never)]
+    fn on_other(&mut self, conn: Key, id: u8, frame: Span<'_>) -> Result<bool, Violation> {
+        let (net, is_unattended) = (&mut self.net, self.pace.is_unattended());
+        if let wire::SYNC | wire::FIRST | wire::STREAM | wire::MORE = id {
+            let part = if id == wire::MORE { Part::Rest } else { Part::First };
+            net.conns[conn].charge(&mut net.flow, frame.len(), part)?;
+        }
+        match id {
+            wire::SYNC => {
+                let ([word, op], payload) = read::<[u64; 2]>(frame)?;
+                return self.on_first(
+                    conn,
+                    Envelope { word, op, len: payload.len() as u64, ..Envelope::default() },
+                    payload,
+                );
+            }
+            wire::FIRST => return read(frame).and_then(|(it, rest)| self.on_first(conn, it, rest)),
+            wire::STREAM => return self.on_stream(conn, frame),
+            wire::MORE => self.on_more(conn, frame)?,
+            wire::RTR => {
+                read(frame).and_then(|(rtr, keys)| self.sends.on_rtr(net, conn, rtr, keys))?
+            }
+            wire::DATA | wire::BULK => {
+                let (head, rest) = read::<Data>(frame)?;
+                let bytes = if id == wire::BULK { frame.skip(wire::BULK_START) } else { rest };
+                return match OpId(head.op).kind() {
+                    Kind::Access => self.rma.on_data(net, conn, head, bytes).map(|()| false),
+                    _ => self.receives.on_data(net, conn, head, bytes).map(|()| false),
+                };
+            }
+            wire::PUT => read(frame)
+                .map(|(at, data)| self.server.on_put(net, conn, at, data, is_unattended))?,
+            wire::GET => self.server.on_get(net, conn, read(frame)?.0),
+            wire::ATOMIC => self.server.on_atomic(net, conn, read(frame)?.0, is_unattended)?,
+            wire::NOTE => self.on_note(conn, read(frame)?.0)?,
+            // The caller's last word, overtaken by its data; or the news of a lane that failed late.
+            wire::WIREUP => {}
+            _ => return Err("a frame of no known kind"),
+        }
+        self.net.conns[conn].check_answers().map(|()| false)
+    }
+
+    #[inline]
+    fn on_first(
+        &mut self,
+        key: Key,
+        envelope: Envelope,
+        rest: Span<'_>,
+    ) -> Result<bool, Violation> {
+        let (keys, body) =
+            (rest.take(envelope.keys_len.into()), rest.skip(envelope.keys_len.into()));
+        envelope.is_sound(body.len()).then_some(()).ok_or("a message that contradicts itself")?;
+        let (conn, is_rts, left) = (
+            &mut self.net.conns[key],
+            envelope.is(Envelope::RTS),
+            envelope.body_len() - body.len(),
+        );
+        conn.begin_body(&mut self.net.flow, left)?;
+        conn.count_received(1, envelope.len as usize);
+        if envelope.is(Envelope::ACTIVE) {
+            let (from, rts) = ((key, conn.account()), Envelope { word: 0, ..envelope });
+            let arrival =
+                is_rts.then(|| self.arrivals.add(&mut self.net, key, rts, keys)).transpose()?;
+            let reply = envelope
+                .is(Envelope::REPLY)
+                .then(|| self.reply_endpoint(key, envelope.word))
+                .flatten();
+            let (id, header_len, len) =
+                (envelope.am_id, envelope.header_len, envelope.len as usize);
+            let start = Start { id, header_len, len, rendezvous: arrival.map(MessageId), reply };
+            self.ams.on_first(&mut self.net, from, start, body, left);
+            return Ok(false);
+        }
+        let Self { net, arrivals, receives, .. } = self;
+        let first = if is_rts { keys } else { body };
+        let Some(arrival) = self.tags.on_first((net, arrivals, receives), key, &envelope, first)?
+        else {
+            return Ok(!is_rts && !self.tags.has_receives());
+        };
+        self.prefetch.on_unmatched((net, arrivals, receives), arrival);
+        Ok(false)
+    }
+
+    fn on_more(&mut self, conn: Key, piece: Span<'_>) -> Result<(), Violation> {
+        let net = &mut self.net;
+        let is_last = net.conns[conn].continue_body(&mut net.flow, piece.len())?;
+        if self.receives.on_more(net, conn, piece) {
+            self.hold_credit_for_unpacking(conn, piece.len());
+        } else if !self.ams.on_more(net, conn, piece, is_last)? {
+            self.arrivals.on_more(net, conn, piece);
+        }
+        Ok(())
+    }
+
+    fn on_stream(&mut self, conn: Key, frame: Span<'_>) -> Result<bool, Violation> {
+        let (channel, bytes) = read(frame)?;
+        self.net.conns[conn].count_received(0, bytes.len());
+        let open =
+            self.channel(conn, channel, false).filter(|it| !self.net.endpoints[*it].is_closing());
+        let account = self.net.conns[conn].account();
+        let is_enough =
+            open.is_some_and(|key| self.streams.on_bytes(&mut self.net, key, account, bytes));
+        self.hold_credit_for_unpacking(conn, frame.len());
+        Ok(is_enough)
+    }
+
+    /// Bytes that wait for the owner to unpack them keep their credit, as active messages do.
+    #[inline]
+    fn hold_credit_for_unpacking(&mut self, conn: Key, len: usize) {
+        if self.net.events.has_unpacks() {
+            self.net.flow.queue(self.net.conns[conn].account(), flow::cost(len));
+        }
+    }
+
+    #[inline]
+    fn on_note(&mut self, conn: Key, Note { kind, about, value }: Note) -> Result<(), Violation> {
+        let (Self { net, sends, receives, arrivals, rma, server, tags, prefetch, pace, .. }, op) =
+            (&mut *self, OpId(about));
+        match kind {
+            Note::ATS => sends.on_ats(net, conn, op, value as u8),
+            Note::ATP => receives.on_atp(net, conn, op, value)?,
+            Note::WINDOW => sends.on_window(net, conn, op, value),
+            Note::CANCELED => sends.on_canceled(net, conn, op)?,
+            Note::CANCEL => {
+                arrivals.on_cancel(net, conn, about, value != 0);
+                tags.prune(arrivals);
+            }
+            Note::BUFFER => prefetch.on_buffer((net, arrivals, receives), conn, about),
+            Note::CREDIT => {
+                net.conns[conn].add_credit(Grant { bytes: about as usize, rendezvous: value != 0 });
+                net.conns[conn].has(Queue::Starved).then(|| net.schedule(conn));
+            }
+            Note::BLOCKED => {
+                net.flow.blocked(net.conns[conn].account());
+                pace.survey_soon();
+            }
+            Note::FLUSH => server.on_flush(net, conn, about),
+            Note::FLUSHED => rma.on_flushed(net, conn, op, value != 0),
+            Note::FETCHED => rma.on_fetched(net, conn, op, Some(value))?,
+            Note::REFUSED => rma.on_fetched(net, conn, op, None)?,
+            Note::AWAY => rma.on_away(conn, value),
+            Note::OPEN => self.on_open(conn, about),
+            Note::CLOSE => self.on_close(conn, about),
+            Note::GOODBYE => self.on_goodbye(conn),
+            Note::NOTHING => {}
+            Note::DISCONNECT => self.on_disconnect(conn, DisconnectMessage::Request(value as u32)),
+            Note::DISCONNECT_ACK => self.on_disconnect(conn, DisconnectMessage::Ack(value as u32)),
+            Note::DISCONNECT_NAK => self.on_disconnect(conn, DisconnectMessage::Nak),
+            _ => return Err("a note of no known kind"),
+        }
+        Ok(())
+    }
+}

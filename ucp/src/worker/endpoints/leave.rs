@@ -1,0 +1,137 @@
+//! The end of a worker, or of its process: what was sent reaches each peer's host first.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use ucs::Key;
+
+use super::{
+    super::{Parts, Worker, wiring::shut_down},
+    close::GRACE,
+};
+use crate::{
+    conn::{Due, Op, Task},
+    event::Events,
+    request::Ticket,
+    rma::Purpose,
+    wire::Note,
+};
+
+/// How long `exit` waits for a peer before transports leave what they can to the kernel.
+const EXIT_GRACE: Duration = Duration::from_millis(250);
+
+impl Worker {
+    /// One round of leaving in good order. True when nothing is left to wait for.
+    pub fn leave(&mut self) -> bool {
+        let parts = &mut self.parts;
+        parts.registry.cm.close_listeners();
+        if parts.net.events.owner_is_here() {
+            // The program may have taken down what its datatypes would touch.
+            parts.net.events.set_owner_away(true);
+            parts.sends.abandon_generic(&mut parts.net, &shut_down());
+            parts
+                .rma
+                .generic_accesses()
+                .into_iter()
+                .for_each(|op| parts.abort(op, Some(shut_down())));
+        }
+        for conn in parts.net.conns.keys(|it| !it.peer_left() && (it.is_ready() || it.has_queued()))
+        {
+            if !parts.is_to_self(conn)
+                && !std::mem::replace(
+                    &mut parts.registry.channels.entry(conn).has_said_goodbye,
+                    true,
+                )
+            {
+                parts.rma.queue_flush(
+                    &mut parts.net,
+                    Op::new(Ticket::NONE, conn, Key::NONE),
+                    Purpose::Goodbye,
+                );
+            }
+        }
+        self.work_while_leaving(true);
+        !self.parts.rma.is_saying_goodbye()
+    }
+
+    /// Ends everything, and returns the events that are left. Unless it `ends_receives`, the
+    /// requests of posted tag receives are not touched.
+    pub fn stop(&mut self, ends_receives: bool) -> Events {
+        self.parts.warn_of_unreceived();
+        self.end_everything(&shut_down());
+        self.parts.tags.end_receives(&mut self.parts.net, ends_receives.then(shut_down).as_ref());
+        std::mem::take(&mut self.parts.net.events)
+    }
+
+    /// One round of delivering the completed sends of a process that has called `exit`. True when
+    /// there is nothing more to wait for.
+    pub fn prepare_exit(&mut self, waited: Duration) -> bool {
+        let context = &self.parts.net.context;
+        let limit = context.settings().close_timeout;
+        let is_urgent = waited >= EXIT_GRACE.min(limit);
+        let ports = self.ports.indices();
+        let waiting =
+            ports.filter(|it| self.ports.iface(*it).is_ok_and(|it| !it.prepare_exit(is_urgent)));
+        match waiting.max() {
+            None => return true,
+            Some(port) if waited >= limit => ucs::log!(
+                Warn,
+                "exiting, though a peer on {} has not taken all that was sent to it within \
+                 {limit:?}; if it is only stopped, raise UCX_CLOSE_TIMEOUT",
+                context.0.domains[usize::from(port)].resource
+            ),
+            Some(_) => self.work_while_leaving(false),
+        }
+        waited >= limit
+    }
+}
+
+impl Parts {
+    /// The peer is about to hang up. Over datagrams that news can be lost, so it has a deadline.
+    pub(in crate::worker) fn on_goodbye(&mut self, conn: Key) {
+        let net = &mut self.net;
+        net.note(conn, Note::NOTHING, 0, 0);
+        if !net.conns[conn].peer_left() {
+            net.conns[conn].set_peer_left();
+            net.agenda.after(net.context.settings().close_timeout.max(GRACE), Due::Goodbye(conn));
+        }
+    }
+
+    pub(in crate::worker) fn goodbye_is_over(&mut self, key: Key) {
+        let error =
+            self.net.conns.get(key).map(|it| it.loss(&self.net.context, it.main(), shut_down()));
+        error.into_iter().for_each(|error| self.net.defer(Task::End(key, error)));
+    }
+
+    /// Says which messages a worker that ends has never given to anybody.
+    fn warn_of_unreceived(&self) {
+        /// Of each, enough to find the mistake by.
+        const SHOWN: usize = 4;
+        let tagged =
+            self.tags.unexpected(&self.arrivals).map(|(tag, account)| ((true, tag), account));
+        let active = self.ams.unhandled().map(|(id, account)| ((false, id.into()), account));
+        let (mut count, mut names, mut senders) = (0, BTreeSet::new(), Vec::new());
+        for (name, account) in tagged.chain(active) {
+            count += 1;
+            names.extend((names.len() <= SHOWN).then_some(name));
+            let peer = &self.net.flow.peer(account).1;
+            senders.extend((senders.len() <= SHOWN && !senders.contains(&peer)).then_some(peer));
+        }
+        let list = |mut items: Vec<String>| {
+            items.get_mut(SHOWN).into_iter().for_each(|last| *last = "others".into());
+            items.join(", ")
+        };
+        let name = |(is_tag, word): (bool, u64)| match is_tag {
+            true => format!("tag {word:#x}"),
+            false => format!("id {word} with no handler"),
+        };
+        if count > 0 {
+            ucs::log!(
+                Warn,
+                "a worker is destroyed with {count} message{} that nobody has received: {}; from {}",
+                if count == 1 { "" } else { "s" },
+                list(names.into_iter().map(name).collect()),
+                list(senders.iter().map(ToString::to_string).collect()),
+            );
+        }
+    }
+}

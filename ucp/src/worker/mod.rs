@@ -1,0 +1,108 @@
+//! The worker: it owns the parts, polls the transports, and passes frames and calls between them.
+//! It knows no protocol's inside, and runs no user code but a generic datatype's, for its owner.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `post` | The owner's operations: at once, or through a connection's queue |
+//! | `pump` | Moving those queues into transports |
+//! | `progress` | Polling, arming and standing in |
+//! | `dispatch` | Giving each frame to its protocol |
+//! | `ops` | Finding, aborting and cancelling an operation in whichever part holds it |
+//! | `wiring` | Running wireup, and the beginning and the end of connections |
+//! | `endpoints` | The life of endpoints |
+//! | `stall` | The timers of flow control |
+//! | `info` | Answers to queries |
+
+mod dispatch;
+mod endpoints;
+mod info;
+mod ops;
+mod post;
+mod progress;
+mod pump;
+mod stall;
+mod wiring;
+
+use std::sync::Arc;
+
+use ucs::{Result, engine::Watched};
+use uct::Identity;
+use wireup::Address;
+
+pub use endpoints::Close;
+pub use ops::Canceled;
+pub use progress::Signal;
+
+use crate::{
+    am::Ams,
+    conn::{Net, Ports},
+    memory::Context,
+    rma::{Rma, Server},
+    stream::Streams,
+    tag::Tags,
+    transfer::{Arrivals, Prefetch, Receives, Sends},
+};
+
+/// The token of the agenda's alarm in the control set, above those of the interfaces.
+const ALARM: u64 = 1 << 8;
+
+pub struct Worker {
+    parts: Parts,
+    ports: Ports,
+    wiring: wiring::Wiring,
+}
+
+/// All that a transport delivers into, while it is borrowed from the ports.
+#[repr(C)]
+struct Parts {
+    pace: progress::Pace,
+    tags: Tags,
+    net: Net,
+    ams: Ams,
+    streams: Streams,
+    sends: Sends,
+    receives: Receives,
+    arrivals: Arrivals,
+    prefetch: Prefetch,
+    rma: Rma,
+    server: Server,
+    registry: endpoints::Registry,
+    watch: stall::Watch,
+    own: Arc<Address>,
+}
+
+impl Worker {
+    pub fn new(context: &Context, mut watched: Watched, signal: Arc<Signal>) -> Result<Self> {
+        watched.waker = Some(Arc::clone(&signal).into());
+        let (mut identity, mut unused) = (Identity::random()?, context.0.unused.clone());
+        identity.id = context.0.worker_id.unwrap_or(identity.id);
+        let (ports, ifaces) = Ports::open(context, &identity, &watched, &mut unused)?;
+        let (process, host) = (std::process::id(), ucs::log::host_name());
+        let own = Arc::new(Address { identity, context: context.0.id, process, host, ifaces });
+        let wiring = wiring::Wiring::new(&own, unused);
+        let (tags, ams, streams, sends, receives, arrivals, prefetch, rma, server, watch) =
+            Default::default();
+        let (net, registry) = (
+            Net::new(context, watched.control.alarm(ALARM)),
+            endpoints::Registry::new(context, &watched),
+        );
+        let pace = progress::Pace::new(signal, watched);
+        let parts = Parts {
+            pace,
+            tags,
+            net,
+            ams,
+            streams,
+            sends,
+            receives,
+            arrivals,
+            prefetch,
+            rma,
+            server,
+            registry,
+            watch,
+            own,
+        };
+        Ok(Self { parts, ports, wiring })
+    }
+}

@@ -1,0 +1,114 @@
+//! Moving the connections' queues into their transports.
+
+use ucs::{Error, Key, Status};
+use uct::Refused;
+
+use super::{Parts, Worker};
+use crate::{
+    conn::{Kind, OpId, Queue, Step, Task},
+    wire::Note,
+};
+
+/// Steps of bulk transfers in one turn, so that arrivals and other peers get theirs.
+const BULK_STEPS: usize = 16;
+/// The same for the user's operations: a receiver that keeps up must still be heard.
+const ORDERED_STEPS: usize = 512;
+
+impl Worker {
+    /// Has the part that holds an operation send its next frame.
+    #[inline(always)]
+    pub(super) fn step(&mut self, conn: Key, op: OpId) -> Result<Step, Refused> {
+        let (Parts { net, sends, receives, rma, server, .. }, ports) =
+            (&mut self.parts, &mut self.ports);
+        match op.kind() {
+            Kind::Send => sends.step(net, ports, op),
+            Kind::Receive => receives.step(net, ports, op),
+            Kind::Access => rma.step_access(net, ports, op),
+            Kind::Flush => rma.step_flush(net, ports, op),
+            Kind::Answer => server.step(net, ports, conn),
+        }
+    }
+
+    /// Sends what has just been queued, and lets what follows soon wait for a batch.
+    #[inline(never)]
+    pub(super) fn pump_now(&mut self, conn: Key) {
+        self.pump(conn);
+        if self.parts.net.conns[conn].should_look_for_credit() {
+            self.look_for_credit();
+        }
+        let net = &mut self.parts.net;
+        net.conns.begin_burst(conn, net.context.clock());
+    }
+
+    /// Pumps every active connection, and returns how much left. With `new_turn`, a burst ends
+    /// unless it has just filled a batch.
+    #[inline(never)]
+    pub(super) fn pump_all(&mut self, new_turn: bool) -> usize {
+        let (mut count, mut place) = (0, 0);
+        while let Some(&conn) = self.parts.net.conns.active().get(place) {
+            let (sent, net) = (self.pump(conn), &mut self.parts.net);
+            place +=
+                usize::from(net.conns.stays_active(place, new_turn, sent, net.context.clock()));
+            count += sent;
+        }
+        count
+    }
+
+    /// Sends what the transport has room for, and returns the number of steps.
+    #[inline]
+    pub(super) fn pump(&mut self, key: Key) -> usize {
+        let conn = self.parts.net.conns.get_mut(key).filter(|it| it.is_ready() && it.has_queued());
+        let (Some(conn), mut count) = (conn, 0) else { return 0 };
+        let mut result = conn.send_answers(&mut self.ports, &mut count);
+        if result.is_ok() && (conn.has_jobs() || conn.has(Queue::Bulk)) {
+            result = self.pump_queues(key, &mut count);
+        }
+        let net = &mut self.parts.net;
+        if net.conns[key].rest(&mut self.ports, result.is_err()) {
+            net.note(key, Note::BLOCKED, 0, 0);
+        }
+        if result == Err(Refused::Invalid) {
+            let (conn, cause) = (
+                &mut net.conns[key],
+                "the transport refuses an operation within its stated limits",
+            );
+            conn.halt();
+            let error = conn.loss(&net.context, conn.main(), Error::new(Status::Io, cause));
+            net.defer(Task::End(key, error));
+        }
+        count
+    }
+
+    #[inline(never)]
+    fn pump_queues(&mut self, conn: Key, count: &mut usize) -> Result<(), Refused> {
+        let mut ordered = self.pump_queue(conn, Queue::Starved, ORDERED_STEPS, count);
+        if ordered.is_ok() {
+            ordered = self.pump_queue(conn, Queue::Ordered, ORDERED_STEPS, count);
+        }
+        // A lane can be full for one queue and not for the other: they may use different rails.
+        self.pump_queue(conn, Queue::Bulk, BULK_STEPS, count).and(ordered)
+    }
+
+    #[inline(always)]
+    fn pump_queue(
+        &mut self,
+        conn: Key,
+        queue: Queue,
+        steps: usize,
+        count: &mut usize,
+    ) -> Result<(), Refused> {
+        for _ in 0..steps {
+            let Parts { net, sends, rma, .. } = &mut self.parts;
+            let is_live =
+                |op| sends.op(op).or_else(|| rma.op(op)).is_some_and(|op| !op.is_aborted());
+            let Some(op) = net.conns[conn].next(queue, is_live) else { break };
+            match self.step(conn, op)? {
+                Step::Blocks => break,
+                Step::Again => {}
+                Step::Done => self.parts.net.conns[conn].pop(queue),
+            }
+            *count += 1;
+        }
+        Ok(())
+    }
+}
