@@ -1,5 +1,5 @@
 #!/bin/bash
-# contrib/soak.sh [--quick] [ROW...]: runs these rows of the soak, or all of them. See docs/soak.md.
+# contrib/soak.sh [--quick] [ROW...]: runs these rows of the soak, or all of them. See docs/testing.md.
 set -u
 cd "$(dirname "$0")/.." || exit 1
 shopt -s nullglob

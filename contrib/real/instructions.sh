@@ -4,7 +4,7 @@
 #   - each kind of operation through the Rust API, on shared memory (each within a ceiling);
 #   - a tagged send and receive through the C API on each transport, alone and in bursts, beside UCX running the same
 #     program (each within a ceiling).
-# Only the calling thread is counted. docs/instructions.md has the figures.
+# Only the calling thread is counted. docs/performance.md has the figures.
 set -u
 cd "$(dirname "$0")/../.." || exit 1
 

@@ -1,3 +1,3 @@
 #!/bin/sh
-# The heavy cases of docs/faults.md, and the large limits of docs/security.md.
+# The heavy cases and the large limits of docs/faults.md.
 exec "$(dirname "$0")/../soak-cases.sh" faults "$@"

@@ -31,7 +31,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let settings = ucs::Settings::from_env()?;
     let offers = direct::query(Need::MSG, &settings)?;
     let offer = offers.iter().find(|offer| offer.path == Path::Direct);
-    let device = &offer.ok_or("this host has no EFA; docs/ibmock.md shows how to mock one")?.device;
+    let device = &offer.ok_or("this host has no EFA; docs/testing.md shows a mock of one")?.device;
     let mut sender = Endpoint::open(device, &settings)?;
     let mut receiver = Endpoint::open(device, &settings)?;
     let peer = sender.add_peer(&receiver.address(), "the receiver")?;

@@ -1,4 +1,4 @@
-//! A mock RDMA fabric that stands in for libibverbs and libefa. `docs/ibmock.md` is its manual.
+//! A mock RDMA fabric that stands in for libibverbs and libefa. `docs/testing.md` is its manual.
 //!
 //! Each process is a host with two devices. All its state is one `nic::Nic` behind one lock (`process`). The C entry
 //! points (`api`) queue work on a queue pair (`qp`), which turns it into packets (`wire`) that travel over Unix sockets

@@ -7,7 +7,7 @@ count=0 faults=0
 # Otherwise UCX spends a tenth of a second at each start on patching the C library.
 export UCX_MEM_EVENTS=n
 
-# What the two read differently on purpose. docs/from-ucx.md gives the reasons.
+# What the two read differently on purpose. docs/settings.md lists them.
 gains='^UCX_(MAX_RNDV_(RAILS|LANES)|.*_(SL|TRAFFIC_CLASS|GID_INDEX|RETRY_COUNT))=0x|=infinity$'
 
 differs() {

@@ -116,7 +116,7 @@ pub fn receive(socket: &Socket) -> Option<(Vec<u8>, Vec<std::fs::File>)> {
     Some((bytes, fds.into_iter().map(own).collect()))
 }
 
-/// A greeting for the worker `called`, as `docs/tcp.md` lays it out.
+/// A greeting for the worker `called`, as `docs/wire.md` lays it out.
 #[allow(deprecated)] // It is the hash that the format names.
 pub fn greeting(kind: u8, called: &Identity, words: [u64; 2]) -> Vec<u8> {
     use std::hash::{Hasher, SipHasher};
@@ -128,7 +128,7 @@ pub fn greeting(kind: u8, called: &Identity, words: [u64; 2]) -> Vec<u8> {
     [b"rucx\x02\0", &[kind, 0][..], words.as_flattened()].concat()
 }
 
-/// What precedes a greeting on a trunk, as `docs/shared-memory.md` lays it out.
+/// What precedes a greeting on a trunk, as `docs/wire.md` lays it out.
 pub fn preface(verb: u8, line: u64, worker: u64) -> Vec<u8> {
     [verb.into(), line, worker, 0].map(u64::to_ne_bytes).concat()
 }

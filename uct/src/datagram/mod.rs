@@ -2,7 +2,7 @@
 //!
 //! The protocol is in [`link`], and the queue pair is that of the direct path. The two transports
 //! differ in who says that a message has arrived: on UD the peer does, and on SRD the device. Only
-//! SRD has RDMA. `docs/ud.md` and `docs/efa.md` describe them.
+//! SRD has RDMA. `docs/transports.md` and `docs/internals.md` describe them.
 
 mod connect;
 mod iface;

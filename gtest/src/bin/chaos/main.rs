@@ -1,4 +1,4 @@
-//! Chaos on real processes. `docs/soak.md` is the manual.
+//! Chaos on real processes. `docs/testing.md` is the manual.
 //!
 //! A row conducts a [`team`] of processes, and makes no call of rucx itself. Each process is a
 //! [`node`] with one worker. Two nodes hold a [`session`], which is a series of

@@ -1,5 +1,5 @@
-//! The soak's cases on limits and scale. They run as those of `gtest` do, and `docs/soak.md` is the
-//! manual.
+//! The soak's cases on limits and scale. They run as those of `gtest` do, and `docs/testing.md` is
+//! the manual.
 
 #[macro_use]
 #[path = "../../harness/mod.rs"]

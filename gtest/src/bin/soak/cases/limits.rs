@@ -1,4 +1,4 @@
-//! A peer that goes past each of the large limits in `docs/security.md`, under a cap on memory.
+//! A peer that goes past each of the large limits in `docs/faults.md`, under a cap on memory.
 
 use ucp::{Atomic, Endpoint, Region, Rights, Status};
 
