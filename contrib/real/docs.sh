@@ -1,5 +1,5 @@
 #!/bin/bash
-# Runs the commands of the README and the manual as they are written, and checks their links.
+# Runs the commands of the README, CONTRIBUTING.md and the manual as they are written, and checks their links.
 set -u
 cd "$(dirname "$0")/../.." || exit 1
 # shellcheck source=contrib/mpi/common.sh
@@ -17,17 +17,27 @@ as_written() {
     (cd "$scratch/home" && alone env "${setup[@]}" bash -ec "$1")
 }
 
+pages=(README.md CONTRIBUTING.md CHANGELOG.md docs/*.md)
+
+# anchors PAGE: those of its headings, as GitHub makes them.
+anchors() {
+    awk '/^```/ { inside = !inside } !inside && sub(/^#+ /, "") { gsub(/[^[:alnum:] _-]/, ""); gsub(/ /, "-"); print tolower($0) }' "$1"
+}
+
 links() {
-    local page target status=0
-    for page in README.md CHANGELOG.md docs/*.md; do
-        while read -r target; do
-            [ -e "$(dirname "$page")/$target" ] || { echo "$page: no $target" && status=1; }
-        done < <(grep -oP '\]\(\K(?!https?:)[^)#]+' "$page")
+    local page file anchor target status=0
+    for page in "${pages[@]}"; do
+        while IFS='#' read -r file anchor; do
+            target=$(dirname "$page")/${file:-$(basename "$page")}
+            if [ ! -e "$target" ] || { [ -n "$anchor" ] && ! grep -qxF -- "$anchor" <(anchors "$target"); }; then
+                echo "$page: no $file${anchor:+#$anchor}" && status=1
+            fi
+        done < <(grep -oP '\]\(\K(?!https?:)[^)]+' "$page")
     done
     return $status
 }
 
-check "every link leads to a file" links
+check "every link leads to a file, and to its heading" links
 prepare install
 mkdir "$scratch/home"
 if choose openmpi4 && check "build an MPI program" build checks; then
@@ -43,6 +53,6 @@ if choose openmpi4 && check "build an MPI program" build checks; then
         '' | '#'* | export*) ;;
         *) skip "$line: it builds, installs, tests or measures" ;;
         esac
-    done < <(awk '/^```/ { inside = /^```sh/; next } inside && !seen[$0]++' README.md docs/*.md)
+    done < <(awk '/^```/ { inside = /^```sh/; next } inside && !seen[$0]++' "${pages[@]}")
 fi
 finish
