@@ -5,10 +5,8 @@
 //! are relaxed atomic accesses, which is all that the processor makes of them.
 //!
 //! On x86 a long copy is a string instruction, a loop of vectors, or a loop that streams them past
-//! the caches. Into memory that a far core has read, the first is four times as fast as the second
-//! on some processors, and on others only the third escapes the wait for each line, at eight times
-//! the speed. Beside a near core the second may be twice as fast as either, and on some AMD
-//! processors it is four times as fast as the first between addresses that are not aligned alike.
+//! the caches. On some AMD processors the second is four times as fast as the first between
+//! addresses that are not aligned alike.
 #![allow(unsafe_code)]
 
 use std::{cell::Cell, ffi::c_void};
@@ -28,8 +26,6 @@ thread_local! {
 }
 
 impl Way {
-    pub const ALL: [Self; 3] = [Self::String, Self::Vectors, Self::Streaming];
-
     /// Makes the long copies of `fill` go this way.
     #[inline(always)]
     pub fn during(self, fill: impl FnOnce()) {
@@ -308,7 +304,7 @@ mod tests {
     #[test]
     fn long_copies_are_exact_in_every_way_and_at_every_alignment() {
         let from: Vec<u8> = (0..2300).map(|index| (index % 251 + 1) as u8).collect();
-        for way in Way::ALL.map(Some).into_iter().chain([None]) {
+        for way in [Some(Way::String), Some(Way::Vectors), Some(Way::Streaming), None] {
             CHOSEN.set(way);
             for (start, len) in (0..65).flat_map(|start| (2047..2115).map(move |len| (start, len)))
             {

@@ -127,6 +127,14 @@ impl Net {
         End { node: self.nodes.len() - 1, ..Self::FIRST }
     }
 
+    /// The nodes of two ends, which must differ.
+    pub fn nodes(&mut self, ends: [End; 2]) -> [&mut Node; 2] {
+        self.nodes
+            .get_disjoint_mut(ends.map(|end| end.node))
+            .unwrap()
+            .map(|it| it.as_mut().unwrap())
+    }
+
     /// Drops a node.
     pub fn remove(&mut self, end: End) {
         self.nodes[end.node] = None;

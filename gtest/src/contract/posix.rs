@@ -7,15 +7,16 @@ use std::{
         fd::AsRawFd,
         unix::{fs::FileExt, net::UnixStream},
     },
+    thread,
 };
 
 use nix::{
-    sched::{CloneFlags, unshare},
+    sched::{CloneFlags, CpuSet, sched_getcpu, sched_setaffinity, unshare},
     sys::{
         resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit},
         socket::{ControlMessage, MsgFlags, sendmsg},
     },
-    unistd::{Uid, seteuid, sethostname},
+    unistd::{Pid, Uid, seteuid, sethostname},
 };
 use ucs::{Span, Status};
 use uct::{Access, Armed, Caps, Refused};
@@ -31,6 +32,7 @@ cases![
     peers_that_hold_every_chunk_only_slow_the_others,
     a_closed_endpoints_chunks_wait_for_their_reader,
     rings_that_went_cold_are_heard,
+    a_sender_and_its_reader_on_one_cpu_take_turns,
     scribbling_fails_at_most_that_endpoint,
     a_directory_joins_two_network_namespaces_and_is_left_empty,
     another_host_name_is_another_host,
@@ -98,6 +100,50 @@ fn rings_that_went_cold_are_heard() {
         }
         assert!((0..pause).all(|_| net[b].progress() == 0));
     }
+}
+
+fn a_sender_and_its_reader_on_one_cpu_take_turns() {
+    const CHUNKS: usize = 4000;
+    struct Ignore;
+    impl uct::Sink for Ignore {
+        fn am(&mut self, _: uct::EpId, _: u8, _: Span<'_>) -> uct::Flow {
+            uct::Flow::More
+        }
+        fn event(&mut self, _: uct::Event) {}
+    }
+    /// The calls of `step` in vain, as a median over the waits, until it has moved every chunk.
+    fn typical_wait(cpu: &CpuSet, mut step: impl FnMut() -> usize) -> usize {
+        sched_setaffinity(Pid::from_raw(0), cpu).unwrap();
+        let (mut waits, mut wait, mut moved) = (Vec::new(), 0, 0);
+        while moved < CHUNKS {
+            let count = step();
+            moved += count;
+            if count == 0 {
+                wait += 1;
+            } else if wait > 0 {
+                waits.push(std::mem::take(&mut wait));
+            }
+        }
+        waits.sort_unstable();
+        waits.get(waits.len() / 2).copied().unwrap_or(0)
+    }
+    let (mut net, a, b) = Net::pair(Caps::empty());
+    net.send(a, 0..1);
+    net.expect(b, 0..1);
+    let mut cpu = CpuSet::new();
+    cpu.set(sched_getcpu().unwrap()).unwrap();
+    let both = |sender: &mut dyn uct::Iface, reader: &mut dyn uct::Iface| {
+        let send = || sender.am_bcopy(a.ep, 1, 1..=usize::MAX, &mut |_| ()).is_ok().into();
+        thread::scope(|scope| {
+            let sending = scope.spawn(|| typical_wait(&cpu, send));
+            let reading = scope.spawn(|| typical_wait(&cpu, || reader.progress(&mut Ignore)));
+            [sending, reading].map(|it| it.join().unwrap())
+        })
+    };
+    let [from, to] = net.nodes([a, b]);
+    let waits = from.with(|sender| to.with(|reader| both(sender, reader)));
+    // Polling to the end of a time slice would take tens of thousands.
+    assert!(waits.iter().all(|&wait| wait < 1000), "{waits:?} calls in vain");
 }
 
 fn scribbling_fails_at_most_that_endpoint() {

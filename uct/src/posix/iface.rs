@@ -13,24 +13,21 @@ use std::{
     },
 };
 
-use ucs::{Copier, Error, Result, Span, SpanMut, Status, engine::Seat, fork::Process};
+use ucs::{Error, Result, Span, SpanMut, Status, engine::Seat, fork::Process};
 
 use super::{
     home::{CHUNK, Chunks, Home},
     hub::{Hub, Notice, Opened},
-    link::{BEST_INLINE, Link, Scribbled},
+    link::{BEST_INLINE, Link},
     links::Links,
     place::Place,
-    ring::{HALF, MAX_INLINE, SLOT},
+    ring::{HALF, MAX_INLINE, MAX_SHORT, SLOT},
     wake::WakeSocket,
 };
 use crate::{
     Armed, Atomic, Caps, Cost, EpId, Event, Identity, Iface, IfaceAttr, Limits, LocalKey, Medium,
     Peer, Posted, Refused, Remote, Sink, Token, Window, socket::gone,
 };
-
-/// Messages taken from one ring in one progress call.
-const BATCH: usize = 64;
 
 const ATTR: IfaceAttr = IfaceAttr {
     medium: Medium::Memory,
@@ -44,9 +41,8 @@ pub(super) struct PosixIface {
     /// Made with the first connection.
     home: Option<Home>,
     chunks: Chunks,
-    copier: Copier,
     /// Closed links whose peers have yet to read from our pool, until they hang up.
-    closing: Vec<(EpId, Box<Link>)>,
+    closing: Vec<Link>,
     /// A send was refused for want of chunks that other peers hold.
     starved: bool,
     /// A put has come since the last get.
@@ -66,7 +62,6 @@ impl PosixIface {
             links: Links::default(),
             home: None,
             chunks: Chunks::default(),
-            copier: Copier::default(),
             closing: Vec::new(),
             starved: false,
             put_unfenced: false,
@@ -82,7 +77,7 @@ impl PosixIface {
         sink.event(if called.is_some() { Event::Connected(ep) } else { Event::Accepted(ep) });
         let name = called.unwrap_or_else(|| format!("worker {:016x} on this host", words[1]));
         self.unlinked.remove(&ep);
-        self.links.insert(ep, Link::new(segments, self.socket.toward(ep, words[1]), words, name));
+        self.links.insert(Link::new(ep, segments, self.socket.toward(ep, words[1]), words, name));
         // Not before, or every sleep would pay for clearing a socket that no peer uses.
         if self.home.replace(home).is_none()
             && let Err(error) = self.seat.wake_on(&*self.socket)
@@ -93,12 +88,17 @@ impl PosixIface {
     }
 
     fn hung_up(&mut self, ep: EpId, sink: &mut dyn Sink) {
-        if let Some(index) = self.closing.iter().position(|(closed, _)| *closed == ep) {
-            self.closing.swap_remove(index).1.end(&mut self.chunks);
+        if let Some(index) = self.closing.iter().position(|link| link.ep == ep) {
+            self.closing.swap_remove(index).end(&mut self.chunks);
             self.socket.hub.lock().release(self.socket.worker, ep);
         } else if let Some(link) = self.links.get(ep) {
             // No more than a full ring, even if the peer goes on writing.
-            (0..HALF / SLOT).all(|_| link.receive(ep, 1, false, sink).is_ok_and(|count| count > 0));
+            let mut count = 0;
+            while count < HALF / SLOT
+                && let Some(record) = link.poll()
+            {
+                count += link.receive(record, sink);
+            }
             self.socket.hub.place.remove_if_dead(link.peer_id);
             self.fail(ep, gone, sink);
         }
@@ -148,22 +148,66 @@ impl PosixIface {
         Ok(())
     }
 
+    #[inline(never)]
+    fn send_packed(
+        &mut self,
+        ep: EpId,
+        id: u8,
+        [least, mut len]: [usize; 2],
+        pack: &mut dyn FnMut(SpanMut<'_>),
+    ) -> Result<usize, Refused> {
+        if !self.link(ep)?.prefers_ring(len) {
+            if (self.with_room(ep, 0)?.chunk_has_room(len) || self.lend(ep, len)?)
+                && let (Some(link), Some(home)) = (self.links.get(ep), &self.home)
+            {
+                link.send_pooled(home, id, len, pack);
+                return Ok(len);
+            }
+            len = len.min(MAX_INLINE);
+            if least > len {
+                self.starved = true;
+                return Err(Refused::Full);
+            }
+        }
+        self.with_room(ep, len)?.send_inline(id, len, pack);
+        Ok(len)
+    }
+
+    /// Serves every link that is polled.
+    #[inline(never)]
+    fn serve(&mut self, sink: &mut dyn Sink) -> usize {
+        self.home.iter().for_each(|home| self.links.update(home));
+        let mut count = 0;
+        for place in (0..self.links.polled().len()).rev() {
+            let link = &mut self.links.polled()[place];
+            let delivered = link.poll().map_or(0, |record| link.receive(record, sink));
+            count += delivered;
+            if link.has_chores() {
+                if link.is_scribbled() {
+                    let ep = link.ep;
+                    self.expel(ep, sink);
+                } else if delivered == 0 {
+                    link.do_chores();
+                }
+            }
+        }
+        count
+    }
+
     /// Lends the link a new chunk. False if it holds none, and none is to be had.
     fn lend(&mut self, ep: EpId, len: usize) -> Result<bool, Refused> {
         let held = self.links.get(ep).map_or(0, |link| link.reclaim(&mut self.chunks));
         if held >= self.chunks.share() {
             return Err(self.full(ep));
         }
-        self.chunks.ask(ep, len <= CHUNK / 2 || self.copier.fetches_lines());
+        let fetches_lines = self.link(ep)?.choose_copier().fetches_lines();
+        self.chunks.ask(ep, len <= CHUNK / 2 || fetches_lines);
         let chunk = self.chunks.reuse().or_else(|| {
             self.links.all().for_each(|link| _ = link.reclaim(&mut self.chunks));
             self.chunks.take(self.home.as_ref()?)
         });
         match chunk {
-            Some(chunk) => {
-                self.copier.begin(chunk);
-                self.link(ep)?.lend(chunk);
-            }
+            Some(chunk) => self.link(ep)?.lend(chunk),
             None if held > 0 => return Err(self.full(ep)),
             None => {}
         }
@@ -208,23 +252,19 @@ impl Iface for PosixIface {
         let mut link = self.links.remove(ep);
         if let Some(link) = link.take_if(|link| link.reclaim(&mut self.chunks) > 0) {
             hub.lock().hang_up(*worker, ep);
-            self.closing.push((ep, link));
+            self.closing.push(link);
         } else if link.is_some() || self.unlinked.remove(&ep).is_some() {
             hub.lock().release(*worker, ep);
         }
     }
 
     fn am_short(&mut self, ep: EpId, id: u8, header: u64, data: Span<'_>) -> Result<(), Refused> {
-        // The common cases have copies of their own, which the compiler makes free of calls.
-        if let Some(link) = self.links.get(ep)
-            && link.rings.has_room(0)
+        // A record of one slot is written with no call, and so with no registers to save.
+        if data.len() <= MAX_SHORT - 8
+            && let Some(link) = self.links.get(ep)
+            && link.rings.is_clear(MAX_SHORT)
         {
-            let (word, len) = (header.to_le(), 8 + data.len());
-            match data.len() {
-                8..=16 => link.send_inline(id, len, |room| _ = room.write(&word).put(data)),
-                0 => link.send_inline(id, 8, |room| _ = room.write(&word)),
-                _ => return self.send_short(ep, id, header, data),
-            }
+            link.send_inline(id, 8 + data.len(), |room| _ = room.write(&header.to_le()).put(data));
             return Ok(());
         }
         self.send_short(ep, id, header, data)
@@ -237,22 +277,13 @@ impl Iface for PosixIface {
         len: RangeInclusive<usize>,
         pack: &mut dyn FnMut(SpanMut<'_>),
     ) -> Result<usize, Refused> {
-        let (least, mut len) = (*len.start(), Limits::longest(len, CHUNK)?);
-        if !self.link(ep)?.prefers_ring(len) {
-            if (self.with_room(ep, 0)?.chunk_has_room(len) || self.lend(ep, len)?)
-                && let (Some(link), Some(home)) = (self.links.get(ep), &self.home)
-            {
-                link.send_pooled(home, &mut self.copier, id, len, pack);
-                return Ok(len);
-            }
-            len = len.min(MAX_INLINE);
-            if least > len {
-                self.starved = true;
-                return Err(Refused::Full);
-            }
+        let (least, len) = (*len.start(), Limits::longest(len, CHUNK)?);
+        let link = self.link(ep)?;
+        if len <= BEST_INLINE && link.rings.is_clear(len) {
+            link.send_inline(id, len, pack);
+            return Ok(len);
         }
-        self.with_room(ep, len)?.send_inline(id, len, pack);
-        Ok(len)
+        self.send_packed(ep, id, [least, len], pack)
     }
 
     fn put_short(&mut self, ep: EpId, data: Span<'_>, to: Remote<'_>) -> Result<(), Refused> {
@@ -303,18 +334,14 @@ impl Iface for PosixIface {
 
     fn progress(&mut self, sink: &mut dyn Sink) -> usize {
         let Some(home) = &self.home else { return 0 };
-        self.links.update(home);
-        let (mut count, mut index, is_alone) = (0, 0, self.links.polled.len() == 1);
-        while let Some(&ep) = self.links.polled.get(index) {
-            index += 1;
-            if let Some(link) = self.links.get(ep) {
-                count += link.receive(ep, BATCH, is_alone, sink).unwrap_or_else(|Scribbled| {
-                    self.expel(ep, sink);
-                    1
-                });
-            }
+        // With no loop and nothing after the calls, a poll of one ring saves no registers.
+        if !home.bell.has_rung()
+            && let Some(link) = self.links.sole()
+            && !link.has_chores()
+        {
+            return link.poll().map_or(0, |record| link.receive(record, sink));
         }
-        count
+        self.serve(sink)
     }
 
     fn control_fd(&self) -> Option<BorrowedFd<'_>> {
@@ -360,8 +387,10 @@ impl Drop for PosixIface {
     fn drop(&mut self) {
         if self.process.is_current() {
             let WakeSocket { hub, worker, .. } = &*self.socket;
-            let closing = self.closing.iter_mut().map(|(_, link)| &mut **link);
-            self.links.all().chain(closing).for_each(|link| _ = link.reclaim(&mut self.chunks));
+            self.links
+                .all()
+                .chain(&mut self.closing)
+                .for_each(|link| _ = link.reclaim(&mut self.chunks));
             hub.leave(*worker, &self.seat).inspect(|home| self.chunks.discard(home));
             hub.place.remove(*worker);
         }

@@ -1,18 +1,16 @@
 //! One connected endpoint: its rings, and the chunks that its peer holds.
 
-use std::{
-    collections::VecDeque,
-    num::NonZeroUsize,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::VecDeque, num::NonZeroUsize, sync::Arc, thread, time::Instant};
 
-use ucs::{Clock, Copier, Fd, Result, SpanMut};
+use ucs::{Copier, Fd, Result, SpanMut};
 
 use super::{
-    contest::Contest,
+    distance::Distance,
     home::{CHUNK, Chunks, Home, POOL},
-    ring::{self, FENCE, HALF, LINE, MAX_INLINE, Payload, RECORD, ROOM, Rings, START},
+    ring::{
+        self, FENCE, HALF, LINE, MAX_INLINE, Payload, RECORD, ROOM, Record, Rings, START, VIEW,
+        YIELD,
+    },
     segment::{self, Mapping, Region, Shared},
     wake::PeerWaker,
 };
@@ -22,27 +20,34 @@ use crate::{EpId, Flow, Sink};
 pub(super) const BEST_INLINE: usize = 6 * LINE - 8;
 /// Reports of the tail, with no exact `arm` among them, after which the peer may stop fencing.
 const FENCED_REPORTS: u8 = 8;
-const HEAD_START: Duration = Duration::from_micros(1);
+/// Messages taken from one ring in one progress call.
+const BATCH: usize = 64;
 
-/// The peer wrote something that no version of it would.
-pub(super) struct Scribbled;
+bitflags::bitflags! {
+    /// What a link has to do besides delivering records.
+    #[derive(Clone, Copy)]
+    struct Chores: u8 {
+        /// The peer cannot reuse a chunk until the tail is reported.
+        const REPORT = 1;
+        /// The peer has asked for our CPU.
+        const YIELD = 2;
+        /// The peer wrote something that no version of it would.
+        const EXPEL = 4;
+    }
+}
 
-/// Waits a moment. A reader on the heels of a flood takes each line from the writer before it is
-/// full, which between far cores costs a quarter of the rate.
-#[inline(never)]
-fn give_head_start() {
-    let start = Instant::now();
-    while start.elapsed() < HEAD_START {}
+fn current_cpu() -> u32 {
+    nix::sched::sched_getcpu().map_or(u32::MAX, |cpu| cpu as u32)
 }
 
 /// The mapped segments of a link that is not running yet.
 pub(super) struct Segments {
-    rings: Rings<Region<HALF>>,
+    rings: Rings<Region<VIEW>>,
     peer: Home,
 }
 
 impl Segments {
-    const PAIR: NonZeroUsize = NonZeroUsize::new(2 * HALF).unwrap();
+    const PAIR: NonZeroUsize = NonZeroUsize::new(HALF + VIEW).unwrap();
 
     /// For the side that was called. It makes the pair's segment.
     pub fn create(peer: Home) -> Result<(Self, Fd)> {
@@ -64,12 +69,12 @@ impl Segments {
         Ok([to_one, Self { rings: Rings::new(second, first, START), peer: other }])
     }
 
-    fn halves(pair: Mapping) -> [Region<HALF>; 2] {
+    fn halves(pair: Mapping) -> [Region<VIEW>; 2] {
         let mapping = Arc::new(pair);
         [0, HALF].map(|at| Region::new(&mapping, at))
     }
 
-    fn prepared(pair: Mapping) -> [Region<HALF>; 2] {
+    fn prepared(pair: Mapping) -> [Region<VIEW>; 2] {
         let halves = Self::halves(pair);
         halves.iter().for_each(|half| ring::prepare(half, START));
         halves
@@ -83,7 +88,8 @@ struct Loan {
 }
 
 pub(super) struct Link {
-    pub rings: Rings<Region<HALF>>,
+    pub ep: EpId,
+    pub rings: Rings<Region<VIEW>>,
     peer: Home,
     /// The peer's id for this endpoint.
     peer_ep: usize,
@@ -93,22 +99,33 @@ pub(super) struct Link {
     /// Oldest first. Messages are packed one after another into the last, up to `filled`.
     loans: VecDeque<Loan>,
     filled: usize,
+    copier: Copier,
+    distance: Distance,
+    /// As last read.
+    beacon: u32,
     /// The peer's tail when a send was last refused.
     pub stuck_at: Option<u32>,
     /// While this is above 0, the `FENCE` notice is up.
     fenced: u8,
-    /// For how many sweeps the tail has stood at `swept_at`; `None` if the ring is not polled.
-    pub idle: Option<u8>,
+    /// Whether the tail has stood at `swept_at` for a whole sweep.
+    pub is_idle: bool,
     pub swept_at: u32,
-    /// The last `receive` found nothing.
+    /// The last poll found nothing.
     was_empty: bool,
-    contest: Contest,
+    chores: Chores,
 }
 
 impl Link {
     /// `words` are from the peer's greeting.
-    pub fn new(segments: Segments, waker: Box<PeerWaker>, words: [u64; 2], name: String) -> Self {
+    pub fn new(
+        ep: EpId,
+        segments: Segments,
+        waker: Box<PeerWaker>,
+        words: [u64; 2],
+        name: String,
+    ) -> Self {
         Self {
+            ep,
             rings: segments.rings,
             peer: segments.peer,
             peer_ep: words[0] as usize,
@@ -117,12 +134,15 @@ impl Link {
             waker,
             loans: VecDeque::new(),
             filled: 0,
+            copier: Copier::toward(false),
+            distance: Distance::default(),
+            beacon: 0,
             stuck_at: None,
             fenced: FENCED_REPORTS,
-            idle: None,
+            is_idle: false,
             swept_at: START,
             was_empty: false,
-            contest: Contest::default(),
+            chores: Chores::empty(),
         }
     }
 
@@ -146,6 +166,20 @@ impl Link {
         !self.loans.is_empty() && len <= CHUNK - self.filled
     }
 
+    /// Chooses how to fill the next chunk.
+    pub fn choose_copier(&mut self) -> Copier {
+        let time_beacon = || {
+            let [before, start] = [(); 2].map(|()| Instant::now());
+            let beacon = self.rings.beacon();
+            let time = start.elapsed().saturating_sub(start - before);
+            (std::mem::replace(&mut self.beacon, beacon) != beacon).then_some(time)
+        };
+        if Copier::depends_on_distance() {
+            self.copier = Copier::toward(self.distance.is_far(time_beacon));
+        }
+        self.copier
+    }
+
     pub fn lend(&mut self, chunk: u32) {
         self.loans.push_back(Loan { chunk, until: 0 });
         self.filled = 0;
@@ -153,19 +187,12 @@ impl Link {
 
     /// Sends through the last chunk. It and the ring have room.
     #[inline]
-    pub fn send_pooled(
-        &mut self,
-        home: &Home,
-        copier: &mut Copier,
-        id: u8,
-        len: usize,
-        pack: impl FnOnce(SpanMut<'_>),
-    ) {
+    pub fn send_pooled(&mut self, home: &Home, id: u8, len: usize, pack: impl FnOnce(SpanMut<'_>)) {
         let loan = self.loans.back_mut().expect("a chunk was lent");
         // It ends on a line. Behind any header, a payload of a round size then starts on one.
         self.filled += len.next_multiple_of(LINE);
         let at = loan.chunk as usize + self.filled - len;
-        copier.run(loan.chunk, len, || pack(home.pool.write(at, len)));
+        self.copier.run(len, || pack(home.pool.write(at, len)));
         loan.until = self.rings.push_pooled(id, at, len);
         self.tell(RECORD);
         // The next is probably alike. Of a long one, only the header's line would be fetched.
@@ -206,67 +233,113 @@ impl Link {
         }
     }
 
-    /// Whether `receive` has anything to do.
-    #[inline(always)]
+    /// Whether it has a record or a chore.
     pub fn needs_service(&self) -> bool {
-        self.rings.peek().is_some() || self.rings.has_borrowed()
+        self.has_chores() || self.rings.peek().is_some()
     }
 
-    /// Delivers up to `limit` messages, and returns how many. `is_alone` if no other ring is polled.
     #[inline(always)]
-    pub fn receive(
-        &mut self,
-        ep: EpId,
-        limit: usize,
-        is_alone: bool,
-        sink: &mut dyn Sink,
-    ) -> Result<usize, Scribbled> {
-        let mut count = 0;
-        while let Some(record) = self.rings.peek() {
-            match count {
-                0 => self.rings.hear(record),
-                1 | 2 => {}
-                _ => self.rings.look_ahead(record),
-            }
-            let data = match self.rings.payload(record) {
-                Payload::Inline(data) => data,
-                Payload::Pooled { at, len } if at <= POOL - len => self.peer.pool.read(at, len),
-                _ => return Err(Scribbled),
-            };
-            let flow = sink.am(ep, record.id(), data);
-            count += 1;
-            if self.rings.pop(record) {
-                self.report();
-            }
-            // What follows a lone record is a cache miss, for which its receiver must not wait.
-            if flow == Flow::Enough || count == limit || self.was_empty {
-                self.was_empty = false;
-                return Ok(count);
-            }
+    pub fn has_chores(&self) -> bool {
+        !self.chores.is_empty()
+    }
+
+    pub fn is_scribbled(&self) -> bool {
+        self.chores.contains(Chores::EXPEL)
+    }
+
+    /// The next record, if it has come.
+    #[inline(always)]
+    pub fn poll(&mut self) -> Option<Record> {
+        let record = self.rings.peek();
+        if record.is_none() {
+            self.was_empty = true;
+            self.rings.listen();
         }
-        let has_caught_up = count == 0 && !self.was_empty;
-        self.was_empty = count == 0;
-        if has_caught_up && is_alone && self.rings.is_one_way() {
-            give_head_start();
+        record
+    }
+
+    /// Delivers `first`, which `poll` has found, and some that follow. Returns how many.
+    #[inline(never)]
+    pub fn receive(&mut self, first: Record, sink: &mut dyn Sink) -> usize {
+        // Apart, a short record is spared the registers and the branches that longer ones need.
+        if first.is_short() {
+            self.receive_any(first, sink)
+        } else {
+            self.receive_long(first, sink)
         }
-        self.rings.listen();
-        if self.rings.has_borrowed() {
-            self.report();
-        }
-        Ok(count)
     }
 
     #[inline(never)]
-    fn report(&mut self) {
-        if !self.rings.has_borrowed() {
-            let avoids = self.contest.next(|| Clock::default().now());
-            self.rings.spreads_answers = avoids;
-            // The answer to a lone record would wait behind those stores.
-            if avoids && !self.was_empty {
-                self.rings.wipe();
+    fn receive_long(&mut self, first: Record, sink: &mut dyn Sink) -> usize {
+        self.receive_any(first, sink)
+    }
+
+    #[inline(always)]
+    fn receive_any(&mut self, first: Record, sink: &mut dyn Sink) -> usize {
+        self.rings.hear(first);
+        // What follows a lone record is a cache miss, for which its receiver must not wait.
+        if self.deliver(first, sink) == Flow::Enough || self.was_empty {
+            self.was_empty = false;
+            return 1;
+        }
+        self.rings.peek().map_or(1, |second| self.receive_more(second, sink))
+    }
+
+    #[inline(never)]
+    fn receive_more(&mut self, mut record: Record, sink: &mut dyn Sink) -> usize {
+        let mut count = 2;
+        while self.deliver(record, sink) == Flow::More
+            && count < BATCH
+            && let Some(next) = self.rings.peek()
+        {
+            (record, count) = (next, count + 1);
+            if count > 3 {
+                self.rings.look_ahead(record);
             }
         }
-        self.rings.report();
+        count
+    }
+
+    #[inline(always)]
+    fn deliver(&mut self, record: Record, sink: &mut dyn Sink) -> Flow {
+        let data = match self.rings.payload(record) {
+            Payload::Inline(data) => data,
+            Payload::Pooled { at, len } if at <= POOL - len => {
+                self.chores |= Chores::REPORT;
+                self.peer.pool.read(at, len)
+            }
+            _ => {
+                std::hint::cold_path();
+                self.chores |= Chores::EXPEL;
+                return Flow::Enough;
+            }
+        };
+        let flow = sink.am(self.ep, record.id(), data);
+        if self.rings.pop(record) {
+            self.report();
+        }
+        flow
+    }
+
+    /// For when the ring is empty.
+    #[cold]
+    pub fn do_chores(&mut self) {
+        if self.chores.contains(Chores::REPORT) {
+            self.report();
+        }
+        if self.chores.contains(Chores::YIELD) && self.rings.is_asked(YIELD) {
+            thread::yield_now();
+        } else {
+            self.chores -= Chores::YIELD;
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn report(&mut self) {
+        self.rings.report(current_cpu());
+        self.chores -= Chores::REPORT;
+        self.chores.set(Chores::YIELD, self.rings.is_asked(YIELD));
         self.tell(ROOM);
         if self.fenced == 1 {
             self.rings.withdraw(FENCE);
@@ -274,9 +347,23 @@ impl Link {
         self.fenced = self.fenced.saturating_sub(1);
     }
 
+    /// Notes a refused send. True if it is the first since `stuck_at` was cleared.
+    ///
+    /// A peer on this CPU cannot make room while we try again. If both sides polled to the end of
+    /// their time slices, each pair of slices would move just one ring's worth. So they take turns.
+    pub fn refuse(&mut self) -> bool {
+        let earlier = self.stuck_at.replace(self.rings.peer_tail());
+        if earlier == self.stuck_at && self.rings.peer_cpu() == current_cpu() {
+            self.rings.ask(YIELD);
+            thread::yield_now();
+            self.rings.withdraw(YIELD);
+        }
+        earlier.is_none()
+    }
+
     /// Asks for the bell. True if the peer has to start fencing for `exact` to hold.
     pub fn arm(&mut self, exact: bool) -> bool {
-        if self.rings.has_borrowed() {
+        if self.chores.contains(Chores::REPORT) {
             self.report();
         }
         let room = if self.stuck_at.is_some() { ROOM } else { 0 };

@@ -15,12 +15,15 @@ use crate::{Armed, EpId};
 const SWEEP_EVERY: usize = 1 << 15;
 /// After this long, a store that a peer made without a fence has arrived.
 const SETTLE: Duration = Duration::from_millis(1);
+const NOWHERE: u32 = u32::MAX;
 
 #[derive(Default)]
 pub(super) struct Links {
-    /// By endpoint id.
-    table: Vec<Option<Box<Link>>>,
-    pub polled: Vec<EpId>,
+    /// The first `polled` are polled.
+    links: Vec<Link>,
+    polled: usize,
+    /// By endpoint id: its index in `links`, or `NOWHERE`.
+    places: Vec<u32>,
     /// Endpoints that have refused a send.
     stuck: Vec<EpId>,
     looks: usize,
@@ -30,91 +33,133 @@ pub(super) struct Links {
 
 impl Links {
     #[inline(always)]
+    fn place(&self, ep: EpId) -> Option<usize> {
+        self.places.get(ep.0 as usize).map(|&it| it as usize).filter(|&it| it < self.links.len())
+    }
+
+    #[inline(always)]
     pub fn get(&mut self, ep: EpId) -> Option<&mut Link> {
-        self.table.get_mut(ep.0 as usize)?.as_deref_mut()
+        self.links.get_mut(*self.places.get(ep.0 as usize)? as usize)
     }
 
     pub fn all(&mut self) -> impl Iterator<Item = &mut Link> {
-        self.table.iter_mut().filter_map(Option::as_deref_mut)
+        self.links.iter_mut()
     }
 
-    pub fn insert(&mut self, ep: EpId, link: Link) {
-        let index = ep.0 as usize;
-        self.table.resize_with(self.table.len().max(index + 1), || None);
+    #[inline(always)]
+    pub fn polled(&mut self) -> &mut [Link] {
+        &mut self.links[..self.polled]
+    }
+
+    pub fn insert(&mut self, link: Link) {
+        let (ep, index) = (link.ep, link.ep.0 as usize);
+        self.places.resize(self.places.len().max(index + 1), NOWHERE);
+        self.places[index] = self.links.len() as u32;
         // A new ring asks for the bell, which may have rung before the link was here to hear it.
         let is_early = link.needs_service();
-        self.table[index] = Some(Box::new(link));
+        self.links.push(link);
         if is_early {
             self.warm(ep);
         }
     }
 
-    pub fn remove(&mut self, ep: EpId) -> Option<Box<Link>> {
-        self.polled.retain(|&other| other != ep);
+    /// Leaves the polled links before it where they are.
+    pub fn remove(&mut self, ep: EpId) -> Option<Link> {
         self.stuck.retain(|&other| other != ep);
-        self.table.get_mut(ep.0 as usize)?.take()
+        let mut place = self.place(ep)?;
+        if place < self.polled {
+            place = self.cool(place);
+        }
+        self.swap(place, self.links.len() - 1);
+        self.places[ep.0 as usize] = NOWHERE;
+        self.links.pop()
+    }
+
+    fn swap(&mut self, one: usize, other: usize) {
+        self.links.swap(one, other);
+        for place in [one, other] {
+            self.places[self.links[place].ep.0 as usize] = place as u32;
+        }
     }
 
     fn warm(&mut self, ep: EpId) {
-        if self.get(ep).is_some_and(|link| link.idle.replace(0).is_none()) {
-            self.polled.push(ep);
+        let Some(place) = self.place(ep) else { return };
+        self.links[place].is_idle = false;
+        if place >= self.polled {
+            self.swap(place, self.polled);
+            self.polled += 1;
         }
+    }
+
+    /// Stops polling a link, and returns its new place.
+    fn cool(&mut self, place: usize) -> usize {
+        self.polled -= 1;
+        self.swap(place, self.polled);
+        self.polled
     }
 
     /// Notes a refused send, so that `arm` waits for room.
     pub fn refuse(&mut self, ep: EpId) {
-        if self.get(ep).is_some_and(|link| link.stuck_at.replace(link.rings.peer_tail()).is_none())
-        {
+        if self.get(ep).is_some_and(Link::refuse) {
             self.stuck.push(ep);
         }
     }
 
-    /// Brings `polled` up to date, once in each progress call.
+    /// The link that is polled, if only one is.
+    #[inline(always)]
+    pub fn sole(&mut self) -> Option<&mut Link> {
+        if self.polled != 1 {
+            std::hint::cold_path();
+            return None;
+        }
+        self.links.first_mut()
+    }
+
+    /// Brings the choice of polled links up to date, in a progress call.
     #[inline(always)]
     pub fn update(&mut self, home: &Home) {
         if home.bell.has_rung() {
             self.answer(home);
         }
-        if self.polled.len() > 1 {
-            self.looks += self.polled.len();
-            if self.looks >= SWEEP_EVERY {
-                self.sweep();
-            }
+        self.looks += self.polled;
+        if self.looks >= SWEEP_EVERY {
+            self.sweep();
         }
     }
 
     #[cold]
     fn answer(&mut self, home: &Home) {
         home.bell.answer(|flag| {
-            (flag..self.table.len()).step_by(FLAGS).for_each(|ep| self.warm(EpId(ep as u32)));
+            (flag..self.places.len()).step_by(FLAGS).for_each(|ep| self.warm(EpId(ep as u32)));
         });
     }
 
+    /// The last polled link stays, which costs little and spares its peer the bell.
     #[cold]
     fn sweep(&mut self) {
         self.looks = 0;
-        let mut left = self.polled.len();
-        self.polled.retain(|ep| {
-            let Some(link) = &mut self.table[ep.0 as usize] else { return false };
+        for place in (0..self.polled).rev() {
+            if self.polled == 1 {
+                return;
+            }
+            let link = &mut self.links[place];
             let tail = link.rings.tail();
             if std::mem::replace(&mut link.swept_at, tail) != tail || link.needs_service() {
-                link.idle = Some(0);
-            } else if link.idle == Some(0) {
+                link.is_idle = false;
+            } else if std::mem::replace(&mut link.is_idle, true) {
+                self.cool(place);
+            } else {
                 link.rings.ask(RECORD);
-                link.idle = Some(1);
-            } else if left > 1 {
-                left -= 1;
-                link.idle = None;
             }
-            link.idle.is_some()
-        });
+        }
     }
 
     pub fn arm(&mut self, home: &Home, exact: bool) -> Armed {
         self.answer(home);
         let mut unsettled = false;
-        for ep in self.polled.iter().chain(&self.stuck) {
-            unsettled |= self.table[ep.0 as usize].as_mut().is_some_and(|link| link.arm(exact));
+        let stuck = self.stuck.iter().map(|ep| self.places[ep.0 as usize] as usize);
+        for place in (0..self.polled).chain(stuck) {
+            unsettled |= self.links[place].arm(exact);
         }
         if unsettled {
             self.unsettled_until = Some(Clock::default().now() + SETTLE);
@@ -124,11 +169,9 @@ impl Links {
         self.sleeps += 1;
         home.bell.sleep(self.sleeps);
         let mut busy = home.bell.has_rung();
-        for ep in &self.polled {
-            busy |= self.table[ep.0 as usize].as_ref().is_some_and(|l| l.rings.peek().is_some());
-        }
+        busy |= self.polled().iter().any(|link| link.rings.peek().is_some());
         self.stuck.retain(|ep| {
-            let Some(link) = &mut self.table[ep.0 as usize] else { return false };
+            let link = &mut self.links[self.places[ep.0 as usize] as usize];
             busy |= link.stuck_at.take_if(|tail| *tail != link.rings.refresh()).is_some();
             link.stuck_at.is_some()
         });

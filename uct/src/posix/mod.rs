@@ -7,7 +7,7 @@
 
 mod arena;
 mod bell;
-mod contest;
+mod distance;
 mod home;
 mod hub;
 mod iface;

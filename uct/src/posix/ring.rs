@@ -1,19 +1,20 @@
 //! The two rings between a pair of workers. Each lies in one half of the pair's segment:
 //!
 //! ```text
-//! 0      128      256       END       HALF
-//! | tail | notice | records | overrun |
+//! 0      128      192      256       END       HALF
+//! | tail | notice | beacon | records | overrun |
 //!
 //! record:  | len: u16 | id: u8 | flags: u8 | position: u32 | payload, or where it is pooled |
 //! ```
 //!
 //! A position is a lap number above a 16-bit offset. A record is there when its first word holds
 //! the position at which the reader stands, so a short message moves as one cache line. The
-//! shortest records take a slot, half a line, unless they are `ALONE`, and longer ones end on a
-//! line. A record that starts before `END` may run past it, and the next one starts a new lap.
+//! shortest records take a slot, half a line, and longer ones end on a line. A record that starts
+//! before `END` may run past it, and the next one starts a new lap.
 //!
-//! The reader writes `tail`, how far it has read, and `notice`, what it wants to be told. Nothing
-//! that is loaded from the segment is trusted: each side keeps its own position.
+//! The reader writes `tail`, how far it has read and on which CPU, and `notice`, what it wants of
+//! the writer. Nothing that is loaded from the segment is trusted: each side keeps its own position.
+//! `beacon` repeats the tail in a line that the writer reads only to time it.
 
 use std::sync::atomic::{
     Ordering::{Acquire, Relaxed, Release, SeqCst},
@@ -25,21 +26,27 @@ use ucs::{Span, SpanMut};
 use super::segment::Shared;
 
 pub(super) const HALF: usize = 12 << 10;
+/// Offsets are masked to less than this.
+const OFFSETS: usize = HALF.next_power_of_two();
+/// A view of a half that is this long holds any record at any masked offset, so that its bounds
+/// need no checks at run time. Nothing past `HALF` is touched through it.
+pub(super) const VIEW: usize = OFFSETS + HEADER + MAX_INLINE;
 pub(super) const LINE: usize = 64;
 pub(super) const SLOT: usize = 32;
 /// The longest payload that a record holds.
 pub(super) const MAX_INLINE: usize = 1024 - HEADER;
+/// The longest payload of a record that takes one slot.
+pub(super) const MAX_SHORT: usize = SLOT - HEADER;
 const HEADER: usize = 8;
 const TAIL: usize = 0;
 const NOTICE: usize = 128;
+const BEACON: usize = 192;
 const FIRST: usize = 256;
 const END: usize = HALF - (MAX_INLINE + HEADER);
 const LAP: u32 = 1 << 16;
 /// The first lap is 1, so that zeroes are no record.
 pub(super) const START: u32 = LAP + FIRST as u32;
 const POOLED: u64 = 1 << 24;
-/// The slot after this short record stays empty.
-const ALONE: u64 = 1 << 25;
 
 /// The reader reports its tail after this many bytes of records, since each report takes a line
 /// from a writer that waits. A pooled payload counts for a 32nd of its length.
@@ -58,6 +65,8 @@ pub(super) const ROOM: u64 = 2;
 /// A notice that asks for nothing, but makes the peer fence before it reads the others. Without a
 /// fence it can miss a notice while its own store is still on the way.
 pub(super) const FENCE: u64 = 4;
+/// A notice: I wait for room on your CPU, so yield it once you have read everything.
+pub(super) const YIELD: u64 = 8;
 
 /// What the reader finds.
 pub(super) enum Payload<'a> {
@@ -82,6 +91,20 @@ impl Record {
     fn len(self) -> usize {
         usize::from(self.0 as u16)
     }
+
+    pub fn is_pooled(self) -> bool {
+        self.0 & POOLED != 0
+    }
+
+    /// The length of its payload if that is in the record, and otherwise more than any such.
+    fn inline_len(self) -> usize {
+        (self.0 & (POOLED | 0xffff)) as usize
+    }
+
+    /// Whether it has all its payload in one slot.
+    pub fn is_short(self) -> bool {
+        self.inline_len() <= MAX_SHORT
+    }
 }
 
 /// One side's view of both rings.
@@ -92,47 +115,55 @@ pub(super) struct Rings<S> {
     head: u32,
     /// One lap past the peer's tail, as last seen.
     limit: u32,
+    /// A record that ends before this place in the head's lap fits, does not end the lap, and has
+    /// free lines ahead of it. So one comparison serves for all three.
+    clear: u32,
     /// Where the next record comes.
     tail: u32,
-    reported: u32,
-    unreported: u32,
+    /// The place in the tail's lap from which to report: at its end, if not before.
+    report_at: u32,
     /// The head when records last began to arrive, and the size of the first.
     head_when_heard: u32,
     size_heard: u32,
-    /// How often they have begun to arrive since we last spoke.
-    unanswered: u8,
-    /// The peer cannot reuse a chunk until the tail is reported.
-    borrowed: bool,
-    /// Whether a short answer goes `ALONE`, so that the next gets a line that was not just read.
-    pub spreads_answers: bool,
 }
 
 fn offset(position: u32) -> usize {
-    usize::from(position as u16)
+    position as usize & (OFFSETS - SLOT)
 }
 
-#[inline(always)]
-fn record_size(position: u32, len: usize) -> u32 {
-    let skew = offset(position) % LINE;
-    (if HEADER + len <= SLOT { SLOT } else { (skew + HEADER + len).next_multiple_of(LINE) - skew })
-        as u32
+/// The position `at` in the same lap.
+fn in_lap(position: u32, at: usize) -> u32 {
+    position & !(LAP - 1) | at as u32
 }
 
+/// Where a record ends. That may be past `END`.
 #[inline(always)]
-fn after(position: u32, size: u32) -> u32 {
-    let next = position.wrapping_add(size);
-    if offset(next) < END { next } else { (next & !(LAP - 1)).wrapping_add(LAP + FIRST as u32) }
+fn end_of(position: u32, len: usize) -> u32 {
+    match len {
+        ..=MAX_SHORT => position + SLOT as u32,
+        _ => (position + (HEADER + len + LINE - 1) as u32) & !(LINE as u32 - 1),
+    }
 }
 
-/// Where the lines after the first lie in `size` bytes, as far as they are worth a hint.
+/// Where the record after one that ends at `end` starts.
+fn next_after(end: u32) -> u32 {
+    if offset(end) < END { end } else { in_lap(end, FIRST).wrapping_add(LAP) }
+}
+
+/// Calls `hint` with the offset of each line but the first in `size` bytes, as far as is worth it.
 #[inline(always)]
-fn further_lines(size: u32) -> impl Iterator<Item = usize> {
-    (1..size.min(CLAIM_AHEAD).div_ceil(LINE as u32) as usize).map(|line| line * LINE)
+fn further_lines(size: u32, hint: impl Fn(usize)) {
+    for line in (LINE..CLAIM_AHEAD as usize).step_by(LINE) {
+        if size as usize <= line {
+            break;
+        }
+        hint(line);
+    }
 }
 
 /// Makes a zeroed half ready for a reader and a writer at `start`.
 pub(super) fn prepare(half: &impl Shared, start: u32) {
-    half.store(TAIL, start.into(), Relaxed);
+    half.store(TAIL, u64::from(start) | u64::from(u32::MAX) << 32, Relaxed);
     half.store(NOTICE, RECORD | FENCE, Relaxed);
 }
 
@@ -143,29 +174,32 @@ impl<S: Shared> Rings<S> {
             incoming,
             head: start,
             limit: start.wrapping_add(LAP),
+            clear: start,
             tail: start,
-            reported: start,
-            unreported: 0,
+            report_at: start + REPORT_AFTER,
             head_when_heard: start,
             size_heard: 0,
-            unanswered: 0,
-            borrowed: false,
-            spreads_answers: false,
         }
     }
 
-    /// Whether a record of `len` bytes is known to fit.
+    /// Whether a record of at most `MAX_INLINE` bytes fits, with room to spare.
     #[inline(always)]
-    pub fn has_room(&self, len: usize) -> bool {
-        self.limit.wrapping_sub(self.head) >= record_size(self.head, len)
+    pub fn is_clear(&self, len: usize) -> bool {
+        end_of(self.head, len) < self.clear
     }
 
     /// Whether it fits, if need be after a look at the peer's tail.
     #[inline(always)]
     pub fn find_room(&mut self, len: usize) -> bool {
-        self.has_room(len) || {
+        self.is_clear(len) || self.find_last_room(len)
+    }
+
+    #[cold]
+    fn find_last_room(&mut self, len: usize) -> bool {
+        let size = end_of(self.head, len) - self.head;
+        self.limit.wrapping_sub(self.head) >= size || {
             self.refresh();
-            self.has_room(len)
+            self.limit.wrapping_sub(self.head) >= size
         }
     }
 
@@ -175,13 +209,32 @@ impl<S: Shared> Rings<S> {
         let tail = self.outgoing.load(TAIL, Acquire) as u32;
         if self.head.wrapping_sub(tail) <= LAP {
             self.limit = tail.wrapping_add(LAP);
+            self.move_head(self.head);
         }
         self.peer_tail()
+    }
+
+    #[cold]
+    fn move_head(&mut self, end: u32) {
+        self.head = next_after(end);
+        let free = self.limit.wrapping_sub(self.head).saturating_sub(2 * CLAIM_AHEAD);
+        self.clear = in_lap(self.head, END.min(offset(self.head) + free as usize));
     }
 
     /// The peer's tail, as last seen.
     pub fn peer_tail(&self) -> u32 {
         self.limit.wrapping_sub(LAP)
+    }
+
+    /// The CPU on which the peer last reported its tail.
+    pub fn peer_cpu(&self) -> u32 {
+        (self.outgoing.load(TAIL, Relaxed) >> 32) as u32
+    }
+
+    /// A word that changes with each report, in a line that is fetched by this call and no sooner.
+    pub fn beacon(&self) -> u32 {
+        self.outgoing.hold_loads();
+        self.outgoing.load(BEACON, Relaxed) as u32
     }
 
     /// Whether the peer is known to have read up to `position`, an earlier value of the head.
@@ -204,35 +257,24 @@ impl<S: Shared> Rings<S> {
     }
 
     #[inline(always)]
-    fn publish(&mut self, mut word: u64, len: usize, pack: impl FnOnce(SpanMut<'_>)) {
-        let (head, mut size) = (self.head, record_size(self.head, len));
-        if self.spreads_answers {
-            std::hint::cold_path();
-            if head == self.head_when_heard
-                && size as usize == SLOT
-                && offset(head).is_multiple_of(LINE)
-                && self.limit.wrapping_sub(head) as usize >= LINE
-            {
-                (word, size) = (word | ALONE, LINE as u32);
-            }
+    fn publish(&mut self, word: u64, len: usize, pack: impl FnOnce(SpanMut<'_>)) {
+        let (head, end, is_clear) = (self.head, end_of(self.head, len), self.is_clear(len));
+        // None that the reader may `listen` to.
+        if is_clear && (len <= MAX_SHORT || head.wrapping_sub(self.head_when_heard) >= CLAIM_AHEAD)
+        {
+            self.claim(offset(head) + CLAIM_AHEAD as usize, end - head);
         }
         // With another store between these two, the reader often takes the line in the meantime.
         pack(self.outgoing.write(offset(head) + HEADER, len));
         // Release: pairs with `peek`.
         self.outgoing.store(offset(head), word | u64::from(head) << 32, Release);
-        self.head = after(head, size);
-        // Only free lines, and none that the reader may `listen` to.
-        if (HEADER + len <= SLOT || head.wrapping_sub(self.head_when_heard) >= CLAIM_AHEAD)
-            && self.limit.wrapping_sub(head) > 2 * CLAIM_AHEAD
-        {
-            self.claim(offset(head) + CLAIM_AHEAD as usize, record_size(head, len));
-        }
+        if is_clear { self.head = end } else { self.move_head(end) }
     }
 
     #[inline(always)]
     fn claim(&self, at: usize, size: u32) {
         self.outgoing.claim(at);
-        further_lines(size).for_each(|line| self.outgoing.claim(at + line));
+        further_lines(size, |line| self.outgoing.claim(at + line));
     }
 
     #[inline(always)]
@@ -243,48 +285,46 @@ impl<S: Shared> Rings<S> {
 
     #[inline(always)]
     pub fn payload(&self, record: Record) -> Payload<'_> {
-        let (at, len) = (offset(self.tail) + HEADER, record.len());
-        if record.0 & POOLED != 0 {
+        let at = offset(self.tail) + HEADER;
+        if record.inline_len() <= MAX_INLINE {
+            Payload::Inline(self.incoming.read(at, record.inline_len()))
+        } else if record.is_pooled() {
             let at = self.incoming.read(at, 4).read::<u32>().map_or(0, |(at, _)| at);
-            Payload::Pooled { at: at as usize, len }
-        } else if len <= MAX_INLINE {
-            Payload::Inline(self.incoming.read(at, len))
+            Payload::Pooled { at: at as usize, len: record.len() }
         } else {
             Payload::Malformed
         }
     }
 
-    /// Steps past a well-formed record. True if it is time to `report`.
+    /// Steps past a well-formed record. If true, `report` must follow before any other call.
     #[inline(always)]
     pub fn pop(&mut self, record: Record) -> bool {
-        let mut size = SLOT as u32;
-        if record.0 & POOLED != 0 {
-            self.unreported += record.len() as u32 / 32;
-            self.borrowed = true;
-        } else if record.len() > SLOT - HEADER {
-            size = record_size(self.tail, record.len());
-            self.scrub(size);
+        if record.is_short() {
+            self.tail += SLOT as u32;
+        } else if record.is_pooled() {
+            self.tail += SLOT as u32;
+            self.report_at = self.report_at.saturating_sub(record.len() as u32 / 32);
+        } else {
+            let end = end_of(self.tail, record.len());
+            self.scrub(end);
+            self.tail = end;
         }
-        // A skipped slot does not count, so that a contest compares equal numbers of records.
-        self.unreported += size;
-        if record.0 & ALONE != 0 {
-            std::hint::cold_path();
-            size = LINE as u32;
-            self.scrub(size);
-        }
-        self.tail = after(self.tail, size);
-        self.unreported >= REPORT_AFTER
+        self.tail >= self.report_at
     }
 
-    /// Erases payload, or an old record, that would pass for a record on the next lap. The lines
-    /// were just read, and there is almost never any, so this costs less than clearing every slot.
-    fn scrub(&self, size: u32) {
-        let mut position = self.tail.wrapping_add(LAP);
-        for _ in 1..size / SLOT as u32 {
-            position += SLOT as u32;
-            if (self.incoming.load(offset(position), Relaxed) >> 32) as u32 == position {
+    /// Erases payload before `end` that would pass for a record on the next lap. The lines were
+    /// just read, and there is almost never any, so this costs less than clearing every slot.
+    #[inline(always)]
+    fn scrub(&self, end: u32) {
+        let mut position = self.tail + SLOT as u32;
+        while position != end {
+            if (self.incoming.load(offset(position), Relaxed) >> 32) as u32
+                == position.wrapping_add(LAP)
+            {
+                std::hint::cold_path();
                 self.incoming.store(offset(position), 0, Relaxed);
             }
+            position += SLOT as u32;
         }
     }
 
@@ -294,8 +334,8 @@ impl<S: Shared> Rings<S> {
     pub fn look_ahead(&self, record: Record) {
         let at = offset(self.tail) + LOOK_AHEAD;
         self.incoming.prefetch(at);
-        if record.len() > LINE - HEADER {
-            self.incoming.prefetch(at + LINE);
+        if !record.is_short() && !record.is_pooled() {
+            further_lines((HEADER + record.len()) as u32, |line| self.incoming.prefetch(at + line));
         }
     }
 
@@ -304,22 +344,12 @@ impl<S: Shared> Rings<S> {
     #[inline(always)]
     pub fn hear(&mut self, record: Record) {
         let said = self.head.wrapping_sub(self.head_when_heard);
-        if said == 0 {
-            self.unanswered = self.unanswered.saturating_add(1);
-        } else {
-            // A lone record back, such as credit, does not end a flood.
-            self.unanswered = if self.unanswered == u8::MAX { u8::MAX - 4 } else { 0 };
+        if said != 0 {
             self.claim(offset(self.head), said);
             self.head_when_heard = self.head;
-            let len = if record.0 & POOLED == 0 { record.len() } else { 0 };
-            self.size_heard = (HEADER + len) as u32;
+            let fits_a_slot = record.is_short() || record.is_pooled();
+            self.size_heard = if fits_a_slot { SLOT } else { HEADER + record.len() } as u32;
         }
-    }
-
-    /// Whether records have only come, and hardly any gone, for long.
-    #[inline(always)]
-    pub fn is_one_way(&self) -> bool {
-        self.unanswered == u8::MAX && self.head == self.head_when_heard
     }
 
     /// While an answer is due, polls every line that it will probably take. They then come at
@@ -328,32 +358,20 @@ impl<S: Shared> Rings<S> {
     pub fn listen(&self) {
         if self.size_heard as usize > LINE && self.head != self.head_when_heard {
             let at = offset(self.tail);
-            further_lines(self.size_heard).for_each(|line| self.incoming.prefetch(at + line));
+            further_lines(self.size_heard, |line| self.incoming.prefetch(at + line));
         }
-    }
-
-    /// Whether to `report` now that the ring is empty.
-    #[inline(always)]
-    pub fn has_borrowed(&self) -> bool {
-        self.borrowed
     }
 
     pub fn tail(&self) -> u32 {
         self.tail
     }
 
-    /// Writes to each line that was read since the last report, so that the peer has no copy.
-    pub fn wipe(&self) {
-        let (from, to) = (offset(self.reported), offset(self.tail));
-        let parts = if from <= to { [from..to, 0..0] } else { [from..END, FIRST..to] };
-        for part in parts {
-            part.step_by(LINE).for_each(|at| self.incoming.store(at, 0, Relaxed));
-        }
-    }
-
-    pub fn report(&mut self) {
-        (self.reported, self.unreported, self.borrowed) = (self.tail, 0, false);
-        self.incoming.store(TAIL, self.tail.into(), Release);
+    /// Tells the peer how far we have read, and that we run on `cpu`.
+    pub fn report(&mut self, cpu: u32) {
+        self.tail = next_after(self.tail);
+        self.report_at = (self.tail + REPORT_AFTER).min(in_lap(self.tail, END));
+        self.incoming.store(TAIL, u64::from(self.tail) | u64::from(cpu) << 32, Release);
+        self.incoming.store(BEACON, self.tail.into(), Relaxed);
     }
 
     /// Posts notices. Fence, then look at the rings: what is not there yet rings the bell, if the
@@ -371,6 +389,10 @@ impl<S: Shared> Rings<S> {
     pub fn has_notices(&self) -> bool {
         compiler_fence(SeqCst);
         self.outgoing.load(NOTICE, Relaxed) != 0
+    }
+
+    pub fn is_asked(&self, notice: u64) -> bool {
+        self.outgoing.load(NOTICE, Relaxed) & notice != 0
     }
 
     /// Takes a notice down. True if it was there, and so the bell must be rung.

@@ -119,6 +119,8 @@ pub(super) trait Shared {
     fn prefetch(&self, _at: usize) {}
     /// The same for a line that will be written.
     fn claim(&self, _at: usize) {}
+    /// Keeps the processor from starting a later load early.
+    fn hold_loads(&self) {}
     fn read(&self, at: usize, len: usize) -> Span<'_>;
     fn write(&self, at: usize, len: usize) -> SpanMut<'_>;
 }
@@ -198,6 +200,12 @@ impl<const SIZE: usize> Shared for Region<SIZE> {
                 options(nostack, readonly, preserves_flags),
             );
         }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    fn hold_loads(&self) {
+        // SAFETY: every x86-64 has the instruction.
+        unsafe { std::arch::x86_64::_mm_lfence() }
     }
 
     #[inline(always)]

@@ -2,7 +2,7 @@
 
 use std::{
     collections::VecDeque,
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::Arc,
     thread,
     time::{Duration, Instant},
 };
@@ -11,7 +11,7 @@ use proptest::prelude::*;
 
 use super::{
     bell::{self, Bell},
-    ring::{self, FENCE, HALF, MAX_INLINE, Payload, RECORD, Rings, START},
+    ring::{self, FENCE, HALF, MAX_INLINE, Payload, RECORD, Rings, START, VIEW},
     segment::{self, Mapping, Region, Shared},
 };
 
@@ -23,13 +23,11 @@ fn regions<const SIZE: usize>() -> [Region<SIZE>; 2] {
     [(); 2].map(|()| Region::new(&mapping, 0))
 }
 
-/// Both sides of a pair, given two views of each half. Only the first spreads its answers.
+/// Both sides of a pair, given two views of each half.
 pub(super) fn pair<S: Shared>([a, b]: [S; 2], [c, d]: [S; 2], start: u32) -> [Rings<S>; 2] {
     ring::prepare(&a, start);
     ring::prepare(&c, start);
-    let mut first = Rings::new(a, c, start);
-    first.spreads_answers = true;
-    [first, Rings::new(d, b, start)]
+    [Rings::new(a, c, start), Rings::new(d, b, start)]
 }
 
 pub(super) fn try_send(rings: &mut Rings<impl Shared>, bytes: &[u8]) -> bool {
@@ -47,10 +45,7 @@ pub(super) fn try_receive(rings: &mut Rings<impl Shared>) -> Option<Vec<u8>> {
     let bytes = data.to_vec();
     assert_eq!(record.id(), bytes.len() as u8);
     if rings.pop(record) {
-        if bytes.len() % 2 == 0 {
-            rings.wipe();
-        }
-        rings.report();
+        rings.report(0);
     }
     Some(bytes)
 }
@@ -58,7 +53,7 @@ pub(super) fn try_receive(rings: &mut Rings<impl Shared>) -> Option<Vec<u8>> {
 proptest! {
     #[test]
     fn a_ring_is_a_queue(steps in prop::collection::vec((0..4_u8, 0..=MAX_INLINE, 0..9_u32), 0..900)) {
-        let [mut writer, mut reader] = pair(regions::<HALF>(), regions(), LATE);
+        let [mut writer, mut reader] = pair(regions::<VIEW>(), regions(), LATE);
         let mut model = VecDeque::new();
         for (number, (action, len, shift)) in steps.into_iter().enumerate() {
             let bytes = vec![number as u8; len >> shift];
@@ -79,7 +74,7 @@ proptest! {
 #[test]
 fn payload_never_passes_for_a_record() {
     for start in [START, LATE.wrapping_add(2 << 16)] {
-        let [mut writer, mut reader] = pair(regions::<HALF>(), regions(), start);
+        let [mut writer, mut reader] = pair(regions::<VIEW>(), regions(), start);
         // Every word looks like a record of the next lap at its own place.
         let next_lap = |index: u32| u64::from(start.wrapping_add((1 << 16) + 8 * index)) << 32;
         let forgery: Vec<_> = (1..128).flat_map(|index| next_lap(index).to_ne_bytes()).collect();
@@ -88,55 +83,6 @@ fn payload_never_passes_for_a_record() {
             assert_eq!(try_receive(&mut reader).unwrap(), bytes);
             assert_eq!(try_receive(&mut reader), None);
         }
-    }
-}
-
-/// Sends `len` bytes that answer a question, if there is room.
-fn try_answer([writer, reader]: &mut [Rings<impl Shared>; 2], len: usize) -> bool {
-    assert!(try_send(reader, b"?") && try_receive(writer).is_some());
-    try_send(writer, &vec![7; len])
-}
-
-#[test]
-fn each_short_answer_has_a_line_of_its_own_and_a_flood_shares_them() {
-    let mut rings = pair(regions::<HALF>(), regions(), START);
-    let steps = |rings: &mut [Rings<_>; 2]| {
-        let step = || {
-            let before = rings[1].tail();
-            try_receive(&mut rings[1]).map(|_| rings[1].tail() - before)
-        };
-        std::iter::from_fn(step).collect::<Vec<_>>()
-    };
-    assert!([0, 24, 25, 8].iter().all(|&len| try_answer(&mut rings, len)));
-    assert_eq!(steps(&mut rings), [64; 4]);
-    assert!((0..3).all(|_| try_send(&mut rings[0], b"flood")));
-    assert!((0..2).all(|_| try_answer(&mut rings, 8)));
-    assert_eq!(steps(&mut rings), [32, 32, 32, 32, 64]);
-}
-
-#[test]
-fn an_answer_takes_no_more_than_the_last_free_slot() {
-    let mut rings = pair(regions::<HALF>(), regions(), START);
-    assert!((0..4).all(|_| try_send(&mut rings[0], b"")));
-    assert!((0..2).all(|_| try_receive(&mut rings[1]).is_some()));
-    // The tail, and so the end of the room, is now in the middle of a line.
-    rings[1].report();
-    let answers = (0..HALF).take_while(|_| try_answer(&mut rings, 8)).count();
-    assert!(answers < HALF / 64);
-    let received = std::iter::from_fn(|| try_receive(&mut rings[1])).map(|bytes| bytes.len());
-    assert_eq!(received.collect::<Vec<_>>(), [vec![0; 2], vec![8; answers]].concat());
-}
-
-#[test]
-fn a_skipped_slot_keeps_no_record_for_the_next_lap() {
-    let [ours, theirs] = regions::<HALF>();
-    // What a record there looks like when its lap number is about to come round.
-    let skipped = START + 32;
-    ours.store(skipped as u16 as usize, u64::from(skipped + (1 << 16)) << 32, Relaxed);
-    let [mut writer, mut reader] = pair([ours, theirs], regions(), START);
-    for _ in 0..HALF / 16 {
-        assert!(try_send(&mut writer, b"!"));
-        assert_eq!((try_receive(&mut reader), try_receive(&mut reader)), (Some(b"!".into()), None));
     }
 }
 
@@ -165,7 +111,7 @@ fn numbered(number: usize) -> Vec<u8> {
 
 #[test]
 fn a_stream_between_two_cores_stays_whole() {
-    let [mut writer, mut reader] = pair(regions::<HALF>(), regions(), LATE);
+    let [mut writer, mut reader] = pair(regions::<VIEW>(), regions(), LATE);
     let sender = thread::spawn(move || {
         for bytes in numbers().map(numbered).chain([vec![]]) {
             until("room", || try_send(&mut writer, &bytes).then_some(()));
@@ -180,7 +126,7 @@ fn a_stream_between_two_cores_stays_whole() {
 
 #[test]
 fn a_notice_that_races_with_a_record_loses_no_bell() {
-    let [mut writer, mut reader] = pair(regions::<HALF>(), regions(), START);
+    let [mut writer, mut reader] = pair(regions::<VIEW>(), regions(), START);
     let [ours, theirs] = regions::<{ bell::SIZE }>().map(Bell);
     let echo = thread::spawn(move || {
         while until("request", || try_receive(&mut writer)).len() == 1 {

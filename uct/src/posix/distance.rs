@@ -1,0 +1,55 @@
+//! Whether a peer's core shares its last cache with ours, which decides how to copy toward it.
+//!
+//! The kernel's topology cannot tell, since a host moves virtual cores as it likes. The time that it
+//! takes to read a line which the peer has written can.
+
+use std::time::Duration;
+
+/// A line takes 20 to 70 ns within a cache of AMD's, and over 110 ns from another.
+const FAR: Duration = Duration::from_nanos(90);
+/// Chunks lent between two readings, which then take under a hundredth of the time.
+const PERIOD: u8 = 16;
+/// An interrupt or an eviction can spoil a reading, so a change takes this many in a row.
+const PROOF: u8 = 3;
+
+#[derive(Default)]
+pub(super) struct Distance {
+    is_far: bool,
+    until_reading: u8,
+    /// The readings in a row that have said otherwise.
+    doubts: u8,
+}
+
+impl Distance {
+    /// Counts a loan, and returns whether the peer is far. `read` times a line, if it has a new one.
+    pub fn is_far(&mut self, read: impl FnOnce() -> Option<Duration>) -> bool {
+        if self.until_reading > 0 {
+            self.until_reading -= 1;
+        } else if let Some(time) = read() {
+            self.doubts += 1;
+            if (time >= FAR) == self.is_far || self.doubts == PROOF {
+                *self = Self { is_far: time >= FAR, until_reading: PERIOD, doubts: 0 };
+            }
+        }
+        self.is_far
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_run_of_readings_changes_the_distance() {
+        let readings = [30, 900, 900, 30, 130, 0, 140, 150, 130, 30, 130, 30, 30, 30];
+        let (mut distance, mut readings) = (Distance::default(), readings.into_iter());
+        let mut changes = vec![(false, readings.len())];
+        while readings.len() > 0 {
+            let read = || readings.next().filter(|&nanos| nanos > 0).map(Duration::from_nanos);
+            changes.push((distance.is_far(read), readings.len()));
+        }
+        assert!(changes.len() > 3 * usize::from(PERIOD), "it reads too often");
+        changes.dedup_by_key(|(is_far, _)| *is_far);
+        assert_eq!(changes, [(false, 14), (true, 6), (false, 0)]);
+    }
+}
