@@ -12,6 +12,14 @@ static ucp_context_h context;
 /* Numbers the payloads, so that one left over from an earlier step does not pass for a new one. */
 static long serial;
 
+/* Unlike a benchmark's buffers, an application's seldom start on a cache line. */
+static char *from_malloc(size_t len)
+{
+    char *bytes = malloc(len + 1);
+    MUST(bytes);
+    return memset(bytes, 0x3f, len);
+}
+
 static void finish_now(request_t request) { finish(&peer, &request); }
 
 /* Tells the other rank that it is its turn. */
@@ -202,7 +210,7 @@ static void expose_slots(int socket)
 {
     struct {
         char *slots, key[MAX_ADDRESS];
-    } ours = {buffer(SLOTS * size), {0}}, theirs;
+    } ours = {from_malloc(SLOTS * size), {0}}, theirs;
     ucp_mem_map_params_t params = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH,
                                    .address = ours.slots,
                                    .length = SLOTS * size};
@@ -350,7 +358,7 @@ static int run_all_to_all(void)
         ucp_ep_params_t to = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS, .address = (void *)board->addresses[other]};
         MUST(other == rank || ucp_ep_create(peer.worker, &to, &eps[other]) == UCS_OK);
     }
-    out = buffer(RANKS * size), in = buffer(RANKS * size);
+    out = from_malloc(RANKS * size), in = from_malloc(RANKS * size);
     report(measure(all_to_all, share_with_all));
     pthread_barrier_wait(&board->barrier);
     _exit(rank == 0 && await_children());
@@ -396,7 +404,7 @@ int main(int argc, char **argv)
     int socket = become_pair();
     context = open_context_with(UCP_FEATURE_TAG | shape->features, 0);
     peer = join(open_worker_in(context, is_test("multi") ? UCS_THREAD_MODE_MULTI : UCS_THREAD_MODE_SINGLE), socket);
-    out = buffer(shape->buffers * size), in = buffer(shape->buffers * size);
+    out = from_malloc(shape->buffers * size), in = from_malloc(shape->buffers * size);
     if (shape->features & UCP_FEATURE_AM)
         set_handler();
     if (shape->features & UCP_FEATURE_RMA)
