@@ -7,9 +7,7 @@
 //! | Zen 5        | Vectors   | String: it writes whole lines without fetching them    |
 //! | Others       | String    | String                                                 |
 
-use std::sync::LazyLock;
-
-use crate::copy::{LONG, Way};
+use crate::copy::{LONG, Way, ZEN_5, zen_family};
 
 /// A way to fill memory that another core has read, and will read again.
 #[derive(Clone, Copy, Debug)]
@@ -50,23 +48,4 @@ impl Copier {
     pub fn fill_part(whole: usize, len: usize, fill: impl FnOnce()) {
         if whole >= 16 << 20 && len >= 16 << 10 { Way::Streaming.during(fill) } else { fill() }
     }
-}
-
-/// The families of AMD's first Zen, and of Zen 5.
-const ZEN: u32 = 0x17;
-const ZEN_5: u32 = 0x1a;
-
-/// The processor's family, if it is one of AMD's Zen.
-fn zen_family() -> Option<u32> {
-    // A hypervisor takes microseconds to answer `cpuid`.
-    static FAMILY: LazyLock<u32> = LazyLock::new(|| {
-        // Only AMD has SSE4a.
-        #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("sse4a") {
-            let signature = std::arch::x86_64::__cpuid(1).eax;
-            return (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
-        }
-        0
-    });
-    Some(*FAMILY).filter(|&family| family >= ZEN)
 }

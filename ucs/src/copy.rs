@@ -5,11 +5,12 @@
 //! are relaxed atomic accesses, which is all that the processor makes of them.
 //!
 //! On x86 a long copy is a string instruction, a loop of vectors, or a loop that streams them past
-//! the caches. On some AMD processors the second is four times as fast as the first between
-//! addresses that are not aligned alike.
+//! the caches. On AMD's the second can be four times as fast as the first, which the C library
+//! would choose, between addresses that are not aligned alike. Before Zen 5, that also happens
+//! between some that are.
 #![allow(unsafe_code)]
 
-use std::{cell::Cell, ffi::c_void};
+use std::{cell::Cell, ffi::c_void, sync::LazyLock};
 
 /// From this length on, the way matters.
 pub(crate) const LONG: usize = 2048;
@@ -33,6 +34,25 @@ impl Way {
         fill();
         CHOSEN.set(None);
     }
+}
+
+/// The families of AMD's first Zen, and of Zen 5.
+const ZEN: u32 = 0x17;
+pub(crate) const ZEN_5: u32 = 0x1a;
+
+/// The processor's family, if it is one of AMD's Zen.
+pub(crate) fn zen_family() -> Option<u32> {
+    // A hypervisor takes microseconds to answer `cpuid`.
+    static FAMILY: LazyLock<u32> = LazyLock::new(|| {
+        // Only AMD has SSE4a.
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("sse4a") {
+            let signature = std::arch::x86_64::__cpuid(1).eax;
+            return (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+        }
+        0
+    });
+    Some(*FAMILY).filter(|&family| family >= ZEN)
 }
 
 /// `memmove`, with lengths up to 64 inline: the call costs more than copying a short message.
@@ -130,11 +150,11 @@ unsafe fn by_library(from: *const u8, to: *mut u8, count: usize) {
 unsafe fn copy_long(from: *const u8, to: *mut u8, count: usize) {
     // The C library knows best what to do with overlaps, and with more than a cache holds.
     if count <= (1 << 20).min(from.addr().abs_diff(to.addr())) {
-        // Only AMD has SSE4a.
-        let skewed = || (from.addr() ^ to.addr()) & 63 != 0 && is_x86_feature_detected!("sse4a");
+        let is_skewed = (from.addr() ^ to.addr()) & 63 != 0;
+        let needs_vectors = || zen_family().is_some_and(|family| family < ZEN_5 || is_skewed);
         // SAFETY: the caller vouches for `count` bytes, and the two ranges do not overlap.
         unsafe {
-            match CHOSEN.get().or_else(|| skewed().then_some(Way::Vectors)) {
+            match CHOSEN.get().or_else(|| needs_vectors().then_some(Way::Vectors)) {
                 Some(Way::String) => return x86::by_string(from, to, count),
                 Some(Way::Vectors) if is_x86_feature_detected!("avx2") => {
                     return x86::by_vectors(from, to, count);
