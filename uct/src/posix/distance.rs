@@ -9,8 +9,10 @@ use std::time::Duration;
 const FAR: Duration = Duration::from_nanos(90);
 /// Chunks lent between two readings, which then take under a hundredth of the time.
 const PERIOD: u8 = 16;
-/// An interrupt or an eviction can spoil a reading, so a change takes this many in a row.
-const PROOF: u8 = 3;
+/// The readings in a row that prove a peer far: an interrupt or an eviction can make one long.
+const PROOF_OF_FAR: u8 = 3;
+/// The same for near. The processor has fetched up to half of the lines before they are timed.
+const PROOF_OF_NEAR: u8 = 12;
 
 #[derive(Default)]
 pub(super) struct Distance {
@@ -27,7 +29,8 @@ impl Distance {
             self.until_reading -= 1;
         } else if let Some(time) = read() {
             self.doubts += 1;
-            if (time >= FAR) == self.is_far || self.doubts == PROOF {
+            let proof = if self.is_far { PROOF_OF_NEAR } else { PROOF_OF_FAR };
+            if (time >= FAR) == self.is_far || self.doubts == proof {
                 *self = Self { is_far: time >= FAR, until_reading: PERIOD, doubts: 0 };
             }
         }
@@ -41,7 +44,9 @@ mod tests {
 
     #[test]
     fn only_a_run_of_readings_changes_the_distance() {
-        let readings = [30, 900, 900, 30, 130, 0, 140, 150, 130, 30, 130, 30, 30, 30];
+        // 0 stands for no new line.
+        let readings =
+            [&[30, 900, 900, 30, 130, 0, 140, 150][..], &[10; 11], &[130], &[30; 12]].concat();
         let (mut distance, mut readings) = (Distance::default(), readings.into_iter());
         let mut changes = vec![(false, readings.len())];
         while readings.len() > 0 {
@@ -50,6 +55,6 @@ mod tests {
         }
         assert!(changes.len() > 3 * usize::from(PERIOD), "it reads too often");
         changes.dedup_by_key(|(is_far, _)| *is_far);
-        assert_eq!(changes, [(false, 14), (true, 6), (false, 0)]);
+        assert_eq!(changes, [(false, 32), (true, 24), (false, 0)]);
     }
 }
