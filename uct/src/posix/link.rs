@@ -253,7 +253,6 @@ impl Link {
         let record = self.rings.peek();
         if record.is_none() {
             self.was_empty = true;
-            self.rings.listen();
         }
         record
     }

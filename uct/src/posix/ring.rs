@@ -122,9 +122,8 @@ pub(super) struct Rings<S> {
     tail: u32,
     /// The place in the tail's lap from which to report: at its end, if not before.
     report_at: u32,
-    /// The head when records last began to arrive, and the size of the first.
+    /// The head when records last began to arrive.
     head_when_heard: u32,
-    size_heard: u32,
 }
 
 fn offset(position: u32) -> usize {
@@ -152,12 +151,11 @@ fn next_after(end: u32) -> u32 {
 
 /// Calls `hint` with the offset of each line but the first in `size` bytes, as far as is worth it.
 #[inline(always)]
-fn further_lines(size: u32, hint: impl Fn(usize)) {
-    for line in (LINE..CLAIM_AHEAD as usize).step_by(LINE) {
-        if size as usize <= line {
-            break;
-        }
+fn further_lines(size: usize, hint: impl Fn(usize)) {
+    let mut line = LINE;
+    while line < size && line < HEADER + MAX_INLINE {
         hint(line);
+        line += LINE;
     }
 }
 
@@ -178,7 +176,6 @@ impl<S: Shared> Rings<S> {
             tail: start,
             report_at: start + REPORT_AFTER,
             head_when_heard: start,
-            size_heard: 0,
         }
     }
 
@@ -259,7 +256,7 @@ impl<S: Shared> Rings<S> {
     #[inline(always)]
     fn publish(&mut self, word: u64, len: usize, pack: impl FnOnce(SpanMut<'_>)) {
         let (head, end, is_clear) = (self.head, end_of(self.head, len), self.is_clear(len));
-        // None that the reader may `listen` to.
+        // In a conversation, `hear` claims the lines of longer records.
         if is_clear && (len <= MAX_SHORT || head.wrapping_sub(self.head_when_heard) >= CLAIM_AHEAD)
         {
             self.claim(offset(head) + CLAIM_AHEAD as usize, end - head);
@@ -274,7 +271,7 @@ impl<S: Shared> Rings<S> {
     #[inline(always)]
     fn claim(&self, at: usize, size: u32) {
         self.outgoing.claim(at);
-        further_lines(size, |line| self.outgoing.claim(at + line));
+        further_lines(size as usize, |line| self.outgoing.claim(at + line));
     }
 
     #[inline(always)]
@@ -334,31 +331,30 @@ impl<S: Shared> Rings<S> {
     pub fn look_ahead(&self, record: Record) {
         let at = offset(self.tail) + LOOK_AHEAD;
         self.incoming.prefetch(at);
+        self.fetch_rest(at, record);
+    }
+
+    /// Starts to fetch the lines after the first of a record like this one at `at`.
+    #[inline(always)]
+    fn fetch_rest(&self, at: usize, record: Record) {
         if !record.is_short() && !record.is_pooled() {
-            further_lines((HEADER + record.len()) as u32, |line| self.incoming.prefetch(at + line));
+            let size = at % LINE + HEADER + record.len();
+            further_lines(size, |line| self.incoming.prefetch(at + line));
         }
     }
 
-    /// Notes the first of some records. If we spoke since the last ones we will probably answer at
-    /// the same length, so the lines for that can travel while the record is dealt with.
+    /// Notes the first of some records, so that lines can travel while its header is dealt with:
+    /// the rest of it, and if we spoke since the last ones, those for an answer of the same length.
+    ///
+    /// Polling the rest before the record is there would take lines from its writer, and between
+    /// near cores cost up to a quarter of the latency.
     #[inline(always)]
     pub fn hear(&mut self, record: Record) {
+        self.fetch_rest(offset(self.tail), record);
         let said = self.head.wrapping_sub(self.head_when_heard);
         if said != 0 {
             self.claim(offset(self.head), said);
             self.head_when_heard = self.head;
-            let fits_a_slot = record.is_short() || record.is_pooled();
-            self.size_heard = if fits_a_slot { SLOT } else { HEADER + record.len() } as u32;
-        }
-    }
-
-    /// While an answer is due, polls every line that it will probably take. They then come at
-    /// once, instead of after the first.
-    #[inline(always)]
-    pub fn listen(&self) {
-        if self.size_heard as usize > LINE && self.head != self.head_when_heard {
-            let at = offset(self.tail);
-            further_lines(self.size_heard, |line| self.incoming.prefetch(at + line));
         }
     }
 
