@@ -10,7 +10,7 @@ const FAR: Duration = Duration::from_nanos(90);
 /// Chunks lent between two readings, which then take under a hundredth of the time.
 const PERIOD: u8 = 16;
 /// The readings in a row that prove a peer far: an interrupt or an eviction can make one long.
-const PROOF_OF_FAR: u8 = 3;
+const PROOF_OF_FAR: u8 = 2;
 /// The same for near. The processor has fetched up to half of the lines before they are timed.
 const PROOF_OF_NEAR: u8 = 12;
 
@@ -46,7 +46,7 @@ mod tests {
     fn only_a_run_of_readings_changes_the_distance() {
         // 0 stands for no new line.
         let readings =
-            [&[30, 900, 900, 30, 130, 0, 140, 150][..], &[10; 11], &[130], &[30; 12]].concat();
+            [&[30, 900, 30, 900, 30, 130, 0, 150][..], &[10; 11], &[130], &[30; 12]].concat();
         let (mut distance, mut readings) = (Distance::default(), readings.into_iter());
         let mut changes = vec![(false, readings.len())];
         while readings.len() > 0 {

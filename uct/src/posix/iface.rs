@@ -205,11 +205,11 @@ impl PosixIface {
 
     /// Lends the link a new chunk. False if it holds none, and none is to be had.
     fn lend(&mut self, ep: EpId, len: usize) -> Result<bool, Refused> {
+        let fetches_lines = self.link(ep)?.choose_copier().fetches_lines();
         let held = self.links.get(ep).map_or(0, |link| link.reclaim(&mut self.chunks));
         if held >= self.chunks.share() {
             return Err(self.full(ep));
         }
-        let fetches_lines = self.link(ep)?.choose_copier().fetches_lines();
         self.chunks.ask(ep, len <= CHUNK / 2 || fetches_lines);
         let chunk = self.chunks.reuse().or_else(|| {
             self.links.all().for_each(|link| _ = link.reclaim(&mut self.chunks));

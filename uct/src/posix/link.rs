@@ -101,8 +101,6 @@ pub(super) struct Link {
     filled: usize,
     copier: Copier,
     distance: Distance,
-    /// As last read.
-    beacon: u32,
     /// The peer's tail when a send was last refused.
     pub stuck_at: Option<u32>,
     /// While this is above 0, the `FENCE` notice is up.
@@ -136,7 +134,6 @@ impl Link {
             filled: 0,
             copier: Copier::toward(false),
             distance: Distance::default(),
-            beacon: 0,
             stuck_at: None,
             fenced: FENCED_REPORTS,
             is_idle: false,
@@ -166,13 +163,14 @@ impl Link {
         !self.loans.is_empty() && len <= CHUNK - self.filled
     }
 
-    /// Chooses how to fill the next chunk.
+    /// Chooses how to fill the next chunk. This comes before `reclaim`.
     pub fn choose_copier(&mut self) -> Copier {
         let time_beacon = || {
             let [before, start] = [(); 2].map(|()| Instant::now());
             let beacon = self.rings.beacon();
             let time = start.elapsed().saturating_sub(start - before);
-            (std::mem::replace(&mut self.beacon, beacon) != beacon).then_some(time)
+            // One that is no newer than the known tail may have been prefetched with that.
+            (!self.rings.is_read(beacon)).then_some(time)
         };
         if Copier::depends_on_distance() {
             self.copier = Copier::toward(self.distance.is_far(time_beacon));

@@ -228,7 +228,7 @@ impl<S: Shared> Rings<S> {
         (self.outgoing.load(TAIL, Relaxed) >> 32) as u32
     }
 
-    /// A word that changes with each report, in a line that is fetched by this call and no sooner.
+    /// The peer's tail, from a line that nothing else reads. The load does not start early.
     pub fn beacon(&self) -> u32 {
         self.outgoing.hold_loads();
         self.outgoing.load(BEACON, Relaxed) as u32
