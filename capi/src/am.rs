@@ -9,7 +9,7 @@ use ucs::Result;
 use crate::{
     abi::*,
     descriptor::Descriptor,
-    operation::{Options, post_send},
+    operation::{Options, post_send_apart},
     request::Kind,
     status::{self, invalid},
     worker::Worker,
@@ -74,7 +74,7 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
         let header = Span::from_raw(header.cast(), header_length);
         match (describe(id, header, options.flags()), options.span(buffer, count)) {
             (Ok(label), Some(data)) if raw.send_now(ep.id, label, header, data) => ptr::null_mut(),
-            (Ok(label), _) => post_send(ep, label, header, (buffer, count), options),
+            (Ok(label), _) => post_send_apart(ep, label, header, (buffer, count), options),
             (Err(error), _) => options.refuse(ep.worker, Kind::Plain, error),
         }
     }

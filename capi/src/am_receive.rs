@@ -33,7 +33,7 @@ fn set(worker: ucp_worker_h, id: u16, function: Function, arg: *mut c_void, flag
 }
 
 /// Takes a message from the engine, and gives it back if it has been handled.
-#[inline]
+#[inline(always)]
 pub fn arrived(worker: ucp_worker_h, message: Box<AmMessage>) -> Option<Box<AmMessage>> {
     let handler = worker.inbox.handler(message.id);
     if let Some(handler) =
@@ -42,10 +42,17 @@ pub fn arrived(worker: ucp_worker_h, message: Box<AmMessage>) -> Option<Box<AmMe
         deliver(worker, handler, &message, None);
         return Some(message);
     }
-    handler.is_none().then(|| worker.inbox.pause());
+    hold(worker, message);
+    None
+}
+
+#[cold]
+fn hold(worker: ucp_worker_h, message: Box<AmMessage>) {
+    if worker.inbox.handler(message.id).is_none() {
+        worker.inbox.pause();
+    }
     worker.inbox.held.borrow_mut().push_back(Held { message, fetched: None, is_coming: false });
     advance(worker);
-    None
 }
 
 #[inline]
@@ -53,7 +60,7 @@ fn must_fetch(handler: &Handler, message: &AmMessage) -> Option<MessageId> {
     message.rendezvous.filter(|_| matches!(handler.function, Function::Older(_)))
 }
 
-#[inline]
+#[inline(always)]
 fn deliver(worker: ucp_worker_h, handler: Handler, message: &AmMessage, fetched: Option<&[u8]>) {
     let reply_ep = message.reply.map_or(Handle::NULL, |id| endpoint::for_reply(worker, id));
     let (header, header_len) = (message.header().as_ptr().cast(), message.header().len());

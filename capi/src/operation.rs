@@ -122,9 +122,13 @@ impl Options {
             }
         };
         match source {
-            Ok((source, started)) => {
-                self.launch(worker, Kind::Plain, started, |it| post(source, it))
-            }
+            Ok((source, started)) => self.launch(
+                worker,
+                Kind::Plain,
+                started,
+                #[inline(always)]
+                |it| post(source, it),
+            ),
             Err(error) => self.refuse(worker, Kind::Plain, error),
         }
     }
@@ -167,10 +171,8 @@ impl Options {
         post: impl FnOnce(Target, Ticket) -> Result<Posted>,
     ) -> ucs_status_ptr_t {
         // SAFETY: passed on from the caller.
-        match self
-            .check_memory()
-            .and_then(|()| unsafe { datatype::target(self.datatype(), buffer, count) })
-        {
+        let target = |()| unsafe { datatype::target(self.datatype(), buffer, count) };
+        match self.check_memory().and_then(target) {
             Ok((target, started)) => self.launch(worker, kind, started, |it| post(target, it)),
             Err(error) => self.refuse(worker, kind, error),
         }
@@ -195,13 +197,27 @@ impl Options {
     }
 
     #[inline(always)]
-    fn start(self, worker: ucp_worker_h, kind: Kind, datatype: Started) -> Request {
+    fn describe(self, kind: Kind, datatype: Started) -> (Option<*mut c_void>, Start) {
         let callback = option!(self.cb, UCP_OP_ATTR_FIELD_CALLBACK)
             .unwrap_or(ucp_request_callback_t { send: None });
         let user_data = option!(self.user_data, UCP_OP_ATTR_FIELD_USER_DATA).unwrap_or_default();
         let storage = option!(self.request, UCP_OP_ATTR_FIELD_REQUEST);
+        (storage, Start { kind, callback, user_data, datatype })
+    }
+
+    #[inline(always)]
+    fn start(self, worker: ucp_worker_h, kind: Kind, datatype: Started) -> Request {
+        let (storage, start) = self.describe(kind, datatype);
         // SAFETY: the storage keeps the contract.
-        unsafe { Request::start(worker, storage, Start { kind, callback, user_data, datatype }) }
+        unsafe { Request::start(worker, storage, start) }
+    }
+
+    /// Starts a request, if that runs none of the program's code.
+    #[inline(always)]
+    pub fn try_start(self, worker: ucp_worker_h, kind: Kind) -> Option<Request> {
+        let (storage, start) = self.describe(kind, None);
+        // SAFETY: the storage keeps the contract.
+        unsafe { Request::try_start(worker, storage, start) }
     }
 
     /// Posts an operation under a new request, with the worker's lock held.
@@ -220,7 +236,7 @@ impl Options {
             Ok(Posted::Done) => {}
             Err(error) => request.fail(error),
         }
-        self.ended(worker, request)
+        self.ended(worker, kind, request)
     }
 
     /// Whether the callback of a receive that has ended would take the stack too far down.
@@ -235,9 +251,9 @@ impl Options {
     }
 
     /// What a call returns for an operation that has ended within it.
-    #[inline(never)]
-    fn ended(self, worker: ucp_worker_h, request: Request) -> ucs_status_ptr_t {
-        let (kind, needs_request) = (request.kind(), self.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL));
+    #[inline(always)]
+    fn ended(self, worker: ucp_worker_h, kind: Kind, request: Request) -> ucs_status_ptr_t {
+        let needs_request = self.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
         // The program is given no later bytes of a stream until it has heard of the earlier ones.
         if matches!(kind, Kind::Stream(ep) if !ep.is_closed.get() && (ep.receives.get() > 1 || needs_request || self.is_too_deep(worker)))
         {
@@ -273,7 +289,7 @@ impl Options {
 ///
 /// # Safety
 /// The arguments keep the contract.
-#[inline(never)]
+#[inline(always)]
 pub unsafe fn post_send(
     ep: ucp_ep_h,
     label: Label,
@@ -285,10 +301,30 @@ pub unsafe fn post_send(
     let now = |data| raw.try_send(ep.id, label, header, data);
     // SAFETY: passed on from the caller.
     unsafe {
-        options.send(ep.worker, buffer, now, |source, ticket| {
-            raw.send(ep.id, label, header, source, ticket)
-        })
+        options.send(
+            ep.worker,
+            buffer,
+            now,
+            #[inline(always)]
+            |source, ticket| raw.send(ep.id, label, header, source, ticket),
+        )
     }
+}
+
+/// The same, kept out of a caller that has sent most messages by itself.
+///
+/// # Safety
+/// As for [`post_send`].
+#[inline(never)]
+pub unsafe fn post_send_apart(
+    ep: ucp_ep_h,
+    label: Label,
+    header: Span<'_>,
+    buffer: (*const c_void, usize),
+    options: Options,
+) -> ucs_status_ptr_t {
+    // SAFETY: passed on from the caller.
+    unsafe { post_send(ep, label, header, buffer, options) }
 }
 
 /// As in UCX, a tag receive does. The MPIs fill in other requests only after the call returns.

@@ -48,11 +48,15 @@ pub enum Kind {
 #[repr(C)]
 struct Header {
     core: raw::Request,
+    own: Own,
+}
+
+struct Own {
     /// It is the pool's, and the program has not let go of it.
     is_held: Cell<bool>,
     /// The program has let go of it, and it returns to the pool when it is reported.
     is_released: Cell<bool>,
-    /// Its final status, once its result has been [absorbed](Request::absorb).
+    /// Its final status, unless there is something to [absorb](Request::absorb) first.
     outcome: Cell<ucs_status_t>,
     worker: ucp_worker_h,
     callback: Cell<ucp_request_callback_t>,
@@ -80,29 +84,56 @@ impl Request {
     /// [`HEADER`] bytes before `storage` are aligned for a pointer, and ours until completion.
     #[inline(always)]
     pub unsafe fn start(worker: ucp_worker_h, storage: Option<*mut c_void>, start: Start) -> Self {
-        let Start { kind, callback, user_data, datatype } = start;
-        // SAFETY: there is room for a header, the program gave `init` for a new request, and every
-        // kind of callback is an optional function.
+        // SAFETY: passed on from the caller, and the program gave `init` for a new request.
         unsafe {
             let init = |it| _ = worker.shape.init.map(|init| init(Self::from_raw(it).to_c()));
             let request = storage
                 .map_or_else(|| Self::from_raw(worker.pool.take(init)), |end| Self::from_c(end));
-            let is_watched = callback.send.is_some()
-                || datatype.is_some()
-                || matches!(kind, Kind::Fetch(..) | Kind::Stream(_));
-            request.0.write(Header {
-                core: raw::Request::new(is_watched),
-                is_held: Cell::new(storage.is_none()),
+            request.occupy(worker, storage.is_none(), start)
+        }
+    }
+
+    /// The same, unless the pool would have to grow, which runs the program's code.
+    ///
+    /// # Safety
+    /// As for [`start`](Self::start).
+    #[inline(always)]
+    pub unsafe fn try_start(
+        worker: ucp_worker_h,
+        storage: Option<*mut c_void>,
+        start: Start,
+    ) -> Option<Self> {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            let request = match storage {
+                Some(end) => Self::from_c(end),
+                None => Self::from_raw(worker.pool.take_free()?),
+            };
+            Some(request.occupy(worker, storage.is_none(), start))
+        }
+    }
+
+    /// # Safety
+    /// There is room for a header, which nothing else uses.
+    #[inline(always)]
+    unsafe fn occupy(self, worker: ucp_worker_h, is_held: bool, start: Start) -> Self {
+        let Start { kind, callback, user_data, datatype } = start;
+        let has_more = datatype.is_some() || matches!(kind, Kind::Fetch(..) | Kind::Stream(_));
+        // SAFETY: passed on from the caller, and every kind of callback is an optional function.
+        unsafe {
+            raw::Request::start(self.0.cast(), has_more || callback.send.is_some());
+            (&raw mut (*self.0.as_ptr()).own).write(Own {
+                is_held: Cell::new(is_held),
                 is_released: Cell::new(false),
-                outcome: Cell::new(UCS_INPROGRESS),
+                outcome: Cell::new(if has_more { UCS_INPROGRESS } else { UCS_OK }),
                 worker,
                 callback: Cell::new(callback),
                 user_data,
                 datatype: Cell::new(datatype),
                 kind,
             });
-            request
         }
+        self
     }
 
     /// # Safety
@@ -134,84 +165,85 @@ impl Request {
     }
 
     #[inline]
-    fn header(&self) -> &Header {
+    fn core(&self) -> &raw::Request {
         // SAFETY: the request is live, and changes only through cells.
-        unsafe { self.0.as_ref() }
+        unsafe { &self.0.as_ref().core }
+    }
+
+    #[inline]
+    fn own(&self) -> &Own {
+        // SAFETY: as above.
+        unsafe { &self.0.as_ref().own }
     }
 
     #[inline]
     pub fn status(self) -> ucs_status_t {
-        self.header().core.status()
+        self.core().status()
     }
 
     #[inline]
     pub fn info(self) -> ucp_tag_recv_info_t {
-        let [sender_tag, length] = self.header().core.result().get();
+        let [sender_tag, length] = self.core().result().get();
         ucp_tag_recv_info_t { sender_tag, length: length as usize }
     }
 
     #[inline]
     pub fn kind(self) -> Kind {
-        self.header().kind
+        self.own().kind
     }
 
     /// Gives it the result of a call that has failed.
     #[cold]
     pub fn fail(self, error: ucs::Error) {
-        self.header().core.store(Done::new(Some(error)));
+        self.core().store(Done::new(Some(error)));
     }
 
     /// Puts what an operation has brought back in its place, once, and gives its status.
     #[inline]
     pub fn absorb(self) -> ucs_status_t {
-        let header = self.header();
-        let is_plain = header.outcome.get() == UCS_INPROGRESS
-            && !header.core.has_extras()
-            && header.datatype.get().is_none()
-            && !matches!(header.kind, Kind::Fetch(..) | Kind::Stream(_));
-        if is_plain { UCS_OK } else { self.absorb_more() }
+        match self.own().outcome.get() {
+            outcome if outcome != UCS_INPROGRESS && !self.core().has_extras() => outcome,
+            _ => self.absorb_more(),
+        }
     }
 
     #[inline(never)]
     fn absorb_more(self) -> ucs_status_t {
-        let header = self.header();
-        if header.outcome.get() != UCS_INPROGRESS {
-            return header.outcome.get();
-        }
-        let Done { value, extras, .. } = header.core.take();
+        let own = self.own();
+        let Done { value, extras, .. } = self.core().take();
         let mut status = match extras.map(|extras| *extras) {
             Some(Extras { error: Some(error), .. }) => match (error.status(), value) {
                 // The peer's handler has refused a rendezvous, with a status for the sender.
                 (ucs::Status::Rejected, 1..=100) => -(value as ucs_status_t),
-                _ => header.worker.failure(&error),
+                _ => own.worker.failure(&error),
             },
             _ => UCS_OK,
         };
         // SAFETY: by the contract a reply buffer holds a word until completion, and the engine has
         // let go of the datatype.
         unsafe {
-            match header.kind {
+            match own.kind {
                 Kind::Fetch(reply, width) if status == UCS_OK => {
                     convert::store(reply, width, value)
                 }
                 Kind::Stream(ep) => Endpoint::receive_has_ended(&ep),
                 _ => {}
             }
-            status = header.datatype.take().map_or(status, |it| datatype::finish(it, status));
+            status = own.datatype.take().map_or(status, |it| datatype::finish(it, status));
         }
-        header.outcome.set(status);
+        own.outcome.set(status);
         status
     }
 
     /// Marks a request that has ended as complete, and then calls back.
-    #[inline]
+    #[inline(never)]
     pub fn report(self) {
-        let (status, header) = (self.absorb(), self.header());
-        let &Header { worker, user_data, kind, .. } = header;
-        let (callback, is_released) = (header.callback.get(), header.is_released.get());
+        let (status, own) = (self.absorb(), self.own());
+        let &Own { worker, user_data, kind, .. } = own;
+        let (callback, is_released) = (own.callback.get(), own.is_released.get());
         let (request, info, length) =
-            (self.to_c(), header.core.result().as_ptr(), self.info().length);
-        header.core.set_status(status);
+            (self.to_c(), self.core().result().as_ptr(), self.info().length);
+        self.core().set_status(status);
         // SAFETY: the program gave the callback for this kind of operation.
         unsafe {
             match kind {
@@ -228,10 +260,11 @@ impl Request {
     }
 
     /// Has a progress call report a request that has ended within its own call.
+    #[inline(never)]
     pub fn report_later(self) {
-        self.header().core.set_status(UCS_INPROGRESS);
+        self.core().set_status(UCS_INPROGRESS);
         // SAFETY: the engine has let go of it.
-        if self.header().worker.raw.report_later(unsafe { self.ticket() }) == Posted::Done {
+        if self.own().worker.raw.report_later(unsafe { self.ticket() }) == Posted::Done {
             self.report();
         }
     }
@@ -239,24 +272,24 @@ impl Request {
     /// Ends a request that the program is never handed, though it may look at its own storage.
     #[inline]
     pub fn retract(self, status: ucs_status_t) {
-        self.header().core.set_status(status);
+        self.core().set_status(status);
         self.give_back();
     }
 
     /// MPICH 5.0 releases some sends twice, and the pool must not hand one request out twice.
     #[inline]
     fn give_back(self) {
-        if self.header().is_held.replace(false) {
+        if self.own().is_held.replace(false) {
             // SAFETY: it is the pool's, and has ended.
-            unsafe { self.header().worker.pool.give(self.0.cast()) };
+            unsafe { self.own().worker.pool.give(self.0.cast()) };
         }
     }
 
     #[inline(always)]
     fn release(self, keeps_callback: bool) {
-        self.header().worker.locked(
+        self.own().worker.locked(
             #[inline(always)]
-            move || match self.status() != UCS_INPROGRESS && self.header().is_held.get() {
+            move || match self.status() != UCS_INPROGRESS && self.own().is_held.get() {
                 true => self.give_back(),
                 false => self.release_otherwise(keeps_callback),
             },
@@ -266,15 +299,15 @@ impl Request {
     /// Releases a request that is pending, not the pool's, or released already.
     #[inline(never)]
     fn release_otherwise(self, keeps_callback: bool) {
-        let (header, worker) = (self.header(), self.header().worker);
+        let (own, worker) = (self.own(), self.own().worker);
         let lent = worker.lent.borrow().iter().rposition(|it| *it == self.to_c());
-        lent.map(|place| (worker.lent.borrow_mut().swap_remove(place), header.is_held.set(true)));
-        if self.status() != UCS_INPROGRESS || !worker.raw.watch(&header.core) {
+        lent.map(|place| (worker.lent.borrow_mut().swap_remove(place), own.is_held.set(true)));
+        if self.status() != UCS_INPROGRESS || !worker.raw.watch(self.core()) {
             return self.give_back();
         } else if !keeps_callback {
-            header.callback.set(ucp_request_callback_t { send: None });
+            own.callback.set(ucp_request_callback_t { send: None });
         }
-        header.is_released.update(|is_released| header.is_held.take() || is_released);
+        own.is_released.update(|is_released| own.is_held.take() || is_released);
     }
 
     /// For a request of the pool of a worker that ends.
@@ -282,7 +315,7 @@ impl Request {
         // SAFETY: the program gave the function for this. A datatype's own state is left alone.
         unsafe {
             shape.cleanup.inspect(|cleanup| cleanup(self.to_c()));
-            self.header().datatype.take().map(|started| Box::from_raw(started.as_ptr()));
+            self.own().datatype.take().map(|started| Box::from_raw(started.as_ptr()));
         }
     }
 }
@@ -295,7 +328,7 @@ pub unsafe extern "C" fn ucp_request_alloc(worker: ucp_worker_h) -> *mut c_void 
     let start = Start { kind: Kind::Plain, callback, user_data: ptr::null_mut(), datatype: None };
     // SAFETY: it takes no storage of the program's.
     let request = unsafe { Request::start(worker, None, start) };
-    request.header().is_held.set(false);
+    request.own().is_held.set(false);
     request.retract(UCS_OK);
     worker.lent.borrow_mut().push(request.to_c());
     request.to_c()
@@ -323,7 +356,7 @@ pub unsafe extern "C" fn ucp_request_cancel(worker: ucp_worker_h, request: *mut 
     unsafe {
         let request = Request::from_c(request);
         if request.status() == UCS_INPROGRESS
-            && request.header().worker.raw.cancel(request.0.cast(), true) == Canceled::Now
+            && request.own().worker.raw.cancel(request.0.cast(), true) == Canceled::Now
         {
             request.fail(raw::canceled());
             request.report();

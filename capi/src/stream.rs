@@ -12,7 +12,7 @@ use crate::{
     abi::*,
     datatype,
     descriptor::Descriptor,
-    operation::{Options, post_send},
+    operation::{Options, post_send_apart},
     request::{Kind, Request},
     status,
 };
@@ -33,7 +33,7 @@ pub unsafe extern "C" fn ucp_stream_send_nbx(
             Some(data) if ep.worker.raw.send_now(ep.id, Label::Stream, Span::EMPTY, data) => {
                 ptr::null_mut()
             }
-            _ => post_send(ep, Label::Stream, Span::EMPTY, (buffer, count), options),
+            _ => post_send_apart(ep, Label::Stream, Span::EMPTY, (buffer, count), options),
         }
     }
 }

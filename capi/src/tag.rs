@@ -3,7 +3,7 @@
 
 use std::ptr;
 
-use ucp::raw::{Label, SendEnds, Span, Want};
+use ucp::raw::{Label, SendEnds, Span, SpanMut, Want};
 
 use crate::{
     abi::*,
@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// # Safety
-/// The arguments keep the contract, here and in the next two functions.
+/// The arguments keep the contract, here and in the next three functions.
 #[inline(always)]
 unsafe fn send(
     ep: ucp_ep_h,
@@ -73,19 +73,46 @@ unsafe fn receive(
         // SAFETY: passed on from the caller, who keeps the buffer until the request has ended.
         #[inline(always)]
         move || unsafe {
-            let (options, kind) = (Options::new(param), Kind::Tag(Some(want)));
-            if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && !worker.raw.tag_is_ready(want) {
-                return options.turn_down(worker, kind, UCS_ERR_NO_RESOURCE);
+            let (options, mut request) = (Options::new(param), ptr::null_mut());
+            let start = || {
+                let started = options.try_start(worker, Kind::Tag(Some(want)))?;
+                request = started.to_c();
+                Some(started.ticket())
+            };
+            match options.contiguous(count, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+                Some(len)
+                    if worker.raw.tag_post(want, SpanMut::from_raw(buffer.cast(), len), start) =>
+                {
+                    request
+                }
+                _ => post_receive(worker, buffer, count, want, param),
             }
-            options.receive(
-                worker,
-                kind,
-                (buffer, count),
-                #[inline(always)]
-                move |target, ticket| worker.raw.tag_recv(want, target, ticket),
-            )
         },
     )
+}
+
+#[inline(never)]
+unsafe fn post_receive(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    want: Want,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: passed on from the caller.
+    unsafe {
+        let (options, kind) = (Options::new(param), Kind::Tag(Some(want)));
+        if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && !worker.raw.tag_is_ready(want) {
+            return options.turn_down(worker, kind, UCS_ERR_NO_RESOURCE);
+        }
+        options.receive(
+            worker,
+            kind,
+            (buffer, count),
+            #[inline(always)]
+            move |target, ticket| worker.raw.tag_recv(want, target, ticket),
+        )
+    }
 }
 
 /// The options of the older receives, which always return a request.

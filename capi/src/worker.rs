@@ -13,9 +13,12 @@ use std::{
 };
 
 use foldhash::HashMap;
-use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use ucp::raw::{self, EndpointId, ListenerId, Pool, Signal};
-use ucs::{Error, Result, Status, log::Level};
+use ucs::{
+    Error, Result, Status,
+    engine::{BiasedGuard, BiasedLock},
+    log::Level,
+};
 
 use crate::{
     abi::*,
@@ -53,7 +56,7 @@ impl Shape {
 }
 
 pub struct Worker {
-    lock: Option<ReentrantMutex<()>>,
+    lock: Option<BiasedLock>,
     pub raw: raw::Worker,
     /// Reached without the lock.
     pub signal: Arc<Signal>,
@@ -88,7 +91,7 @@ impl Worker {
         client_id: u64,
         name: Name,
     ) -> Self {
-        let lock = (thread_mode == UCS_THREAD_MODE_MULTI).then(ReentrantMutex::default);
+        let lock = (thread_mode == UCS_THREAD_MODE_MULTI).then(BiasedLock::default);
         let (signal, pool) = (Arc::clone(raw.signal()), Pool::new(shape.layout));
         let (lent, nesting, endpoints, listeners, handles_errors, last_logged, strings) =
             Default::default();
@@ -118,8 +121,8 @@ impl Worker {
     }
 
     #[inline(always)]
-    pub fn lock(&self) -> Option<ReentrantMutexGuard<'_, ()>> {
-        self.lock.as_ref().map(ReentrantMutex::lock)
+    pub fn lock(&self) -> Option<BiasedGuard<'_>> {
+        self.lock.as_ref().map(BiasedLock::lock)
     }
 
     /// Runs `call` under the lock. For the hottest calls: without a lock, nothing is left to do
@@ -128,7 +131,7 @@ impl Worker {
     pub fn locked<R>(&self, call: impl FnOnce() -> R) -> R {
         #[cold]
         #[inline(never)]
-        fn under<R>(lock: &ReentrantMutex<()>, call: impl FnOnce() -> R) -> R {
+        fn under<R>(lock: &BiasedLock, call: impl FnOnce() -> R) -> R {
             let _guard = lock.lock();
             call()
         }

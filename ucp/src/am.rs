@@ -45,21 +45,6 @@ pub struct Ams {
     spare_bytes: usize,
 }
 
-/// Appends a piece of the body, leaving the gap that aligns the payload.
-#[inline]
-fn append(message: &mut AmMessage, mut piece: Span<'_>) {
-    let (bytes, header_len) = (&mut message.bytes, usize::from(message.header_len));
-    if let Some(missing @ 1..) = header_len.checked_sub(bytes.len()) {
-        piece.take(missing).append_to(bytes);
-        if piece.len() >= missing {
-            bytes.extend_from_slice(&[0; 16]);
-            bytes.truncate(header_len.next_multiple_of(16));
-        }
-        piece = piece.skip(missing);
-    }
-    piece.append_to(bytes);
-}
-
 impl Ams {
     /// From now on, keeps messages until their id has a handler.
     pub fn keep_unhandled(&mut self) {
@@ -89,7 +74,7 @@ impl Ams {
     }
 
     /// Takes the first frame of a message, of whose body `left` bytes follow.
-    #[inline]
+    #[inline(always)]
     pub fn on_first(
         &mut self,
         net: &mut Net,
@@ -107,9 +92,10 @@ impl Ams {
         let Start { id, header_len, len, rendezvous, reply } = start;
         (message.id, message.header_len, message.len) = (id, header_len, len);
         (message.rendezvous, message.reply) = (rendezvous, reply);
-        message.bytes.clear();
-        message.bytes.reserve(body.len() + left.min(MAX_RESERVE) + 32);
-        append(&mut message, body);
+        message.bytes.resize(message.padding(), 0);
+        // The least room keeps an empty payload aligned too.
+        message.bytes.reserve((body.len() + left.min(MAX_RESERVE)).max(16));
+        body.append_to(&mut message.bytes);
         // Its credit comes back when the owner has taken its events.
         if has_handler || left > 0 {
             net.flow.queue(account, flow::cost(8 + body.len()));
@@ -132,8 +118,8 @@ impl Ams {
         let Some(partial @ Some(_)) = self.partial.get_mut(conn) else { return Ok(false) };
         let account = net.conns[conn].account();
         if let Some(message) = partial {
-            message.bytes.try_reserve(piece.len() + 16).map_err(|_| NO_MEMORY)?;
-            append(message, piece);
+            message.bytes.try_reserve(piece.len()).map_err(|_| NO_MEMORY)?;
+            piece.append_to(&mut message.bytes);
         }
         net.flow.queue(account, flow::cost(piece.len()));
         if let Some(message) = partial.take_if(|_| is_last) {
@@ -143,7 +129,7 @@ impl Ams {
         Ok(true)
     }
 
-    #[inline]
+    #[inline(always)]
     fn finish(
         &mut self,
         net: &mut Net,
@@ -154,6 +140,11 @@ impl Ams {
         if has_handler {
             return net.events.push(Event::Am(message));
         }
+        self.keep(net, account, message);
+    }
+
+    #[cold]
+    fn keep(&mut self, net: &mut Net, account: AccountId, message: Box<AmMessage>) {
         net.flow.hold(account, Held::Unhandled, RECORD + message.bytes.capacity());
         self.kept.entry(message.id).or_default().push((account, message));
     }

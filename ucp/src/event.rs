@@ -34,21 +34,26 @@ pub struct AmMessage {
     /// at the latest on its [`Event::Failed`]; a later `connect` to that peer may return it too.
     pub reply: Option<EndpointId>,
     pub(crate) header_len: u16,
-    /// The header, and from the next multiple of 16 the payload.
+    /// Padding, the header, and from a multiple of 16 on the payload.
     pub(crate) bytes: Vec<u8>,
 }
 
 impl AmMessage {
-    /// The header.
+    /// The header. It ends on a multiple of 16 bytes, which aligns any structure of its size.
     #[inline]
     pub fn header(&self) -> &[u8] {
-        &self.bytes[..self.header_len.into()]
+        &self.bytes[self.padding()..][..self.header_len.into()]
     }
 
     /// The payload, or nothing if that is still at the sender.
     #[inline]
     pub fn data(&self) -> &[u8] {
-        &self.bytes[usize::from(self.header_len).next_multiple_of(16)..]
+        &self.bytes[self.padding() + usize::from(self.header_len)..]
+    }
+
+    #[inline]
+    pub(crate) fn padding(&self) -> usize {
+        usize::from(self.header_len.wrapping_neg() % 16)
     }
 }
 
@@ -130,7 +135,7 @@ impl Events {
     }
 
     /// The one way in which an operation that has outlived its call ends.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn complete(&mut self, ticket: Ticket, done: Done) {
         self.end(ticket, done, true);
     }
@@ -140,7 +145,7 @@ impl Events {
         self.end(ticket, done, self.queue.is_empty());
     }
 
-    #[inline]
+    #[inline(always)]
     fn end(&mut self, ticket: Ticket, done: Done, may_be_in_place: bool) {
         match ticket.end(done, may_be_in_place) {
             Ok(is_complete) => self.unseen += usize::from(is_complete),
@@ -167,14 +172,16 @@ impl Events {
         let posted = unsafe { request.as_ref() };
         match posted.place() {
             _ if posted.status() == Request::OK => self.unseen -= 1,
-            Place::Events if !in_turn || self.queue.len() == 1 => {
-                let is_it =
-                    |it: &Queued| matches!(it, Queued::Event(Event::Done(it)) if *it == request);
-                self.queue.iter().rposition(is_it).map(|place| self.queue.remove(place));
-            }
+            Place::Events if !in_turn || self.queue.len() == 1 => self.remove(request),
             _ => return Posted::Pending,
         }
         Posted::Done
+    }
+
+    #[inline(never)]
+    fn remove(&mut self, request: NonNull<Request>) {
+        let is_it = |it: &Queued| matches!(it, Queued::Event(Event::Done(it)) if *it == request);
+        self.queue.iter().rposition(is_it).map(|place| self.queue.remove(place));
     }
 
     /// Takes the next entry, or `None` if that was no event. It runs the owner's code.
@@ -208,12 +215,22 @@ impl Events {
     /// Gives back the memory that a flood has made it take.
     #[inline]
     pub(crate) fn shrink(&mut self) {
-        self.queue.shrink_to(1 << 14);
+        if self.queue.capacity() > 1 << 14 {
+            self.queue.shrink_to(1 << 14);
+        }
     }
 
     /// Writes to a target, or has that wait if it takes the owner's code and the owner is away.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn write(&mut self, target: &mut Target, offset: usize, data: Span<'_>) {
+        match target.whole() {
+            Some(room) => drop(room.skip(offset).put(data)),
+            None => self.write_apart(target, offset, data),
+        }
+    }
+
+    #[inline(never)]
+    fn write_apart(&mut self, target: &mut Target, offset: usize, data: Span<'_>) {
         match target.as_generic() {
             Some(it) if self.owner_is_away || (it.has_waited && self.unpacks > 0) => {
                 (it.has_waited, self.unpacks) = (true, self.unpacks + 1);

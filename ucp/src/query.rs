@@ -119,11 +119,11 @@ pub struct ProtocolRange {
 pub struct Counters {
     /// Messages that have started to leave.
     pub messages_sent: u64,
-    /// Their bytes.
-    pub bytes_sent: u64,
     /// Messages that have started to arrive.
     pub messages_received: u64,
-    /// Their bytes.
+    /// The bytes of the former.
+    pub bytes_sent: u64,
+    /// The bytes of the latter.
     pub bytes_received: u64,
 }
 

@@ -4,116 +4,111 @@
 //! through the stack makes a load wait for every earlier store, a ring's among them.
 #![allow(unsafe_code)]
 
-use std::{
-    mem::{self, ManuallyDrop},
-    num::NonZeroU32,
-};
+use std::mem;
 
-/// Names one value of a [`Table`].
+/// Names a value in a [`Table`]: a serial number above the index of its slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Key {
-    serial: NonZeroU32,
-    index: u32,
-}
+pub struct Key(u64);
 
 impl Key {
     /// In no table.
-    pub const NONE: Self = Self { serial: NonZeroU32::MAX, index: u32::MAX };
+    pub const NONE: Self = Self(u64::MAX);
 
-    /// The key as a wire id or a token. It is never 0.
+    /// The key as a wire id or a token. It is at least 2³².
     #[inline]
     pub fn bits(self) -> u64 {
-        u64::from(self.serial.get()) << 32 | u64::from(self.index)
+        self.0
     }
 
-    /// A small number that no other value in the table has now. Later ones may get it.
-    #[inline(always)]
-    pub fn index(self) -> usize {
-        self.index as usize
-    }
-
-    /// The reverse of [`bits`](Self::bits). Any number will do.
+    /// Undoes [`bits`](Self::bits). Any number will do.
     #[inline]
     pub fn from_bits(bits: u64) -> Self {
-        NonZeroU32::new((bits >> 32) as u32)
-            .map_or(Self::NONE, |serial| Self { serial, index: bits as u32 })
+        Self(bits)
+    }
+
+    /// The number of its slot. It is small, and is reused.
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0 as u32 as usize
     }
 }
 
+/// The key shares a cache line with the start of the value.
+#[repr(C)]
 struct Slot<T> {
-    /// 0 unless there is a value.
-    serial: u32,
-    /// In a free slot, the next free one.
-    next: u32,
+    /// In a free slot, the index of the next free one. No key that leads here equals that.
+    key: Key,
     value: Option<T>,
 }
 
-/// Values, each under a [`Key`] that the table chooses.
+/// Values by [`Key`].
 pub struct Table<T> {
     slots: Vec<Slot<T>>,
     /// The first free slot, which is one past the end if there is none.
     free: u32,
     len: usize,
-    serial: NonZeroU32,
+    /// That of the next key. It is never 0.
+    serial: u32,
 }
 
 impl<T> Default for Table<T> {
     fn default() -> Self {
         // Starting near the end makes every test cross the wrap.
-        let serial = const { NonZeroU32::new(u32::MAX - 9).unwrap() };
-        Self { slots: Vec::new(), free: 0, len: 0, serial }
+        Self { slots: Vec::new(), free: 0, len: 0, serial: u32::MAX - 8 }
     }
 }
 
 impl<T> Table<T> {
     /// The key that the next value will get.
-    #[inline(always)]
+    #[inline]
     pub fn next_key(&self) -> Key {
-        Key { serial: self.serial.checked_add(1).unwrap_or(NonZeroU32::MIN), index: self.free }
+        Key(u64::from(self.serial) << 32 | u64::from(self.free))
     }
 
     /// Adds a value.
-    #[inline(always)]
+    #[inline]
     pub fn insert(&mut self, value: T) -> Key {
-        // With nothing to drop in a panic, the value needs no address.
-        let value = ManuallyDrop::new(value);
-        self.insert_with(|| ManuallyDrop::into_inner(value))
+        self.insert_with(|| value)
     }
 
-    /// For a value that the compiler would otherwise build on the stack.
+    /// The same, for a value that the compiler would otherwise build on the stack.
     #[inline(always)]
     pub fn insert_with(&mut self, make: impl FnOnce() -> T) -> Key {
-        let key = self.next_key();
-        if key.index as usize == self.slots.len() {
+        // With nothing to drop in a panic, what it has captured needs no address.
+        let (key, make) = (self.next_key(), mem::ManuallyDrop::new(make));
+        if key.index() >= self.slots.len() {
             self.grow();
         }
-        let slot = &mut self.slots[key.index as usize];
-        mem::forget(slot.value.replace(make()));
-        (self.free, slot.serial) = (slot.next, key.serial.get());
-        (self.serial, self.len) = (key.serial, self.len + 1);
+        let slot = &mut self.slots[key.index()];
+        mem::forget(slot.value.replace(mem::ManuallyDrop::into_inner(make)()));
+        self.free = mem::replace(&mut slot.key, key).0 as u32;
+        (self.serial, self.len) = (self.serial.wrapping_add(1).max(1), self.len + 1);
         key
     }
 
     #[cold]
     fn grow(&mut self) {
-        self.slots.push(Slot { serial: 0, next: self.free + 1, value: None });
+        self.slots.push(Slot { key: Key(u64::from(self.free) + 1), value: None });
     }
 
     /// The value, unless it has been removed.
-    #[inline(always)]
+    #[inline]
     pub fn get(&self, key: Key) -> Option<&T> {
-        let slot = self.slots.get(key.index as usize).filter(|it| it.serial == key.serial.get())?;
-        // SAFETY: no key's serial is 0, so the slot has a value.
-        Some(unsafe { slot.value.as_ref().unwrap_unchecked() })
+        if key.index() >= self.slots.len() || self.slots[key.index()].key != key {
+            return None;
+        }
+        // SAFETY: a free slot's key has another index, so this one has a value.
+        Some(unsafe { self.slots[key.index()].value.as_ref().unwrap_unchecked() })
     }
 
     /// The same, to change it.
-    #[inline(always)]
+    #[inline]
     pub fn get_mut(&mut self, key: Key) -> Option<&mut T> {
-        let slot =
-            self.slots.get_mut(key.index as usize).filter(|it| it.serial == key.serial.get())?;
+        if key.index() >= self.slots.len() || self.slots[key.index()].key != key {
+            return None;
+        }
         // SAFETY: as in `get`.
-        Some(unsafe { slot.value.as_mut().unwrap_unchecked() })
+        Some(unsafe { self.slots[key.index()].value.as_mut().unwrap_unchecked() })
     }
 
     /// Takes a value out.
@@ -123,16 +118,15 @@ impl<T> Table<T> {
     }
 
     /// Drops a value where it lies.
-    #[inline(always)]
+    #[inline]
     pub fn discard(&mut self, key: Key) {
         self.vacate(key, |value| *value = None);
     }
 
-    #[inline(always)]
+    #[inline]
     fn vacate<R>(&mut self, key: Key, empty: impl FnOnce(&mut Option<T>) -> R) -> Option<R> {
-        self.get(key)?;
-        let slot = &mut self.slots[key.index as usize];
-        (slot.serial, slot.next) = (0, mem::replace(&mut self.free, key.index));
+        let slot = self.slots.get_mut(key.index()).filter(|slot| slot.key == key)?;
+        slot.key = Key(mem::replace(&mut self.free, key.index() as u32).into());
         let result = empty(&mut slot.value);
         self.len -= 1;
         if self.len == 0 && self.slots.capacity() > 4096 {
@@ -141,22 +135,19 @@ impl<T> Table<T> {
         Some(result)
     }
 
-    /// How many values it holds.
+    /// The number of values.
     pub fn len(&self) -> usize {
         self.len
     }
 
-    /// Whether it holds none.
+    /// Whether there are none.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
 
-    /// Every value with its key, in the order of their indices.
+    /// Every value with its key.
     pub fn iter(&self) -> impl Iterator<Item = (Key, &T)> {
-        self.slots.iter().zip(0..).filter_map(|(slot, index)| {
-            let value = slot.value.as_ref()?;
-            Some((Key { serial: NonZeroU32::new(slot.serial)?, index }, value))
-        })
+        self.slots.iter().filter_map(|slot| Some((slot.key, slot.value.as_ref()?)))
     }
 
     /// The keys of the values that `pick` accepts.
@@ -203,6 +194,7 @@ mod tests {
                     stale.push(key);
                 }
                 prop_assert!(live.iter().all(|(key, value)| table.get(*key) == Some(value)));
+                prop_assert!((0..64).all(|forged| table.get(Key::from_bits(forged)).is_none()));
                 prop_assert!(stale.iter().all(|key| table.remove(*key).is_none()));
                 prop_assert_eq!((table.len(), table.iter().count()), (live.len(), live.len()));
             }

@@ -138,7 +138,12 @@ impl<T: PackRange> Gather for Ranged<T> {
         let len = self.packed_len();
         let packer: NonNull<dyn Packer + '_> = NonNull::from(&mut *self.inner);
         // SAFETY: the caller keeps the box, and what it borrows, for as long as the source is used.
-        unsafe { Source::generic(mem::transmute::<_, NonNull<dyn Packer>>(packer), len) }
+        unsafe {
+            Source::generic(
+                mem::transmute::<NonNull<dyn Packer + '_>, NonNull<dyn Packer>>(packer),
+                len,
+            )
+        }
     }
 }
 
@@ -148,7 +153,12 @@ impl<T: UnpackRange> Scatter for Ranged<T> {
         self.inner.error = None;
         let unpacker: NonNull<dyn Unpacker + '_> = NonNull::from(&mut *self.inner);
         // SAFETY: as above.
-        unsafe { Target::generic(mem::transmute::<_, NonNull<dyn Unpacker>>(unpacker), capacity) }
+        unsafe {
+            Target::generic(
+                mem::transmute::<NonNull<dyn Unpacker + '_>, NonNull<dyn Unpacker>>(unpacker),
+                capacity,
+            )
+        }
     }
 
     fn unstage(&mut self, _: Vec<u8>) -> Result<()> {

@@ -86,7 +86,7 @@ impl Slots {
         // SAFETY: a record has room for both parts, and this one is nobody's until it is released.
         unsafe {
             let slot = Slot(self.0.take(|it| own_of(it).write(Own::default())));
-            slot.0.write(Request::new(loan.is_some()));
+            Request::start(slot.0, loan.is_some());
             self.own(slot).kind = kind;
             if loan.is_some() {
                 self.own(slot).watchers.loan = loan;

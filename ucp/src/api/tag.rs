@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use ucs::{Error, Span};
+use ucs::{Error, Result, Span};
 
 use super::{Endpoint, Fits, Handle, Local, Mode, RecvBuf, Request, SendBuf, slots::Kind};
-use crate::raw::{Label, MessageId, SendEnds, Want};
+use crate::raw::{self, Label, MessageId, Posted, SendEnds, Target, Ticket, Want};
 
 /// The label by which a receive chooses a message.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -99,6 +99,11 @@ impl<M: Mode> Endpoint<M> {
     }
 }
 
+#[inline(never)]
+fn match_or_post(raw: &raw::Worker, want: Want, target: Target, ticket: Ticket) -> Result<Posted> {
+    raw.tag_recv(want, target, ticket)
+}
+
 impl<M: Mode> Handle<M> {
     /// Receives the earliest message that `want` takes, from any peer. One that is too long fills
     /// the buffer, and fails with [`Truncated`](crate::Status::Truncated).
@@ -114,7 +119,13 @@ impl<M: Mode> Handle<M> {
             buf,
             tag_info,
             #[inline(always)]
-            |raw, target, ticket| raw.tag_recv(want, target, ticket),
+            |raw, target, mut ticket| {
+                let start = || Some(std::mem::take(&mut ticket));
+                if target.whole().is_some_and(|room| raw.tag_post(want, room, start)) {
+                    return Ok(Posted::Pending);
+                }
+                match_or_post(raw, want, target, ticket)
+            },
         )
     }
 

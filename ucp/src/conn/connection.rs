@@ -4,10 +4,10 @@ use std::{sync::Arc, time::Duration};
 
 use smallvec::SmallVec;
 use ucs::{Clock, Error, Key, Span, SpanMut, Status};
-use uct::{Caps, EpId, Medium, Refused};
+use uct::{Caps, EpId, Iface, Medium, Refused};
 use wireup::{Address, Lane, Link, PeerKey};
 
-use super::{Class, Flow, Job, OpId, Ports, Protocols, Queue, queue::Queues};
+use super::{Class, Flow, OpId, Ports, Protocols, Queue, queue::Queues};
 use crate::{
     flow::{self, AccountId, Grant, Overrun, Part, Timing},
     memory::{self, Context},
@@ -63,9 +63,13 @@ pub struct Conn {
     counters: Counters,
     /// For what arrives, once it is ready.
     account: AccountId,
+    /// The cost that may arrive before flow control has to hear of it: now, and at first.
+    slack: (usize, usize),
     /// What is missing of the body that is arriving.
     body_left: usize,
 
+    /// A payload below this is sent as one frame.
+    single_below: usize,
     obstacles: Obstacles,
     /// What the next frame of a message of ours will be.
     next_part: Part,
@@ -104,7 +108,9 @@ impl Conn {
             credit: flow::Sender::default(),
             counters: Counters::default(),
             account: AccountId::NONE,
+            slack: (0, 0),
             body_left: 0,
+            single_below: 0,
             obstacles: Obstacles::CONNECTING,
             next_part: Part::First,
             is_corked: false,
@@ -139,6 +145,7 @@ impl Conn {
         let (cached, same_host) =
             (memory::unmaps_are_reported(), address.host == ucs::log::host_name());
         self.protocols = Protocols::new(attr, md, &rails, settings, cached, same_host);
+        self.single_below = self.protocols.single_below();
         let timing = if attr.medium == Medium::Socket { Timing::Late } else { Timing::Early };
         self.account = flow.open((key, Arc::clone(address)), timing);
         self.batch_mask = if attr.caps.contains(Caps::BATCH) { u32::MAX } else { 0 };
@@ -158,7 +165,7 @@ impl Conn {
     #[inline]
     fn set(&mut self, obstacle: Obstacles, is_there: bool) {
         self.obstacles.set(obstacle, is_there);
-        self.limit = if self.obstacles.is_empty() { self.single_below() } else { 0 };
+        self.limit = if self.obstacles.is_empty() { self.single_below } else { 0 };
     }
 
     #[inline]
@@ -269,7 +276,7 @@ impl Conn {
     /// A payload below this is sent as one frame.
     #[inline]
     pub fn single_below(&self) -> usize {
-        self.protocols.single_below().min(self.eager_below())
+        self.single_below
     }
 
     #[inline]
@@ -279,6 +286,7 @@ impl Conn {
 
     pub fn add_credit(&mut self, grant: Grant) {
         self.credit.add(grant);
+        self.single_below = self.protocols.single_below().min(self.eager_below());
         self.set(Obstacles::empty(), false);
     }
 
@@ -302,12 +310,7 @@ impl Conn {
         } else if head.rest_len() == 0 && data.len() <= self.short {
             iface.am_short(ep, head.id, head.word, data)?;
         } else {
-            iface.am_bcopy(ep, head.id, len..=len, &mut move |room: SpanMut<'_>| {
-                let room = room.write(&head.word);
-                let room = if let Some(second) = head.second { room.write(&second) } else { room };
-                let room = if head.header.is_empty() { room } else { room.put(head.header) };
-                room.put(data);
-            })?;
+            send_copy(iface, ep, head, data)?;
         }
         self.credit.spend(len);
         self.count_sent(u64::from(head.id != wire::STREAM), data.len());
@@ -356,15 +359,28 @@ impl Conn {
         self.queues.notes.back_mut()
     }
 
-    /// Queues an operation of `len` bytes. True if it may wait for others to join it in a batch.
+    /// Whether a frame with `len` bytes behind its first word could be sent whatever happens
+    /// meanwhile, and no fence stands in its way.
     #[inline]
-    pub(super) fn push(&mut self, job: Job, len: usize, clock: &Clock) -> bool {
-        let waiting = self.queues.push(job);
+    pub fn takes_short(&self, len: usize) -> bool {
+        len < self.single_below.min(flow::SHORT) && !self.is_fenced()
+    }
+
+    /// The user's youngest operation in its queues, if it is of this class.
+    #[inline]
+    pub fn last_job(&self, class: Class) -> Option<OpId> {
+        self.queues.last().filter(|job| job.class == class).map(|job| job.op)
+    }
+
+    /// Counts `len` more bytes in its queues. True if they may wait for others to join them in a batch.
+    #[inline]
+    pub fn hold(&mut self, len: usize, clock: &Clock) -> bool {
+        let had_jobs = self.has_jobs();
         (self.obstacles, self.limit) = (self.obstacles | Obstacles::QUEUED, 0);
-        self.held_bytes = self.held_bytes.saturating_add(len.max(BATCH_BYTES / 256));
+        self.held_bytes += len.clamp(BATCH_BYTES / 256, BATCH_BYTES);
         self.obstacles.contains(Obstacles::BURST)
             && (self.held_bytes < BATCH_BYTES || self.is_stalled)
-            && (waiting > 1 || clock.now() < self.burst_until)
+            && (had_jobs || clock.now() < self.burst_until)
     }
 
     /// Takes over from the connection that has held an endpoint's operations, and gives those.
@@ -398,7 +414,7 @@ impl Conn {
     }
 
     /// The operation of a queue whose turn it is. It stays there until it is [popped](Self::pop).
-    #[inline]
+    #[inline(always)]
     pub fn next(&mut self, queue: Queue, is_live: impl FnMut(OpId) -> bool) -> Option<OpId> {
         self.queues.next(queue, (&self.credit, self.next_part), is_live)
     }
@@ -462,13 +478,50 @@ impl Conn {
     }
 }
 
+#[inline(never)]
+fn send_copy(
+    iface: &mut dyn Iface,
+    ep: EpId,
+    head: Head<'_>,
+    data: Span<'_>,
+) -> Result<(), Refused> {
+    let len = 8 + head.rest_len() + data.len();
+    let Head { word, second, header, .. } = head;
+    let mut pack = move |room: SpanMut<'_>| {
+        let room = if let Some(it) = second { room.write(&[word, it]) } else { room.write(&word) };
+        let room = if header.is_empty() { room } else { room.put(header) };
+        room.put(data);
+    };
+    iface.am_bcopy(ep, head.id, len..=len, &mut pack).map(drop)
+}
+
 /// Receiving.
 impl Conn {
-    /// Takes the cost of a frame of `len` bytes from the peer's credit.
+    /// Takes the cost of a frame of `len` bytes from the peer's credit, if it is far from spent.
     #[inline]
-    pub fn charge(&mut self, flow: &mut Flow, len: usize, part: Part) -> Result<(), Violation> {
+    pub fn charge_slack(&mut self, len: usize) -> bool {
+        self.slack.0.checked_sub(flow::cost(len)).map(|slack| self.slack.0 = slack).is_some()
+    }
+
+    /// The same in any case.
+    pub(super) fn charge(
+        &mut self,
+        flow: &mut Flow,
+        len: usize,
+        part: Part,
+    ) -> Result<(), Violation> {
+        self.settle_credit(flow);
         let charged = flow.arrive(self.account, flow::cost(len), part);
+        self.slack = (flow.slack(self.account), flow.slack(self.account));
         charged.map_err(|Overrun| "a message for which it had no credit")
+    }
+
+    /// Tells flow control of all that has arrived.
+    pub fn settle_credit(&mut self, flow: &mut Flow) {
+        let (left, first) = std::mem::take(&mut self.slack);
+        if left < first {
+            let _within_the_slack = flow.arrive(self.account, first - left, Part::First);
+        }
     }
 
     #[inline]
@@ -482,6 +535,7 @@ impl Conn {
         if std::mem::replace(&mut self.body_left, left) > 0 {
             return Err("a message before the end of the last one");
         } else if left > 0 {
+            self.settle_credit(flow);
             flow.expect(self.account, Part::Rest);
         }
         Ok(())
@@ -492,6 +546,7 @@ impl Conn {
         let left = self.body_left.checked_sub(len).filter(|_| self.body_left > 0);
         self.body_left = left.ok_or("more of a message than it had announced")?;
         if self.body_left == 0 {
+            self.settle_credit(flow);
             flow.expect(self.account, Part::First);
         }
         Ok(self.body_left == 0)

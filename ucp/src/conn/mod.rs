@@ -23,7 +23,7 @@ use wireup::{Address, Link};
 
 pub use agenda::{Agenda, Deadline, Due, Task};
 pub use connection::{Conn, Rail};
-pub use endpoint::{Endpoints, Holder, INTRODUCED, closed};
+pub use endpoint::{Endpoint, Endpoints, Holder, INTRODUCED, closed};
 pub use op::{Halt, Kind, Op, OpId, Ops, Step};
 pub use port::Ports;
 pub use protocols::{Protocols, Scheme, UCX_EAGER_COPIED};
@@ -32,10 +32,10 @@ pub use table::{Bound, Conns, Side};
 
 use crate::{
     event::Events,
-    flow::{self, AccountId, Grant, Held},
+    flow::{self, AccountId, Grant, Held, Part},
     memory::{Context, Pool},
     request::Ticket,
-    wire::{Note, Rtr},
+    wire::{Note, Rtr, Violation},
 };
 
 /// Each account has its connection, and its peer.
@@ -79,6 +79,7 @@ impl Net {
         self.has_work = has_work;
     }
 
+    #[inline(never)]
     pub fn defer(&mut self, task: Task) {
         self.agenda.push(task);
         self.has_work = true;
@@ -124,7 +125,7 @@ impl Net {
     }
 
     /// Undoes [`begin`](Self::begin), and gives what is left of the operation.
-    #[inline]
+    #[inline(always)]
     pub fn end(&mut self, op: &mut Op) -> (Ticket, Option<Error>) {
         if self.endpoints.end(op.endpoint()) {
             self.defer(Task::Drained(op.endpoint()));
@@ -136,6 +137,22 @@ impl Net {
             }
         }
         op.take_outcome()
+    }
+
+    /// Takes the cost of a frame of `len` bytes from its sender's credit.
+    #[inline(never)]
+    pub fn charge(&mut self, conn: Key, len: usize, part: Part) -> Result<(), Violation> {
+        let conn = &mut self.conns[conn];
+        if !conn.charge_slack(len) {
+            conn.charge(&mut self.flow, len, part)?;
+            self.heed_flow();
+        }
+        Ok(())
+    }
+
+    /// Notes what flow control wants done, after it has heard of an arrival.
+    pub fn heed_flow(&mut self) {
+        self.has_work |= self.flow.is_due() || self.flow.is_pressed();
     }
 
     /// The memory of something that was held for a peer is free.

@@ -12,6 +12,7 @@ pub enum Kind {
     Receive,
     Access,
     Flush,
+    Run,
     /// The next of the answers that a peer's accesses wait for. It is in no table.
     Answer,
 }
@@ -32,6 +33,7 @@ impl OpId {
             1 => Kind::Receive,
             2 => Kind::Access,
             3 => Kind::Flush,
+            4 => Kind::Run,
             _ => Kind::Answer,
         }
     }
@@ -227,12 +229,18 @@ impl<T, const KIND: u8> Ops<T, KIND> {
         Key::from_bits(id.0 ^ Self::BITS)
     }
 
-    /// `state` is built in its place.
+    /// The id that the next will get.
     #[inline]
+    pub fn next_id(&self) -> OpId {
+        OpId(self.0.next_key().bits() | Self::BITS)
+    }
+
+    /// `state` is built in its place.
+    #[inline(always)]
     pub fn add(&mut self, op: Op, state: impl FnOnce() -> T) -> OpId {
-        let id = OpId(self.0.next_key().bits() | Self::BITS);
+        let id = self.next_id();
         op.ticket.set_place(Place::Op(id.0));
-        self.0.insert_with(|| (op, state()));
+        self.0.insert_with(move || (op, state()));
         id
     }
 

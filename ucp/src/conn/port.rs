@@ -79,8 +79,8 @@ impl Ports {
     }
 
     #[inline]
-    pub fn iface(&mut self, index: u8) -> Result<&mut dyn Iface, Refused> {
-        Ok(self.ifaces.get_mut(index.into()).ok_or(Refused::Failed)?)
+    pub fn iface(&mut self, index: u8) -> Result<&mut (dyn Iface + 'static), Refused> {
+        self.ifaces.get_mut(index.into()).ok_or(Refused::Failed)
     }
 
     #[inline]

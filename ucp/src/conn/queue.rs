@@ -97,11 +97,15 @@ impl Queues {
         self.bulk.push_back(op);
     }
 
-    /// Returns how many wait in order now.
     #[inline]
-    pub fn push(&mut self, job: Job) -> usize {
+    pub fn push(&mut self, job: Job) {
         self.ordered.push_back(job);
-        self.ordered.len()
+    }
+
+    /// The user's youngest operation.
+    #[inline]
+    pub fn last(&self) -> Option<&Job> {
+        self.ordered.back().or_else(|| self.starved.back())
     }
 
     /// Takes over what was posted before there was a connection, and gives the operations.
@@ -113,21 +117,38 @@ impl Queues {
 
     /// The operation of a queue whose turn it is. `part` is what the next frame of a message would
     /// be. Those that have to wait for credit are set aside, or dropped if they are not live.
-    #[inline]
+    #[inline(always)]
     pub fn next(
         &mut self,
         queue: Queue,
         (credit, part): (&flow::Sender, Part),
+        is_live: impl FnMut(OpId) -> bool,
+    ) -> Option<OpId> {
+        match queue {
+            Queue::Bulk => self.bulk.front().copied(),
+            Queue::Ordered if self.starved.is_empty() && credit.may_send(part) => {
+                Some(self.ordered.front()?.op)
+            }
+            _ => self
+                .has(queue)
+                .then(|| self.next_under_pressure(queue, credit.may_send(part), is_live))?,
+        }
+    }
+
+    #[inline(never)]
+    fn next_under_pressure(
+        &mut self,
+        queue: Queue,
+        has_credit: bool,
         mut is_live: impl FnMut(OpId) -> bool,
     ) -> Option<OpId> {
         loop {
             let (job, is_behind) = match queue {
-                Queue::Bulk => return self.bulk.front().copied(),
                 Queue::Starved => (*self.starved.front()?, false),
-                Queue::Ordered => (*self.ordered.front()?, !self.starved.is_empty()),
+                _ => (*self.ordered.front()?, !self.starved.is_empty()),
             };
             let is_urgent = match job.class {
-                Class::Message { is_urgent } if is_behind || !credit.may_send(part) => is_urgent,
+                Class::Message { is_urgent } if is_behind || !has_credit => is_urgent,
                 Class::Flush { is_urgent } if is_behind => is_urgent,
                 Class::Barrier if is_behind => true,
                 _ => return Some(job.op),

@@ -47,7 +47,7 @@ impl Rig {
         let peer =
             Arc::new(Address { identity, context: 0, process: 0, host: "peer".into(), ifaces });
         let mut net = Net::new(&context, watched.control.alarm(0));
-        let conn = net.conns.to_peer(PeerKey::of(&peer), &peer);
+        let conn = net.conns.for_peer(PeerKey::of(&peer), &peer);
         let rails = (0..rails).map(|iface| {
             let (lane, link) = (Lane { local: iface, remote: iface }, Link { iface, ep: EpId(0) });
             Rail { lane, link: Some(link), has_messages: true, direct: Caps::empty(), bandwidth: 1 }

@@ -88,7 +88,7 @@ impl Conns {
     }
 
     /// The connection to a peer, made now if there is none.
-    pub fn to_peer(&mut self, peer: PeerKey, address: &Arc<Address>) -> Key {
+    pub fn for_peer(&mut self, peer: PeerKey, address: &Arc<Address>) -> Key {
         let new = || self.table.insert(Conn::new(Some((peer, Arc::clone(address)))));
         *self.by_peer.entry(peer).or_insert_with(new)
     }
@@ -132,7 +132,8 @@ impl Conns {
     #[inline]
     pub fn enqueue(&mut self, key: Key, job: Job, len: usize, clock: &Clock) -> bool {
         let conn = &mut self.table[key];
-        let may_be_held = conn.push(job, len, clock);
+        conn.queues.push(job);
+        let may_be_held = conn.hold(len, clock);
         if !(conn.is_active && conn.is_touched) {
             self.activate(key);
             self.touch(key);

@@ -131,8 +131,9 @@ impl Limit {
         self.now = from.saturating_add((from / 4).max(MAX_WINDOW));
     }
 
-    fn ease(&mut self, used: usize) {
-        if used <= self.set / 2 {
+    #[inline]
+    fn ease(&mut self, used: impl FnOnce() -> usize) {
+        if self.now != self.set && used() <= self.set / 2 {
             self.now = self.set;
         }
     }
@@ -236,7 +237,13 @@ impl<P> Receiver<P> {
         self.held.iter().sum()
     }
 
-    /// A frame has arrived.
+    /// The cost that may arrive before this has to hear of it.
+    pub fn slack(&self, id: AccountId) -> usize {
+        let account = &self.accounts[id.0 as usize];
+        (account.credit - account.low_mark() - 1).max(0) as usize
+    }
+
+    /// Frames have arrived: one of any cost, or several within the [`slack`](Self::slack).
     #[inline]
     pub fn arrive(&mut self, id: AccountId, cost: usize, part: Part) -> Result<(), Overrun> {
         let account = &mut self.accounts[id.0 as usize];
@@ -286,9 +293,9 @@ impl<P> Receiver<P> {
         if account.is_waiting || !account.is_open {
             self.consider(id);
         }
-        self.budget.ease(self.held());
+        self.budget.ease(|| self.held.iter().sum());
         if what == Held::Long {
-            self.share.ease(self.held[Held::Long as usize]);
+            self.share.ease(|| self.held[Held::Long as usize]);
             self.promote();
         }
     }

@@ -184,6 +184,12 @@ impl Source {
         matches!(&self.0, From::Other(other) if matches!(**other, Gather::Generic(_)))
     }
 
+    /// The caller's buffer, if it is one that outlasts the source.
+    #[inline]
+    pub(crate) fn lent(&self) -> Option<Span<'static>> {
+        if let From::Span(span) = self.0 { Some(span) } else { None }
+    }
+
     /// All the bytes, if they are contiguous. The engine keeps the source for as long as a
     /// transport holds the span.
     #[inline]
@@ -191,8 +197,8 @@ impl Source {
         match &self.0 {
             From::Span(span) => Some(*span),
             From::Other(other) => match &**other {
-                // SAFETY: the bytes are never changed or moved, and live as stated above.
                 Gather::Owned(bytes) => {
+                    // SAFETY: the bytes are never changed or moved, and live as stated above.
                     Some(unsafe { Span::from_raw(bytes.as_ptr(), bytes.len()) })
                 }
                 _ => None,
@@ -326,7 +332,7 @@ impl Target {
     }
 
     /// Copies what fits of `data` to `offset`. For a generic datatype this runs the owner's code.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn write(&mut self, offset: usize, data: Span<'_>) {
         match &mut self.0 {
             To::Span(span) => drop(span.reborrow().skip(offset).copy_from(data)),
@@ -347,6 +353,7 @@ impl Target {
 }
 
 impl Scatter {
+    #[inline(never)]
     fn write(&mut self, mut offset: usize, mut data: Span<'_>) {
         match self {
             Self::Staged { capacity, bytes } => data.take(*capacity - bytes.len()).append_to(bytes),

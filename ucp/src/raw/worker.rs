@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, num::NonZeroU8, ptr::NonNull, sync::Arc, time::Duration};
 
 use ucs::{
-    Error, Result, Span,
+    Error, Result, Span, SpanMut,
     engine::{Engine, Watched},
 };
 use uct::Atomic;
@@ -196,7 +196,7 @@ impl Worker {
     }
 
     /// Sends any message. The header is copied within the call.
-    #[inline]
+    #[inline(always)]
     pub fn send(
         &self,
         to: EndpointId,
@@ -220,21 +220,24 @@ impl Worker {
         self.engine.enter()?.try_send(to, label, header, data)
     }
 
-    /// Receives the earliest message that `want` takes. The ticket is that of a request.
+    /// Posts a receive into `room` if no message waits at all, and `start` gives it a request.
+    /// Otherwise nothing has happened, and the caller goes on to [`tag_recv`](Self::tag_recv).
     #[inline(always)]
-    pub fn tag_recv(&self, want: Want, target: Target, ticket: Ticket) -> Result<Posted> {
-        let posted = match self.engine.try_enter() {
-            Some(mut state) => state.tag_post(want, ticket, target),
-            None => Err((ticket, target)),
-        };
-        posted.map_or_else(
-            |(ticket, target)| self.tag_match(want, target, ticket),
-            |()| Ok(Posted::Pending),
+    pub fn tag_post(
+        &self,
+        want: Want,
+        room: SpanMut<'static>,
+        start: impl FnOnce() -> Option<Ticket>,
+    ) -> bool {
+        self.engine.try_enter().is_some_and(
+            #[inline(always)]
+            |mut it| it.tag_post(want, room, start),
         )
     }
 
-    #[inline(never)]
-    fn tag_match(&self, want: Want, target: Target, ticket: Ticket) -> Result<Posted> {
+    /// Receives the earliest message that `want` takes. The ticket is that of a request.
+    #[inline(always)]
+    pub fn tag_recv(&self, want: Want, target: Target, ticket: Ticket) -> Result<Posted> {
         self.engine.enter()?.tag_recv(want, target, ticket)
     }
 

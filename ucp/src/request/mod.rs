@@ -66,19 +66,21 @@ impl Done {
     }
 
     /// The end of a receive whose target has been given what fits of `len` bytes.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn received(target: Target, value: u64, len: usize) -> Self {
-        #[cold]
-        fn truncated(len: usize, capacity: usize) -> Error {
-            let cause = format!("a message of {len} bytes came for a buffer of {capacity}");
-            Error::new(Status::Truncated, cause)
+        #[inline(never)]
+        fn extras(target: Target, len: usize) -> Option<Box<Extras>> {
+            let capacity = target.capacity();
+            let cause = || format!("a message of {len} bytes came for a buffer of {capacity}");
+            let error = (len > capacity).then(|| Error::new(Status::Truncated, cause()));
+            Done::with(0, 0, error, target.into_staged()).extras
         }
-        let error = (len > target.capacity()).then(|| truncated(len, target.capacity()));
-        Self::with(value, len, error, target.into_staged())
+        let fits = target.whole().is_some_and(|room| len <= room.len());
+        Self { value, len, extras: if fits { None } else { extras(target, len) } }
     }
 
     /// Receives bytes that the owner holds already.
-    #[inline]
+    #[inline(always)]
     pub fn filling(mut target: Target, value: u64, data: Span<'_>) -> Self {
         target.write(0, data);
         Self::received(target, value, data.len())
@@ -115,6 +117,8 @@ pub(crate) enum Place {
     Stream(Key),
     /// In the operation with this id.
     Op(u64),
+    /// The message with this number in the run with this id.
+    Run(u32, u64),
     /// It has ended, and waits among the events.
     Events,
 }
@@ -155,6 +159,23 @@ impl Request {
             previous: Cell::new(MaybeUninit::uninit()),
             next: Cell::new(MaybeUninit::uninit()),
             entry: UnsafeCell::new(MaybeUninit::uninit()),
+        }
+    }
+
+    /// Makes a [`new`](Self::new) one in place, with no store to what is not used yet.
+    ///
+    /// # Safety
+    /// There is room for it, which nothing else uses.
+    #[inline(always)]
+    pub unsafe fn start(at: NonNull<Self>, watched: bool) {
+        let at = at.as_ptr();
+        // SAFETY: passed on from the caller. The other fields may hold anything.
+        unsafe {
+            (&raw mut (*at).result).write(Cell::new([0; 2]));
+            (&raw mut (*at).status).write(AtomicI8::new(Self::PENDING));
+            (&raw mut (*at).watched).write(Cell::new(watched));
+            (&raw mut (*at).place).write(Cell::new(Place::Nowhere));
+            (&raw mut (*at).extras).write(Cell::new(None));
         }
     }
 
@@ -271,7 +292,7 @@ impl Ticket {
 
     /// Stores the result, and completes the request unless the owner has to hear of it, or `may`
     /// is false. Then the ticket comes back, to be queued.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn end(self, done: Done, may: bool) -> Result<bool, Self> {
         let Some(request) = self.request() else { return Ok(false) };
         let is_plain = done.extras.is_none();

@@ -27,10 +27,14 @@ impl Pool {
     /// A record whose request the caller overwrites. `init` sees a new one, which is zeroed.
     #[inline]
     pub fn take(&self, init: impl FnOnce(NonNull<Request>)) -> NonNull<Request> {
-        let Some(first) = self.free.get() else { return self.grow(init) };
+        self.take_free().unwrap_or_else(|| self.grow(init))
+    }
+
+    /// The same, unless the pool would have to grow.
+    #[inline]
+    pub fn take_free(&self) -> Option<NonNull<Request>> {
         // SAFETY: a request in the pool has its `next`.
-        self.free.set(unsafe { first.as_ref().next.get().assume_init() });
-        first
+        self.free.get().inspect(|it| self.free.set(unsafe { it.as_ref().next.get().assume_init() }))
     }
 
     #[cold]

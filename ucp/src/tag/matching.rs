@@ -7,6 +7,7 @@
 use std::{collections::hash_map::Entry, hash::BuildHasher, hint::black_box, ptr::NonNull};
 
 use foldhash::{HashMap, fast::RandomState};
+use ucs::SpanMut;
 
 use crate::{
     memory::Target,
@@ -63,22 +64,35 @@ impl PostedQueue {
         self.recent.push(Waiting::new(ticket, Place::Posted, (want, 0), target));
     }
 
+    /// Removes the oldest receive, if it takes `tag` and has room for `len` bytes in one piece.
+    #[inline(always)]
+    pub fn take_oldest(&mut self, tag: u64, len: usize) -> Option<(Ticket, SpanMut<'static>)> {
+        let oldest =
+            self.recent.front().filter(|it| takes(it.what.0, tag) && self.groups.is_empty());
+        let room = oldest?.target.whole().filter(|room| len <= room.len())?;
+        let (ticket, receive) = self.recent.pop()?.into_parts();
+        // A target in one piece owns nothing.
+        std::mem::forget(receive);
+        Some((ticket, room))
+    }
+
     /// Removes the earliest receive that takes `tag`.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, tag: u64) -> Option<(Ticket, Target)> {
-        let is_oldest = self.groups.is_empty() && takes(self.recent.front()?.what.0, tag);
-        let found = if is_oldest { self.recent.pop() } else { self.search(tag) };
+        let found = if self.is_empty() { None } else { self.search(tag) };
         found.map(Waiting::into_parts).map(|(ticket, Receive { target, .. })| (ticket, target))
     }
 
     #[inline(never)]
     fn search(&mut self, tag: u64) -> Option<Waiting<Posting>> {
-        self.take_indexed(tag).or_else(|| match self.recent.take(SCAN, |it| takes(it.0, tag)) {
-            Err(true) => {
-                self.index_recent();
-                self.take_indexed(tag)
+        (!self.groups.is_empty()).then(|| self.take_indexed(tag)).flatten().or_else(|| {
+            match self.recent.take(SCAN, |it| takes(it.0, tag)) {
+                Err(true) => {
+                    self.index_recent();
+                    self.take_indexed(tag)
+                }
+                found => found.ok(),
             }
-            found => found.ok(),
         })
     }
 
@@ -240,35 +254,34 @@ impl<T> UnexpectedQueue<T> {
         self.live
     }
 
-    #[inline]
-    pub fn push(&mut self, tag: u64, message: T) {
-        self.entries.push((tag, Some(message)));
+    #[inline(always)]
+    pub fn push(&mut self, tag: u64, message: T) -> &mut T {
         self.live += 1;
+        self.entries.push((tag, None));
+        self.entries.last_mut().expect("it was just pushed").1.insert(message)
     }
 
     /// The place of the earliest message that `want` takes. It holds until the next removal.
-    #[inline]
+    #[inline(always)]
     pub fn find(&mut self, want: Want) -> Option<usize> {
-        let hit = |(tag, message): &(u64, Option<T>)| takes(want, *tag) && message.is_some();
-        let rest = &self.entries[self.head..];
-        match rest.iter().take(SCAN).position(hit) {
-            Some(place) => Some(self.head + place),
-            None if rest.len() <= SCAN => None,
-            None => self.look_up(want),
-        }
+        let oldest = self.entries.get(self.head)?;
+        if takes(want, oldest.0) { Some(self.head) } else { self.look_up(want) }
     }
 
     #[inline(never)]
     fn look_up(&mut self, want: Want) -> Option<usize> {
-        let Self { entries, indexes, .. } = self;
+        let Self { entries, indexes, head, .. } = self;
+        let hit = |(tag, message): &(u64, Option<T>)| takes(want, *tag) && message.is_some();
+        let near = entries[*head..].iter().take(SCAN).position(hit);
+        if near.is_some() || entries.len() - *head <= SCAN {
+            return near.map(|place| *head + place);
+        }
         if indexes.len() < MAX_INDEXES && indexes.iter().all(|index| index.mask != want.mask) {
             let (mask, hasher) = (want.mask, RandomState::default());
             indexes.push(Index { mask, hasher, slots: Vec::new(), next: Vec::new() });
         }
         let Some(index) = indexes.iter_mut().find(|it| it.mask == want.mask) else {
-            return entries
-                .iter()
-                .position(|(tag, message)| takes(want, *tag) && message.is_some());
+            return entries.iter().position(hit);
         };
         index.catch_up(entries);
         index.oldest(entries, want.tag)
@@ -276,9 +289,9 @@ impl<T> UnexpectedQueue<T> {
 
     /// The tag and message at a place from [`find`](Self::find).
     #[inline]
-    pub fn get(&self, place: usize) -> Option<(u64, &T)> {
-        let (tag, message) = self.entries.get(place)?;
-        Some((*tag, message.as_ref()?))
+    pub fn get(&mut self, place: usize) -> Option<(u64, &mut T)> {
+        let (tag, message) = self.entries.get_mut(place)?;
+        Some((*tag, message.as_mut()?))
     }
 
     /// Every tag and message, oldest first.
@@ -286,23 +299,23 @@ impl<T> UnexpectedQueue<T> {
         self.entries.iter().filter_map(|(tag, message)| Some((*tag, message.as_ref()?)))
     }
 
-    /// Removes the tag and message at such a place.
-    #[inline]
-    pub fn remove(&mut self, place: usize) -> Option<(u64, T)> {
-        let (tag, message) = self.entries.get_mut(place)?;
-        let found = (*tag, message.take()?);
+    /// Drops the message at such a place.
+    #[inline(always)]
+    pub fn remove(&mut self, place: usize) {
+        self.entries[place].1 = None;
         self.live -= 1;
-        if self.live == 0 || (self.entries.len() > 64 && self.live < self.entries.len() / 4) {
-            self.retain(|_| true);
+        if self.live == 0 || (self.live < self.entries.len() / 4 && self.entries.len() > 256) {
+            return self.retain(|_| true);
         }
-        while self.entries.get(self.head).is_some_and(|(_, message)| message.is_none()) {
+        while self.entries[self.head].1.is_none() {
             self.head += 1;
         }
-        Some(found)
     }
 
     /// Closes the holes, and drops the messages that `keep` refuses.
+    #[inline(never)]
     pub fn retain(&mut self, mut keep: impl FnMut(&T) -> bool) {
+        self.entries.truncate(if self.live == 0 { 0 } else { usize::MAX });
         self.entries.retain(|(_, message)| message.as_ref().is_some_and(&mut keep));
         self.entries.shrink_to(KEEP.max(2 * self.entries.len()));
         (self.head, self.live) = (0, self.entries.len());
@@ -329,8 +342,8 @@ mod tests {
         let mask = prop_oneof![4 => Just(u64::MAX), 2 => Just(0x0f), 1 => Just(0), 3 => 0..64_u64];
         let want = (0..64_u64, mask).prop_map(|(tag, mask)| Want { tag, mask });
         let run = prop_oneof![
-            prop::collection::vec((0..64_u64).prop_map(Move::Arrive), 1..120),
-            prop::collection::vec(want.prop_map(Move::Post), 1..120),
+            prop::collection::vec((0..64_u64).prop_map(Move::Arrive), 1..400),
+            prop::collection::vec(want.prop_map(Move::Post), 1..400),
             prop::collection::vec(any::<prop::sample::Index>().prop_map(Move::Cancel), 1..10),
         ];
         prop::collection::vec(run, 1..14).prop_map(|runs| runs.concat())
@@ -345,7 +358,8 @@ mod tests {
                 match step {
                     Move::Arrive(tag) => {
                         let place = receives.iter().position(|(want, _)| tag & want.mask == want.tag & want.mask);
-                        let found = posted.take(tag).and_then(|(ticket, _)| ticket.as_ptr());
+                        let found = posted.take_oldest(tag, 0).map(|it| it.0).or_else(|| Some(posted.take(tag)?.0));
+                        let found = found.and_then(|ticket| ticket.as_ptr());
                         prop_assert_eq!(found, place.map(|place| receives.remove(place).1));
                         if place.is_none() {
                             unexpected.push(tag, id);
@@ -354,11 +368,13 @@ mod tests {
                     }
                     Move::Post(want) => {
                         let place = messages.iter().position(|(tag, _)| tag & want.mask == want.tag & want.mask);
-                        let found = unexpected.find(want).and_then(|place| unexpected.remove(place));
+                        let at = unexpected.find(want);
+                        let found = at.and_then(|at| unexpected.get(at).map(|(tag, id)| (tag, *id)));
+                        at.into_iter().for_each(|at| unexpected.remove(at));
                         prop_assert_eq!(found, place.map(|place| messages.remove(place)));
                         if place.is_none() {
                             let (request, ticket) = crate::request::leaked(false);
-                            posted.push(want, ticket, Target::list(Vec::new()));
+                            posted.push(want, ticket, Target::span(<&mut [u8]>::default().into()));
                             receives.push((want, request.into()));
                         }
                     }

@@ -17,11 +17,11 @@ use crate::{
     flow::AccountId,
     memory::{Block, Target},
     request::{Done, Posted, Request, Ticket},
-    transfer::{Arrivals, Receives, held_kind, keep_bytes},
+    transfer::{Arrivals, NO_MEMORY, Receives, held_kind},
     wire::{Envelope, Violation},
 };
 
-const INLINE: usize = 18;
+const INLINE: usize = 16;
 /// The memory for an entry of the unexpected queue, with its indexes.
 const ENTRY: usize = 64;
 
@@ -66,50 +66,60 @@ impl Tags {
     }
 
     /// Gives a receive the earliest message that `want` takes, or has it wait for one.
-    #[inline]
+    #[inline(always)]
     pub fn receive(
         &mut self,
         (net, arrivals): (&mut Net, &mut Arrivals),
         want: Want,
         ticket: Ticket,
-        target: Target,
+        mut target: Target,
     ) -> Matched {
-        let Some((tag, body)) = self.find(arrivals, want).and_then(|it| self.unexpected.remove(it))
-        else {
+        let Some(place) = self.find(arrivals, want) else {
             self.posted.push(want, ticket, target);
             return Matched::Posted(Posted::Pending);
         };
-        let (account, size, done) = match body {
-            Body::Arrival(key) => return Matched::Arrival(key, ticket, target),
-            Body::Inline(account, len, bytes) => {
-                (account, 0, Done::filling(target, tag, bytes[..len.into()].into()))
+        let (account, tag, len, size) = match self.unexpected.get(place).expect("it was found") {
+            (_, &mut Body::Arrival(key)) => {
+                self.unexpected.remove(place);
+                return Matched::Arrival(key, ticket, target);
             }
-            Body::Pooled(account, block) => {
-                let done = Done::filling(target, tag, net.pool.bytes(&block)[..].into());
-                (account, net.pool.give_back(block), done)
+            (tag, Body::Inline(account, len, bytes)) => {
+                target.write(0, Span::from(&bytes[..]).take((*len).into()));
+                (*account, tag, (*len).into(), 0)
+            }
+            (tag, Body::Pooled(account, block)) => {
+                let (len, block) = (block.len(), std::mem::take(block));
+                (
+                    *account,
+                    tag,
+                    len,
+                    net.pool.give_back(
+                        block,
+                        #[inline(always)]
+                        |bytes| target.write(0, bytes),
+                    ),
+                )
             }
         };
-        net.release(account, held_kind(done.len), ENTRY + size);
-        Matched::Posted(ticket.done_now(done))
+        self.unexpected.remove(place);
+        net.release(account, held_kind(len), ENTRY + size);
+        Matched::Posted(ticket.done_now(Done::received(target, tag, len)))
     }
 
-    /// Has a receive wait, if no message does. Otherwise it comes back.
-    #[inline]
+    /// Has a receive wait, if no message does and `start` gives it a request.
+    #[inline(always)]
     pub fn post(
         &mut self,
         want: Want,
-        ticket: Ticket,
-        target: Target,
-    ) -> Result<(), (Ticket, Target)> {
-        if self.unexpected.len() > 0 {
-            return Err((ticket, target));
-        }
-        self.posted.push(want, ticket, target);
-        Ok(())
+        room: SpanMut<'static>,
+        start: impl FnOnce() -> Option<Ticket>,
+    ) -> bool {
+        let ticket = (self.unexpected.len() == 0).then(start).flatten();
+        ticket.map(|ticket| self.posted.push(want, ticket, Target::span(room))).is_some()
     }
 
     /// Takes a whole message. True if a receive has waited for it.
-    #[inline]
+    #[inline(always)]
     pub fn on_whole(
         &mut self,
         net: &mut Net,
@@ -117,32 +127,49 @@ impl Tags {
         tag: u64,
         payload: Span<'_>,
     ) -> Result<bool, Violation> {
-        let Some((ticket, mut target)) = self.posted.take(tag) else {
-            return self.keep(net, account, tag, payload).map(|()| false);
+        if self.fill_oldest(net, tag, payload) {
+            Ok(true)
+        } else {
+            self.search(net, account, tag, payload)
+        }
+    }
+
+    /// Completes the oldest receive with a whole message, if that is all there is to do.
+    #[inline(always)]
+    pub fn fill_oldest(&mut self, net: &mut Net, tag: u64, payload: Span<'_>) -> bool {
+        let Some((ticket, room)) = self.posted.take_oldest(tag, payload.len()) else {
+            return false;
         };
-        net.events.write(&mut target, 0, payload);
-        net.events.complete(ticket, Done::received(target, tag, payload.len()));
-        Ok(true)
+        room.put(payload);
+        net.events.complete(ticket, Done { value: tag, len: payload.len(), extras: None });
+        true
     }
 
     #[inline(never)]
-    fn keep(
+    fn search(
         &mut self,
         net: &mut Net,
         account: AccountId,
         tag: u64,
         payload: Span<'_>,
-    ) -> Result<(), Violation> {
-        let (len, mut inline) = (payload.len(), [0; INLINE]);
-        let (body, size) = if len <= INLINE {
-            SpanMut::from(&mut inline[..]).put(payload);
-            (Body::Inline(account, len as u8, inline), 0)
-        } else {
-            (Body::Pooled(account, keep_bytes(&mut net.pool, payload, len)?), Block::size_for(len))
-        };
-        self.unexpected.push(tag, body);
+    ) -> Result<bool, Violation> {
+        if let Some((ticket, mut target)) = self.posted.take(tag) {
+            net.events.write(&mut target, 0, payload);
+            net.events.complete(ticket, Done::received(target, tag, payload.len()));
+            return Ok(true);
+        }
+        let (len, mut size) = (payload.len(), 0);
+        if len > INLINE {
+            let block = net.pool.keep(payload, len).ok_or(NO_MEMORY)?;
+            self.unexpected.push(tag, Body::Pooled(account, block));
+            size = Block::size_for(len);
+        } else if let Body::Inline(.., bytes) =
+            self.unexpected.push(tag, Body::Inline(account, len as u8, [0; INLINE]))
+        {
+            SpanMut::from(&mut bytes[..]).put(payload);
+        }
         net.flow.hold(account, held_kind(len), ENTRY + size);
-        Ok(())
+        Ok(false)
     }
 
     /// Takes any other message, with the start of its payload or the keys of its RTS. Gives its
@@ -165,12 +192,13 @@ impl Tags {
     }
 
     /// The place of the earliest unexpected message that `want` takes and that still exists.
-    #[inline]
+    #[inline(always)]
     fn find(&mut self, arrivals: &mut Arrivals, want: Want) -> Option<usize> {
         loop {
             let place = self.unexpected.find(want)?;
             match self.unexpected.get(place)? {
                 (_, Body::Arrival(key)) if arrivals.get(*key).is_none() => {
+                    std::hint::cold_path();
                     self.unexpected.remove(place);
                     *arrivals.forgotten() -= 1;
                 }
@@ -212,23 +240,21 @@ impl Tags {
         if !claim {
             return Some(Probed { tag, len, claimed: None });
         }
-        // Room is found first, so that a message stays where it is if there is none.
-        let room = match body {
-            Body::Inline(_, _, bytes) => {
-                keep_bytes(&mut net.pool, bytes[..len].into(), len).ok()?
+        let key = match body {
+            // If there is no room, the message stays where it is.
+            Body::Inline(account, _, bytes) => {
+                arrivals.add_claimed(tag, net.pool.keep(bytes[..].into(), len)?, *account, ENTRY)
             }
-            _ => Block::default(),
-        };
-        let key = match self.unexpected.remove(place)?.1 {
-            Body::Inline(account, ..) => arrivals.add_claimed(tag, room, account, ENTRY),
             Body::Pooled(account, block) => {
-                arrivals.add_claimed(tag, block, account, ENTRY + Block::size_for(len))
+                let held = ENTRY + Block::size_for(len);
+                arrivals.add_claimed(tag, std::mem::take(block), *account, held)
             }
             Body::Arrival(key) => {
-                arrivals.claim(key);
-                key
+                arrivals.claim(*key);
+                *key
             }
         };
+        self.unexpected.remove(place);
         Some(Probed { tag, len, claimed: Some(MessageId(key)) })
     }
 

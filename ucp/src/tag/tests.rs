@@ -50,7 +50,7 @@ fn a_receive_completes_in_place_unless_it_is_watched_or_fails() {
     let account = net.conns[conn].account();
     for (watched, room, is_event) in [(false, 8, false), (true, 8, true), (false, 7, true)] {
         let (request, ticket) = leaked(watched);
-        assert!(tags.post(ANY, ticket, Target::span(vec![0_u8; room].leak().into())).is_ok());
+        assert!(tags.post(ANY, vec![0_u8; room].leak().into(), || Some(ticket)));
         assert_eq!(tags.on_whole(&mut net, account, 3, [1; 8][..].into()), Ok(true));
         assert_eq!(
             (request.status() == Request::PENDING, net.events.pop().is_some()),

@@ -25,14 +25,6 @@ pub fn held_kind(len: usize) -> Held {
     if len > SHORT { Held::Long } else { Held::Other }
 }
 
-/// A block of `len` bytes that starts with `first`.
-#[inline]
-pub fn keep_bytes(pool: &mut Pool, first: Span<'_>, len: usize) -> Result<Block, Violation> {
-    let block = pool.take(len).ok_or(NO_MEMORY)?;
-    SpanMut::from(pool.bytes(&block)).put(first);
-    Ok(block)
-}
-
 struct Arrival {
     conn: Key,
     envelope: Envelope,
@@ -59,7 +51,7 @@ enum Payload {
 impl Payload {
     fn free(self, pool: &mut Pool) {
         if let Self::Eager(block, _) | Self::Remote(block) = self {
-            pool.give_back(block);
+            pool.give_back(block, |_| ());
         }
     }
 }
@@ -107,7 +99,7 @@ impl Arrivals {
         if is_rts && self.owed.entry(conn).remote.contains_key(&envelope.op) {
             return Err("the same RTS twice");
         }
-        let block = keep_bytes(&mut net.pool, first, len)?;
+        let block = net.pool.keep(first, len).ok_or(NO_MEMORY)?;
         let payload =
             if is_rts { Payload::Remote(block) } else { Payload::Eager(block, first.len()) };
         if is_rts {
@@ -307,8 +299,10 @@ impl Arrivals {
             let bytes = extras.staged.unwrap_or_default();
             let kept = match extras.error {
                 Some(error) => Err(error),
-                None => keep_bytes(&mut net.pool, bytes[..].into(), bytes.len())
-                    .map_err(|cause| Error::new(Status::NoMemory, cause)),
+                None => net
+                    .pool
+                    .keep(bytes[..].into(), bytes.len())
+                    .ok_or_else(|| Error::new(Status::NoMemory, NO_MEMORY)),
             };
             let arrival = &mut self.table[key];
             // The sender needs no answer: it is done once the payload has left.

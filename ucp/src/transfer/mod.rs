@@ -17,6 +17,7 @@ mod keys;
 mod plan;
 mod prefetch;
 mod receive;
+mod run;
 mod send;
 #[cfg(test)]
 mod tests;
@@ -28,10 +29,11 @@ use uct::Refused;
 use wireup::Link;
 use zerocopy::{Immutable, IntoBytes};
 
-pub use arrival::{Arrivals, NO_MEMORY, held_kind, keep_bytes};
+pub use arrival::{Arrivals, NO_MEMORY, held_kind};
 pub use plan::{Plan, Stripe, rails_for};
 pub use prefetch::Prefetch;
 pub use receive::Receives;
+pub use run::{Runs, Short};
 pub use send::Sends;
 
 use crate::{

@@ -263,6 +263,29 @@ impl Sends {
     }
 
     #[inline]
+    pub fn next_id(&self) -> OpId {
+        self.ops.next_id()
+    }
+
+    /// Adds a synchronous send that has left whole, under the [next id](Self::next_id).
+    #[inline(always)]
+    pub fn add_unanswered(&mut self, net: &mut Net, mut op: Op, label: Label, source: Source) {
+        net.begin(op.conn(), op.endpoint());
+        op.start();
+        let (sent, header, refusal, rendezvous) = (source.len(), Box::default(), 0, None);
+        let is_unanswered = true;
+        self.ops.add(op, || Send {
+            label,
+            header,
+            source,
+            sent,
+            is_unanswered,
+            refusal,
+            rendezvous,
+        });
+    }
+
+    #[inline]
     pub fn op(&mut self, id: OpId) -> Option<&mut Op> {
         self.ops.get(id).map(|(op, _)| op)
     }
@@ -445,19 +468,9 @@ impl Sends {
         has_more
     }
 
-    /// Ends the sends with a generic datatype, which a worker that leaves may no longer call, and
-    /// those that could leave only after them.
-    pub fn abandon_generic(&mut self, net: &mut Net, error: &Error) {
-        let generic = self.ops.iter().filter(|it| it.2.source.is_generic());
-        let conns: foldhash::HashSet<_> = generic.map(|(_, op, _)| op.conn()).collect();
-        let doomed = self.ops.iter().filter(|(_, op, send)| {
-            let is_unsent = send.source.is_generic() && send.sent < send.body_len();
-            conns.contains(&op.conn()) && (is_unsent || !op.has_started())
-        });
-        for id in doomed.map(|it| it.0).collect::<Vec<_>>() {
-            if self.op(id).is_some_and(|op| op.abort(Some(error.clone()))) {
-                self.complete(net, id);
-            }
-        }
+    /// The sends with a generic datatype that have yet to pack, by their connections.
+    pub fn unpacked(&self) -> impl Iterator<Item = (OpId, Key)> {
+        let needs_owner = |send: &Send| send.source.is_generic() && send.sent < send.body_len();
+        self.ops.iter().filter(move |it| needs_owner(it.2)).map(|(id, op, _)| (id, op.conn()))
     }
 }

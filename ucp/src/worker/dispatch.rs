@@ -9,7 +9,7 @@ use crate::{
     am::Start,
     conn::{Bound, Kind, OpId, Queue, Task},
     event::MessageId,
-    flow::{self, Grant, Part},
+    flow::{self, AccountId, Grant, Part},
     wire::{self, AmWord, Data, Envelope, Note, Violation, read},
 };
 
@@ -50,6 +50,7 @@ impl Parts {
         let handled = match id {
             wire::TAG => self.on_tag(conn, frame),
             wire::AM => self.on_am(conn, frame),
+            wire::SYNC => self.on_sync(conn, frame),
             _ => self.on_other(conn, id, frame),
         };
         match handled {
@@ -74,13 +75,41 @@ impl Parts {
         Flow::More
     }
 
+    /// Counts a frame that holds a whole message with `len` bytes of payload, and gives its account.
+    #[inline(always)]
+    fn count_whole(
+        &mut self,
+        key: Key,
+        frame: Span<'_>,
+        len: usize,
+    ) -> Result<AccountId, Violation> {
+        let conn = &mut self.net.conns[key];
+        conn.count_received(1, len);
+        let account = conn.account();
+        if !conn.charge_slack(frame.len()) {
+            std::hint::cold_path();
+            self.net.charge(key, frame.len(), Part::First)?;
+        }
+        Ok(account)
+    }
+
     #[inline(always)]
     fn on_tag(&mut self, key: Key, frame: Span<'_>) -> Result<bool, Violation> {
-        let ((tag, payload), conn) = (read(frame)?, &mut self.net.conns[key]);
-        conn.charge(&mut self.net.flow, frame.len(), Part::First)?;
-        conn.count_received(1, payload.len());
-        let account = conn.account();
+        let (tag, payload) = read(frame)?;
+        let account = self.count_whole(key, frame, payload.len())?;
         Ok(self.tags.on_whole(&mut self.net, account, tag, payload)? && !self.tags.has_receives())
+    }
+
+    #[inline(never)]
+    fn on_sync(&mut self, conn: Key, frame: Span<'_>) -> Result<bool, Violation> {
+        let ([word, op], payload) = read::<[u64; 2]>(frame)?;
+        self.count_whole(conn, frame, payload.len())?;
+        if !self.tags.fill_oldest(&mut self.net, word, payload) {
+            let envelope = Envelope { word, op, len: payload.len() as u64, ..Envelope::default() };
+            return self.match_first(conn, &envelope, payload);
+        }
+        self.net.note(conn, Note::ATS, op, 0);
+        Ok(!self.tags.has_receives())
     }
 
     #[inline(never)]
@@ -94,11 +123,8 @@ impl Parts {
             .len()
             .checked_sub(header_len.into())
             .ok_or("an active message without its header")?;
-        let conn = &mut self.net.conns[key];
-        conn.charge(&mut self.net.flow, frame.len(), Part::First)?;
-        conn.count_received(1, len);
-        let (from, start) =
-            ((key, conn.account()), Start { id, header_len, len, rendezvous: None, reply });
+        let from = (key, self.count_whole(key, frame, len)?);
+        let start = Start { id, header_len, len, rendezvous: None, reply };
         self.ams.on_first(&mut self.net, from, start, body, 0);
         Ok(false)
     }
@@ -106,19 +132,11 @@ impl Parts {
     #[inline(never)]
     fn on_other(&mut self, conn: Key, id: u8, frame: Span<'_>) -> Result<bool, Violation> {
         let (net, is_unattended) = (&mut self.net, self.pace.is_unattended());
-        if let wire::SYNC | wire::FIRST | wire::STREAM | wire::MORE = id {
+        if let wire::FIRST | wire::STREAM | wire::MORE = id {
             let part = if id == wire::MORE { Part::Rest } else { Part::First };
-            net.conns[conn].charge(&mut net.flow, frame.len(), part)?;
+            net.charge(conn, frame.len(), part)?;
         }
         match id {
-            wire::SYNC => {
-                let ([word, op], payload) = read::<[u64; 2]>(frame)?;
-                return self.on_first(
-                    conn,
-                    Envelope { word, op, len: payload.len() as u64, ..Envelope::default() },
-                    payload,
-                );
-            }
             wire::FIRST => return read(frame).and_then(|(it, rest)| self.on_first(conn, it, rest)),
             wire::STREAM => return self.on_stream(conn, frame),
             wire::MORE => self.on_more(conn, frame)?,
@@ -162,8 +180,10 @@ impl Parts {
         );
         conn.begin_body(&mut self.net.flow, left)?;
         conn.count_received(1, envelope.len as usize);
+        let account = conn.account();
+        self.net.heed_flow();
         if envelope.is(Envelope::ACTIVE) {
-            let (from, rts) = ((key, conn.account()), Envelope { word: 0, ..envelope });
+            let (from, rts) = ((key, account), Envelope { word: 0, ..envelope });
             let arrival =
                 is_rts.then(|| self.arrivals.add(&mut self.net, key, rts, keys)).transpose()?;
             let reply = envelope
@@ -176,11 +196,19 @@ impl Parts {
             self.ams.on_first(&mut self.net, from, start, body, left);
             return Ok(false);
         }
+        self.match_first(key, &envelope, if is_rts { keys } else { body })
+    }
+
+    fn match_first(
+        &mut self,
+        conn: Key,
+        envelope: &Envelope,
+        first: Span<'_>,
+    ) -> Result<bool, Violation> {
         let Self { net, arrivals, receives, .. } = self;
-        let first = if is_rts { keys } else { body };
-        let Some(arrival) = self.tags.on_first((net, arrivals, receives), key, &envelope, first)?
+        let Some(arrival) = self.tags.on_first((net, arrivals, receives), conn, envelope, first)?
         else {
-            return Ok(!is_rts && !self.tags.has_receives());
+            return Ok(!envelope.is(Envelope::RTS) && !self.tags.has_receives());
         };
         self.prefetch.on_unmatched((net, arrivals, receives), arrival);
         Ok(false)
@@ -189,6 +217,7 @@ impl Parts {
     fn on_more(&mut self, conn: Key, piece: Span<'_>) -> Result<(), Violation> {
         let net = &mut self.net;
         let is_last = net.conns[conn].continue_body(&mut net.flow, piece.len())?;
+        net.heed_flow();
         if self.receives.on_more(net, conn, piece) {
             self.hold_credit_for_unpacking(conn, piece.len());
         } else if !self.ams.on_more(net, conn, piece, is_last)? {
@@ -236,6 +265,7 @@ impl Parts {
                 net.conns[conn].has(Queue::Starved).then(|| net.schedule(conn));
             }
             Note::BLOCKED => {
+                net.conns[conn].settle_credit(&mut net.flow);
                 net.flow.blocked(net.conns[conn].account());
                 pace.survey_soon();
             }

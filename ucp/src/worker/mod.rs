@@ -40,7 +40,7 @@ use crate::{
     rma::{Rma, Server},
     stream::Streams,
     tag::Tags,
-    transfer::{Arrivals, Prefetch, Receives, Sends},
+    transfer::{Arrivals, Prefetch, Receives, Runs, Sends},
 };
 
 /// The token of the agenda's alarm in the control set, above those of the interfaces.
@@ -60,6 +60,7 @@ struct Parts {
     net: Net,
     ams: Ams,
     streams: Streams,
+    runs: Runs,
     sends: Sends,
     receives: Receives,
     arrivals: Arrivals,
@@ -80,27 +81,21 @@ impl Worker {
         let (process, host) = (std::process::id(), ucs::log::host_name());
         let own = Arc::new(Address { identity, context: context.0.id, process, host, ifaces });
         let wiring = wiring::Wiring::new(&own, unused);
-        let (tags, ams, streams, sends, receives, arrivals, prefetch, rma, server, watch) =
-            Default::default();
-        let (net, registry) = (
-            Net::new(context, watched.control.alarm(ALARM)),
-            endpoints::Registry::new(context, &watched),
-        );
-        let pace = progress::Pace::new(signal, watched);
         let parts = Parts {
-            pace,
-            tags,
-            net,
-            ams,
-            streams,
-            sends,
-            receives,
-            arrivals,
-            prefetch,
-            rma,
-            server,
-            registry,
-            watch,
+            net: Net::new(context, watched.control.alarm(ALARM)),
+            registry: endpoints::Registry::new(context, &watched),
+            pace: progress::Pace::new(signal, watched),
+            tags: Tags::default(),
+            ams: Ams::default(),
+            streams: Streams::default(),
+            runs: Runs::default(),
+            sends: Sends::default(),
+            receives: Receives::default(),
+            arrivals: Arrivals::default(),
+            prefetch: Prefetch::default(),
+            rma: Rma::default(),
+            server: Server::default(),
+            watch: stall::Watch::default(),
             own,
         };
         Ok(Self { parts, ports, wiring })

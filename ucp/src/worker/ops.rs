@@ -6,7 +6,7 @@ use ucs::{Error, Key, Result};
 
 use super::{Parts, Worker};
 use crate::{
-    conn::{Kind, Op, OpId},
+    conn::{Conn, Kind, Op, OpId},
     request::{Place, Request, Ticket, canceled},
 };
 
@@ -26,12 +26,18 @@ impl Parts {
         match id.kind() {
             Kind::Send => self.sends.op(id),
             Kind::Receive => self.receives.op(id),
+            Kind::Run => self.runs.op(id),
             _ => self.rma.op(id),
         }
     }
 
     pub(super) fn ops(&self, pick: impl Fn(&Op) -> bool) -> Vec<OpId> {
-        let all = self.sends.ops().chain(self.receives.ops()).chain(self.rma.ops());
+        let all = self
+            .sends
+            .ops()
+            .chain(self.runs.ops())
+            .chain(self.receives.ops())
+            .chain(self.rma.ops());
         all.filter(|(_, op)| pick(op)).map(|(id, _)| id).collect()
     }
 
@@ -40,6 +46,7 @@ impl Parts {
         match id.kind() {
             Kind::Send => self.sends.complete(&mut self.net, id),
             Kind::Receive => self.receives.complete(&mut self.net, id),
+            Kind::Run => self.runs.complete(&mut self.net, id),
             Kind::Access => self.rma.complete_access(&mut self.net, id),
             Kind::Flush | Kind::Answer => self.rma.complete_flush(&mut self.net, id),
         }
@@ -81,11 +88,9 @@ impl Parts {
             (_, Ok(true)) => self.complete(id),
             (_, Ok(false)) => {}
             (conn, Err(error)) => {
-                self.net
-                    .conns
-                    .get(conn)
-                    .map(|conn| conn.main())
-                    .inspect(|it| self.net.link_lost(*it, error));
+                if let Some(link) = self.net.conns.get(conn).map(Conn::main) {
+                    self.net.link_lost(link, error);
+                }
             }
         }
     }
@@ -126,6 +131,10 @@ impl Worker {
                 }
                 _ if only_tag_receive => return Canceled::TooLate,
                 Place::Stream(key) if parts.streams.cancel(key, request) => return Canceled::Now,
+                Place::Run(number, id) => {
+                    parts.runs.cancel(&mut parts.net, OpId(id), number);
+                    Canceled::Now
+                }
                 Place::Op(id)
                     if parts.op(OpId(id)).is_some_and(|op| op.endpoint() != Key::NONE) =>
                 {

@@ -3,9 +3,9 @@
 
 use std::time::Duration;
 
-use ucs::{Error, Key, Result, Span, Status};
+use ucs::{Error, Key, Result, Span, SpanMut, Status};
 
-use super::Worker;
+use super::{Parts, Worker};
 use crate::{
     conn::{Class, Job, Op, Queue, Step},
     event::{EndpointId, MessageId},
@@ -13,6 +13,7 @@ use crate::{
     request::{Done, Posted, Ticket},
     rma::What,
     tag::{Matched, Probed, Want},
+    transfer::Short,
     wire::{Label, MAX_AM_HEADER, Note},
 };
 
@@ -28,7 +29,7 @@ impl Worker {
 
     /// Starts an operation, and tells whether it has ended already. With `in_turn`, one that has
     /// stays behind the events that wait.
-    #[inline]
+    #[inline(always)]
     pub(super) fn post(
         &mut self,
         ticket: Ticket,
@@ -52,7 +53,7 @@ impl Worker {
     fn start(&mut self, conn: Key, job: Job, len: usize, may_wait: bool) {
         let is_clear =
             self.parts.net.conns.admitting(conn, len).is_some_and(|it| it.can_afford(job.class));
-        if is_clear && self.step(conn, job.op) == Ok(Step::Done) {
+        if is_clear && self.step(conn, job.op, &mut 0) == Ok(Step::Done) {
             return;
         }
         let net = &mut self.parts.net;
@@ -78,8 +79,60 @@ impl Worker {
         conn.is_some_and(|conn| conn.send(&mut self.ports, head, data).is_ok())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn send(
+        &mut self,
+        to: EndpointId,
+        label: Label,
+        header: Span<'_>,
+        source: Source,
+        ticket: Ticket,
+    ) -> Result<Posted> {
+        let (conn, len) = (self.parts.net.endpoints.route(to)?, header.len() + source.len());
+        let is_short = len > 0 && self.parts.net.conns[conn].takes_short(8 + len);
+        let is_one_frame = is_short && label.forced() != Some(true) && !ticket.is_none();
+        let Some(data) = source.lent().filter(|_| is_one_frame) else {
+            return self.send_alone(to, label, header, source, ticket);
+        };
+        if label.is_sync() {
+            let Parts { net, sends, .. } = &mut self.parts;
+            // The frame leaves first, and the operation is set up while it travels.
+            let head = label.head(header, 0, sends.next_id().0);
+            let admitting = net.conns.admitting(conn, 8 + len);
+            if admitting.is_none_or(|it| it.send(&mut self.ports, head, data).is_err()) {
+                return self.send_alone(to, label, header, source, ticket);
+            }
+            sends.add_unanswered(net, Op::new(ticket, conn, to.0), label, source);
+            self.parts.pace.rouse();
+            return Ok(Posted::Pending);
+        } else if self.send_now(to, label, header, data) {
+            return Ok(ticket.done_now(Done::default()));
+        }
+        self.post(
+            ticket,
+            false,
+            #[inline(always)]
+            |worker, ticket| {
+                let (Parts { net, runs, .. }, class) = (&mut worker.parts, class_of(label));
+                let (last, message) =
+                    (net.conns[conn].last_job(class), Short::new(label, header, data, ticket));
+                let is_held = match runs.add(net, (conn, to.0), last, message) {
+                    Some(op) => {
+                        net.conns.enqueue(conn, Job { op, class }, len, net.context.clock())
+                    }
+                    None => net.conns[conn].hold(len, net.context.clock()),
+                };
+                if !is_held {
+                    worker.pump_now(conn);
+                }
+                Ok(())
+            },
+        )
+    }
+
+    /// Sends a message that needs an operation of its own.
+    #[inline(never)]
+    fn send_alone(
         &mut self,
         to: EndpointId,
         label: Label,
@@ -99,10 +152,7 @@ impl Worker {
                 parts.rma.order_message(&mut parts.net, conn);
             }
             // Nobody but the owner could send a generic datatype later.
-            let (class, may_wait) = (
-                Class::Message { is_urgent: matches!(label, Label::Am { .. }) },
-                !source.is_generic(),
-            );
+            let (class, may_wait) = (class_of(label), !source.is_generic());
             let op =
                 parts.sends.add(&mut parts.net, Op::new(ticket, conn, to.0), label, header, source);
             worker.start(conn, Job { op, class }, len, may_wait);
@@ -160,18 +210,17 @@ impl Worker {
         Ok(is_sent)
     }
 
-    /// Has a receive wait, if there is no message to look at. Otherwise it comes back.
     #[inline(always)]
     pub fn tag_post(
         &mut self,
         want: Want,
-        ticket: Ticket,
-        target: Target,
-    ) -> Result<(), (Ticket, Target)> {
-        self.parts.tags.post(want, ticket, target)
+        room: SpanMut<'static>,
+        start: impl FnOnce() -> Option<Ticket>,
+    ) -> bool {
+        self.parts.tags.post(want, room, start)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn tag_recv(&mut self, want: Want, target: Target, ticket: Ticket) -> Result<Posted> {
         let parts = &mut self.parts;
         match parts.tags.receive((&mut parts.net, &mut parts.arrivals), want, ticket, target) {
@@ -370,6 +419,11 @@ impl Worker {
             _ => parts.rma.flush(&mut parts.net, endpoint, limit, ticket),
         })
     }
+}
+
+#[inline]
+fn class_of(label: Label) -> Class {
+    Class::Message { is_urgent: matches!(label, Label::Am { .. }) }
 }
 
 #[cold]

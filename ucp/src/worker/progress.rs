@@ -156,26 +156,33 @@ impl Worker {
     /// Returns how much has happened, and whether there are events to [take](Self::next_event).
     #[inline(always)]
     pub fn progress(&mut self, has_ticked: bool) -> (usize, bool) {
-        let mut count = 0;
-        self.parts.net.conns.next_turn();
-        if !self.parts.net.conns.active().is_empty() {
-            count += self.pump_all(true);
-        }
-        if has_ticked || self.parts.pace.until_survey == 0 {
-            count += self.survey(has_ticked);
-        } else {
-            self.parts.pace.until_survey -= 1;
-            count += self.poll(self.parts.pace.hot);
-        }
-        let net = &mut self.parts.net;
-        if count == 0 && !net.has_work() && net.events.is_quiet() {
-            return (0, false);
-        } else if net.has_work() || net.flow.is_due() || net.flow.is_pressed() {
+        let parts = &mut self.parts;
+        parts.net.conns.next_turn();
+        let mut count = match parts.pace.until_survey.checked_sub(1) {
+            Some(until_survey) if !has_ticked && parts.net.conns.active().is_empty() => {
+                parts.pace.until_survey = until_survey;
+                self.poll(self.parts.pace.hot)
+            }
+            _ => self.pump_and_poll(has_ticked),
+        };
+        if self.parts.net.has_work() {
             count += self.follow_up();
         }
         let events = &mut self.parts.net.events;
         self.parts.pace.batch = events.len();
         (count + events.len() + events.take_unseen(), events.len() > 0)
+    }
+
+    #[inline(never)]
+    fn pump_and_poll(&mut self, has_ticked: bool) -> usize {
+        let sent = self.pump_all(true);
+        let Some(until_survey) =
+            self.parts.pace.until_survey.checked_sub(1).filter(|_| !has_ticked)
+        else {
+            return sent + self.survey(has_ticked);
+        };
+        self.parts.pace.until_survey = until_survey;
+        sent + self.poll(self.parts.pace.hot)
     }
 
     /// The next of the events that were here at the end of the last progress call.

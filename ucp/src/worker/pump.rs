@@ -10,18 +10,20 @@ use crate::{
 };
 
 /// Steps of bulk transfers in one turn, so that arrivals and other peers get theirs.
-const BULK_STEPS: usize = 16;
+const BULK_STEPS: usize = 128;
 /// The same for the user's operations: a receiver that keeps up must still be heard.
 const ORDERED_STEPS: usize = 512;
 
 impl Worker {
-    /// Has the part that holds an operation send its next frame.
+    /// Has the part that holds an operation send its next frame. A run sends several, and adds
+    /// the others to `count`.
     #[inline(always)]
-    pub(super) fn step(&mut self, conn: Key, op: OpId) -> Result<Step, Refused> {
-        let (Parts { net, sends, receives, rma, server, .. }, ports) =
+    pub(super) fn step(&mut self, conn: Key, op: OpId, count: &mut usize) -> Result<Step, Refused> {
+        let (Parts { net, runs, sends, receives, rma, server, .. }, ports) =
             (&mut self.parts, &mut self.ports);
         match op.kind() {
             Kind::Send => sends.step(net, ports, op),
+            Kind::Run => runs.step(net, ports, op, count),
             Kind::Receive => receives.step(net, ports, op),
             Kind::Access => rma.step_access(net, ports, op),
             Kind::Flush => rma.step_flush(net, ports, op),
@@ -97,12 +99,15 @@ impl Worker {
         steps: usize,
         count: &mut usize,
     ) -> Result<(), Refused> {
-        for _ in 0..steps {
-            let Parts { net, sends, rma, .. } = &mut self.parts;
-            let is_live =
-                |op| sends.op(op).or_else(|| rma.op(op)).is_some_and(|op| !op.is_aborted());
+        let end = *count + steps;
+        while *count < end {
+            let Parts { net, runs, sends, rma, .. } = &mut self.parts;
+            let is_live = |id| {
+                let op = runs.op(id).or_else(|| sends.op(id)).or_else(|| rma.op(id));
+                op.is_some_and(|op| !op.is_aborted())
+            };
             let Some(op) = net.conns[conn].next(queue, is_live) else { break };
-            match self.step(conn, op)? {
+            match self.step(conn, op, count)? {
                 Step::Blocks => break,
                 Step::Again => {}
                 Step::Done => self.parts.net.conns[conn].pop(queue),

@@ -64,7 +64,7 @@ impl Parts {
             || self.watch.has_probed
             || self.tags.has_receives()
             || Arc::strong_count(&self.net.context.0.receivers) > 1 + own
-            || self.sends.ops().chain(self.rma.ops()).next().is_some()
+            || self.sends.ops().chain(self.runs.ops()).chain(self.rma.ops()).next().is_some()
             || self.receives.any_posted()
             || self.streams.has_readers()
     }

@@ -373,7 +373,7 @@ impl Fabric for Worker {
     ) {
         self.wiring.calls.remove(&peer);
         let (key, mut rails) =
-            (self.parts.net.conns.to_peer(peer, address), smallvec::SmallVec::new());
+            (self.parts.net.conns.for_peer(peer, address), smallvec::SmallVec::new());
         for (place, (&lane, &link)) in plan.lanes.iter().zip(links).enumerate() {
             let own = link.is_none().then(|| Fabric::connect(self, lane, address).ok()).flatten();
             self.wiring.own.extend(own.map(|link| (key, link)));

@@ -10,6 +10,7 @@
 //!
 //! If the thread panics, each engine that it serves [fails](Driven::fail).
 
+mod biased;
 mod control;
 mod exit;
 mod lock;
@@ -18,6 +19,7 @@ mod watch;
 
 use std::{cell::Cell, marker::PhantomData, sync::Arc, task::Waker, time::Duration};
 
+pub use biased::{BiasedGuard, BiasedLock};
 pub use control::{Alarm, Control, Seat};
 pub(crate) use exit::forget as forget_engines;
 pub use lock::Entered;

@@ -152,10 +152,11 @@ fn next_after(end: u32) -> u32 {
 /// Calls `hint` with the offset of each line but the first in `size` bytes, as far as is worth it.
 #[inline(always)]
 fn further_lines(size: usize, hint: impl Fn(usize)) {
-    let mut line = LINE;
-    while line < size && line < HEADER + MAX_INLINE {
-        hint(line);
-        line += LINE;
+    if size > LINE {
+        hint(LINE);
+    }
+    if size > 2 * LINE {
+        (2..size.min(HEADER + MAX_INLINE).div_ceil(LINE)).for_each(|line| hint(line * LINE));
     }
 }
 

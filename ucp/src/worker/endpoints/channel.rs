@@ -7,7 +7,7 @@ use wireup::{DisconnectMessage, DisconnectStep, PeerKey};
 
 use super::Parts;
 use crate::{
-    conn::{Holder, INTRODUCED, Task},
+    conn::{Endpoint, Holder, INTRODUCED, Task},
     event::EndpointId,
     wire::Note,
 };
@@ -126,7 +126,13 @@ impl Parts {
         conn: Key,
         channel: u64,
     ) -> Option<EndpointId> {
+        let last = self.registry.last_reply;
+        let is_it = |it: &Endpoint| it.route() == conn && it.channel() == channel;
+        if self.net.endpoints.get(last).is_some_and(is_it) {
+            return Some(EndpointId(last));
+        }
         let key = self.channel(conn, channel, true)?;
+        self.registry.last_reply = key;
         let (holder, is_closing) =
             (self.net.endpoints[key].holder(), self.net.endpoints[key].is_closing());
         if holder == Holder::Nobody {

@@ -223,7 +223,8 @@ impl Parts {
         } else if !self.net.endpoints[key].is_closing() {
             let has_ops = self.net.endpoints[key].has_ops();
             self.fail_endpoint(key, &error, !self.rma.has_writes(self.home(conn)));
-            for op in has_ops.then(|| self.ops(|op| op.endpoint() == key)).unwrap_or_default() {
+            let ops = if has_ops { self.ops(|op| op.endpoint() == key) } else { Vec::new() };
+            for op in ops {
                 match self.op(op).is_some_and(|op| op.has_started()) {
                     true => drop(self.recall(op, true)),
                     false => self.abort(op, Some(error.clone())),

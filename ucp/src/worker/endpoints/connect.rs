@@ -102,7 +102,7 @@ impl Worker {
         else {
             return;
         };
-        let conn = parts.net.conns.to_peer(PeerKey::of(&address), &address);
+        let conn = parts.net.conns.for_peer(PeerKey::of(&address), &address);
         let (channels, channel) =
             (parts.registry.channels.entry(conn), parts.net.endpoints[key].channel());
         if channels.disconnect.is_under_way() {

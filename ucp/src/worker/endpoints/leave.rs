@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
+use foldhash::HashSet;
 use ucs::Key;
 
 use super::{
@@ -19,6 +20,19 @@ use crate::{
 /// How long `exit` waits for a peer before transports leave what they can to the kernel.
 const EXIT_GRACE: Duration = Duration::from_millis(250);
 
+impl Parts {
+    /// Ends the operations that have a generic datatype to pack, and the messages that could leave
+    /// only after them.
+    fn abandon_generic(&mut self) {
+        let (mut doomed, conns): (Vec<_>, HashSet<_>) = self.sends.unpacked().unzip();
+        let waiting = self.sends.ops().chain(self.runs.ops()).filter(|it| !it.1.has_started());
+        doomed.extend(waiting.filter(|it| conns.contains(&it.1.conn())).map(|it| it.0));
+        for op in doomed.into_iter().chain(self.rma.generic_accesses()) {
+            self.abort(op, Some(shut_down()));
+        }
+    }
+}
+
 impl Worker {
     /// One round of leaving in good order. True when nothing is left to wait for.
     pub fn leave(&mut self) -> bool {
@@ -27,12 +41,7 @@ impl Worker {
         if parts.net.events.owner_is_here() {
             // The program may have taken down what its datatypes would touch.
             parts.net.events.set_owner_away(true);
-            parts.sends.abandon_generic(&mut parts.net, &shut_down());
-            parts
-                .rma
-                .generic_accesses()
-                .into_iter()
-                .for_each(|op| parts.abort(op, Some(shut_down())));
+            parts.abandon_generic();
         }
         for conn in parts.net.conns.keys(|it| !it.peer_left() && (it.is_ready() || it.has_queued()))
         {

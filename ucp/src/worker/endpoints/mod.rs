@@ -54,6 +54,8 @@ pub struct Registry {
     dialing: HashMap<u64, Key>,
     /// The second of two endpoints of this worker to each other, until the user asks for it.
     twin: Option<Key>,
+    /// The endpoint that a handler was last given, which spares the next message a search.
+    last_reply: Key,
 }
 
 impl Registry {
@@ -68,7 +70,7 @@ impl Registry {
             framing,
         );
         let (lives, channels, dialing, twin) = Default::default();
-        Self { lives, channels, cm, dialing, twin }
+        Self { lives, channels, cm, dialing, twin, last_reply: Key::NONE }
     }
 
     pub fn peer(&self, endpoint: Key) -> Option<&Arc<Address>> {
