@@ -51,7 +51,9 @@ pub fn drop_payload(worker: &Worker, message: MessageId, status: ucs_status_t) {
 /// # Safety
 /// This is the descriptor's last use.
 pub unsafe fn release(worker: &Worker, descriptor: Descriptor, status: ucs_status_t) {
-    descriptor.remote().inspect(|&message| drop_payload(worker, message, status));
+    if let Some(message) = descriptor.remote() {
+        drop_payload(worker, message, status);
+    }
     // SAFETY: passed on from the caller.
     unsafe { descriptor.use_up() }
 }

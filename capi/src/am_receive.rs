@@ -118,7 +118,9 @@ fn advance(worker: ucp_worker_h) {
             },
             None => {
                 let remote = message.rendezvous.filter(|_| fetched.is_none());
-                remote.inspect(|id| am::drop_payload(&worker, *id, UCS_ERR_INVALID_PARAM));
+                if let Some(id) = remote {
+                    am::drop_payload(&worker, id, UCS_ERR_INVALID_PARAM);
+                }
                 ucs::log!(
                     Warn,
                     "an active message with id {} has no handler, and is dropped",
@@ -162,7 +164,9 @@ unsafe extern "C" fn fetched(_: *mut c_void, status: ucs_status_t, _: usize, wor
     // `fetch` gave its worker, which is making progress.
     let worker = ucp_worker_h::from_c(worker);
     let mut held = worker.inbox.held.borrow_mut();
-    held.front_mut().into_iter().for_each(|first| first.is_coming = false);
+    if let Some(first) = held.front_mut() {
+        first.is_coming = false;
+    }
     held.pop_front_if(|_| status != UCS_OK);
     drop(held);
     advance(worker);

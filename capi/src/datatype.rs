@@ -180,7 +180,9 @@ pub unsafe fn room(datatype: ucp_datatype_t, buffer: *mut c_void, count: usize) 
     // SAFETY: as in `source`, and the target is not used.
     unsafe {
         let (target, started) = target(datatype, buffer, count)?;
-        started.map(|started| finish(started, UCS_ERR_CANCELED));
+        if let Some(started) = started {
+            finish(started, UCS_ERR_CANCELED);
+        }
         Ok(target.capacity())
     }
 }

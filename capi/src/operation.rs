@@ -105,30 +105,49 @@ impl Options {
         now: impl FnOnce(Span<'static>) -> Result<bool>,
         post: impl FnOnce(Source, Ticket) -> Result<Posted>,
     ) -> ucs_status_ptr_t {
+        let Some(len) = self.contiguous(count, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) else {
+            // SAFETY: passed on from the caller.
+            return unsafe { self.send_any(worker, (buffer, count), now, post) };
+        };
+        // SAFETY: as above.
+        let source = Source::span(unsafe { Span::from_raw(buffer.cast(), len) });
+        self.launch(
+            worker,
+            Kind::Plain,
+            None,
+            #[inline(always)]
+            |ticket| post(source, ticket),
+        )
+    }
+
+    /// # Safety
+    /// As for [`send`](Self::send).
+    #[inline(never)]
+    unsafe fn send_any(
+        self,
+        worker: ucp_worker_h,
+        (buffer, count): (*const c_void, usize),
+        now: impl FnOnce(Span<'static>) -> Result<bool>,
+        post: impl FnOnce(Source, Ticket) -> Result<Posted>,
+    ) -> ucs_status_ptr_t {
         // SAFETY: passed on from the caller.
         let source = unsafe {
-            match self.contiguous(count, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
-                Some(len) => Ok((Source::span(Span::from_raw(buffer.cast(), len)), None)),
-                None if self.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) => {
-                    match self.span(buffer, count).map(now) {
-                        Some(Ok(true)) => return ptr::null_mut(),
-                        Some(Err(error)) if error.status() != Status::ExceedsLimit => Err(error),
-                        _ => return status::pointer(UCS_ERR_NO_RESOURCE),
-                    }
-                }
+            match self
+                .has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
+                .then(|| self.span(buffer, count).map(now))
+            {
                 None => self
                     .check_memory()
                     .and_then(|()| datatype::source(self.datatype(), buffer, count)),
+                Some(Some(Ok(true))) => return ptr::null_mut(),
+                Some(Some(Err(error))) if error.status() != Status::ExceedsLimit => Err(error),
+                Some(_) => return status::pointer(UCS_ERR_NO_RESOURCE),
             }
         };
         match source {
-            Ok((source, started)) => self.launch(
-                worker,
-                Kind::Plain,
-                started,
-                #[inline(always)]
-                |it| post(source, it),
-            ),
+            Ok((source, started)) => {
+                self.launch(worker, Kind::Plain, started, |it| post(source, it))
+            }
             Err(error) => self.refuse(worker, Kind::Plain, error),
         }
     }
@@ -298,7 +317,7 @@ pub unsafe fn post_send(
     options: Options,
 ) -> ucs_status_ptr_t {
     let raw = &ep.worker.raw;
-    let now = |data| raw.try_send(ep.id, label, header, data);
+    let now = move |data| raw.try_send(ep.id, label, header, data);
     // SAFETY: passed on from the caller.
     unsafe {
         options.send(
@@ -306,7 +325,7 @@ pub unsafe fn post_send(
             buffer,
             now,
             #[inline(always)]
-            |source, ticket| raw.send(ep.id, label, header, source, ticket),
+            move |source, ticket| raw.send(ep.id, label, header, source, ticket),
         )
     }
 }

@@ -255,7 +255,9 @@ impl Request {
                 }
                 _ => callback.send.map(|call| call(request, status, user_data)),
             };
-            is_released.then(|| worker.pool.give(self.0.cast()));
+            if is_released {
+                worker.pool.give(self.0.cast());
+            }
         }
     }
 
@@ -301,7 +303,10 @@ impl Request {
     fn release_otherwise(self, keeps_callback: bool) {
         let (own, worker) = (self.own(), self.own().worker);
         let lent = worker.lent.borrow().iter().rposition(|it| *it == self.to_c());
-        lent.map(|place| (worker.lent.borrow_mut().swap_remove(place), own.is_held.set(true)));
+        if let Some(place) = lent {
+            worker.lent.borrow_mut().swap_remove(place);
+            own.is_held.set(true);
+        }
         if self.status() != UCS_INPROGRESS || !worker.raw.watch(self.core()) {
             return self.give_back();
         } else if !keeps_callback {
@@ -314,8 +319,12 @@ impl Request {
     pub fn clean_up(self, shape: Shape) {
         // SAFETY: the program gave the function for this. A datatype's own state is left alone.
         unsafe {
-            shape.cleanup.inspect(|cleanup| cleanup(self.to_c()));
-            self.own().datatype.take().map(|started| Box::from_raw(started.as_ptr()));
+            if let Some(cleanup) = shape.cleanup {
+                cleanup(self.to_c());
+            }
+            if let Some(started) = self.own().datatype.take() {
+                drop(Box::from_raw(started.as_ptr()));
+            }
         }
     }
 }

@@ -155,7 +155,9 @@ impl Events {
 
     #[inline(never)]
     fn queue_done(&mut self, ticket: Ticket) {
-        ticket.as_ptr().inspect(|request| self.push(Event::Done(*request)));
+        if let Some(request) = ticket.as_ptr() {
+            self.push(Event::Done(request));
+        }
     }
 
     /// Queues a request that holds its result already.
@@ -181,7 +183,9 @@ impl Events {
     #[inline(never)]
     fn remove(&mut self, request: NonNull<Request>) {
         let is_it = |it: &Queued| matches!(it, Queued::Event(Event::Done(it)) if *it == request);
-        self.queue.iter().rposition(is_it).map(|place| self.queue.remove(place));
+        if let Some(place) = self.queue.iter().rposition(is_it) {
+            self.queue.remove(place);
+        }
     }
 
     /// Takes the next entry, or `None` if that was no event. It runs the owner's code.

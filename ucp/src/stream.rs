@@ -237,7 +237,9 @@ impl Streams {
     pub fn poll(&mut self) -> Option<EndpointId> {
         loop {
             let key = self.readable.pop_front()?;
-            self.streams.get_mut(key).into_iter().for_each(|stream| stream.is_listed = false);
+            if let Some(stream) = self.streams.get_mut(key) {
+                stream.is_listed = false;
+            }
             if self.has_unread(key) {
                 return Some(EndpointId(key));
             }
@@ -287,7 +289,9 @@ impl Streams {
             self.on_bytes(net, to, account, unread[..].into());
         }
         self.streams.entry(from).release(net, unread.len());
-        ended.inspect(|error| self.end(net, to, error));
+        if let Some(error) = ended {
+            self.end(net, to, &error);
+        }
     }
 }
 

@@ -177,7 +177,9 @@ impl<M: Mode> Worker<M> {
         }
         // Another thread may have begun to watch one that has then ended in place.
         for slot in state.slots.all() {
-            slot.is_pending().then(|| slot.request().store(raw::Done::new(Some(error.clone()))));
+            if slot.is_pending() {
+                slot.request().store(raw::Done::new(Some(error.clone())));
+            }
             watchers.push(state.slots.end(slot));
         }
         let listeners = mem::take(&mut state.listeners);

@@ -119,7 +119,9 @@ impl Agenda {
 
     #[inline]
     pub fn cancel(&mut self, deadline: Option<Deadline>) {
-        deadline.map(|deadline| self.deadlines.remove(&deadline));
+        if let Some(deadline) = deadline {
+            self.deadlines.remove(&deadline);
+        }
     }
 
     /// Begins a round of [`next_due`](Self::next_due), and gives its time.

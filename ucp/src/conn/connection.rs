@@ -259,6 +259,12 @@ impl Conn {
         len < self.limit && std::mem::replace(&mut self.sent_in, turn & self.batch_mask) != turn
     }
 
+    /// Whether its main lane gains from batches.
+    #[inline]
+    pub fn batches(&self) -> bool {
+        self.batch_mask != 0
+    }
+
     /// Has the next frame leave as if it were alone. False if something else is in its way.
     pub fn leave_burst(&mut self) -> bool {
         self.sent_in = 0;
@@ -373,7 +379,7 @@ impl Conn {
     }
 
     /// Counts `len` more bytes in its queues. True if they may wait for others to join them in a batch.
-    #[inline]
+    #[inline(always)]
     pub fn hold(&mut self, len: usize, clock: &Clock) -> bool {
         let had_jobs = self.has_jobs();
         (self.obstacles, self.limit) = (self.obstacles | Obstacles::QUEUED, 0);
@@ -440,7 +446,7 @@ impl Conn {
     #[inline]
     pub fn cork(&mut self, ports: &mut Ports, corked: bool) -> bool {
         let was_corked = self.is_corked;
-        if self.batch_mask != 0
+        if self.batches()
             && corked != was_corked
             && let Ok(iface) = ports.iface(self.main.iface)
         {
@@ -461,11 +467,11 @@ impl Conn {
 
     /// Lets the sends that follow soon be held, if the lane gains from that.
     pub(super) fn begin_burst(&mut self, clock: &Clock) -> bool {
-        if self.batch_mask != 0 {
+        if self.batches() {
             self.set(Obstacles::BURST, true);
             self.burst_until = clock.now() + BURST_GAP;
         }
-        self.batch_mask != 0
+        self.batches()
     }
 
     /// Whether it needs another look. In a new turn, a burst ends unless it has just `sent` a batch.

@@ -115,7 +115,9 @@ impl Endpoints {
 
     #[inline]
     pub fn set_holder(&mut self, key: Key, holder: Holder) {
-        self.0.get_mut(key).into_iter().for_each(|endpoint| endpoint.holder = holder);
+        if let Some(endpoint) = self.0.get_mut(key) {
+            endpoint.holder = holder;
+        }
     }
 
     /// False if it is gone, or has failed before.
@@ -141,7 +143,9 @@ impl Endpoints {
 
     #[inline]
     pub(super) fn begin(&mut self, key: Key) {
-        self.0.get_mut(key).into_iter().for_each(|endpoint| endpoint.ops += 1);
+        if let Some(endpoint) = self.0.get_mut(key) {
+            endpoint.ops += 1;
+        }
     }
 
     /// True if a close has waited for that operation.

@@ -120,7 +120,9 @@ impl Net {
     /// Counts a new operation, for which a close and a disconnect then wait.
     #[inline]
     pub fn begin(&mut self, conn: Key, endpoint: Key) {
-        self.conns.get_mut(conn).into_iter().for_each(|conn| conn.ops += 1);
+        if let Some(conn) = self.conns.get_mut(conn) {
+            conn.ops += 1;
+        }
         self.endpoints.begin(endpoint);
     }
 

@@ -106,7 +106,9 @@ impl Conns {
 
     pub fn remove(&mut self, key: Key) -> Option<Conn> {
         let conn = self.table.remove(key)?;
-        conn.peer().map(|(peer, _)| self.by_peer.remove(peer));
+        if let Some((peer, _)) = conn.peer() {
+            self.by_peer.remove(peer);
+        }
         Some(conn)
     }
 

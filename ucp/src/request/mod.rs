@@ -278,7 +278,9 @@ impl Ticket {
 
     #[inline]
     pub(crate) fn set_place(&self, place: Place) {
-        self.request().inspect(|request| request.place.set(place));
+        if let Some(request) = self.request() {
+            request.place.set(place);
+        }
     }
 
     /// Ends the operation within its call.

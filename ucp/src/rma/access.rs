@@ -102,7 +102,7 @@ impl What {
         Some(Ok(0))
     }
 
-    #[inline]
+    #[inline(always)]
     fn done(self, value: u64, error: Option<Error>) -> Done {
         match self {
             Self::Get(target) if error.is_none() => {
@@ -157,30 +157,26 @@ impl Access {
             ),
             What::Atomic { .. } => (None, Rights::empty(), Caps::empty()),
         };
-        let (buffer, is_native) = (
-            buffer.filter(|_| len >= conn.protocols().rma_zcopy),
-            path(conn, &self.key, caps) == Path::Native,
-        );
-        let rails = conn.rails().iter().take(if self.may_stripe { usize::MAX } else { 1 });
-        let ways = rails.filter(|rail| {
-            rail.has_messages && native(rail, &self.key, caps).is_some() == is_native
-        });
-        let ways = ways.filter_map(|rail| {
-            let link = rail.link?;
-            let zcopy =
-                buffer.filter(|_| is_native && rail.direct.contains(cap)).and_then(|buffer| {
-                    if !context.0.domains[usize::from(link.iface)].attr.pins {
-                        return Some(LocalKey::default());
-                    }
-                    self.pins.push(memory::register(context, link.iface, buffer, len, rights)?);
-                    self.pins.last().map(|memory| memory.local_key())
-                });
-            Some((
-                rail.bandwidth,
-                Way { link, native: is_native.then_some(rail.lane.remote), zcopy },
-            ))
-        });
-        self.plan = Plan::new(len, ways);
+        let buffer = buffer.filter(|_| len >= conn.protocols().rma_zcopy);
+        let is_native = path(conn, &self.key, caps) == Path::Native;
+        for (place, rail) in conn.rails().iter().enumerate() {
+            let fits = || rail.has_messages && native(rail, &self.key, caps).is_some() == is_native;
+            let Some(link) = rail.link.filter(|_| place == 0 || fits()) else { continue };
+            let buffer = buffer.filter(|_| is_native && rail.direct.contains(cap));
+            let zcopy = buffer.and_then(|buffer| {
+                if !context.0.domains[usize::from(link.iface)].attr.pins {
+                    return Some(LocalKey::default());
+                }
+                self.pins.push(memory::register(context, link.iface, buffer, len, rights)?);
+                self.pins.last().map(|memory| memory.local_key())
+            });
+            let native = is_native.then_some(rail.lane.remote);
+            self.plan.add(rail.bandwidth, Way { link, native, zcopy });
+            if !self.may_stripe || self.plan.stripes().len() == rails_for(len) {
+                break;
+            }
+        }
+        self.plan.deal(len);
     }
 
     /// Posts the next range on each rail. True if those were the last.
@@ -248,7 +244,9 @@ impl Access {
                         reply: Data { op: id.0, offset: offset as u64 },
                     };
                     ports.send_whole(link, wire::GET, &get, Span::EMPTY)?;
-                    (offset == 0).then(|| op.expect());
+                    if offset == 0 {
+                        op.expect();
+                    }
                     count
                 }
                 (&mut What::Atomic { atomic, fetch }, Some(at)) => {
@@ -262,7 +260,9 @@ impl Access {
                     left
                 }
                 (&mut What::Atomic { atomic, fetch }, None) => {
-                    fetch.then(|| peer.may_ask()).transpose()?;
+                    if fetch {
+                        peer.may_ask()?;
+                    }
                     let (Atomic { value, compare, .. }, code, width) =
                         (atomic, atomic.op as u32, left as u32);
                     let amo = Amo {
@@ -274,7 +274,9 @@ impl Access {
                         width,
                     };
                     ports.send_whole(link, wire::ATOMIC, &amo, Span::EMPTY)?;
-                    fetch.then(|| op.expect());
+                    if fetch {
+                        op.expect();
+                    }
                     left
                 }
             };
@@ -370,7 +372,7 @@ impl Rma {
     }
 
     /// Does an access on mapped memory, if it may. Otherwise it comes back.
-    #[inline]
+    #[inline(always)]
     pub fn on_window(
         &self,
         net: &Net,
@@ -424,8 +426,11 @@ impl Rma {
         peer.has_striped |= may_stripe && is_put;
         net.begin(conn_key, id.0);
         net.conns.touch(conn_key);
-        let (key, (plan, pins, reading, got)) = (key.clone(), Default::default());
-        let access = || Access { what, key, address, may_stripe, plan, pins, reading, got };
+        let key = key.clone();
+        let access = move || {
+            let (plan, pins, reading, got) = Default::default();
+            Access { what, key, address, may_stripe, plan, pins, reading, got }
+        };
         if may_stripe && is_put {
             net.conns[conn_key].set_fenced(true);
         }
@@ -442,7 +447,8 @@ impl Rma {
         let is_mapped = access.key.window().is_some();
         let step = if is_mapped && !net.events.owner_is_here() && access.what.is_generic() {
             Err(Halt::Owner)
-        } else if let Some(result) = access.what.on_window(&access.key, access.address) {
+        } else if is_mapped && let Some(result) = access.what.on_window(&access.key, access.address)
+        {
             result.map(|value| access.got = value).map(|()| true).map_err(Halt::Failed)
         } else {
             if access.plan.stripes().is_empty() {
@@ -497,7 +503,9 @@ impl Rma {
         ucs::Copier::fill_part(*end, bytes.len(), || net.events.write(target, offset, bytes));
         *got += bytes.len() as u64;
         if *got < *end as u64 {
-            (*got == *asked as u64).then(|| net.schedule(conn));
+            if *got == *asked as u64 {
+                net.schedule(conn);
+            }
         } else if op.release() {
             self.complete_access(net, id);
         }
@@ -530,22 +538,23 @@ impl Rma {
 
     /// Reports an access that has ended.
     pub fn complete_access(&mut self, net: &mut Net, id: OpId) {
-        let Some((mut op, access)) = self.accesses.remove(id) else { return };
-        let (ticket, mut error) = net.end(&mut op);
-        if let Some(peer) = self.peers.get_mut(op.conn()) {
+        let Some((op, access)) = self.accesses.get(id) else { return };
+        let (conn, (ticket, mut error)) = (op.conn(), net.end(op));
+        if let Some(peer) = self.peers.get_mut(conn) {
             peer.queued -= 1;
-            access.reading.into_iter().for_each(|path| peer.reading[path as usize] -= 1);
-            peer.lift_fence(&mut net.conns[op.conn()]);
+            if let Some(path) = access.reading {
+                peer.reading[path as usize] -= 1;
+            }
+            peer.lift_fence(&mut net.conns[conn]);
         }
-        if ticket.is_none() {
-            self.keep_fault(
-                net,
-                op.conn(),
-                error.take_if(|it| it.status() == Status::RemoteAccess),
-            );
-        }
+        let fault = error.take_if(|it| ticket.is_none() && it.status() == Status::RemoteAccess);
         let value = if let What::Atomic { .. } = access.what { access.got } else { 0 };
-        net.events.complete(ticket, access.what.done(value, error));
+        let what = std::mem::replace(&mut access.what, What::Put(Source::span(Span::EMPTY)));
+        self.accesses.discard(id);
+        if fault.is_some() {
+            self.keep_fault(net, conn, fault);
+        }
+        net.events.complete(ticket, what.done(value, error));
     }
 
     /// The accesses with a generic datatype, which a worker that leaves may no longer call.

@@ -169,7 +169,9 @@ impl Rma {
             }
             flush.stage += 1;
         }
-        is_barrier.then(|| op.start());
+        if is_barrier {
+            op.start();
+        }
         if op.release() {
             self.complete_flush(net, id);
         } else if is_barrier {

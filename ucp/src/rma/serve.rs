@@ -126,7 +126,9 @@ impl Server {
 
     /// Ends the pause in which the stand-in has not told a peer that the owner is away.
     pub fn end_pause(&mut self, net: &mut Net, conn: Key) {
-        self.0.get_mut(conn).into_iter().for_each(|client| client.absence.end_pause(net, conn));
+        if let Some(client) = self.0.get_mut(conn) {
+            client.absence.end_pause(net, conn);
+        }
     }
 
     pub fn end_conn(&mut self, conn: Key) {

@@ -350,43 +350,43 @@ mod tests {
     }
 
     proptest! {
-        #[test]
-        fn both_queues_match_as_two_plain_lists_do(moves in moves()) {
-            let (mut posted, mut unexpected) = (PostedQueue::default(), UnexpectedQueue::default());
-            let (mut receives, mut messages) = (Vec::<(Want, NonNull<Request>)>::new(), Vec::<(u64, usize)>::new());
-            for (id, step) in moves.into_iter().enumerate() {
-                match step {
-                    Move::Arrive(tag) => {
-                        let place = receives.iter().position(|(want, _)| tag & want.mask == want.tag & want.mask);
-                        let found = posted.take_oldest(tag, 0).map(|it| it.0).or_else(|| Some(posted.take(tag)?.0));
-                        let found = found.and_then(|ticket| ticket.as_ptr());
-                        prop_assert_eq!(found, place.map(|place| receives.remove(place).1));
-                        if place.is_none() {
-                            unexpected.push(tag, id);
-                            messages.push((tag, id));
+            #[test]
+            fn both_queues_match_as_two_plain_lists_do(moves in moves()) {
+                let (mut posted, mut unexpected) = (PostedQueue::default(), UnexpectedQueue::default());
+                let (mut receives, mut messages) = (Vec::<(Want, NonNull<Request>)>::new(), Vec::<(u64, usize)>::new());
+                for (id, step) in moves.into_iter().enumerate() {
+                    match step {
+                        Move::Arrive(tag) => {
+                            let place = receives.iter().position(|(want, _)| tag & want.mask == want.tag & want.mask);
+                            let found = posted.take_oldest(tag, 0).map(|it| it.0).or_else(|| Some(posted.take(tag)?.0));
+                            let found = found.and_then(|ticket| ticket.as_ptr());
+                            prop_assert_eq!(found, place.map(|place| receives.remove(place).1));
+                            if place.is_none() {
+                                unexpected.push(tag, id);
+                                messages.push((tag, id));
+                            }
+                        }
+                        Move::Post(want) => {
+                            let place = messages.iter().position(|(tag, _)| tag & want.mask == want.tag & want.mask);
+                            let at = unexpected.find(want);
+                            let found = at.and_then(|at| unexpected.get(at).map(|(tag, id)| (tag, *id)));
+    if let Some(at) = at { unexpected.remove(at); }
+                            prop_assert_eq!(found, place.map(|place| messages.remove(place)));
+                            if place.is_none() {
+                                let (request, ticket) = crate::request::leaked(false);
+                                posted.push(want, ticket, Target::span(<&mut [u8]>::default().into()));
+                                receives.push((want, request.into()));
+                            }
+                        }
+                        Move::Cancel(_) if receives.is_empty() => {}
+                        Move::Cancel(which) => {
+                            let (_, request) = receives.remove(which.index(receives.len()));
+                            // SAFETY: the model says that it is there.
+                            unsafe { posted.cancel(request) };
                         }
                     }
-                    Move::Post(want) => {
-                        let place = messages.iter().position(|(tag, _)| tag & want.mask == want.tag & want.mask);
-                        let at = unexpected.find(want);
-                        let found = at.and_then(|at| unexpected.get(at).map(|(tag, id)| (tag, *id)));
-                        at.into_iter().for_each(|at| unexpected.remove(at));
-                        prop_assert_eq!(found, place.map(|place| messages.remove(place)));
-                        if place.is_none() {
-                            let (request, ticket) = crate::request::leaked(false);
-                            posted.push(want, ticket, Target::span(<&mut [u8]>::default().into()));
-                            receives.push((want, request.into()));
-                        }
-                    }
-                    Move::Cancel(_) if receives.is_empty() => {}
-                    Move::Cancel(which) => {
-                        let (_, request) = receives.remove(which.index(receives.len()));
-                        // SAFETY: the model says that it is there.
-                        unsafe { posted.cancel(request) };
-                    }
+                    prop_assert_eq!((posted.is_empty(), unexpected.len()), (receives.is_empty(), messages.len()));
                 }
-                prop_assert_eq!((posted.is_empty(), unexpected.len()), (receives.is_empty(), messages.len()));
             }
         }
-    }
 }

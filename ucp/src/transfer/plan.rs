@@ -52,19 +52,29 @@ impl<W> Default for Plan<W> {
 
 impl<W> Plan<W> {
     /// Deals `len` bytes to the first of `ways`, each of which comes with its speed.
-    #[inline]
     pub fn new(len: usize, ways: impl Iterator<Item = (u32, W)>) -> Self {
-        // `end` holds the rail's speed until the shares are known.
-        let stripe =
-            |(speed, way)| Stripe { way, start: 0, next: 0, end: speed as usize, is_done: false };
-        let mut plan = Self(ways.take(rails_for(len)).map(stripe).collect());
-        match &mut plan.0[..] {
-            [only] => only.end = len,
-            _ => plan.share(len),
-        }
+        let mut plan = Self::default();
+        ways.take(rails_for(len)).for_each(|(speed, way)| plan.add(speed, way));
+        plan.deal(len);
         plan
     }
 
+    /// Adds a way, before the [deal](Self::deal).
+    #[inline(always)]
+    pub fn add(&mut self, speed: u32, way: W) {
+        // `end` holds the speed until the shares are known.
+        self.0.push(Stripe { way, start: 0, next: 0, end: speed as usize, is_done: false });
+    }
+
+    #[inline]
+    pub fn deal(&mut self, len: usize) {
+        match &mut self.0[..] {
+            [only] => only.end = len,
+            _ => self.share(len),
+        }
+    }
+
+    #[inline(never)]
     fn share(&mut self, len: usize) {
         let total: u128 = self.0.iter().map(|stripe| stripe.end as u128).sum();
         let (mut speed, mut start) = (0, 0);

@@ -122,7 +122,9 @@ impl Receives {
         let target = Target::staged(rts.len as usize);
         let id = self.join(net, conn, (rts, Span::EMPTY), 0, (Ticket::NONE, target));
         let id = id.expect("the payload is not empty");
-        self.ops.get(id).into_iter().for_each(|(_, receive)| receive.arrival = arrival);
+        if let Some((_, receive)) = self.ops.get(id) {
+            receive.arrival = arrival;
+        }
         id
     }
 

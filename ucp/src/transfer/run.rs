@@ -1,8 +1,6 @@
 //! Short messages that have to wait: for a batch, for credit or for room. Each is one frame, and
 //! needs no state of its own, so those that follow each other on an endpoint share one operation.
 
-use std::collections::VecDeque;
-
 use ucs::{Key, Span};
 use uct::Refused;
 
@@ -13,7 +11,7 @@ use crate::{
 };
 
 /// The most messages that a run takes in all.
-const LONGEST: u32 = 256;
+const LONGEST: usize = 256;
 
 pub struct Short {
     label: Label,
@@ -30,19 +28,19 @@ impl Short {
     }
 }
 
-#[derive(Default)]
-struct Run {
-    /// One that has been cancelled has no ticket.
-    messages: VecDeque<Short>,
-    /// How many it has taken.
-    taken: u32,
+pub struct Run {
+    id: OpId,
+    /// One that has left or has been cancelled has no ticket.
+    messages: Vec<Short>,
+    /// None before this place has one.
+    next: usize,
 }
 
 #[derive(Default)]
 pub struct Runs {
     ops: Ops<Run, { Kind::Run as u8 }>,
     /// The memory of the last that has ended.
-    spare: VecDeque<Short>,
+    spare: Vec<Short>,
 }
 
 impl Runs {
@@ -54,33 +52,20 @@ impl Runs {
         self.ops.ops()
     }
 
-    /// Adds a message that has a request to the run `last`, if that can take it. Otherwise it
-    /// begins a run, which the caller queues.
+    /// The run with this id, if it can take another of the endpoint's messages.
     #[inline(always)]
-    pub fn add(
-        &mut self,
-        net: &mut Net,
-        (conn, endpoint): (Key, Key),
-        last: Option<OpId>,
-        message: Short,
-    ) -> Option<OpId> {
-        let takes_it =
-            |(op, run): &(&mut Op, &mut Run)| op.endpoint() == endpoint && run.taken < LONGEST;
-        if let Some((id, (_, run))) =
-            last.zip(last.and_then(|id| self.ops.live(id)).filter(takes_it))
-        {
-            run.push(id, message);
-            return None;
-        }
-        Some(self.begin(net, Op::new(Ticket::NONE, conn, endpoint), message))
+    pub fn open(&mut self, id: OpId, endpoint: Key) -> Option<&mut Run> {
+        let (op, run) = self.ops.live(id)?;
+        (op.endpoint() == endpoint && run.messages.len() < LONGEST).then_some(run)
     }
 
-    #[inline(never)]
-    fn begin(&mut self, net: &mut Net, op: Op, message: Short) -> OpId {
-        net.begin(op.conn(), op.endpoint());
-        let id = self.ops.add(op, || Run { messages: std::mem::take(&mut self.spare), taken: 0 });
-        self.ops.get(id).into_iter().zip([message]).for_each(|((_, run), it)| run.push(id, it));
-        id
+    /// Begins a run, which the caller queues.
+    pub fn add(&mut self, net: &mut Net, conn: Key, endpoint: Key, first: Short) -> OpId {
+        net.begin(conn, endpoint);
+        let mut run =
+            Run { id: self.ops.next_id(), messages: std::mem::take(&mut self.spare), next: 0 };
+        run.push(first);
+        self.ops.add(Op::new(Ticket::NONE, conn, endpoint), || run)
     }
 
     /// Sends as many as there is credit and room for, and adds them to `count`.
@@ -94,19 +79,16 @@ impl Runs {
         let Some((op, run)) = self.ops.live(id) else { return Ok(Step::Done) };
         let (conn, channel) =
             (&mut net.conns[op.conn()], net.endpoints[op.endpoint()].peer_channel());
-        while let Some(message) = run.messages.front_mut() {
+        for message in &mut run.messages[run.next..] {
             if !conn.has_credit() {
                 return Ok(Step::Again);
             } else if !message.ticket.is_none() {
-                conn.send(
-                    ports,
-                    message.label.head(message.header[..].into(), channel, 0),
-                    message.data,
-                )?;
+                let head = message.label.head(message.header[..].into(), channel, 0);
+                conn.send(ports, head, message.data)?;
                 net.events.complete(std::mem::take(&mut message.ticket), Done::default());
                 *count += 1;
             }
-            run.messages.pop_front();
+            run.next += 1;
         }
         self.complete(net, id);
         // The caller counts this step.
@@ -117,10 +99,9 @@ impl Runs {
     /// Takes out the message with this number, and leaves its request to the caller.
     pub fn cancel(&mut self, net: &mut Net, id: OpId, number: u32) {
         let (_, run) = self.ops.get(id).expect("its message has not left");
-        let place = run.messages.len() - (run.taken - number) as usize;
-        std::mem::take(&mut run.messages[place].ticket).set_place(Place::Nowhere);
-        while run.messages.pop_front_if(|message| message.ticket.is_none()).is_some() {}
-        if run.messages.is_empty() {
+        std::mem::take(&mut run.messages[number as usize].ticket).set_place(Place::Nowhere);
+        run.next += run.messages[run.next..].iter().take_while(|it| it.ticket.is_none()).count();
+        if run.next == run.messages.len() {
             self.complete(net, id);
         }
     }
@@ -129,18 +110,19 @@ impl Runs {
     pub fn complete(&mut self, net: &mut Net, id: OpId) {
         let Some((mut op, mut run)) = self.ops.remove(id) else { return };
         let (_, error) = net.end(&mut op);
-        run.messages
-            .drain(..)
-            .for_each(|it| net.events.complete(it.ticket, Done::new(error.clone())));
+        for message in run.messages.drain(run.next..) {
+            net.events.complete(message.ticket, Done::new(error.clone()));
+        }
+        run.messages.clear();
         self.spare = run.messages;
     }
 }
 
 impl Run {
+    /// The message must have a request.
     #[inline(always)]
-    fn push(&mut self, id: OpId, message: Short) {
-        message.ticket.set_place(Place::Run(self.taken, id.0));
-        self.messages.push_back(message);
-        self.taken += 1;
+    pub fn push(&mut self, message: Short) {
+        message.ticket.set_place(Place::Run(self.messages.len() as u32, self.id.0));
+        self.messages.push(message);
     }
 }

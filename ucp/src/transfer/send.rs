@@ -338,7 +338,9 @@ impl Sends {
     #[inline]
     pub fn resume(&mut self, net: &mut Net) {
         for id in self.await_owner.drain(..) {
-            self.ops.live(id).inspect(|(op, _)| net.queue_bulk(op.conn(), id));
+            if let Some((op, _)) = self.ops.live(id) {
+                net.queue_bulk(op.conn(), id);
+            }
         }
     }
 

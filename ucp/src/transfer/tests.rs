@@ -11,6 +11,7 @@ use crate::{
         OpId, Step,
         rig::{Frame, Rig},
     },
+    flow::{Grant, Part, cost},
     memory::{Packer, Target, Unpacker},
     request::{Request, leaked},
     wire::{Envelope, Label, Note, Rtr, SendEnds},
@@ -117,4 +118,36 @@ fn a_generic_datatype_keeps_its_elements_whole_and_waits_for_each_owner_within_a
         }
     }
     assert_eq!((pair.from.3.status(), pair.to.2.take().len), (Request::OK, len));
+}
+
+#[test]
+fn a_run_sends_in_order_what_is_not_cancelled_and_has_credit() {
+    let (mut rig, mut runs) = (Rig::new(1), Runs::default());
+    let mut requests = Vec::new();
+    let mut short = |tag| {
+        let (request, ticket) = leaked(false);
+        requests.push(request);
+        Short::new(Label::Tag(tag, SendEnds::WhenFree), Span::EMPTY, b"data"[..].into(), ticket)
+    };
+    let id = runs.add(&mut rig.net, rig.conn, rig.endpoint.0, short(0));
+    (1..5).for_each(|tag| runs.open(id, rig.endpoint.0).unwrap().push(short(tag)));
+    assert!(runs.open(id, ucs::Key::NONE).is_none());
+    runs.cancel(&mut rig.net, id, 1);
+
+    // This leaves credit for two.
+    let conn = &mut rig.net.conns[rig.conn];
+    conn.spend(1 << 30, Part::First);
+    while conn.has_credit() {
+        conn.spend(0, Part::First);
+    }
+    conn.add_credit(Grant { bytes: 2 * cost(12), rendezvous: false });
+    assert_eq!(runs.step(&mut rig.net, &mut rig.ports, id, &mut 0), Ok(Step::Again));
+    assert_eq!(rig.sent().iter().map(|frame| frame.2[0]).collect::<Vec<_>>(), [0, 2]);
+
+    assert!(runs.op(id).unwrap().abort(Some(crate::request::canceled())));
+    runs.complete(&mut rig.net, id);
+    let ends = requests.iter().map(|it| (it.status() == Request::OK, it.has_extras()));
+    let (sent, untouched, failed) = ((true, false), (false, false), (false, true));
+    assert_eq!(ends.collect::<Vec<_>>(), [sent, untouched, sent, failed, failed]);
+    assert!(rig.net.conns[rig.conn].ops() == 0 && rig.net.events.len() == 2);
 }

@@ -262,7 +262,9 @@ impl Parts {
             Note::BUFFER => prefetch.on_buffer((net, arrivals, receives), conn, about),
             Note::CREDIT => {
                 net.conns[conn].add_credit(Grant { bytes: about as usize, rendezvous: value != 0 });
-                net.conns[conn].has(Queue::Starved).then(|| net.schedule(conn));
+                if net.conns[conn].has(Queue::Starved) {
+                    net.schedule(conn);
+                }
             }
             Note::BLOCKED => {
                 net.conns[conn].settle_credit(&mut net.flow);

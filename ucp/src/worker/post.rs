@@ -1,7 +1,7 @@
 //! The owner's operations. A message either leaves in [`Worker::send_now`], which takes no request,
 //! or goes the one general way of [`Worker::send`].
 
-use std::time::Duration;
+use std::{ptr::NonNull, time::Duration};
 
 use ucs::{Error, Key, Result, Span, SpanMut, Status};
 
@@ -10,7 +10,7 @@ use crate::{
     conn::{Class, Job, Op, Queue, Step},
     event::{EndpointId, MessageId},
     memory::{RemoteKey, Source, Target},
-    request::{Done, Posted, Ticket},
+    request::{Done, Posted, Request, Ticket},
     rma::What,
     tag::{Matched, Probed, Want},
     transfer::Short,
@@ -38,13 +38,18 @@ impl Worker {
     ) -> Result<Posted> {
         let request = ticket.as_ptr();
         start(self, ticket)?;
+        Ok(self.outcome(request, in_turn))
+    }
+
+    #[inline(always)]
+    fn outcome(&mut self, request: Option<NonNull<Request>>, in_turn: bool) -> Posted {
         self.settle();
         let posted =
             request.map_or(Posted::Pending, |it| self.parts.net.events.take_back(it, in_turn));
         if posted == Posted::Pending {
             self.parts.pace.rouse();
         }
-        Ok(posted)
+        posted
     }
 
     /// Gives a new operation of `len` bytes its first step, or its place in the queue. That leaves
@@ -53,11 +58,14 @@ impl Worker {
     fn start(&mut self, conn: Key, job: Job, len: usize, may_wait: bool) {
         let is_clear =
             self.parts.net.conns.admitting(conn, len).is_some_and(|it| it.can_afford(job.class));
-        if is_clear && self.step(conn, job.op, &mut 0) == Ok(Step::Done) {
-            return;
-        }
+        let has_left = is_clear && self.step(conn, job.op, &mut 0) == Ok(Step::Done);
         let net = &mut self.parts.net;
-        if !(net.conns.enqueue(conn, job, len, net.context.clock()) && may_wait) {
+        if has_left {
+            // Accesses come in batches, which a flush ends.
+            if job.class == Class::Access {
+                net.conns.begin_burst(conn, net.context.clock());
+            }
+        } else if !(net.conns.enqueue(conn, job, len, net.context.clock()) && may_wait) {
             self.pump_now(conn);
         }
     }
@@ -89,13 +97,13 @@ impl Worker {
         ticket: Ticket,
     ) -> Result<Posted> {
         let (conn, len) = (self.parts.net.endpoints.route(to)?, header.len() + source.len());
-        let is_short = len > 0 && self.parts.net.conns[conn].takes_short(8 + len);
-        let is_one_frame = is_short && label.forced() != Some(true) && !ticket.is_none();
-        let Some(data) = source.lent().filter(|_| is_one_frame) else {
+        let Parts { net, runs, sends, pace, .. } = &mut self.parts;
+        let (it, class) = (&mut net.conns[conn], class_of(label));
+        let is_short = len > 0 && it.takes_short(8 + len) && label.forced() != Some(true);
+        let Some(data) = source.lent().filter(|_| is_short && !ticket.is_none()) else {
             return self.send_alone(to, label, header, source, ticket);
         };
         if label.is_sync() {
-            let Parts { net, sends, .. } = &mut self.parts;
             // The frame leaves first, and the operation is set up while it travels.
             let head = label.head(header, 0, sends.next_id().0);
             let admitting = net.conns.admitting(conn, 8 + len);
@@ -103,31 +111,47 @@ impl Worker {
                 return self.send_alone(to, label, header, source, ticket);
             }
             sends.add_unanswered(net, Op::new(ticket, conn, to.0), label, source);
-            self.parts.pace.rouse();
+            pace.rouse();
             return Ok(Posted::Pending);
-        } else if self.send_now(to, label, header, data) {
+        }
+        let Some(run) = it.last_job(class).and_then(|last| runs.open(last, to.0)) else {
+            return self.begin_run((conn, to), label, (header, data), ticket);
+        };
+        let request = ticket.as_ptr();
+        run.push(Short::new(label, header, data, ticket));
+        if it.hold(len, net.context.clock()) {
+            pace.rouse();
+            return Ok(Posted::Pending);
+        }
+        self.pump_now(conn);
+        Ok(self.outcome(request, false))
+    }
+
+    /// Sends a short message that has no others to join.
+    #[inline(never)]
+    fn begin_run(
+        &mut self,
+        (conn, to): (Key, EndpointId),
+        label: Label,
+        (header, data): (Span<'_>, Span<'static>),
+        ticket: Ticket,
+    ) -> Result<Posted> {
+        if self.send_now(to, label, header, data) {
             return Ok(ticket.done_now(Done::default()));
         }
-        self.post(
-            ticket,
-            false,
-            #[inline(always)]
-            |worker, ticket| {
-                let (Parts { net, runs, .. }, class) = (&mut worker.parts, class_of(label));
-                let (last, message) =
-                    (net.conns[conn].last_job(class), Short::new(label, header, data, ticket));
-                let is_held = match runs.add(net, (conn, to.0), last, message) {
-                    Some(op) => {
-                        net.conns.enqueue(conn, Job { op, class }, len, net.context.clock())
-                    }
-                    None => net.conns[conn].hold(len, net.context.clock()),
-                };
-                if !is_held {
-                    worker.pump_now(conn);
-                }
-                Ok(())
-            },
-        )
+        self.post(ticket, false, |worker, ticket| {
+            let (Parts { net, runs, .. }, len) = (&mut worker.parts, header.len() + data.len());
+            let op = runs.add(net, conn, to.0, Short::new(label, header, data, ticket));
+            if !net.conns.enqueue(
+                conn,
+                Job { op, class: class_of(label) },
+                len,
+                net.context.clock(),
+            ) {
+                worker.pump_now(conn);
+            }
+            Ok(())
+        })
     }
 
     /// Sends a message that needs an operation of its own.
@@ -283,7 +307,9 @@ impl Worker {
     /// With an id, says that it has a handler. From either on, messages wait until theirs has one.
     pub fn handle(&mut self, id: Option<u16>) {
         self.parts.ams.keep_unhandled();
-        id.inspect(|id| self.parts.ams.handle(&mut self.parts.net, *id));
+        if let Some(id) = id {
+            self.parts.ams.handle(&mut self.parts.net, id);
+        }
         self.settle();
     }
 

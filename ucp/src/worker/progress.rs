@@ -188,7 +188,9 @@ impl Worker {
     /// The next of the events that were here at the end of the last progress call.
     #[inline]
     pub fn next_event(&mut self, handled: Option<Box<AmMessage>>) -> Option<Event> {
-        handled.into_iter().for_each(|message| self.parts.ams.recycle(message));
+        if let Some(message) = handled {
+            self.parts.ams.recycle(message);
+        }
         loop {
             self.parts.pace.batch = self.parts.pace.batch.checked_sub(1)?;
             let event = self.parts.net.events.pop();
@@ -280,7 +282,9 @@ impl Worker {
 
     pub(super) fn control_port(&mut self, port: u8) {
         self.parts.pace.delivering = port;
-        self.ports.iface(port).into_iter().for_each(|it| it.control(&mut self.parts));
+        if let Ok(iface) = self.ports.iface(port) {
+            iface.control(&mut self.parts);
+        }
     }
 
     /// Reads the lanes for a sender that has run out of credit, and may be making no progress call.
@@ -323,7 +327,9 @@ impl Worker {
 
     /// Tells flow control that the owner is here.
     fn attend(&mut self, has_taken_events: bool) {
-        has_taken_events.then(|| self.parts.net.flow.taken());
+        if has_taken_events {
+            self.parts.net.flow.taken();
+        }
         self.parts.net.flow.attend();
         self.parts.watch_for_stall(true);
     }
@@ -386,7 +392,9 @@ impl Worker {
 
     /// The same with such a look. What it finds waits for the next progress call.
     pub fn finds_work(&mut self, has_ticked: bool) -> bool {
-        has_ticked.then(|| self.parts.pace.survey_soon());
+        if has_ticked {
+            self.parts.pace.survey_soon();
+        }
         self.poll(self.parts.pace.hot) + self.follow_up() > 0 || self.has_news()
     }
 
@@ -398,7 +406,9 @@ impl Worker {
         self.parts.show_receives();
         self.parts.watch_for_stall(true);
         let (armed, pace) = (self.ports.arm(true, u64::MAX), &mut self.parts.pace);
-        pace.nap.as_mut().map(|(timer, _)| timer.take());
+        if let Some((timer, _)) = pace.nap.as_mut() {
+            timer.take();
+        }
         if armed == Armed::Poll && pace.nap.is_none() {
             let timer = Timer::new()?;
             pace.watched.events.add(&timer, Interest::EPOLLIN, 0)?;
@@ -448,7 +458,9 @@ impl Worker {
     /// than before.
     pub(super) fn work_while_leaving(&mut self, attends: bool) {
         self.control();
-        attends.then(|| self.attend(true));
+        if attends {
+            self.attend(true);
+        }
         self.without_owner(|worker| worker.work() > 0);
     }
 }

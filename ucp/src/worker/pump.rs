@@ -10,7 +10,10 @@ use crate::{
 };
 
 /// Steps of bulk transfers in one turn, so that arrivals and other peers get theirs.
+/// They are enough to fill a lane, since the sender may not call again for long.
 const BULK_STEPS: usize = 128;
+/// The same where a turn's frames leave together, and the receiver should not wait for them all.
+const BATCHED_BULK_STEPS: usize = 16;
 /// The same for the user's operations: a receiver that keeps up must still be heard.
 const ORDERED_STEPS: usize = 512;
 
@@ -88,7 +91,9 @@ impl Worker {
             ordered = self.pump_queue(conn, Queue::Ordered, ORDERED_STEPS, count);
         }
         // A lane can be full for one queue and not for the other: they may use different rails.
-        self.pump_queue(conn, Queue::Bulk, BULK_STEPS, count).and(ordered)
+        let batches = self.parts.net.conns[conn].batches();
+        let steps = if batches { BATCHED_BULK_STEPS } else { BULK_STEPS };
+        self.pump_queue(conn, Queue::Bulk, steps, count).and(ordered)
     }
 
     #[inline(always)]

@@ -144,7 +144,9 @@ impl Worker {
         let is_harmless = !parts.rma.end_conn(key, error) && conn.peer_left();
         let waiting = parts.fail_channels(key, error, is_harmless);
         parts.server.end_conn(key);
-        parts.ams.end_conn(key).inspect(|it| parts.arrivals.forget(&mut parts.net, it.0, None));
+        if let Some(it) = parts.ams.end_conn(key) {
+            parts.arrivals.forget(&mut parts.net, it.0, None);
+        }
         parts.arrivals.end_conn(&mut parts.net, key, &conn, error);
         parts.tags.prune(&mut parts.arrivals);
         conn.close(&mut self.ports, &mut parts.net.flow);
@@ -242,10 +244,10 @@ impl Worker {
             parts.net.agenda.lost().any(|lost| lost == main || (is_checked && lost == link));
         let fault =
             parts.receives.finish_gets(&mut parts.net, op, is_checked || !is_lost, !is_lost);
-        if let Some((error, Bound::To(conn))) =
-            fault.filter(|_| !is_checked).zip(Some(parts.net.conns.bound(main)))
+        if let Some(error) = fault.filter(|_| !is_checked && link != main)
+            && let Bound::To(conn) = parts.net.conns.bound(main)
         {
-            (link != main).then(|| self.give_up_rail(conn, link, &error));
+            self.give_up_rail(conn, link, &error);
         }
     }
 
@@ -357,7 +359,9 @@ impl Fabric for Worker {
     }
 
     fn close(&mut self, link: Link) {
-        self.ports.iface(link.iface).into_iter().for_each(|iface| iface.close(link.ep));
+        if let Ok(iface) = self.ports.iface(link.iface) {
+            iface.close(link.ep);
+        }
         self.parts.net.conns.bind(link, Bound::Not);
         self.parts.net.agenda.forget(link);
         self.wiring.unsent.retain(|(it, _)| *it != link);
@@ -377,7 +381,9 @@ impl Fabric for Worker {
         for (place, (&lane, &link)) in plan.lanes.iter().zip(links).enumerate() {
             let own = link.is_none().then(|| Fabric::connect(self, lane, address).ok()).flatten();
             self.wiring.own.extend(own.map(|link| (key, link)));
-            link.or(own).inspect(|link| self.parts.net.conns.bind(*link, Bound::To(key)));
+            if let Some(link) = link.or(own) {
+                self.parts.net.conns.bind(link, Bound::To(key));
+            }
             if place >= plan.main() {
                 let (attr, remote) = (self.ports.attr(lane.local), address.iface(lane.remote));
                 let (caps, bandwidth) =

@@ -62,7 +62,9 @@ impl Parts {
         let opened = channels.by_number.insert(channel, key);
         self.rma.merge(from, to);
         for op in self.net.conns.merge(from, to) {
-            self.op(op).into_iter().for_each(|op| op.move_to(to));
+            if let Some(op) = self.op(op) {
+                op.move_to(to);
+            }
         }
         if let Some(opened) = opened {
             // The peer opened the channel while this endpoint waited. If the user has that one as

@@ -97,7 +97,9 @@ impl Worker {
         parts.ops(is_its).into_iter().for_each(|op| _ = parts.recall(op, true));
         if parts.net.endpoints[key].failure().is_some() || !parts.is_alone(key) {
         } else if parts.ops(is_its).into_iter().all(|op| parts.sends.awaits_receiver(op)) {
-            parts.closing(key).into_iter().for_each(|closing| closing.is_in_grace = true);
+            if let Some(closing) = parts.closing(key) {
+                closing.is_in_grace = true;
+            }
         } else {
             self.cut(key, canceled());
         }
@@ -186,7 +188,9 @@ impl Parts {
             && self.net.conns.get(conn).is_some_and(|it| {
                 it.is_ready() || (channel & INTRODUCED != 0 && it.peer().is_some())
             });
-        is_known_to_peer.then(|| self.net.note(conn, Note::CLOSE, channel, 0));
+        if is_known_to_peer {
+            self.net.note(conn, Note::CLOSE, channel, 0);
+        }
         if is_forced || !is_known_to_peer {
             return self.finish_close(key, None);
         }

@@ -108,7 +108,9 @@ impl Parts {
     pub(in crate::worker) fn goodbye_is_over(&mut self, key: Key) {
         let error =
             self.net.conns.get(key).map(|it| it.loss(&self.net.context, it.main(), shut_down()));
-        error.into_iter().for_each(|error| self.net.defer(Task::End(key, error)));
+        if let Some(error) = error {
+            self.net.defer(Task::End(key, error));
+        }
     }
 
     /// Says which messages a worker that ends has never given to anybody.
@@ -126,7 +128,9 @@ impl Parts {
             senders.extend((senders.len() <= SHOWN && !senders.contains(&peer)).then_some(peer));
         }
         let list = |mut items: Vec<String>| {
-            items.get_mut(SHOWN).into_iter().for_each(|last| *last = "others".into());
+            if let Some(last) = items.get_mut(SHOWN) {
+                *last = "others".into();
+            }
             items.join(", ")
         };
         let name = |(is_tag, word): (bool, u64)| match is_tag {

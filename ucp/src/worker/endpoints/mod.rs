@@ -162,8 +162,12 @@ impl Parts {
         let Some(endpoint) = self.net.endpoints.remove(&mut self.net.conns, key) else { return };
         let (conn, registry) = (endpoint.conn(), &mut self.registry);
         self.net.agenda.cancel(registry.lives.remove(key).and_then(|life| life.connect_by));
-        registry.dialing.remove(&endpoint.channel()).inspect(|_| registry.cm.hang_up(key.bits()));
-        registry.channels.get_mut(conn).map(|it| it.by_number.remove(&endpoint.channel()));
+        if registry.dialing.remove(&endpoint.channel()).is_some() {
+            registry.cm.hang_up(key.bits());
+        }
+        if let Some(it) = registry.channels.get_mut(conn) {
+            it.by_number.remove(&endpoint.channel());
+        }
         if self
             .net
             .conns
