@@ -35,7 +35,7 @@ fn describe(id: c_uint, header: Span<'_>, flags: u32) -> Result<Label> {
         }
         (eager, rendezvous) => (eager || rendezvous).then_some(rendezvous),
     };
-    Ok(Label::Am { id: check_id(id)?, reply: flags & UCP_AM_SEND_FLAG_REPLY != 0, rendezvous })
+    Ok(Label::am(check_id(id)?, flags & UCP_AM_SEND_FLAG_REPLY != 0, rendezvous))
 }
 
 /// Drops a payload that is still at its sender, which completes with `status` if that is an error.
@@ -114,23 +114,37 @@ pub unsafe extern "C" fn ucp_am_recv_data_nbx(
     unsafe {
         let options = Options::new(param);
         if let Some(len) = worker.inbox.lent_at(data_desc) {
-            return options.receive(worker, Kind::Bytes, (buffer, count), |target, ticket| {
-                Ok(ticket.done_now(Done::filling(target, 0, Span::from_raw(data_desc.cast(), len))))
-            });
+            return options.receive(
+                worker,
+                || Kind::Bytes,
+                (buffer, count),
+                |target, ticket| {
+                    Ok(ticket.done_now(Done::filling(
+                        target,
+                        0,
+                        Span::from_raw(data_desc.cast(), len),
+                    )))
+                },
+            );
         }
         let descriptor = Descriptor::from_c(data_desc);
         if descriptor.remote().is_some() && options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
             return status::pointer(UCS_ERR_NO_RESOURCE);
         }
         let options = if descriptor.remote().is_some() { options.with_request() } else { options };
-        options.receive(worker, Kind::Bytes, (buffer, count), |target, ticket| {
-            let posted = match descriptor.remote() {
-                Some(message) => worker.raw.receive(message, target, ticket),
-                None => Ok(ticket.done_now(Done::filling(target, 0, descriptor.span()))),
-            };
-            descriptor.use_up();
-            posted
-        })
+        options.receive(
+            worker,
+            || Kind::Bytes,
+            (buffer, count),
+            |target, ticket| {
+                let posted = match descriptor.remote() {
+                    Some(message) => worker.raw.receive(message, target, ticket),
+                    None => Ok(ticket.done_now(Done::filling(target, 0, descriptor.span()))),
+                };
+                descriptor.use_up();
+                posted
+            },
+        )
     }
 }
 

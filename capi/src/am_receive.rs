@@ -153,7 +153,7 @@ fn fetch(worker: ucp_worker_h, message: Box<AmMessage>, id: MessageId) {
         let post = |target, ticket| worker.raw.receive(id, target, ticket);
         ucp_request_release(Options::new(&param).with_request().receive(
             worker,
-            Kind::Bytes,
+            || Kind::Bytes,
             buffer,
             post,
         ));

@@ -152,7 +152,8 @@ impl Options {
         }
     }
 
-    /// Posts an operation that fills a buffer.
+    /// Posts an operation that fills a buffer. Its `kind` is made where it is used, since a copy
+    /// of a fresh one would stall the processor.
     ///
     /// # Safety
     /// The buffer keeps the contract.
@@ -160,19 +161,19 @@ impl Options {
     pub unsafe fn receive(
         self,
         worker: ucp_worker_h,
-        kind: Kind,
+        kind: impl Fn() -> Kind,
         (buffer, count): (*mut c_void, usize),
         post: impl FnOnce(Target, Ticket) -> Result<Posted>,
     ) -> ucs_status_ptr_t {
         let Some(len) = self.contiguous(count, 0) else {
             // SAFETY: passed on from the caller.
-            return unsafe { self.receive_any(worker, kind, (buffer, count), post) };
+            return unsafe { self.receive_any(worker, kind(), (buffer, count), post) };
         };
         // SAFETY: as above.
         let target = Target::span(unsafe { SpanMut::from_raw(buffer.cast(), len) });
         self.launch(
             worker,
-            kind,
+            kind(),
             None,
             #[inline(always)]
             |ticket| post(target, ticket),

@@ -75,9 +75,12 @@ pub unsafe extern "C" fn ucp_get_nbx(
         if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
             return status::pointer(UCS_ERR_NO_RESOURCE);
         }
-        options.receive(ep.worker, Kind::Plain, (buffer, count), |target, ticket| {
-            ep.worker.raw.get(ep.id, &rkey, remote_addr, target, ticket)
-        })
+        options.receive(
+            ep.worker,
+            || Kind::Plain,
+            (buffer, count),
+            |target, ticket| ep.worker.raw.get(ep.id, &rkey, remote_addr, target, ticket),
+        )
     }
 }
 

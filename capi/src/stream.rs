@@ -30,10 +30,10 @@ pub unsafe extern "C" fn ucp_stream_send_nbx(
     unsafe {
         let options = Options::new(param);
         match options.span(buffer, count) {
-            Some(data) if ep.worker.raw.send_now(ep.id, Label::Stream, Span::EMPTY, data) => {
+            Some(data) if ep.worker.raw.send_now(ep.id, Label::STREAM, Span::EMPTY, data) => {
                 ptr::null_mut()
             }
-            _ => post_send_apart(ep, Label::Stream, Span::EMPTY, (buffer, count), options),
+            _ => post_send_apart(ep, Label::STREAM, Span::EMPTY, (buffer, count), options),
         }
     }
 }
@@ -84,17 +84,22 @@ pub unsafe extern "C" fn ucp_stream_recv_nbx(
                 return status::pointer(UCS_ERR_NO_RESOURCE);
             }
         }
-        options.receive(ep.worker, Kind::Stream(ep), (buffer, count), |target, ticket| {
-            ep.receives.update(|open| open + 1);
-            let (request, unit) = (ticket.as_ptr(), unit(target.capacity()));
-            let posted = raw.stream_recv(ep.id, target, unit, ticket);
-            if let Some(request) =
-                request.filter(|_| !length.is_null() && !matches!(posted, Ok(Posted::Pending)))
-            {
-                length.write(Request::from_raw(request).info().length);
-            }
-            posted
-        })
+        options.receive(
+            ep.worker,
+            || Kind::Stream(ep),
+            (buffer, count),
+            |target, ticket| {
+                ep.receives.update(|open| open + 1);
+                let (request, unit) = (ticket.as_ptr(), unit(target.capacity()));
+                let posted = raw.stream_recv(ep.id, target, unit, ticket);
+                if let Some(request) =
+                    request.filter(|_| !length.is_null() && !matches!(posted, Ok(Posted::Pending)))
+                {
+                    length.write(Request::from_raw(request).info().length);
+                }
+                posted
+            },
+        )
     }
 }
 

@@ -27,7 +27,7 @@ unsafe fn send(
         // SAFETY: passed on from the caller.
         #[inline(always)]
         move || unsafe {
-            let (options, label) = (Options::new(param), |ends| Label::Tag(tag, ends));
+            let (options, label) = (Options::new(param), |ends| Label::tag(tag, ends));
             match options.span(buffer, count) {
                 Some(data)
                     if worker.raw.send_now(ep.id, label(SendEnds::WhenFree), Span::EMPTY, data) =>
@@ -57,7 +57,7 @@ unsafe fn post_tagged(
         } else {
             SendEnds::WhenFree
         };
-        post_send(ep, Label::Tag(tag, ends), Span::EMPTY, (buffer, count), options)
+        post_send(ep, Label::tag(tag, ends), Span::EMPTY, (buffer, count), options)
     }
 }
 
@@ -101,9 +101,9 @@ unsafe fn post_receive(
 ) -> ucs_status_ptr_t {
     // SAFETY: passed on from the caller.
     unsafe {
-        let (options, kind) = (Options::new(param), Kind::Tag(Some(want)));
+        let (options, kind) = (Options::new(param), move || Kind::Tag(Some(want)));
         if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && !worker.raw.tag_is_ready(want) {
-            return options.turn_down(worker, kind, UCS_ERR_NO_RESOURCE);
+            return options.turn_down(worker, kind(), UCS_ERR_NO_RESOURCE);
         }
         options.receive(
             worker,
@@ -184,7 +184,7 @@ pub unsafe extern "C" fn ucp_tag_send_sync_nbx(
     unsafe {
         post_send(
             ep,
-            Label::Tag(tag, SendEnds::WhenMatched),
+            Label::tag(tag, SendEnds::WhenMatched),
             Span::EMPTY,
             (buffer, count),
             Options::new(param),
@@ -306,11 +306,16 @@ pub unsafe extern "C" fn ucp_tag_msg_recv_nbx(
         if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && !worker.raw.message_is_ready(*message) {
             return options.turn_down(worker, kind, UCS_ERR_NO_RESOURCE);
         }
-        options.receive(worker, kind, (buffer, count), |target, ticket| {
-            let id = *message;
-            drop(message.take());
-            worker.raw.receive(id, target, ticket)
-        })
+        options.receive(
+            worker,
+            || kind,
+            (buffer, count),
+            |target, ticket| {
+                let id = *message;
+                drop(message.take());
+                worker.raw.receive(id, target, ticket)
+            },
+        )
     }
 }
 

@@ -21,7 +21,7 @@
 //! `u8`, a length `u8` and that transport's key.
 
 use ucs::Span;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
 const _: () = assert!(cfg!(all(target_endian = "little", target_pointer_width = "64")));
 
@@ -66,22 +66,23 @@ pub enum SendEnds {
     WhenMatched,
 }
 
-/// What a message is for at its receiver.
+/// What a message is for at its receiver. It is two scalars, and so stays in registers.
 #[derive(Clone, Copy, Debug)]
-pub enum Label {
-    /// A receive that takes this tag.
-    Tag(u64, SendEnds),
-    /// A handler.
-    Am {
-        /// Selects it.
-        id: u16,
-        /// Gives it an endpoint to reply on.
-        reply: bool,
-        /// Forces rendezvous, or with `Some(false)` forbids it at any size.
-        rendezvous: Option<bool>,
-    },
-    /// The stream of the paired endpoint.
+pub struct Label {
+    mode: Mode,
+    /// The tag, or an [`AmWord`] without the header's length.
+    word: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Mode {
+    Tag,
+    TagSoon,
+    TagSync,
     Stream,
+    Am,
+    AmEager,
+    AmRendezvous,
 }
 
 /// What precedes the payload in a frame that holds a whole message.
@@ -102,16 +103,67 @@ impl Head<'_> {
 }
 
 impl Label {
+    /// For the stream of the paired endpoint.
+    pub const STREAM: Self = Self { mode: Mode::Stream, word: 0 };
+
+    /// For a receive that takes this tag.
+    #[inline]
+    pub fn tag(tag: u64, ends: SendEnds) -> Self {
+        let mode = match ends {
+            SendEnds::WhenFree => Mode::Tag,
+            SendEnds::Soon => Mode::TagSoon,
+            SendEnds::WhenMatched => Mode::TagSync,
+        };
+        Self { mode, word: tag }
+    }
+
+    /// For the handler of `id`, which with `reply` is given an endpoint to reply on. `rendezvous`
+    /// forces that protocol, or with `Some(false)` forbids it at any size.
+    #[inline]
+    pub fn am(id: u16, reply: bool, rendezvous: Option<bool>) -> Self {
+        let mode = match rendezvous {
+            None => Mode::Am,
+            Some(false) => Mode::AmEager,
+            Some(true) => Mode::AmRendezvous,
+        };
+        Self { mode, word: transmute!(AmWord { id, header_len: 0, reply: reply.into() }) }
+    }
+
+    /// When it ends, if it is a tagged send.
+    #[inline]
+    pub(crate) fn ends(self) -> Option<SendEnds> {
+        match self.mode {
+            Mode::Tag => Some(SendEnds::WhenFree),
+            Mode::TagSoon => Some(SendEnds::Soon),
+            Mode::TagSync => Some(SendEnds::WhenMatched),
+            _ => None,
+        }
+    }
+
     /// Whether the sender waits for the match.
     #[inline]
     pub(crate) fn is_sync(self) -> bool {
-        matches!(self, Self::Tag(_, SendEnds::WhenMatched))
+        self.mode == Mode::TagSync
+    }
+
+    #[inline]
+    pub(crate) fn is_stream(self) -> bool {
+        self.mode == Mode::Stream
+    }
+
+    #[inline]
+    pub(crate) fn is_am(self) -> bool {
+        matches!(self.mode, Mode::Am | Mode::AmEager | Mode::AmRendezvous)
     }
 
     /// The protocol that the sender has chosen: true for rendezvous.
     #[inline]
     pub(crate) fn forced(self) -> Option<bool> {
-        if let Self::Am { rendezvous, .. } = self { rendezvous } else { None }
+        match self.mode {
+            Mode::AmEager => Some(false),
+            Mode::AmRendezvous => Some(true),
+            _ => None,
+        }
     }
 
     /// Whether such a message is done with once it has left in one frame.
@@ -123,25 +175,24 @@ impl Label {
     /// `channel` is the receiver's for the endpoint, and `op` is named in the answer.
     #[inline]
     pub(crate) fn head(self, header: Span<'_>, channel: u64, op: u64) -> Head<'_> {
-        let (id, word, second) = match self {
-            Self::Tag(tag, SendEnds::WhenMatched) => (SYNC, tag, Some(op)),
-            Self::Tag(tag, _) => (TAG, tag, None),
-            Self::Am { id, reply, .. } => {
-                let word = AmWord { id, header_len: header.len() as u16, reply: reply.into() };
-                (AM, zerocopy::transmute!(word), reply.then_some(channel))
+        let (id, word, second) = match self.mode {
+            Mode::Tag | Mode::TagSoon => (TAG, self.word, None),
+            Mode::TagSync => (SYNC, self.word, Some(op)),
+            Mode::Stream => (STREAM, channel, None),
+            Mode::Am | Mode::AmEager | Mode::AmRendezvous => {
+                let word = AmWord { header_len: header.len() as u16, ..transmute!(self.word) };
+                (AM, transmute!(word), (word.reply != 0).then_some(channel))
             }
-            Self::Stream => (STREAM, channel, None),
         };
         Head { id, word, second, header }
     }
 
     /// For a tagged or an active message that is not one frame.
     pub(crate) fn envelope(self, header_len: usize, len: usize, channel: u64) -> Envelope {
-        let (word, flags, am_id) = match self {
-            Self::Tag(tag, _) => (tag, 0, 0),
-            Self::Am { id, reply: true, .. } => (channel, Envelope::ACTIVE | Envelope::REPLY, id),
-            Self::Am { id, .. } => (0, Envelope::ACTIVE, id),
-            Self::Stream => unreachable!("a stream has no messages"),
+        let (word, flags, am_id) = match transmute!(self.word) {
+            _ if !self.is_am() => (self.word, 0, 0),
+            AmWord { id, reply: 0, .. } => (0, Envelope::ACTIVE, id),
+            AmWord { id, .. } => (channel, Envelope::ACTIVE | Envelope::REPLY, id),
         };
         let (len, header_len) = (len as u64, header_len as u16);
         Envelope { word, len, op: 0, flags, am_id, header_len, keys_len: 0 }

@@ -141,7 +141,7 @@ impl World {
             content(op, 0, len),
             |it, data, ticket| {
                 let free = if way == 4 { SendEnds::Soon } else { SendEnds::WhenFree };
-                let label = Label::Tag(tag, if sync { SendEnds::WhenMatched } else { free });
+                let label = Label::tag(tag, if sync { SendEnds::WhenMatched } else { free });
                 match way {
                     0 if it.try_send(id, label, Span::EMPTY, data.span()).unwrap_or(false) => {
                         at_once(ticket)
@@ -186,10 +186,8 @@ impl World {
             (*from, *id, self.size(), self.random.pick(&[0, 0, 9, 16, 1200]));
         let (bytes, rendezvous) =
             (content(op + 1, 0, header), self.random.pick(&[None, None, Some(true), Some(false)]));
-        let (label, head) = (
-            Label::Am { id: op as u16, reply: self.random.one_in(5), rendezvous },
-            bytes[..].into(),
-        );
+        let (label, head) =
+            (Label::am(op as u16, self.random.one_in(5), rendezvous), bytes[..].into());
         let (split, quick) = (self.split(len), self.random.one_in(2));
         self.post(
             from,
@@ -218,7 +216,7 @@ impl World {
                 Kind::StreamSend,
                 content(from, stream_sent, len),
                 |it, data, ticket| {
-                    it.send(id, Label::Stream, Span::EMPTY, data.source(split), ticket)
+                    it.send(id, Label::STREAM, Span::EMPTY, data.source(split), ticket)
                 },
             );
         } else if !self.is_reading(endpoint) {

@@ -1,17 +1,19 @@
 //! Striping over several devices.
 
-use ucp::{Endpoint, Protocol, Role};
+use ucp::{Endpoint, Protocol, Region, Rights, Role};
 
 use super::{
-    site::{LARGE, Site, context, send, sizes},
+    site::{LARGE, Site, context, payload, send, sizes},
     spy::Spy,
 };
-use crate::harness::{config, netns, skip};
+use crate::harness::{assert_same, config, netns, skip};
 
 cases![
     two_verbs_devices_share_a_transfer,
     rails_listed_in_opposite_order_are_agreed_on,
-    two_veth_links_each_carry_a_fair_share
+    long_accesses_on_two_verbs_devices_keep_their_order,
+    two_veth_links_each_carry_a_fair_share,
+    two_veth_links_share_a_copy_a_put_and_a_get,
 ];
 
 fn rails(endpoint: &Endpoint) -> Vec<String> {
@@ -33,9 +35,8 @@ fn two_verbs_devices_share_a_transfer() {
         let (mut site, spy) = (Site::new(&extra), Spy::default());
         let (a, b) = (site.add_in(&spy.context(&extra)), site.add());
         let (ab, ba) = site.join(&a, &b);
-        if ab.info().unwrap().protocols.pop().unwrap().protocol == Protocol::RendezvousCopy {
-            skip("no GET_ZCOPY, and copies take one lane");
-        }
+        let copies =
+            ab.info().unwrap().protocols.pop().unwrap().protocol == Protocol::RendezvousCopy;
         assert_eq!((rails(&ab).len(), rails(&ba).len()), (most, most), "{:?}", ab.info());
         for len in sizes(&ab).into_iter().chain([LARGE + 1]) {
             let sent = send(&ab, len);
@@ -43,7 +44,7 @@ fn two_verbs_devices_share_a_transfer() {
             site.ok(sent);
         }
         let used = spy.account().made;
-        assert!(rails(&ab).iter().all(|rail| used.contains(rail)), "{used:?}");
+        assert!(copies || rails(&ab).iter().all(|rail| used.contains(rail)), "{used:?}");
     }
 }
 
@@ -68,6 +69,38 @@ fn rails_listed_in_opposite_order_are_agreed_on() {
     }
 }
 
+fn long_accesses_on_two_verbs_devices_keep_their_order() {
+    let devices = config().devices();
+    if config().profile.is_none() || devices.len() < 2 {
+        skip("it has no two verbs devices");
+    }
+    let list = format!("lo,{}", devices[..2].join(","));
+    let mut site = Site::new(&[("NET_DEVICES", &list), ("MAX_RNDV_RAILS", "2")]);
+    let (a, b) = (site.add(), site.add());
+    let (ab, _ba) = site.join(&a, &b);
+    site.ok(ab.flush());
+    assert_eq!(rails(&ab).len(), 2);
+    let region = Region::map(b.context(), vec![0; LARGE], Rights::all()).unwrap();
+    let (remote, mut seen) = (ab.import(region.key()).unwrap(), vec![0; LARGE]);
+    for round in 1..=3 {
+        // A message behind a fence proves all of the put, on whichever rail it went.
+        let put = remote.put(0, vec![round; LARGE]);
+        a.fence();
+        let sent = send(&ab, 8);
+        site.expect(&b, 8);
+        region.read(0, &mut seen).unwrap();
+        assert_same(&seen, &vec![round; LARGE], "the put");
+        site.ok(put);
+        site.ok(sent);
+
+        let put = remote.put(0, payload(LARGE));
+        a.fence();
+        let got = site.wait(remote.get(0, vec![0; LARGE])).into_result().unwrap().1;
+        assert_same(&got, &payload(LARGE), "the get");
+        site.ok(put);
+    }
+}
+
 const LINKS: [(&str, &str); 2] = [("rail0", "192.0.2"), ("rail1", "198.51.100")];
 const OVER_LINKS: &[(&str, &str)] = &[("NET_DEVICES", "rail0,rail1")];
 
@@ -79,10 +112,11 @@ fn raise_links(host: u8) {
     LINKS.iter().for_each(|(name, _)| netns::await_carrier(name));
 }
 
-fn bytes_received(link: &str) -> usize {
+/// In both directions.
+fn bytes_carried(link: &str) -> usize {
     let table = std::fs::read_to_string("/proc/net/dev").unwrap();
     let row = table.lines().find_map(|row| row.trim().strip_prefix(link)?.strip_prefix(':'));
-    row.unwrap().split_whitespace().next().unwrap().parse().unwrap()
+    row.unwrap().split_whitespace().step_by(8).map(|it| it.parse::<usize>().unwrap()).sum()
 }
 
 fn two_veth_links_each_carry_a_fair_share() {
@@ -102,9 +136,48 @@ fn two_veth_links_each_carry_a_fair_share() {
     let (mut site, endpoint) = Site::over(&mut peer.link, OVER_LINKS);
     assert_eq!(rails(&endpoint), ["rail0", "rail1"]);
     site.expect(endpoint.handle(), LEN);
-    let shares = LINKS.map(|(name, _)| bytes_received(name) as f64 / LEN as f64);
+    let shares = LINKS.map(|(name, _)| bytes_carried(name) as f64 / LEN as f64);
     println!("the links carried {shares:.2?} of the message");
     assert!(shares.iter().all(|share| (0.35..0.65).contains(share)));
+    peer.link.send(b"counted");
+    peer.join(|| site.step());
+}
+
+fn two_veth_links_share_a_copy_a_put_and_a_get() {
+    const LEN: usize = 8 * LARGE;
+    const COPYING: &[(&str, &str)] = &[OVER_LINKS[0], ("RNDV_SCHEME", "am")];
+    if config().name != "tcp" {
+        skip("the links are for tcp over IPv4");
+    }
+    let mut peer = netns::second_host(&LINKS.map(|(name, _)| name), |link| {
+        netns::become_second_host(link);
+        raise_links(2);
+        let (mut site, endpoint) = Site::over(link, COPYING);
+        let region = Region::map(endpoint.handle().context(), vec![0; LEN], Rights::all()).unwrap();
+        link.send(region.key());
+        site.ok(send(&endpoint, LEN));
+        site.note(link);
+    });
+    raise_links(1);
+    let (mut site, endpoint) = Site::over(&mut peer.link, COPYING);
+    let remote = endpoint.import(&site.note(&mut peer.link)).unwrap();
+    let mut is_shared = |what: &str, work: &mut dyn FnMut(&mut Site)| {
+        let before = LINKS.map(|(name, _)| bytes_carried(name));
+        work(&mut site);
+        for ((name, _), before) in LINKS.into_iter().zip(before) {
+            let share = (bytes_carried(name) - before) as f64 / LEN as f64;
+            assert!((0.35..0.65).contains(&share), "{name} carried {share:.2} of the {what}");
+        }
+    };
+    is_shared("copy", &mut |site| site.expect(endpoint.handle(), LEN));
+    is_shared("put", &mut |site| {
+        site.ok(remote.put(0, payload(LEN)));
+        site.ok(endpoint.flush());
+    });
+    is_shared("get", &mut |site| {
+        let got = site.wait(remote.get(0, vec![0; LEN])).into_result().unwrap().1;
+        assert_same(&got, &payload(LEN), "the get");
+    });
     peer.link.send(b"counted");
     peer.join(|| site.step());
 }

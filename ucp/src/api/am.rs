@@ -76,7 +76,7 @@ impl<M: Mode> Endpoint<M> {
         buf: B,
     ) -> Request<(), B, M> {
         let Am { id, reply, rendezvous } = how.into();
-        self.send(Label::Am { id: id.0, reply, rendezvous }, header.into(), buf)
+        self.send(Label::am(id.0, reply, rendezvous), header.into(), buf)
     }
 }
 

@@ -9,7 +9,7 @@ impl<M: Mode> Endpoint<M> {
     /// Appends bytes to the stream toward the paired endpoint. Its end frees the buffer.
     #[inline]
     pub fn stream_send<B: SendBuf + Fits<M>>(&self, buf: B) -> Request<(), B, M> {
-        self.send(Label::Stream, Span::EMPTY, buf)
+        self.send(Label::STREAM, Span::EMPTY, buf)
     }
 
     /// Receives at least one byte from the paired endpoint, and yields how many. It fails once

@@ -74,18 +74,18 @@ impl<M: Mode> Endpoint<M> {
     /// and the message then needs no further call; a long one waits for its receive.
     #[inline(always)]
     pub fn tag_send<B: SendBuf + Fits<M>>(&self, tag: Tag, buf: B) -> Request<(), B, M> {
-        self.send(Label::Tag(tag.0, SendEnds::WhenFree), Span::EMPTY, buf)
+        self.send(Label::tag(tag.0, SendEnds::WhenFree), Span::EMPTY, buf)
     }
 
     /// Like [`tag_send`](Self::tag_send), but it ends only once a receive has matched it.
     pub fn tag_send_sync<B: SendBuf + Fits<M>>(&self, tag: Tag, buf: B) -> Request<(), B, M> {
-        self.send(Label::Tag(tag.0, SendEnds::WhenMatched), Span::EMPTY, buf)
+        self.send(Label::tag(tag.0, SendEnds::WhenMatched), Span::EMPTY, buf)
     }
 
     /// Copies and sends a short message now, or refuses it. It is never held for a batch.
     #[inline]
     pub fn try_tag_send(&self, tag: Tag, data: &[u8]) -> Result<(), TrySendError> {
-        let label = Label::Tag(tag.0, SendEnds::WhenFree);
+        let label = Label::tag(tag.0, SendEnds::WhenFree);
         match self
             .handle
             .state()

@@ -316,7 +316,7 @@ impl Conn {
         } else if head.rest_len() == 0 && data.len() <= self.short {
             iface.am_short(ep, head.id, head.word, data)?;
         } else {
-            send_copy(iface, ep, head, data)?;
+            send_copy(iface, ep, head.id, head.word, head.second, head.header, data)?;
         }
         self.credit.spend(len);
         self.count_sent(u64::from(head.id != wire::STREAM), data.len());
@@ -484,21 +484,24 @@ impl Conn {
     }
 }
 
+/// It takes the head apart, so that no caller has to keep one in memory.
 #[inline(never)]
 fn send_copy(
     iface: &mut dyn Iface,
     ep: EpId,
-    head: Head<'_>,
+    id: u8,
+    word: u64,
+    second: Option<u64>,
+    header: Span<'_>,
     data: Span<'_>,
 ) -> Result<(), Refused> {
-    let len = 8 + head.rest_len() + data.len();
-    let Head { word, second, header, .. } = head;
+    let len = 8 + second.map_or(0, |_| 8) + header.len() + data.len();
     let mut pack = move |room: SpanMut<'_>| {
         let room = if let Some(it) = second { room.write(&[word, it]) } else { room.write(&word) };
         let room = if header.is_empty() { room } else { room.put(header) };
         room.put(data);
     };
-    iface.am_bcopy(ep, head.id, len..=len, &mut pack).map(drop)
+    iface.am_bcopy(ep, id, len..=len, &mut pack).map(drop)
 }
 
 /// Receiving.

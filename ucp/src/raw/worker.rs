@@ -187,7 +187,7 @@ impl Worker {
     /// happened, and the caller goes on to [`send`](Self::send). Only an active message has a header.
     #[inline(always)]
     pub fn send_now(&self, to: EndpointId, label: Label, header: Span<'_>, data: Span<'_>) -> bool {
-        let is_nothing = data.is_empty() && matches!(label, Label::Stream);
+        let is_nothing = data.is_empty() && label.is_stream();
         !is_nothing
             && self.engine.try_enter().is_some_and(
                 #[inline(always)]

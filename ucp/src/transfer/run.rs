@@ -30,10 +30,12 @@ impl Short {
 
 pub struct Run {
     id: OpId,
-    /// One that has left or has been cancelled has no ticket.
+    /// One that has left or has been cancelled has no ticket. Those from `end` on are blanks, which
+    /// let a message be built in its place.
     messages: Vec<Short>,
-    /// None before this place has one.
+    /// None before this place has a ticket.
     next: usize,
+    end: usize,
 }
 
 #[derive(Default)]
@@ -56,14 +58,18 @@ impl Runs {
     #[inline(always)]
     pub fn open(&mut self, id: OpId, endpoint: Key) -> Option<&mut Run> {
         let (op, run) = self.ops.live(id)?;
-        (op.endpoint() == endpoint && run.messages.len() < LONGEST).then_some(run)
+        (op.endpoint() == endpoint && run.end < LONGEST).then_some(run)
     }
 
     /// Begins a run, which the caller queues.
     pub fn add(&mut self, net: &mut Net, conn: Key, endpoint: Key, first: Short) -> OpId {
         net.begin(conn, endpoint);
-        let mut run =
-            Run { id: self.ops.next_id(), messages: std::mem::take(&mut self.spare), next: 0 };
+        let mut run = Run {
+            id: self.ops.next_id(),
+            messages: std::mem::take(&mut self.spare),
+            next: 0,
+            end: 0,
+        };
         run.push(first);
         self.ops.add(Op::new(Ticket::NONE, conn, endpoint), || run)
     }
@@ -79,7 +85,7 @@ impl Runs {
         let Some((op, run)) = self.ops.live(id) else { return Ok(Step::Done) };
         let (conn, channel) =
             (&mut net.conns[op.conn()], net.endpoints[op.endpoint()].peer_channel());
-        for message in &mut run.messages[run.next..] {
+        for message in &mut run.messages[run.next..run.end] {
             if !conn.has_credit() {
                 return Ok(Step::Again);
             } else if !message.ticket.is_none() {
@@ -100,8 +106,9 @@ impl Runs {
     pub fn cancel(&mut self, net: &mut Net, id: OpId, number: u32) {
         let (_, run) = self.ops.get(id).expect("its message has not left");
         std::mem::take(&mut run.messages[number as usize].ticket).set_place(Place::Nowhere);
-        run.next += run.messages[run.next..].iter().take_while(|it| it.ticket.is_none()).count();
-        if run.next == run.messages.len() {
+        run.next +=
+            run.messages[run.next..run.end].iter().take_while(|it| it.ticket.is_none()).count();
+        if run.next == run.end {
             self.complete(net, id);
         }
     }
@@ -110,10 +117,12 @@ impl Runs {
     pub fn complete(&mut self, net: &mut Net, id: OpId) {
         let Some((mut op, mut run)) = self.ops.remove(id) else { return };
         let (_, error) = net.end(&mut op);
-        for message in run.messages.drain(run.next..) {
-            net.events.complete(message.ticket, Done::new(error.clone()));
+        for message in &mut run.messages[..run.end] {
+            message.header = Box::default();
+            if !message.ticket.is_none() {
+                net.events.complete(std::mem::take(&mut message.ticket), Done::new(error.clone()));
+            }
         }
-        run.messages.clear();
         self.spare = run.messages;
     }
 }
@@ -122,7 +131,16 @@ impl Run {
     /// The message must have a request.
     #[inline(always)]
     pub fn push(&mut self, message: Short) {
-        message.ticket.set_place(Place::Run(self.messages.len() as u32, self.id.0));
-        self.messages.push(message);
+        if self.end >= self.messages.len() {
+            self.grow();
+        }
+        message.ticket.set_place(Place::Run(self.end as u32, self.id.0));
+        self.messages[self.end] = message;
+        self.end += 1;
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        self.messages.push(Short::new(Label::STREAM, Span::EMPTY, Span::EMPTY, Ticket::NONE));
     }
 }

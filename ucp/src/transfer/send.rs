@@ -106,12 +106,10 @@ impl Send {
     #[inline(never)]
     fn begin(&mut self, context: &Context, lane: Lane<'_>) -> Result<bool, Halt> {
         let (len, protocols, link) = (self.source.len(), *lane.conn.protocols(), lane.conn.main());
-        let (is_rts, is_buffered) = match self.label {
-            Label::Stream => return self.go_on(lane),
-            Label::Am { rendezvous, .. } => {
-                (rendezvous.unwrap_or(len >= protocols.rendezvous), false)
-            }
-            Label::Tag(_, ends) => (
+        let (is_rts, is_buffered) = match self.label.ends() {
+            None if self.label.is_stream() => return self.go_on(lane),
+            None => (self.label.forced().unwrap_or(len >= protocols.rendezvous), false),
+            Some(ends) => (
                 len >= protocols.rendezvous.min(lane.conn.eager_below()),
                 protocols.is_buffered(len, ends),
             ),
@@ -162,8 +160,7 @@ impl Send {
             return push.step(&mut self.source, lane);
         }
         let Lane { ports, conn, events, op, id, channel } = lane;
-        let (link, body, is_stream) =
-            (conn.main(), self.body_len(), matches!(self.label, Label::Stream));
+        let (link, body, is_stream) = (conn.main(), self.body_len(), self.label.is_stream());
         let (frame, head) =
             if is_stream { (wire::STREAM, channel.as_bytes()) } else { (wire::MORE, &[][..]) };
         let (offset, left) = (self.sent.saturating_sub(self.header.len()), body - self.sent);
@@ -434,7 +431,7 @@ impl Sends {
             send.is_unanswered = false;
             op.fail(Some(canceled()));
             op.release()
-        } else if is_closing && matches!(send.label, Label::Stream) {
+        } else if is_closing && send.label.is_stream() {
             op.abort(Some(canceled()))
         } else {
             return false;
@@ -459,9 +456,8 @@ impl Sends {
         for id in ids {
             let Some((op, send)) = self.ops.live(id) else { continue };
             has_more |= !op.has_started();
-            let may = send.awaits_receiver()
-                && matches!(send.label, Label::Tag(..))
-                && !send.label.is_sync();
+            let may =
+                send.awaits_receiver() && send.label.ends().is_some() && !send.label.is_sync();
             if let Some(it) = send.rendezvous.as_mut().filter(|it| may && !it.is_buffered) {
                 it.is_buffered = true;
                 net.note(op.conn(), Note::BUFFER, id.0, 0);

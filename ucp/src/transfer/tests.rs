@@ -44,7 +44,7 @@ impl Pair {
         let (mut from, mut to, mut sends, mut receives) =
             (Rig::new(rails), Rig::new(rails), Sends::default(), Receives::default());
         let ((sent, ticket), (received, receive)) = (leaked(false), leaked(false));
-        let (op, label) = (from.op(ticket), Label::Tag(7, SendEnds::WhenFree));
+        let (op, label) = (from.op(ticket), Label::tag(7, SendEnds::WhenFree));
         let id = sends.add(&mut from.net, op, label, Span::EMPTY, source);
         assert_eq!(sends.step(&mut from.net, &mut from.ports, id), Ok(Step::Done));
         let rts = Envelope::read_from_bytes(&from.sent()[0].2).unwrap();
@@ -127,7 +127,7 @@ fn a_run_sends_in_order_what_is_not_cancelled_and_has_credit() {
     let mut short = |tag| {
         let (request, ticket) = leaked(false);
         requests.push(request);
-        Short::new(Label::Tag(tag, SendEnds::WhenFree), Span::EMPTY, b"data"[..].into(), ticket)
+        Short::new(Label::tag(tag, SendEnds::WhenFree), Span::EMPTY, b"data"[..].into(), ticket)
     };
     let id = runs.add(&mut rig.net, rig.conn, rig.endpoint.0, short(0));
     (1..5).for_each(|tag| runs.open(id, rig.endpoint.0).unwrap().push(short(tag)));

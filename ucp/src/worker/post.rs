@@ -167,7 +167,7 @@ impl Worker {
         let (conn, len) = (self.parts.net.endpoints.route(to)?, header.len() + source.len());
         if header.len() > MAX_AM_HEADER {
             return Err(header_is_too_long(header.len()));
-        } else if len == 0 && matches!(label, Label::Stream) {
+        } else if len == 0 && label.is_stream() {
             return Ok(ticket.done_now(Done::default()));
         }
         self.post(ticket, false, |worker, ticket| {
@@ -216,7 +216,7 @@ impl Worker {
         let (key, net) = (self.parts.net.endpoints.route(to)?, &self.parts.net);
         let head = label.head(header, net.endpoints[to.0].peer_channel(), 0);
         let (len, below) = (head.rest_len() + data.len(), net.conns[key].protocols().frame_below);
-        if !label.is_plain(header) || (len == 0 && matches!(label, Label::Stream)) {
+        if !label.is_plain(header) || (len == 0 && label.is_stream()) {
             return Ok(label.is_plain(header));
         } else if net.conns[key].is_ready() && len >= below {
             let cause =
@@ -227,7 +227,7 @@ impl Worker {
         }
         let is_sent = self.clear_way(key)
             && self.parts.net.conns[key].send(&mut self.ports, head, data).is_ok();
-        if !is_sent && matches!(label, Label::Am { .. }) {
+        if !is_sent && label.is_am() {
             self.tell_if_blocked(key);
         }
         self.settle();
@@ -449,7 +449,7 @@ impl Worker {
 
 #[inline]
 fn class_of(label: Label) -> Class {
-    Class::Message { is_urgent: matches!(label, Label::Am { .. }) }
+    Class::Message { is_urgent: label.is_am() }
 }
 
 #[cold]
