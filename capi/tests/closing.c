@@ -200,7 +200,7 @@ CASE(endpoints_that_are_made_again_at_once_are_paired)
                                       .cb = note_reply_ep, .arg = &reply_ep};
     open_pair();
     OK(ucp_worker_set_am_recv_handler(b.worker, &handler));
-    /* The new endpoints meet the connection at each stage of its parting. */
+    /* The new endpoints meet the connection at each stage of its disconnect. */
     for (int round = 0; round < 32; round++) {
         reply_ep = NULL;
         send_unwatched(ucp_am_send_nbx(a.ep, 0, NULL, 0, NULL, 0, &reply));

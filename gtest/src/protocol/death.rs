@@ -155,7 +155,7 @@ fn an_offer_from_the_dead_is_never_half_received() {
     assert!(site.wait(claimed.receive(vec![0; LARGE + 1])).result.is_err());
     site.failure(&endpoint);
     site.expect(own, 8);
-    // The other offer is gone, or fails the receive that takes it.
+    // The other RTS is gone, or fails the receive that takes it.
     if own.tag_probe(TagMatch::ANY).is_some() {
         assert!(site.wait(own.tag_recv(TagMatch::ANY, vec![0; LARGE])).result.is_err());
     }
@@ -168,7 +168,7 @@ fn a_death_leaves_no_silent_gap_among_messages() {
         site.note(link);
     });
     let own = endpoint.handle();
-    site.until("the last offer", || own.tag_probe(Tag(LARGE as u64 + 2)));
+    site.until("the last RTS", || own.tag_probe(Tag(LARGE as u64 + 2)));
     peer.kill();
     site.failure(&endpoint);
     let lost = site.wait(own.tag_recv(TagMatch::ANY, vec![0; LARGE])).result.unwrap_err();

@@ -21,7 +21,7 @@ cases![
     a_forced_close_does_not_wait_long_for_a_stopped_peer,
 ];
 
-/// How long a forced close waits for its offers.
+/// How long a forced close waits for the answers to its RTS frames.
 const GRACE: Duration = Duration::from_millis(100);
 
 fn introduce(site: &mut Site, client: &Handle, server: &Handle) -> (Listener, [Endpoint; 2]) {
@@ -43,7 +43,7 @@ fn a_dial_that_overlaps_a_disconnect_loses_no_byte() {
         site.ok(old_far.close());
         site.failure(&old_near);
         site.linger();
-        let parted = old_near.abort();
+        let closed = old_near.abort();
         (0..steps).for_each(|_| _ = site.step());
         let far = server.accept(request).unwrap();
         let sent = [far.stream_send("hello"), near.stream_send("howdy")];
@@ -51,7 +51,7 @@ fn a_dial_that_overlaps_a_disconnect_loses_no_byte() {
         assert_eq!(site.ok(near.stream_recv_all(vec![0; 5])).1, b"hello");
         assert_eq!(site.ok(far.stream_recv_all(vec![0; 5])).1, b"howdy");
         site.all_ok(sent);
-        site.ok(parted);
+        site.ok(closed);
     }
 }
 
@@ -62,10 +62,10 @@ fn a_connect_that_overlaps_a_disconnect_and_a_reply_loses_no_byte() {
     let near = a.connect(&b.address().unwrap()).unwrap();
     let early = [near.am_send(Am::new(AmId(1)).with_reply(), &[], "?"), near.stream_send("first")];
     // The new endpoint waits for the answer to a disconnect, and the channel is opened meanwhile.
-    let parted = ba.abort();
+    let closed = ba.abort();
     let far = b.connect(&a.address().unwrap()).unwrap();
     site.all_ok(early);
-    site.all_ok([parted, far.flush()]);
+    site.all_ok([closed, far.flush()]);
     site.ok(near.stream_send("later"));
     assert_eq!(site.ok(far.stream_recv_all(vec![0; 5])).1, b"first");
 }
@@ -133,20 +133,20 @@ fn a_forced_close_lets_the_peer_give_offers_back() {
     // On a busy machine the grace can pass first, which proves nothing.
     let in_time = (0..50).any(|_| {
         let (mut site, ab, ba) = pair(&[]);
-        let (own, offered) = (ab.handle().clone(), send(&ab, LARGE));
-        site.until("the offer", || ba.handle().tag_probe(Tag(LARGE as u64)));
+        let (own, unreceived) = (ab.handle().clone(), send(&ab, LARGE));
+        site.until("the RTS", || ba.handle().tag_probe(Tag(LARGE as u64)));
         let start = Instant::now();
         site.ok(ab.abort());
         if start.elapsed() >= GRACE {
             return false;
         }
-        assert_eq!(status(site.wait(offered)), Status::Canceled);
+        assert_eq!(status(site.wait(unreceived)), Status::Canceled);
         site.linger();
         site.ok(send(&ba, 8));
         site.expect(&own, 8);
         true
     });
-    assert!(in_time, "the peer never gave the offer back");
+    assert!(in_time, "the peer never gave the RTS back");
 }
 
 fn a_forced_close_does_not_wait_long_for_a_stopped_peer() {
@@ -154,11 +154,11 @@ fn a_forced_close_does_not_wait_long_for_a_stopped_peer() {
         let _connected = Site::over(link, &[]);
         link.recv();
     });
-    let offered = send(&endpoint, LARGE);
+    let unreceived = send(&endpoint, LARGE);
     site.ok(endpoint.flush());
     peer.pause();
     let start = Instant::now();
     site.ok(endpoint.abort());
     assert!(start.elapsed() >= GRACE);
-    assert_eq!(status(site.wait(offered)), Status::Canceled);
+    assert_eq!(status(site.wait(unreceived)), Status::Canceled);
 }

@@ -3,7 +3,7 @@
 use ucp::{Endpoint, Protocol, Region, Rights, Role};
 
 use super::{
-    site::{LARGE, Site, context, payload, send, sizes},
+    site::{LARGE, Site, context, pair, payload, send, sizes},
     spy::Spy,
 };
 use crate::harness::{assert_same, config, netns, skip};
@@ -23,20 +23,29 @@ fn rails(endpoint: &Endpoint) -> Vec<String> {
     rails
 }
 
-fn two_verbs_devices_share_a_transfer() {
+/// The devices for two rails of a verbs transport.
+fn two_rails() -> String {
     let devices = config().devices();
     if config().profile.is_none() || devices.len() < 2 {
         skip("it has no two verbs devices");
     }
     let list = format!("lo,{}", devices[..2].join(","));
-    for (most, scheme) in [(2, "auto"), (2, "get_zcopy"), (2, "put_zcopy"), (1, "auto")] {
+    let (_site, ab, _ba) = pair(&[("NET_DEVICES", &list)]);
+    if ab.info().unwrap().protocols.pop().unwrap().protocol == Protocol::RendezvousCopy {
+        skip("a transport without RDMA gets no further rails");
+    }
+    list
+}
+
+fn two_verbs_devices_share_a_transfer() {
+    let list = two_rails();
+    for (most, scheme) in [(2, "auto"), (2, "get_zcopy"), (2, "put_zcopy"), (2, "am"), (1, "auto")]
+    {
         let limit = most.to_string();
         let extra = [("NET_DEVICES", &*list), ("MAX_RNDV_RAILS", &limit), ("RNDV_SCHEME", scheme)];
         let (mut site, spy) = (Site::new(&extra), Spy::default());
         let (a, b) = (site.add_in(&spy.context(&extra)), site.add());
         let (ab, ba) = site.join(&a, &b);
-        let copies =
-            ab.info().unwrap().protocols.pop().unwrap().protocol == Protocol::RendezvousCopy;
         assert_eq!((rails(&ab).len(), rails(&ba).len()), (most, most), "{:?}", ab.info());
         for len in sizes(&ab).into_iter().chain([LARGE + 1]) {
             let sent = send(&ab, len);
@@ -44,7 +53,7 @@ fn two_verbs_devices_share_a_transfer() {
             site.ok(sent);
         }
         let used = spy.account().made;
-        assert!(copies || rails(&ab).iter().all(|rail| used.contains(rail)), "{used:?}");
+        assert!(scheme == "am" || rails(&ab).iter().all(|rail| used.contains(rail)), "{used:?}");
     }
 }
 
@@ -70,11 +79,7 @@ fn rails_listed_in_opposite_order_are_agreed_on() {
 }
 
 fn long_accesses_on_two_verbs_devices_keep_their_order() {
-    let devices = config().devices();
-    if config().profile.is_none() || devices.len() < 2 {
-        skip("it has no two verbs devices");
-    }
-    let list = format!("lo,{}", devices[..2].join(","));
+    let list = two_rails();
     let mut site = Site::new(&[("NET_DEVICES", &list), ("MAX_RNDV_RAILS", "2")]);
     let (a, b) = (site.add(), site.add());
     let (ab, _ba) = site.join(&a, &b);

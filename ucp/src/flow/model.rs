@@ -39,7 +39,7 @@ enum Step {
 #[derive(Debug)]
 enum Frame {
     Data { message: Message, len: usize, part: Part, is_last: bool },
-    Offer(Message),
+    Rts(Message),
     Matched(usize),
     Grant(Grant),
     Blocked,
@@ -170,7 +170,7 @@ impl World {
             let is_long = message.len > SHORT && !message.is_active;
             if part == Part::First && is_long && link.sender.wants_rendezvous() {
                 link.sender.spend(0);
-                link.wire.push_back(Frame::Offer(message));
+                link.wire.push_back(Frame::Rts(message));
                 link.queue.pop_front();
                 continue;
             }
@@ -192,7 +192,7 @@ impl World {
         let Rank { receiver, accounts, events, .. } = &mut self.ranks[to];
         let (message, len, part, is_last) = match frame {
             Frame::Data { message, len, part, is_last } => (message, len, part, is_last),
-            Frame::Offer(message) => {
+            Frame::Rts(message) => {
                 self.fates[message.id].is_offered = true;
                 (Message { len: 0, ..message }, 0, Part::First, true)
             }

@@ -1080,7 +1080,7 @@ ucs_status_t ucp_get(ucp_ep_h ep, void *buffer, size_t length, uint64_t remote_a
 ucs_status_t ucp_worker_fence(ucp_worker_h worker);
 
 // Completes when the endpoint's earlier puts, gets and atomics have taken effect, and its
-// earlier sends have left or are offered.
+// earlier sends have left or wait for their receive.
 ucs_status_ptr_t ucp_ep_flush_nbx(ucp_ep_h ep, const struct ucp_request_param *param);
 
 // The older form of `ucp_ep_flush_nbx`.

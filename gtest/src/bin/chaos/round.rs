@@ -74,7 +74,7 @@ impl Plan {
             _ if load == part => 1 + random.below(most),
             _ => 0,
         };
-        let (eager, offered) = (Am::new(HANDLER).eager(), Am::new(HANDLER).rendezvous());
+        let (eager, rendezvous) = (Am::new(HANDLER).eager(), Am::new(HANDLER).rendezvous());
         let mut sizes = Vec::new();
         for _ in 0..count(random, Load::Eager, 48) {
             let tags = [Kind::Tag, Kind::Tag, Kind::Synchronous, Kind::Pieces, Kind::Packed];
@@ -86,7 +86,7 @@ impl Plan {
         }
         let shortest = if load == Load::Mixed { 1 } else { LONG };
         for _ in 0..count(random, Load::Rendezvous, 3) {
-            let kinds = [Kind::Tag, Kind::Synchronous, Kind::Pieces, Kind::Active(offered)];
+            let kinds = [Kind::Tag, Kind::Synchronous, Kind::Pieces, Kind::Active(rendezvous)];
             sizes.push((random.pick(&kinds), spread(random, shortest, 1 << 20)));
         }
         sizes.extend((load == Load::Flood).then_some((Kind::Stream, 8 << 20)));
@@ -197,7 +197,7 @@ impl Plan {
                         match received.await {
                             Ok((tag, bytes)) if tag == session.tag(index) => message.check(&bytes),
                             Err(error) if error.status() != Status::Truncated => return Err(error),
-                            // A peer that is cut off gives up its offers, and later messages move up.
+                            // A peer that is cut off gives up each RTS, and later messages move up.
                             other => {
                                 let other = other.map(|(tag, _)| tag);
                                 let failure = session.failure();

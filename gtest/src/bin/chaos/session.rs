@@ -204,8 +204,9 @@ impl Session {
         }
         if let Some(range) = info.protocols.iter().rfind(|range| range.from <= LONG) {
             use Protocol::{RendezvousCopy, RendezvousGet, RendezvousPut};
-            let offers = matches!(range.protocol, RendezvousCopy | RendezvousGet | RendezvousPut);
-            assert!(offers, "{info:?}");
+            let is_rendezvous =
+                matches!(range.protocol, RendezvousCopy | RendezvousGet | RendezvousPut);
+            assert!(is_rendezvous, "{info:?}");
         }
     }
 
