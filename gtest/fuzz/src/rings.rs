@@ -17,7 +17,9 @@ use uct::EpId;
 use crate::peer::{Joined, Subject, WAKE, preface, send};
 
 /// The sizes of a worker's home and of a pair's segment.
-const SIZES: [u64; 2] = [POOL_AT + 256 * ((32 << 10) + 128), 24 << 10];
+const SIZES: [u64; 2] = [POOL_AT + 256 * ((32 << 10) + 128), 2 * HALF + (5 << 10)];
+/// The size of each ring.
+const HALF: u64 = 12 << 10;
 
 const SLOT: u64 = 32;
 const LAP: u64 = 1 << 16;
@@ -56,15 +58,15 @@ struct Writer<'a> {
 impl Writer<'_> {
     /// Publishes a record where the reader expects the next one.
     fn push(&mut self, len: u16, pooled: Option<u32>, payload: &[u8]) {
-        let (half, offset) = (SIZES[1] / 2, self.head % LAP);
+        let offset = self.head % LAP;
         let first = u64::from(len) | u64::from(pooled.is_some()) << 24 | self.head << 32;
         let place = pooled.unwrap_or_default().to_le_bytes();
         let record = [&first.to_le_bytes()[..], &place, payload].concat();
-        self.pair.write_all_at(&record, half + offset).unwrap();
+        self.pair.write_all_at(&record, HALF + offset).unwrap();
         let size = 8 + u64::from(len);
         let is_short = pooled.is_some() || size <= SLOT;
         let end = if is_short { offset + SLOT } else { (offset + size).next_multiple_of(64) };
-        self.head += if end < half - OVERRUN { end } else { LAP + FIRST } - offset;
+        self.head += if end < HALF - OVERRUN { end } else { LAP + FIRST } - offset;
     }
 }
 
@@ -107,9 +109,9 @@ pub fn scribble(mut random: Random) {
                 writer.push(len, Some(random.word(&[pool, pool - u64::from(len)]) as u32), &[]);
             }
             5..8 => {
-                // The tail and the notices of each ring, the bell, or a record.
-                let field = random.pick(&[0, 0, 128, FIRST, writer.head % LAP]);
-                let at = field + random.pick(&[0, pair_len / 2]) + random.pick(&[0, 0, 0, 8, 32]);
+                // The tail, notices and beacon of each ring, the bell, or a record.
+                let field = random.pick(&[0, 0, 128, 192, FIRST, writer.head % LAP]);
+                let at = field + random.pick(&[0, HALF]) + random.pick(&[0, 0, 0, 8, 32]);
                 let lap = LAP * random.below(4) as u64 + FIRST + SLOT * random.below(400) as u64;
                 let word = random.word(&[lap, lap << 32, writer.head, writer.head << 32]);
                 file.write_all_at(&word.to_le_bytes(), start + at).unwrap();
