@@ -241,17 +241,17 @@ impl Request {
         let (status, own) = (self.absorb(), self.own());
         let &Own { worker, user_data, kind, .. } = own;
         let (callback, is_released) = (own.callback.get(), own.is_released.get());
-        let (request, info, length) =
-            (self.to_c(), self.core().result().as_ptr(), self.info().length);
+        // The callback may free the request, and post another in its place.
+        let (request, mut info) = (self.to_c(), self.info());
         self.core().set_status(status);
         // SAFETY: the program gave the callback for this kind of operation.
         unsafe {
             match kind {
                 Kind::Tag(_) => {
-                    callback.recv.map(|call| call(request, status, info.cast(), user_data))
+                    callback.recv.map(|call| call(request, status, &raw mut info, user_data))
                 }
                 Kind::Bytes | Kind::Stream(_) => {
-                    callback.recv_stream.map(|call| call(request, status, length, user_data))
+                    callback.recv_stream.map(|call| call(request, status, info.length, user_data))
                 }
                 _ => callback.send.map(|call| call(request, status, user_data)),
             };

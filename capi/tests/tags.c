@@ -230,6 +230,30 @@ CASE(a_generic_datatype_streams_in_whole_elements_and_bounded_memory_while_its_r
     ucp_dt_destroy(param.datatype);
 }
 
+CASE(a_generic_receive_goes_on_after_a_close_has_unpacked_its_backlog)
+{
+    enum { LENGTH = 24 << 20 };
+    ucp_generic_dt_ops_t ops = {start_pack, start_unpack, packed_size, pack_elements, unpack_elements, end_walk};
+    ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE};
+    ucp_request_param_t force = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    size_t length;
+    char byte;
+    OK(ucp_dt_create_generic(&ops, &started, &param.datatype));
+    owner = pthread_self();
+    open_pair();
+    OK(finish(ucp_ep_flush_nbx(b.ep, &plain)));
+    void *unread = ucp_stream_recv_nbx(b.ep, &byte, 1, &length, &plain);
+    void *receive = ucp_tag_recv_nbx(b.worker, NULL, LENGTH, 1, ALL_BITS, &param);
+    void *send = ucp_tag_send_nbx(a.ep, NULL, LENGTH, 1, &param);
+    for (int round = 0; round < 3000; round++, usleep(100))
+        while (ucp_worker_progress(a.worker)) {}
+    OK(finish(ucp_ep_close_nbx(b.ep, &force)));
+    b.ep = NULL;
+    EQUAL(finish(unread), UCS_ERR_CANCELED);
+    CHECK(finish(receive) == UCS_OK && finish(send) == UCS_OK);
+    ucp_dt_destroy(param.datatype);
+}
+
 CASE(generic_datatypes_finish_once_on_every_path)
 {
     ucp_request_param_t param = generic();

@@ -75,13 +75,13 @@ while read -r test loop ceiling; do
     must test "$instructions" -ge $((ceiling / 2))
     judge "$test through the Rust API" "$ceiling" "$instructions instructions"
 done <<'END'
-tag_lat ping_pong 850
-tag_sync_bw flood 1980
-ucp_am_bw flood 590
-stream_bw flood 1670
-ucp_put_bw flood 120
-ucp_get flood 280
-ucp_fadd flood 265
+tag_lat ping_pong 680
+tag_sync_bw flood 1640
+ucp_am_bw flood 670
+stream_bw flood 1440
+ucp_put_bw flood 102
+ucp_get flood 255
+ucp_fadd flood 228
 END
 
 conda ucx ucx=1.22 || stop
@@ -99,13 +99,13 @@ while read -r transport tls device ceiling bursts; do
     count "$scratch/tagged $bursts" "${fabric[@]}" LD_LIBRARY_PATH="$scratch/rucx/lib:$scratch/mock"
     judge "tagged send and receive on $transport${bursts:+, in bursts}" "$ceiling" "$(beside "UCX 1.22")"
 done <<'END'
-posix posix lo 760
-posix posix lo 570 bursts
-tcp tcp lo 1600
+posix posix lo 610
+posix posix lo 515 bursts
+tcp tcp lo 1190
 tcp tcp lo 940 bursts
-rc_verbs rc mock0:1 660
-rc_verbs rc mock0:1 900 bursts
-ud_verbs ud mock0:1 815
-ud_verbs ud mock0:1 1020 bursts
+rc_verbs rc mock0:1 620
+rc_verbs rc mock0:1 930 bursts
+ud_verbs ud mock0:1 790
+ud_verbs ud mock0:1 1060 bursts
 END
 finish

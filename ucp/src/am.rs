@@ -93,8 +93,10 @@ impl Ams {
         (message.id, message.header_len, message.len) = (id, header_len, len);
         (message.rendezvous, message.reply) = (rendezvous, reply);
         message.bytes.resize(message.padding(), 0);
-        // The least room keeps an empty payload aligned too.
-        message.bytes.reserve((body.len() + left.min(MAX_RESERVE)).max(16));
+        if left > 0 || message.bytes.capacity() == 0 {
+            // The least room keeps an empty payload aligned too.
+            message.bytes.reserve((body.len() + left.min(MAX_RESERVE)).max(16));
+        }
         body.append_to(&mut message.bytes);
         // Its credit comes back when the owner has taken its events.
         if has_handler || left > 0 {

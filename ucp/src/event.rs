@@ -105,6 +105,7 @@ pub struct Events {
     queue: VecDeque<Queued>,
     /// How many of them are bytes to unpack.
     unpacks: usize,
+    deferred: usize,
     /// Requests that have completed in place since the owner's last progress call.
     unseen: usize,
     owner_is_away: bool,
@@ -237,11 +238,35 @@ impl Events {
     fn write_apart(&mut self, target: &mut Target, offset: usize, data: Span<'_>) {
         match target.as_generic() {
             Some(it) if self.owner_is_away || (it.has_waited && self.unpacks > 0) => {
-                (it.has_waited, self.unpacks) = (true, self.unpacks + 1);
-                self.queue.push_back(Queued::Unpack(Box::new((*it, offset, data.to_vec()))));
+                it.has_waited = true;
+                self.defer_unpack(*it, offset, data);
             }
             _ => target.write(offset, data),
         }
+    }
+
+    /// Short pieces join the one before, or their records would take more memory than their bytes.
+    fn defer_unpack(&mut self, unpacking: Unpacking, offset: usize, data: Span<'_>) {
+        self.deferred = self.deferred.wrapping_add(1);
+        let before = self.queue.iter_mut().rev().take(16).find_map(|queued| match queued {
+            Queued::Unpack(it) if it.0.is(&unpacking) => Some(&mut **it),
+            _ => None,
+        });
+        match before {
+            Some((_, start, bytes)) if *start + bytes.len() == offset && bytes.len() < 4096 => {
+                data.append_to(bytes)
+            }
+            _ => {
+                self.unpacks += 1;
+                self.queue.push_back(Queued::Unpack(Box::new((unpacking, offset, data.to_vec()))));
+            }
+        }
+    }
+
+    /// Counts the pieces that have had to wait for the owner.
+    #[inline]
+    pub(crate) fn deferred(&self) -> usize {
+        self.deferred
     }
 
     /// Whether any bytes wait to be unpacked.

@@ -9,7 +9,7 @@ use ucp::{
 use super::{
     am::{ID, Inbox},
     rma::Exposed,
-    site::{LARGE, each_protocol, is_lonely, pair, payload, send, sizes, status},
+    site::{LARGE, each_protocol, is_lonely, needs_peers, pair, payload, send, sizes, status},
 };
 use crate::harness::{assert_same, is_slow};
 
@@ -21,6 +21,9 @@ cases![
     ranged_values_carry_tags,
     ranged_values_carry_active_messages_streams_and_rma,
     a_ranged_value_waits_for_owners_that_are_away_and_holds_up_no_access,
+    ranged_sends_that_face_each_other_complete_unreceived,
+    a_ranged_put_into_allocated_memory_is_packed_in_pieces,
+    bytes_that_wait_to_be_unpacked_hold_up_no_other_receive,
     a_panic_in_a_ranged_value_fails_its_request,
     a_short_list_or_value_is_truncated,
     a_failure_to_unpack_fails_only_the_receive,
@@ -112,6 +115,7 @@ impl PackRange for Ranges {
     }
 
     fn pack_range(&mut self, offset: usize, room: &mut [u8]) {
+        assert!(room.len() <= 1 << 20, "a range of {} bytes", room.len());
         assert_eq!(std::mem::replace(&mut self.packed, offset + room.len()), offset);
         self.check(self.packed);
         room.copy_from_slice(&self.bytes[offset..self.packed]);
@@ -230,6 +234,36 @@ fn a_ranged_value_waits_for_owners_that_are_away_and_holds_up_no_access() {
     }
     assert_same(&ranges(site.ok(received).1), &payload(len), "the message");
     site.ok(sent);
+}
+
+fn ranged_sends_that_face_each_other_complete_unreceived() {
+    let ((mut site, ab, ba), len) = (pair(&[]), 550 << 10);
+    let sends = [&ab, &ba].map(|from| from.tag_send(Tag(len as u64), Ranges::of(len)));
+    site.all_ok(sends);
+    site.expect(ab.handle(), len);
+    site.expect(ba.handle(), len);
+}
+
+fn a_ranged_put_into_allocated_memory_is_packed_in_pieces() {
+    let ((mut site, ab, ba), len) = (pair(&[]), 3 << 20);
+    let [region, _] = Exposed::both(ba.handle(), len, Rights::all());
+    site.ok(region.import(&ab).put(0, Ranges::of(len)));
+    site.ok(ab.flush());
+    assert_same(&region.read(0, len), &payload(len), "the put");
+}
+
+fn bytes_that_wait_to_be_unpacked_hold_up_no_other_receive() {
+    needs_peers();
+    let ((mut site, ab, ba), len) = (pair(&[]), 5 << 20);
+    site.passes(&ab, &ba);
+    let ranged = ba.handle().tag_recv(Tag(8), Ranges::room(8));
+    let plain = ba.stream_recv_all(vec![0; len]);
+    let away = site.take(ba.handle());
+    site.ok(send(&ab, 8));
+    site.ok(ab.stream_send(payload(len)));
+    site.put(away);
+    assert_same(&ranges(site.ok(ranged).1), &payload(8), "the message");
+    assert_same(&site.ok(plain).1, &payload(len), "the stream");
 }
 
 fn a_panic_in_a_ranged_value_fails_its_request() {

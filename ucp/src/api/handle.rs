@@ -37,7 +37,7 @@ unsafe impl Send for Handle<Shared> {}
 unsafe impl Sync for Handle<Shared> {}
 
 pub(super) struct Core<M: Mode> {
-    /// Never held while user code runs.
+    /// No user code runs under it, but for the methods of a `Ranged` value.
     state: M::Lock<State>,
     /// Held by the one thread that drains events, and taken before `state`.
     pub dispatcher: M::Lock<Dispatcher<M>>,

@@ -20,7 +20,8 @@ const LONGEST: usize = 256 << 10;
 /// [`UnpackRange`]. Unlike a [`Generic`](crate::Generic) one it needs no memory for its whole packed
 /// form, and moves only while its worker is driven.
 ///
-/// The methods run inside the worker's calls, and must not use that worker.
+/// The methods run inside the worker's calls, and must not use that worker, nor drop its requests
+/// or endpoints. That panics on a local worker, and deadlocks on a shared one.
 ///
 /// ```
 /// # use ucp::{Context, PackRange, Ranged, Result, Tag, UnpackRange, Worker};

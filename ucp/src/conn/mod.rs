@@ -26,7 +26,7 @@ pub use connection::{Conn, Rail};
 pub use endpoint::{Endpoint, Endpoints, Holder, INTRODUCED, closed};
 pub use op::{Halt, Kind, Op, OpId, Ops, Step};
 pub use port::Ports;
-pub use protocols::{Protocols, Scheme, UCX_EAGER_COPIED};
+pub use protocols::{Protocols, Scheme, UCX_EAGER_MOST};
 pub use queue::{Class, Job, Queue};
 pub use table::{Bound, Conns, Side};
 

@@ -16,9 +16,11 @@ const COPY_BYTES_PER_NS: usize = 10;
 const MAX_EAGER: usize = 512 << 10;
 /// UCX 1.22 sends eagerly below these: where a rendezvous would copy (566 KiB on `posix`), where a
 /// device would read, and on any lane for a send that asks for fast completion.
-pub const UCX_EAGER_COPIED: usize = 600 << 10;
+const UCX_EAGER_COPIED: usize = 600 << 10;
 const UCX_EAGER_READ: usize = 64 << 10;
 const UCX_EAGER_FAST: usize = 256 << 10;
+/// The same for a buffer that a device cannot read: on `rc_verbs`, between 1.5 and 4 MB.
+pub const UCX_EAGER_MOST: usize = 4 << 20;
 /// Below this, tracking a zero-copy operation costs more than the copy that it saves.
 const MIN_ZCOPY: usize = 8 << 10;
 
@@ -51,8 +53,9 @@ pub struct Protocols {
     pub rendezvous: usize,
     /// The user has not set that threshold.
     pub is_automatic: bool,
-    /// UCX would send eagerly below this.
+    /// UCX would send eagerly below these: from one piece, and from any other buffer.
     buffered_below: usize,
+    packed_buffered_below: usize,
     /// From here a rendezvous uses `scheme`, and before it copies.
     pub direct: usize,
     pub scheme: Scheme,
@@ -116,6 +119,10 @@ impl Protocols {
                 Medium::Rdma if offers(rails, Scheme::Get) => UCX_EAGER_READ,
                 _ => UCX_EAGER_COPIED,
             },
+            packed_buffered_below: match main.medium {
+                Medium::Rdma => UCX_EAGER_MOST,
+                _ => UCX_EAGER_COPIED,
+            },
             direct: match scheme {
                 Scheme::Copy => usize::MAX,
                 _ if forced && settings.zcopy_thresh.is_none() => 1,
@@ -132,11 +139,12 @@ impl Protocols {
     }
 
     /// Whether a program that runs on UCX may count on such a send to complete unreceived.
-    pub fn is_buffered(&self, len: usize, ends: SendEnds) -> bool {
+    pub fn is_buffered(&self, len: usize, ends: SendEnds, is_whole: bool) -> bool {
+        let below = if is_whole { self.buffered_below } else { self.packed_buffered_below };
         self.is_automatic
             && match ends {
-                SendEnds::WhenFree => len < self.buffered_below,
-                SendEnds::Soon => len < self.buffered_below.max(UCX_EAGER_FAST),
+                SendEnds::WhenFree => len < below,
+                SendEnds::Soon => len < below.max(UCX_EAGER_FAST),
                 SendEnds::WhenMatched => false,
             }
     }

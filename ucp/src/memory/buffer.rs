@@ -8,6 +8,8 @@ use ucs::{Error, Result, Span, SpanMut, Status};
 /// The bytes that a generic datatype is asked for at once. They stay in the nearest cache, and the
 /// receiver unpacks one piece while the sender packs the next.
 const PIECE: usize = 16 << 10;
+/// A rest of up to this length is packed whole, if its caller can take it whole.
+pub(crate) const PACKED_WHOLE: usize = 256 << 10;
 /// The longest piece, for a datatype that packs nothing into less.
 const LONGEST_PIECE: usize = 16 << 20;
 
@@ -75,6 +77,10 @@ pub(crate) struct Unpacking {
 unsafe impl Send for Unpacking {}
 
 impl Unpacking {
+    pub fn is(&self, other: &Self) -> bool {
+        std::ptr::addr_eq(self.unpacker.as_ptr(), other.unpacker.as_ptr())
+    }
+
     /// Runs the owner's code, on what fits of `data`.
     pub fn write(&mut self, offset: usize, data: Span<'_>) {
         let data = data.take(self.capacity.saturating_sub(offset));
@@ -117,7 +123,8 @@ impl Packing {
     /// Packs the piece after the last, of up to `most` bytes if the datatype can do with that.
     fn advance(&mut self, most: usize) -> Result<()> {
         let (start, left) = (self.end, self.len - self.end);
-        let (mut room, mut count) = (if left <= most { left } else { most.min(PIECE) }, 0);
+        let is_whole = left <= most.min(PACKED_WHOLE);
+        let (mut room, mut count) = (if is_whole { left } else { most.min(PIECE) }, 0);
         // Nothing is gained by calling again with the odd bytes that a datatype has left free.
         while count == 0 || (room == left && count < left) {
             self.piece.resize(room.max(self.piece.len()), 0);
@@ -246,7 +253,9 @@ impl Source {
     #[inline]
     pub(crate) fn drain_into(&mut self, mut room: SpanMut<'_>) -> Result<()> {
         let mut offset = 0;
-        while let Some(len) = self.prepare(offset, room.len(), true)?.filter(|_| !room.is_empty()) {
+        while !room.is_empty()
+            && let Some(len) = self.prepare(offset, room.len(), true)?
+        {
             self.read(offset, room.reborrow().take(*len.end()));
             (offset, room) = (offset + len.end(), room.skip(*len.end()));
         }

@@ -69,7 +69,7 @@ impl Worker {
 
     /// The next of the events that were here at the end of the last progress call. It takes back an
     /// active message that has been `handled`, for its memory.
-    #[inline]
+    #[inline(always)]
     pub fn next_event(&self, handled: Option<Box<AmMessage>>) -> Option<Event> {
         self.engine.enter().ok()?.next_event(handled)
     }

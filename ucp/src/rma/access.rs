@@ -494,7 +494,7 @@ impl Rma {
             Access { what: What::Get(target), reading: Some(Path::Emulated), got, plan, .. },
         )) = self.accesses.named(conn, id)
         else {
-            return Err("data for no get");
+            return self.has_abandoned.then_some(()).ok_or("data for no get");
         };
         let (offset, Stripe { next: asked, end, .. }) = (*got as usize, &plan.stripes()[0]);
         if head.offset != *got || !(1..=asked - offset).contains(&bytes.len()) {
@@ -528,6 +528,7 @@ impl Rma {
                 *got = value;
                 op.release()
             }
+            _ if self.has_abandoned => false,
             _ => return Err("an answer to no get or atomic"),
         };
         if has_ended {
@@ -557,10 +558,12 @@ impl Rma {
         net.events.complete(ticket, what.done(value, error));
     }
 
-    /// The accesses with a generic datatype, which a worker that leaves may no longer call.
-    pub fn generic_accesses(&mut self) -> Vec<OpId> {
+    /// The accesses with a generic datatype, which a worker that leaves may no longer call, and
+    /// now aborts.
+    pub fn abandon_generic(&mut self) -> Vec<OpId> {
         let mut ids: Vec<_> = self.accesses.ops().map(|(id, _)| id).collect();
         ids.retain(|&id| self.accesses.get(id).is_some_and(|(_, it)| it.what.is_generic()));
+        self.has_abandoned = !ids.is_empty();
         ids
     }
 }

@@ -134,6 +134,8 @@ pub struct Rma {
     flushes: Ops<flush::Flush, { Kind::Flush as u8 }>,
     /// Unflushed writes died with a connection, and no flush of the worker has said so yet.
     lost_writes: Option<Error>,
+    /// Answers may come for accesses that a worker that leaves has given up.
+    has_abandoned: bool,
 }
 
 impl Rma {

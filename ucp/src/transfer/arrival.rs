@@ -45,6 +45,8 @@ enum Payload {
     Remote(Block),
     /// That operation [prefetches](super::Prefetch) it.
     Fetching(OpId),
+    /// It has been, and is too long to be copied into the pool as well.
+    Fetched(Vec<u8>),
     Lost(Error),
 }
 
@@ -150,7 +152,7 @@ impl Arrivals {
     pub fn is_all_here(&self, key: Key) -> bool {
         self.table.get(key).is_none_or(|arrival| match &arrival.payload {
             Payload::Eager(block, got) => block.len() == *got,
-            payload => matches!(payload, Payload::Lost(_)),
+            payload => matches!(payload, Payload::Fetched(_) | Payload::Lost(_)),
         })
     }
 
@@ -215,6 +217,10 @@ impl Arrivals {
             Payload::Remote(keys) => {
                 let keys = SmallVec::<[u8; 128]>::from_slice(net.pool.bytes(keys));
                 receives.accept(net, conn, (&envelope, keys[..].into()), (ticket, target));
+            }
+            Payload::Fetched(bytes) => {
+                target.write(0, bytes[..].into());
+                receives.join(net, conn, (&envelope, Span::EMPTY), bytes.len(), (ticket, target));
             }
             Payload::Fetching(op) => receives.take_over(*op, ticket, target),
             Payload::Lost(error) => net
@@ -297,20 +303,18 @@ impl Arrivals {
         while let Some((key, done)) = receives.take_prefetched() {
             let extras = done.extras.unwrap_or_default();
             let bytes = extras.staged.unwrap_or_default();
-            let kept = match extras.error {
-                Some(error) => Err(error),
-                None => net
-                    .pool
-                    .keep(bytes[..].into(), bytes.len())
-                    .ok_or_else(|| Error::new(Status::NoMemory, NO_MEMORY)),
+            let payload = match extras.error {
+                Some(error) => Payload::Lost(error),
+                None => (bytes.len() <= 1 << 20)
+                    .then(|| net.pool.keep(bytes[..].into(), bytes.len()))
+                    .flatten()
+                    .map(|block| Payload::Eager(block, bytes.len()))
+                    .unwrap_or(Payload::Fetched(bytes)),
             };
             let arrival = &mut self.table[key];
             // The sender needs no answer: it is done once the payload has left.
             (arrival.envelope.op, arrival.envelope.flags) = (0, 0);
-            arrival.set_payload(
-                net,
-                kept.map_or_else(Payload::Lost, |it| Payload::Eager(it, bytes.len())),
-            );
+            arrival.set_payload(net, payload);
         }
     }
 }

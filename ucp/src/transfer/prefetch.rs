@@ -13,7 +13,7 @@ use ucs::Key;
 
 use super::{Arrivals, Receives};
 use crate::{
-    conn::{Net, Side, UCX_EAGER_COPIED},
+    conn::{Net, Side, UCX_EAGER_MOST},
     memory::Block,
     wire::Envelope,
 };
@@ -39,7 +39,7 @@ impl Prefetch {
     /// A message has found no receive.
     pub fn on_unmatched(&mut self, parts: Parts<'_>, arrival: Key) {
         let is_marked = |rts: &Envelope| {
-            rts.is(Envelope::BUFFERED) && (1..UCX_EAGER_COPIED as u64).contains(&rts.len)
+            rts.is(Envelope::BUFFERED) && (1..UCX_EAGER_MOST as u64).contains(&rts.len)
         };
         if let Some((conn, _)) = parts.1.remote(arrival).filter(|(_, rts)| is_marked(rts)) {
             self.mark(parts, conn, arrival);

@@ -13,7 +13,7 @@ use crate::{
     conn::{Conn, Halt, Kind, Net, Op, OpId, Ops, Ports, Scheme, Step, Task},
     event::Events,
     flow::Part,
-    memory::{Context, Source},
+    memory::{Context, PACKED_WHOLE, Source},
     request::{Done, canceled},
     wire::{self, Data, Envelope, Label, Note, Rtr, Violation},
 };
@@ -87,7 +87,7 @@ impl Send {
         }
         let data = match self.source.whole() {
             Some(data) => data,
-            None if self.source.is_generic() => {
+            None if self.source.is_generic() && len <= PACKED_WHOLE => {
                 self.source.prepare(0, len, lane.events.owner_is_here())?.ok_or(Halt::Owner)?;
                 self.source.piece(0)
             }
@@ -111,7 +111,7 @@ impl Send {
             None => (self.label.forced().unwrap_or(len >= protocols.rendezvous), false),
             Some(ends) => (
                 len >= protocols.rendezvous.min(lane.conn.eager_below()),
-                protocols.is_buffered(len, ends),
+                protocols.is_buffered(len, ends, self.source.whole().is_some()),
             ),
         };
         let mut envelope = self.label.envelope(self.header.len(), len, lane.channel);
@@ -334,7 +334,7 @@ impl Sends {
     /// The owner is back.
     #[inline]
     pub fn resume(&mut self, net: &mut Net) {
-        for id in self.await_owner.drain(..) {
+        while let Some(id) = self.await_owner.pop() {
             if let Some((op, _)) = self.ops.live(id) {
                 net.queue_bulk(op.conn(), id);
             }

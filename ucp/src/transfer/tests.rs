@@ -151,3 +151,17 @@ fn a_run_sends_in_order_what_is_not_cancelled_and_has_credit() {
     assert_eq!(ends.collect::<Vec<_>>(), [sent, untouched, sent, failed, failed]);
     assert!(rig.net.conns[rig.conn].ops() == 0 && rig.net.events.len() == 2);
 }
+
+#[test]
+fn short_pieces_that_wait_for_the_owner_share_their_records() {
+    let (mut events, unpacker) =
+        (Events::default(), NonNull::from(Box::leak(Box::new(Elements(0)))));
+    // SAFETY: it is leaked, and read only between the calls.
+    let mut target = unsafe { Target::generic(unpacker, usize::MAX) };
+    events.set_owner_away(true);
+    (0..10_000).for_each(|it| events.write(&mut target, 24 * it, [0; 24][..].into()));
+    assert!(events.len() < 100);
+    (0..events.len()).for_each(|_| _ = events.pop());
+    // SAFETY: as above.
+    assert_eq!(unsafe { unpacker.as_ref() }.0, 10_000);
+}

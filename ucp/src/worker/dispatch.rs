@@ -15,48 +15,65 @@ use crate::{
 
 impl Sink for Parts {
     fn am(&mut self, ep: EpId, id: u8, frame: Span<'_>) -> Flow {
-        let link = Link { iface: self.pace.delivering(), ep };
-        match self.net.conns.bound(link) {
-            Bound::To(conn) => self.dispatch(conn, link, id, frame),
-            bound => self.unbound(bound, link, id, frame),
+        let Bound::To(conn) = self.net.conns.bound(self.link(ep)) else {
+            return self.unbound(ep, id, frame);
+        };
+        match id {
+            wire::TAG => self.handle(ep, id, frame, conn, Self::on_tag),
+            wire::AM => self.handle(ep, id, frame, conn, Self::on_am),
+            wire::SYNC => self.handle(ep, id, frame, conn, Self::on_sync),
+            _ => self.handle(ep, id, frame, conn, Self::on_other),
         }
     }
 
     fn event(&mut self, event: Event) {
-        let iface = self.pace.delivering();
         match event {
             Event::Completed(token, result) => self.on_token(OpId(token.0), result),
-            Event::Connected(ep) => self.net.defer(Task::Connected(Link { iface, ep })),
-            Event::Accepted(ep) => self.net.conns.bind(Link { iface, ep }, Bound::Stranger),
-            Event::Failed(ep, error) => self.net.link_lost(Link { iface, ep }, error),
+            Event::Connected(ep) => self.net.defer(Task::Connected(self.link(ep))),
+            Event::Accepted(ep) => self.net.conns.bind(self.link(ep), Bound::Stranger),
+            Event::Failed(ep, error) => self.net.link_lost(self.link(ep), error),
             _ => {}
         }
     }
 }
 
 impl Parts {
+    #[inline]
+    fn link(&self, ep: EpId) -> Link {
+        Link { iface: self.pace.delivering(), ep }
+    }
+
     #[cold]
-    fn unbound(&mut self, bound: Bound, link: Link, id: u8, frame: Span<'_>) -> Flow {
-        if bound != Bound::Deaf {
+    fn unbound(&mut self, ep: EpId, id: u8, frame: Span<'_>) -> Flow {
+        let link = self.link(ep);
+        if self.net.conns.bound(link) != Bound::Deaf {
             self.net.defer(Task::Frame(link, id, frame.to_vec()));
         }
         Flow::Enough
     }
 
-    /// Each handler says whether the owner now has all that it has asked for. The rest then stays
-    /// in the transport, since the owner may post buffers for it.
-    #[inline(always)]
-    pub(super) fn dispatch(&mut self, conn: Key, link: Link, id: u8, frame: Span<'_>) -> Flow {
-        let handled = match id {
-            wire::TAG => self.on_tag(conn, frame),
-            wire::AM => self.on_am(conn, frame),
-            wire::SYNC => self.on_sync(conn, frame),
-            _ => self.on_other(conn, id, frame),
-        };
-        match handled {
+    /// Takes a frame that has had to wait for wireup.
+    pub(super) fn replay(&mut self, link: Link, id: u8, frame: Span<'_>) {
+        self.pace.set_delivering(link.iface);
+        self.am(link.ep, id, frame);
+    }
+
+    /// Each handler gets a function of its own, and so saves only the registers that it needs. It
+    /// says whether the owner now has all that it has asked for. The rest then stays in the
+    /// transport, since the owner may post buffers for it.
+    #[inline(never)]
+    fn handle(
+        &mut self,
+        ep: EpId,
+        id: u8,
+        frame: Span<'_>,
+        conn: Key,
+        handler: impl FnOnce(&mut Self, Key, u8, Span<'_>) -> Result<bool, Violation>,
+    ) -> Flow {
+        match handler(self, conn, id, frame) {
             Ok(true) if !self.pace.is_draining() => Flow::Enough,
             Ok(_) => Flow::More,
-            Err(violation) => self.expel(conn, link, violation),
+            Err(violation) => self.expel(conn, self.link(ep), violation),
         }
     }
 
@@ -94,14 +111,14 @@ impl Parts {
     }
 
     #[inline(always)]
-    fn on_tag(&mut self, key: Key, frame: Span<'_>) -> Result<bool, Violation> {
+    fn on_tag(&mut self, key: Key, _: u8, frame: Span<'_>) -> Result<bool, Violation> {
         let (tag, payload) = read(frame)?;
         let account = self.count_whole(key, frame, payload.len())?;
         Ok(self.tags.on_whole(&mut self.net, account, tag, payload)? && !self.tags.has_receives())
     }
 
-    #[inline(never)]
-    fn on_sync(&mut self, conn: Key, frame: Span<'_>) -> Result<bool, Violation> {
+    #[inline(always)]
+    fn on_sync(&mut self, conn: Key, _: u8, frame: Span<'_>) -> Result<bool, Violation> {
         let ([word, op], payload) = read::<[u64; 2]>(frame)?;
         self.count_whole(conn, frame, payload.len())?;
         if !self.tags.fill_oldest(&mut self.net, word, payload) {
@@ -112,8 +129,8 @@ impl Parts {
         Ok(!self.tags.has_receives())
     }
 
-    #[inline(never)]
-    fn on_am(&mut self, key: Key, frame: Span<'_>) -> Result<bool, Violation> {
+    #[inline(always)]
+    fn on_am(&mut self, key: Key, _: u8, frame: Span<'_>) -> Result<bool, Violation> {
         let (AmWord { id, header_len, reply }, body) = read(frame)?;
         let (reply, body) = match reply {
             0 => (None, body),
@@ -129,7 +146,7 @@ impl Parts {
         Ok(false)
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn on_other(&mut self, conn: Key, id: u8, frame: Span<'_>) -> Result<bool, Violation> {
         let (net, is_unattended) = (&mut self.net, self.pace.is_unattended());
         if let wire::FIRST | wire::STREAM | wire::MORE = id {
@@ -163,7 +180,7 @@ impl Parts {
         self.net.conns[conn].check_answers().map(|()| false)
     }
 
-    #[inline]
+    #[inline(never)]
     fn on_first(
         &mut self,
         key: Key,
@@ -218,8 +235,9 @@ impl Parts {
         let net = &mut self.net;
         let is_last = net.conns[conn].continue_body(&mut net.flow, piece.len())?;
         net.heed_flow();
+        let deferred = net.events.deferred();
         if self.receives.on_more(net, conn, piece) {
-            self.hold_credit_for_unpacking(conn, piece.len());
+            self.hold_credit_for_unpacking(conn, piece.len(), deferred);
         } else if !self.ams.on_more(net, conn, piece, is_last)? {
             self.arrivals.on_more(net, conn, piece);
         }
@@ -231,17 +249,17 @@ impl Parts {
         self.net.conns[conn].count_received(0, bytes.len());
         let open =
             self.channel(conn, channel, false).filter(|it| !self.net.endpoints[*it].is_closing());
-        let account = self.net.conns[conn].account();
+        let (account, deferred) = (self.net.conns[conn].account(), self.net.events.deferred());
         let is_enough =
             open.is_some_and(|key| self.streams.on_bytes(&mut self.net, key, account, bytes));
-        self.hold_credit_for_unpacking(conn, frame.len());
+        self.hold_credit_for_unpacking(conn, frame.len(), deferred);
         Ok(is_enough)
     }
 
     /// Bytes that wait for the owner to unpack them keep their credit, as active messages do.
     #[inline]
-    fn hold_credit_for_unpacking(&mut self, conn: Key, len: usize) {
-        if self.net.events.has_unpacks() {
+    fn hold_credit_for_unpacking(&mut self, conn: Key, len: usize, deferred_before: usize) {
+        if self.net.events.deferred() != deferred_before {
             self.net.flow.queue(self.net.conns[conn].account(), flow::cost(len));
         }
     }

@@ -17,7 +17,7 @@ use ucs::{
 };
 use uct::cm::Cm;
 
-use super::{ALARM, Worker};
+use super::{ALARM, Parts, Worker};
 use crate::{
     conn::Due,
     event::{AmMessage, Event, Events},
@@ -119,6 +119,10 @@ impl Pace {
         self.delivering
     }
 
+    pub fn set_delivering(&mut self, port: u8) {
+        self.delivering = port;
+    }
+
     #[inline]
     pub fn is_draining(&self) -> bool {
         self.is_draining
@@ -149,6 +153,15 @@ impl Pace {
     pub fn wake(&mut self) {
         self.is_armed = false;
         self.signal.signal();
+    }
+}
+
+impl Parts {
+    /// Lets the transfers go on that have waited for the owner to pack or to unpack.
+    #[inline]
+    fn resume(&mut self) {
+        self.sends.resume(&mut self.net);
+        self.receives.resume(&mut self.net);
     }
 }
 
@@ -186,7 +199,7 @@ impl Worker {
     }
 
     /// The next of the events that were here at the end of the last progress call.
-    #[inline]
+    #[inline(always)]
     pub fn next_event(&mut self, handled: Option<Box<AmMessage>>) -> Option<Event> {
         if let Some(message) = handled {
             self.parts.ams.recycle(message);
@@ -208,8 +221,8 @@ impl Worker {
         let net = &mut self.parts.net;
         net.flow.taken();
         net.events.shrink();
-        self.parts.receives.resume(net);
-        if net.flow.is_due() || net.has_work() {
+        self.parts.resume();
+        if self.parts.net.flow.is_due() || self.parts.net.has_work() {
             self.follow_up();
         }
     }
@@ -319,7 +332,7 @@ impl Worker {
             (_, true) => 16,
             _ => SURVEY_EVERY,
         };
-        parts.sends.resume(&mut parts.net);
+        parts.resume();
         // Parts of a long active message make no event.
         self.attend(self.parts.net.events.len() == 0);
         count + self.follow_up()
@@ -383,7 +396,7 @@ impl Worker {
 
     /// Whether the owner has reason to stay awake, without a look at the transports.
     fn has_news(&mut self) -> bool {
-        self.parts.sends.resume(&mut self.parts.net);
+        self.parts.resume();
         (self.parts.pace.signal.take() | std::mem::take(&mut self.parts.pace.has_moved))
             || self.pump_all(true) + self.follow_up() > 0
             || !self.parts.net.events.is_quiet()
@@ -430,17 +443,18 @@ impl Worker {
     }
 
     /// Runs `work` where none of the owner's code may run. The owner is woken if `work` says so, or
-    /// if it is wanted. A first event always rings: one thread may still sleep although another's
+    /// if it is wanted. That and a first event always ring: one thread may still sleep although another's
     /// progress has cleared `is_armed`, and the transport's event is taken.
     fn without_owner(&mut self, work: impl FnOnce(&mut Self) -> bool) -> bool {
         let events = &mut self.parts.net.events;
         let (was_quiet, was_here) = (events.is_quiet(), events.owner_is_here());
         events.set_owner_away(true);
         let (has_moved, events) = (work(self), &mut self.parts.net.events);
-        if events.set_owner_away(!was_here) || has_moved {
+        let is_wanted = events.set_owner_away(!was_here);
+        if is_wanted || has_moved {
             let pace = &mut self.parts.pace;
             (pace.until_survey, pace.has_moved) = (0, true);
-            pace.is_armed |= was_quiet && !events.is_quiet();
+            pace.is_armed |= is_wanted || (was_quiet && !events.is_quiet());
             pace.rouse();
         }
         has_moved

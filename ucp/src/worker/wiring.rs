@@ -299,7 +299,7 @@ impl Worker {
             self.with_wireup(|wireup, worker| wireup.data(worker, link));
         }
         match self.parts.net.conns.bound(link) {
-            Bound::To(conn) => drop(self.parts.dispatch(conn, link, id, bytes[..].into())),
+            Bound::To(_) => self.parts.replay(link, id, bytes[..].into()),
             Bound::Not | Bound::Stranger if id == wire::WIREUP => {
                 let mut message = self.wiring.partial.remove(&link).unwrap_or_default();
                 message.extend(bytes);

@@ -41,7 +41,8 @@ pub enum Blow {
 impl Fate {
     pub fn draw(random: &mut Random, blow: Blow, phase: Phase) -> Self {
         let micros = match phase {
-            Phase::Traffic(_) => random.below(15_000),
+            // A timer that is set to 0 never fires.
+            Phase::Traffic(_) => 1 + random.below(15_000),
             _ => spread(random, 20, 2_000),
         };
         Self { blow, phase, delay: Duration::from_micros(micros as u64) }

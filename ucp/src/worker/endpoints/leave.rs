@@ -27,7 +27,7 @@ impl Parts {
         let (mut doomed, conns): (Vec<_>, HashSet<_>) = self.sends.unpacked().unzip();
         let waiting = self.sends.ops().chain(self.runs.ops()).filter(|it| !it.1.has_started());
         doomed.extend(waiting.filter(|it| conns.contains(&it.1.conn())).map(|it| it.0));
-        for op in doomed.into_iter().chain(self.rma.generic_accesses()) {
+        for op in doomed.into_iter().chain(self.rma.abandon_generic()) {
             self.abort(op, Some(shut_down()));
         }
     }
