@@ -372,7 +372,7 @@ impl Conn {
         len < self.single_below.min(flow::SHORT) && !self.is_fenced()
     }
 
-    /// The user's youngest operation in its queues, if it is of this class.
+    /// The operation that was queued last, if it is of this class. It may have ended since.
     #[inline]
     pub fn last_job(&self, class: Class) -> Option<OpId> {
         self.queues.last().filter(|job| job.class == class).map(|job| job.op)

@@ -48,6 +48,8 @@ pub(super) struct Queues {
     starved: VecDeque<Job>,
     ordered: VecDeque<Job>,
     bulk: VecDeque<OpId>,
+    /// The user's youngest operation, which may have left since.
+    last: Option<Job>,
     /// How many of the starved must leave before the last urgent one has.
     urgent: usize,
     /// Sends that were posted since none was starved.
@@ -100,18 +102,19 @@ impl Queues {
     #[inline]
     pub fn push(&mut self, job: Job) {
         self.ordered.push_back(job);
+        self.last = Some(job);
     }
 
-    /// The user's youngest operation.
     #[inline]
-    pub fn last(&self) -> Option<&Job> {
-        self.ordered.back().or_else(|| self.starved.back())
+    pub fn last(&self) -> Option<Job> {
+        self.last
     }
 
     /// Takes over what was posted before there was a connection, and gives the operations.
     pub fn append(&mut self, mut other: Self) -> Vec<OpId> {
         self.notes.append(&mut other.notes);
         self.ordered.extend(&other.ordered);
+        self.last = other.last.or(self.last);
         other.ordered.iter().map(|job| job.op).collect()
     }
 
