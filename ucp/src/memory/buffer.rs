@@ -7,9 +7,7 @@ use ucs::{Error, Result, Span, SpanMut, Status};
 
 /// The bytes that a generic datatype is asked for at once. They stay in the nearest cache, and the
 /// receiver unpacks one piece while the sender packs the next.
-const PIECE: usize = 16 << 10;
-/// A rest of up to this length is packed whole, if its caller can take it whole.
-pub(crate) const PACKED_WHOLE: usize = 256 << 10;
+pub(crate) const PIECE: usize = 16 << 10;
 /// The longest piece, for a datatype that packs nothing into less.
 const LONGEST_PIECE: usize = 16 << 20;
 
@@ -123,8 +121,7 @@ impl Packing {
     /// Packs the piece after the last, of up to `most` bytes if the datatype can do with that.
     fn advance(&mut self, most: usize) -> Result<()> {
         let (start, left) = (self.end, self.len - self.end);
-        let is_whole = left <= most.min(PACKED_WHOLE);
-        let (mut room, mut count) = (if is_whole { left } else { most.min(PIECE) }, 0);
+        let (mut room, mut count) = (left.min(most).min(PIECE), 0);
         // Nothing is gained by calling again with the odd bytes that a datatype has left free.
         while count == 0 || (room == left && count < left) {
             self.piece.resize(room.max(self.piece.len()), 0);

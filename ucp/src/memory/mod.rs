@@ -9,7 +9,7 @@ mod mapping;
 mod pool;
 mod unmaps;
 
-pub(crate) use buffer::{PACKED_WHOLE, Unpacking, any_part_of};
+pub(crate) use buffer::{PIECE, Unpacking, any_part_of};
 pub use buffer::{Packer, Source, Target, Unpacker};
 pub(crate) use cache::register;
 pub use context::{Config, Context, Resource};

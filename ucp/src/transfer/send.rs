@@ -13,7 +13,7 @@ use crate::{
     conn::{Conn, Halt, Kind, Net, Op, OpId, Ops, Ports, Scheme, Step, Task},
     event::Events,
     flow::Part,
-    memory::{Context, PACKED_WHOLE, Source},
+    memory::{Context, PIECE, Source},
     request::{Done, canceled},
     wire::{self, Data, Envelope, Label, Note, Rtr, Violation},
 };
@@ -87,7 +87,7 @@ impl Send {
         }
         let data = match self.source.whole() {
             Some(data) => data,
-            None if self.source.is_generic() && len <= PACKED_WHOLE => {
+            None if self.source.is_generic() && len <= PIECE => {
                 self.source.prepare(0, len, lane.events.owner_is_here())?.ok_or(Halt::Owner)?;
                 self.source.piece(0)
             }
