@@ -16,6 +16,7 @@ pub mod cm;
 mod cma;
 mod datagram;
 pub mod direct;
+pub mod gpu;
 mod host;
 mod iface;
 mod ifaces;

@@ -63,6 +63,8 @@ pub struct MdAttr {
     /// Peers can reach only what a key covers, and only while it is registered. Without this a
     /// domain is fit only for transfers that the target confirms afterwards.
     pub checks_keys: bool,
+    /// Its device may be able to reach GPU memory, once that is [registered](crate::gpu::Gpus::register).
+    pub reaches_gpus: bool,
     /// Open domains of one process that have the same value take each other's registrations.
     pub adapter: Option<usize>,
     /// Nominal time to register and release a small buffer.

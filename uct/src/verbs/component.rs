@@ -196,6 +196,7 @@ struct Domain {
 impl Md for Domain {
     fn attr(&self) -> MdAttr {
         MdAttr {
+            reaches_gpus: true,
             registers: true,
             allocates: false,
             pins: true,
