@@ -41,6 +41,8 @@ pub const SUITE: Suite = Suite {
         ("direct::", direct::CASES),
     ],
     runs_on: |group, config| match group {
+        _ if config.has_gpu() => group == "gpu::" && config.is_plain_gpu(),
+        "gpu::" => false,
         "socket::" => ["posix", "tcp"].contains(&config.name),
         "posix::" | "cma::" | "tcp::" => group.strip_suffix("::") == Some(config.name),
         // These choose their own faults.

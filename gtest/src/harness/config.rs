@@ -9,12 +9,17 @@ use std::{
 };
 
 use ucs::Settings;
-use uct::{Component, Medium};
+use uct::{
+    Component, Medium,
+    gpu::MemoryKind::{self, Cuda, CudaManaged, Host},
+};
 
 use super::{netns, skip};
 
 pub struct Config {
     pub name: &'static str,
+    /// The name of the configuration that differs from this one only in having host buffers.
+    pub base: &'static str,
     /// The transport under test.
     pub transport: &'static str,
     /// `UCX_TLS` for the protocol layer.
@@ -26,36 +31,69 @@ pub struct Config {
     settings: &'static [(&'static str, &'static str)],
     /// The profile is that of a vendor's adapter.
     pub vendor: bool,
+    /// Where the buffers lie that cases send from, and those that they receive into.
+    pub kinds: [MemoryKind; 2],
+    /// The faults of the mock GPU driver.
+    pub gpu_faults: &'static str,
 }
 
 const fn host(name: &'static str, transport: &'static str, tls: &'static str) -> Config {
-    Config { name, transport, tls, profile: None, faults: "", settings: &[], vendor: false }
+    Config {
+        name,
+        base: name,
+        transport,
+        tls,
+        profile: None,
+        faults: "",
+        settings: &[],
+        vendor: false,
+        kinds: [Host; 2],
+        gpu_faults: "",
+    }
+}
+
+const fn named(base: Config, name: &'static str) -> Config {
+    Config { name, base: name, ..base }
+}
+
+const fn gpu(base: Config, name: &'static str, kinds: [MemoryKind; 2]) -> Config {
+    Config { name, kinds, ..base }
 }
 
 const fn vendor(base: Config, name: &'static str, profile: &'static str) -> Config {
-    Config { name, profile: Some(profile), vendor: true, ..base }
+    Config { profile: Some(profile), vendor: true, ..named(base, name) }
 }
 
+const POSIX: Config = host("posix", "posix", "posix");
+const IPC: Config = Config { tls: "posix,cuda", ..POSIX };
+// By default, copies through `posix` carry even the largest messages.
+const CMA: Config =
+    Config { settings: &[("RNDV_SCHEME", "get_zcopy")], ..host("cma", "cma", "posix,cma") };
+const TCP: Config = host("tcp", "tcp", "tcp");
 const RC: Config = Config { profile: Some("roce"), ..host("rc_verbs", "rc_verbs", "rc_verbs,tcp") };
 const UD: Config = Config { profile: Some("roce"), ..host("ud_verbs", "ud_verbs", "ud_verbs") };
 const SRD: Config = Config { profile: Some("efa"), ..host("srd", "srd", "srd") };
+const SRD_REORDER: Config = Config { faults: "reorder=0.5,seed=7", ..named(SRD, "srd_reorder") };
+const SRD_GEN1: Config = Config { profile: Some("efa-gen1"), ..named(SRD, "srd_gen1") };
+
+/// The configurations with GPU buffers on which `make test` runs every group.
+const PLAIN_GPUS: [&str; 4] = ["posix_cuda", "tcp_cuda", "rc_verbs_cuda", "srd_cuda"];
 
 pub(super) const ALL: &[Config] = &[
     host("self", "self", "self"),
-    host("posix", "posix", "posix"),
-    // By default, copies through `posix` carry even the largest messages.
-    Config { settings: &[("RNDV_SCHEME", "get_zcopy")], ..host("cma", "cma", "posix,cma") },
-    host("tcp", "tcp", "tcp"),
+    POSIX,
+    CMA,
+    TCP,
     host("tcp_ipv6", "tcp", "tcp"),
     RC,
-    Config { name: "rc_verbs_no_srq", settings: &[("RC_SRQ", "n")], ..RC },
-    Config { name: "rc_verbs_ib", profile: Some("ib"), ..RC },
-    Config { name: "rc_verbs_rc_only", profile: Some("rc-only"), ..RC },
+    Config { settings: &[("RC_SRQ", "n")], ..named(RC, "rc_verbs_no_srq") },
+    Config { profile: Some("ib"), ..named(RC, "rc_verbs_ib") },
+    Config { profile: Some("rc-only"), ..named(RC, "rc_verbs_rc_only") },
     UD,
-    Config { name: "ud_verbs_loss", faults: "loss=0.05,seed=7", ..UD },
+    Config { faults: "loss=0.05,seed=7", ..named(UD, "ud_verbs_loss") },
     SRD,
-    Config { name: "srd_reorder", faults: "reorder=0.5,seed=7", ..SRD },
-    Config { name: "srd_gen1", profile: Some("efa-gen1"), ..SRD },
+    SRD_REORDER,
+    SRD_GEN1,
     vendor(RC, "rc_verbs_mlx5_ib", "mlx5-ib"),
     vendor(RC, "rc_verbs_mlx5_roce", "mlx5-roce"),
     vendor(RC, "rc_verbs_mlx5_bond", "mlx5-roce-bond"),
@@ -68,6 +106,26 @@ pub(super) const ALL: &[Config] = &[
     vendor(UD, "ud_verbs_irdma", "irdma"),
     vendor(UD, "ud_verbs_p5", "efa-p5"),
     vendor(SRD, "srd_p5", "efa-p5"),
+    gpu(IPC, "posix_cuda", [Cuda; 2]),
+    // A list without `cuda` allows no IPC, so the lanes carry these although the peers are local.
+    gpu(TCP, "tcp_cuda", [Cuda; 2]),
+    gpu(RC, "rc_verbs_cuda", [Cuda; 2]),
+    gpu(SRD, "srd_cuda", [Cuda; 2]),
+    gpu(POSIX, "posix_cuda_staged", [Cuda; 2]),
+    Config { gpu_faults: "dmabuf=no,peermem=no", ..gpu(RC, "rc_verbs_cuda_staged", [Cuda; 2]) },
+    gpu(IPC, "posix_managed", [CudaManaged; 2]),
+    gpu(IPC, "posix_to_host", [Cuda, Host]),
+    gpu(IPC, "posix_from_host", [Host, Cuda]),
+    gpu(RC, "rc_verbs_managed", [CudaManaged; 2]),
+    gpu(RC, "rc_verbs_to_host", [Cuda, Host]),
+    gpu(RC, "rc_verbs_from_host", [Host, Cuda]),
+    gpu(host("self", "self", "self,cuda"), "self_cuda", [Cuda; 2]),
+    gpu(CMA, "cma_cuda", [Cuda; 2]),
+    gpu(Config { tls: "tcp,cuda", ..TCP }, "tcp_cuda_ipc", [Cuda; 2]),
+    gpu(UD, "ud_verbs_cuda", [Cuda; 2]),
+    gpu(SRD_REORDER, "srd_reorder_cuda", [Cuda; 2]),
+    gpu(SRD_GEN1, "srd_gen1_cuda", [Cuda; 2]),
+    gpu(vendor(RC, "rc_verbs_mlx5_ib", "mlx5-ib"), "rc_verbs_mlx5_ib_cuda", [Cuda; 2]),
 ];
 
 static CHOSEN: OnceLock<&Config> = OnceLock::new();
@@ -82,7 +140,22 @@ pub fn config() -> &'static Config {
 }
 
 pub(super) fn real_verbs() -> bool {
-    env::var("GTEST_VERBS").is_ok_and(|value| value == "real") || lossy_link()
+    env::var("GTEST_VERBS").is_ok_and(|value| value == "real") || lossy_link() || real_gpu()
+}
+
+/// Whether the list in `GTEST_GPU` has this word.
+fn gpu_switch(word: &str) -> bool {
+    env::var("GTEST_GPU").is_ok_and(|list| list.split(',').any(|it| it == word))
+}
+
+/// Whether to run only the configurations with GPU buffers, on the host's own driver and adapters.
+fn real_gpu() -> bool {
+    gpu_switch("real")
+}
+
+/// Whether to run only those configurations, with the cases that `make test` leaves out on them.
+fn whole_gpus() -> bool {
+    gpu_switch("whole")
 }
 
 /// Whether the devices are real, and the link between the first two loses packets.
@@ -117,6 +190,11 @@ pub fn scaled(count: usize) -> usize {
 impl Config {
     /// Real devices have neither the mock's faults nor a choice of model.
     pub(super) fn applies(&self) -> bool {
+        let only_gpus = real_gpu() || whole_gpus();
+        let only_hosts = whole_vendors() || (real_verbs() && !real_gpu());
+        if (only_hosts && self.has_gpu()) || (only_gpus && !self.has_gpu()) {
+            return false;
+        }
         if lossy_link() {
             return self.faults.starts_with("loss");
         }
@@ -125,13 +203,31 @@ impl Config {
         }
         !real_verbs()
             || (self.faults.is_empty()
+                && self.gpu_faults.is_empty()
                 && !self.vendor
                 && !matches!(self.profile, Some("efa-gen1" | "ib" | "rc-only")))
     }
 
     /// Whether it runs only the protocol cases that depend most on the device.
     pub fn is_sampled(&self) -> bool {
-        self.vendor && !whole_vendors()
+        match self.has_gpu() {
+            true => !self.is_plain_gpu() && !whole_gpus(),
+            false => self.vendor && !whole_vendors(),
+        }
+    }
+
+    /// Whether any of its buffers lie on a GPU.
+    pub fn has_gpu(&self) -> bool {
+        self.kinds != [Host; 2]
+    }
+
+    pub fn has_mock_gpu(&self) -> bool {
+        self.has_gpu() && !real_gpu()
+    }
+
+    /// Whether it is the first with device buffers on `posix`, `tcp`, `rc_verbs` or `srd`.
+    pub fn is_plain_gpu(&self) -> bool {
+        PLAIN_GPUS.contains(&self.name)
     }
 
     /// Whether the mock's ports are on Ethernet.
@@ -161,7 +257,7 @@ impl Config {
     pub(super) fn isolate(&self) {
         if self.name == "tcp_ipv6" {
             netns::enter().and_then(|()| netns::only_ipv6()).unwrap_or_else(|why| skip(why));
-        } else if self.profile.is_none() || self.is_mock() {
+        } else if self.is_mock() || (self.profile.is_none() && !real_gpu()) {
             let _loopback_serves_otherwise = netns::enter();
         }
     }

@@ -1,6 +1,10 @@
 //! Runs each case on each configuration, and gives cases their tools.
 
 mod config;
+#[allow(dead_code, unused_imports)]
+pub mod cuda;
+#[allow(dead_code)]
+pub mod cumock;
 pub mod mock;
 pub mod netns;
 mod process;

@@ -5,7 +5,7 @@ use std::{
     fs::{self, File},
     io,
     os::unix::{fs::symlink, process::CommandExt},
-    path::Path,
+    path::{Path, PathBuf},
     process::{Command, ExitCode, ExitStatus, Stdio},
     time::{Duration, Instant},
 };
@@ -61,6 +61,9 @@ fn judge(name: &str, config: &Config, scratch: &Path, show: bool) -> Result<Comp
     if config.is_mock() {
         use_mock(&mut command, config, scratch)?;
     }
+    if config.has_mock_gpu() {
+        use_mock_gpu(&mut command, config, scratch)?;
+    }
     let (start, limit) = (Instant::now(), patience() * if full_scale() { 60 } else { 6 });
     let status = finish(&mut command, limit)?;
     let output = String::from_utf8_lossy(&fs::read(log)?).into_owned();
@@ -69,6 +72,7 @@ fn judge(name: &str, config: &Config, scratch: &Path, show: bool) -> Result<Comp
     }
     let fault = match status.map(|status| (status, status.code())) {
         _ if output.contains("ibmock: misuse:") => "misused the verbs library".into(),
+        _ if output.contains("cumock: ") => "misused the GPU's driver".into(),
         // A peer that is about to be killed has no other way to fail.
         _ if output.contains(" panicked at ") => "panicked".into(),
         Some((_, Some(0))) => return Ok(Completion::Completed),
@@ -82,9 +86,7 @@ fn judge(name: &str, config: &Config, scratch: &Path, show: bool) -> Result<Comp
 }
 
 fn use_mock(command: &mut Command, config: &Config, scratch: &Path) -> Result<(), Failed> {
-    let library = fs::canonicalize(command_dir()?.join("libibmock.so"))
-        .map_err(|_| "the mock verbs library is missing; run `cargo build --workspace`")?;
-    let fabric = scratch.join("fabric");
+    let (library, fabric) = (built("libibmock.so")?, scratch.join("fabric"));
     fs::create_dir(&fabric)?;
     symlink(&library, scratch.join("libibverbs.so.1"))?;
     symlink(&library, scratch.join("libefa.so.1"))?;
@@ -94,8 +96,16 @@ fn use_mock(command: &mut Command, config: &Config, scratch: &Path) -> Result<()
     Ok(())
 }
 
-fn command_dir() -> io::Result<std::path::PathBuf> {
-    Ok(env::current_exe()?.with_file_name(""))
+fn use_mock_gpu(command: &mut Command, config: &Config, scratch: &Path) -> Result<(), Failed> {
+    symlink(built("libcumock.so")?, scratch.join("libcuda.so.1"))?;
+    command.env("LD_LIBRARY_PATH", scratch).env("CUMOCK_FAULTS", config.gpu_faults);
+    Ok(())
+}
+
+/// A library that lies beside this program.
+fn built(name: &str) -> Result<PathBuf, Failed> {
+    let missing = |_| format!("{name} is missing; run `cargo build --workspace`").into();
+    fs::canonicalize(env::current_exe()?.with_file_name(name)).map_err(missing)
 }
 
 /// Runs the command for at most `limit`, and then ends whatever is left of its process group.

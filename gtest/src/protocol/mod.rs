@@ -95,25 +95,26 @@ pub const SUITE: Suite = Suite {
         ("device::", device::CASES),
     ],
     runs_on: |group, config| match group {
+        _ if config.has_gpu() => false,
         _ if config.is_sampled() && is_left_to_the_soak(group, config) => false,
         "credit::" | "stall::" if config.vendor => true,
         "credit::" => {
-            ["self", "posix", "tcp", "rc_verbs", "ud_verbs", "srd"].contains(&config.name)
+            ["self", "posix", "tcp", "rc_verbs", "ud_verbs", "srd"].contains(&config.base)
         }
         "locality::" => ["rc_verbs_mlx5_ib", "rc_verbs_mlx5_roce", "rc_verbs_mlx5_bond", "srd_p5"]
-            .contains(&config.name),
-        "crowd::" => config.is_mock() && ["rc_verbs", "rc_verbs_mlx5_ib"].contains(&config.name),
+            .contains(&config.base),
+        "crowd::" => config.is_mock() && ["rc_verbs", "rc_verbs_mlx5_ib"].contains(&config.base),
         "rcache::" => config.profile.is_some(),
         "registration::" | "ranges::" => {
-            ["rc_verbs", "rc_verbs_mlx5_ib", "srd_reorder", "srd_p5"].contains(&config.name)
+            ["rc_verbs", "rc_verbs_mlx5_ib", "srd_reorder", "srd_p5"].contains(&config.base)
         }
-        "fence::" | "adapter_atomics::" => ["rc_verbs", "rc_verbs_mlx5_ib"].contains(&config.name),
+        "fence::" | "adapter_atomics::" => ["rc_verbs", "rc_verbs_mlx5_ib"].contains(&config.base),
         "device::" => config.is_mock() && config.faults.is_empty(),
-        "container::" | "bypass::" => config.name == "cma",
-        "network::" | "outage::" => config.name == "tcp",
-        "stall::" => ["rc_verbs", "ud_verbs", "srd"].contains(&config.name),
-        "guest::" => ["posix", "tcp"].contains(&config.name),
-        "overlap::" => ["posix", "tcp"].contains(&config.name),
+        "container::" | "bypass::" => config.base == "cma",
+        "network::" | "outage::" => config.base == "tcp",
+        "stall::" => ["rc_verbs", "ud_verbs", "srd"].contains(&config.base),
+        "guest::" => ["posix", "tcp"].contains(&config.base),
+        "overlap::" => ["posix", "tcp"].contains(&config.base),
         _ => true,
     },
 };
