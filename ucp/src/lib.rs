@@ -68,3 +68,4 @@ pub use query::{
     Counters, EndpointInfo, EndpointState, LaneInfo, Protocol, ProtocolRange, Role, WorkerInfo,
 };
 pub use ucs::{Error, Result, Settings, Status};
+pub use uct::gpu::MemoryKind;

@@ -49,6 +49,9 @@ pub struct EndpointInfo {
     pub lanes: Vec<LaneInfo>,
     /// The protocol of a contiguous tagged message by size, in rising order from 0.
     pub protocols: Vec<ProtocolRange>,
+    /// The same from one GPU's memory to another's, as long as the memory allows it. Empty if
+    /// `UCX_TLS` rules that out.
+    pub gpu_protocols: Vec<ProtocolRange>,
     /// Each candidate that is not a lane, with the reason.
     pub rejected: Vec<String>,
     /// Traffic with the peer, over all endpoints to it.
@@ -87,6 +90,14 @@ pub enum Protocol {
     RendezvousGet,
     /// Announced by an RTS, and then written by the sender.
     RendezvousPut,
+    /// Copied from the GPU to the host, sent in frames, and copied to the peer's GPU.
+    EagerStaged,
+    /// Announced by an RTS, and then passed through pinned memory on both hosts, in a pipeline.
+    RendezvousStaged,
+    /// Announced by an RTS, and then copied from GPU to GPU by a receiver on the same host.
+    RendezvousIpc,
+    /// Announced by an RTS, and then read from GPU to GPU by the receiver's adapter.
+    RendezvousGpuDirect,
 }
 
 impl fmt::Display for Protocol {
@@ -99,6 +110,10 @@ impl fmt::Display for Protocol {
             Self::RendezvousCopy => "rendezvous pipelined copy",
             Self::RendezvousGet => "rendezvous zero-copy read",
             Self::RendezvousPut => "rendezvous zero-copy write",
+            Self::EagerStaged => "eager, staged on the host (cuda_copy)",
+            Self::RendezvousStaged => "rendezvous, staged in pinned memory (cuda_copy)",
+            Self::RendezvousIpc => "rendezvous, GPU to GPU (cuda_ipc)",
+            Self::RendezvousGpuDirect => "rendezvous zero-copy read, straight from the adapter",
         })
     }
 }

@@ -43,7 +43,7 @@ impl Entry<Reading> {
 
     #[inline]
     fn done(self, error: Option<Error>) -> Done {
-        Done::with(0, self.what.got, error, self.target.into_staged())
+        Done::written(self.target, self.what.got, error)
     }
 }
 

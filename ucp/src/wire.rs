@@ -12,6 +12,7 @@
 //! | `DATA`, `BULK` | [`Data`], in `BULK` padded to 64 bytes, bytes: for an RTR or a get |
 //! | `RANGE_REQUEST`, `RANGE_KEY` | [`RangeRequest`]; [`RangeKey`] and that transport's key |
 //! | `PUT`, `GET`, `ATOMIC` | [`Place`] and bytes, [`Get`], [`Amo`] |
+//! | `PUT_PART` | like `PUT`, for GPU memory: the next frame of that put follows |
 //! | `NOTE` | [`Note`] |
 //! | `WIREUP` | a piece of a wireup message |
 //! | `MOVE` | [`Move`] |
@@ -20,7 +21,8 @@
 //!
 //! A body is an active message's header and then, except in an RTS, the payload. Keys let the peer
 //! reach a buffer directly. They are empty, or an address `u64` and then for each rail its number
-//! `u8`, a length `u8` and that transport's key.
+//! `u8`, a length `u8` and that transport's key. With [`Envelope::EXPORTS`], the address is followed
+//! by the export of GPU memory instead.
 
 use ucs::Span;
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
@@ -44,6 +46,7 @@ pub const SYNC: u8 = 13;
 pub const RANGE_REQUEST: u8 = 14;
 pub const RANGE_KEY: u8 = 15;
 pub const MOVE: u8 = 16;
+pub const PUT_PART: u8 = 17;
 
 /// The longest header of an active message.
 pub const MAX_AM_HEADER: usize = 8192;
@@ -315,6 +318,10 @@ impl Envelope {
     pub const RANGES: u16 = 16;
     /// It has pinned the payload already, since other transfers of its own are under way.
     pub const EARLY: u16 = 32;
+    /// Its payload is in GPU memory.
+    pub const GPU: u16 = 64;
+    /// A local receiver may map that. If there are no keys, it asks for the exports.
+    pub const EXPORTS: u16 = 128;
 
     pub fn is(&self, flag: u16) -> bool {
         self.flags & flag != 0
@@ -376,6 +383,8 @@ impl Note {
     pub const WINDOW: u64 = 19;
     /// The range of this send that ends at `value` has been read.
     pub const RANGE_ACK: u64 = 20;
+    /// The receive `value` asks for the exports of this send, as a `RANGE_KEY` for each piece.
+    pub const EXPORT: u64 = 21;
 
     pub fn new(kind: u64, about: u64, value: u64) -> Self {
         Self { kind, about, value }

@@ -8,7 +8,7 @@
 use ucs::{Error, Result, Status};
 
 /// The version of every format and of the wire protocol. Peers must have the same one.
-const VERSION: u8 = 3;
+const VERSION: u8 = 4;
 const MAGIC: u8 = b'r';
 
 /// The length of the prefix.
@@ -132,7 +132,8 @@ impl<'a> Reader<'a> {
     }
 
     /// The error for content that makes no sense.
-    pub(crate) fn damaged(&self) -> Error {
+    /// The error for a value that makes no sense.
+    pub fn damaged(&self) -> Error {
         invalid(format!("the {} is cut short or damaged", self.kind.noun()))
     }
 

@@ -18,7 +18,7 @@ use crate::{pipe::Pipe, random::Random};
 /// Far more ends than the calls of a run can ask for.
 const MOST_ENDS: usize = 20_000;
 /// The ids of frames, and one that is unknown.
-pub const KINDS: usize = 18;
+pub const KINDS: usize = 19;
 
 pub enum Packet {
     Connect,

@@ -18,6 +18,8 @@ pub enum Task {
     Frame(Link, u8, Vec<u8>),
     /// All the gets of a rendezvous receive have ended.
     Fetched(OpId),
+    /// There are copies between GPUs to poll for.
+    Copying,
     /// A payload has been fetched that no receive has yet.
     Prefetched,
     /// The last operation of a closing endpoint has ended.

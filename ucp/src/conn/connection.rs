@@ -159,9 +159,9 @@ impl Conn {
         self.main = rails[0].link.expect("the main lane carries messages");
         let (attr, settings) = (ports.attr(self.main.iface), context.settings());
         let md = context.0.domains[usize::from(self.main.iface)].attr;
-        let cached = memory::unmaps_are_reported();
+        let allows = (memory::unmaps_are_reported(), context.0.gpu.allowed);
         let same_host = self.peer.as_ref().is_some_and(|it| it.1.host == ucs::log::host_name());
-        self.protocols = Protocols::new(attr, md, &rails, settings, cached, same_host);
+        self.protocols = Protocols::new(attr, md, &rails, settings, allows, same_host);
         self.batch_mask = if attr.caps.contains(Caps::BATCH) { u32::MAX } else { 0 };
         (self.short, self.rails) = (attr.limits.am_short, rails);
     }

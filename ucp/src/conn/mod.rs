@@ -7,6 +7,7 @@
 
 mod agenda;
 mod connection;
+mod copies;
 mod endpoint;
 mod op;
 mod port;
@@ -23,6 +24,7 @@ use wireup::{Address, Link};
 
 pub use agenda::{Agenda, Deadline, Due, Task};
 pub use connection::{Conn, Rail};
+pub use copies::Copies;
 pub use endpoint::{Endpoint, Endpoints, Holder, INTRODUCED, closed};
 pub use op::{Halt, Kind, Op, OpId, Ops, RangeTokens, Step};
 pub use port::Ports;
@@ -33,7 +35,7 @@ pub use table::{Bound, Conns, Side};
 use crate::{
     event::Events,
     flow::{self, AccountId, Grant, Held, Part},
-    memory::{Context, Pool},
+    memory::{Context, PeerCopy, Pool},
     request::Ticket,
     wire::{Note, Rtr, Violation},
 };
@@ -52,6 +54,7 @@ pub struct Net {
     /// For messages that nobody has asked for yet.
     pub pool: Pool,
     pub range_tokens: RangeTokens,
+    pub copies: Copies,
     /// There is a task, or a connection got something to send, since this was last taken.
     has_work: bool,
 }
@@ -67,6 +70,7 @@ impl Net {
             agenda: Agenda::new(alarm, context.clock().clone()),
             pool: Pool::default(),
             range_tokens: RangeTokens::default(),
+            copies: Copies::new(&context.0.gpu.gpus),
             has_work: false,
         }
     }
@@ -123,6 +127,15 @@ impl Net {
     pub fn resume_bulk(&mut self, conn: Key, op: OpId) {
         self.conns[conn].queues.resume_bulk(op);
         self.schedule(conn);
+    }
+
+    /// Gives an operation a token for each of these copies.
+    pub fn post_copies(&mut self, (op, id): (&mut Op, OpId), copies: Vec<PeerCopy>) {
+        if self.copies.is_idle() {
+            self.defer(Task::Copying);
+        }
+        copies.iter().for_each(|_| _ = op.track(Ok(uct::Posted::Pending)));
+        self.copies.post(id, copies);
     }
 
     /// Counts a new operation, for which a close and a disconnect then wait.

@@ -70,7 +70,7 @@ pub enum Halt {
     Owner,
     /// The receiver has to make room first.
     Window,
-    /// Its generic datatype has failed.
+    /// Its generic datatype has failed, or a copy from its GPU.
     Failed(Error),
 }
 

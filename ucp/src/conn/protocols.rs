@@ -1,7 +1,7 @@
 //! Which protocol carries which size on a set of lanes, worked out once from their nominal costs.
 
 use ucs::{Settings, settings::RndvScheme};
-use uct::{Caps, IfaceAttr, MdAttr, Medium};
+use uct::{Caps, IfaceAttr, MdAttr, Medium, gpu::Allowed};
 
 use super::Rail;
 use crate::{
@@ -72,6 +72,13 @@ pub struct Protocols {
     pub scheme: Scheme,
     pub rendezvous_zcopy: Zcopy,
     pub rma_zcopy: Zcopy,
+    /// A rendezvous puts, but the receiver could as well read any range with no cost to pin it. One
+    /// with a GPU buffer does.
+    pub lends_freely: bool,
+    /// Both ends may map each other's GPU memory, if this end's settings have a say.
+    pub has_ipc: bool,
+    /// The main lane's device may reach GPU memory.
+    has_gpu_direct: bool,
 }
 
 impl Protocols {
@@ -81,7 +88,7 @@ impl Protocols {
         md: MdAttr,
         rails: &[Rail],
         settings: &Settings,
-        cached: bool,
+        (cached, gpu): (bool, Allowed),
         same_host: bool,
     ) -> Self {
         // Each side either registers or copies, at the same time as the other. A copy goes in
@@ -151,7 +158,36 @@ impl Protocols {
             scheme,
             rendezvous_zcopy,
             rma_zcopy,
+            lends_freely: scheme == Scheme::Put && !md.pins && md.checks_keys,
+            has_ipc: gpu.ipc && same_host && settings.rndv_scheme != RndvScheme::Copy,
+            has_gpu_direct: md.reaches_gpus
+                && scheme != Scheme::Copy
+                && offers(&rails[..1], Scheme::Get),
         }
+    }
+
+    /// Changes the thresholds to those of a payload in a GPU's own memory. A rendezvous that need
+    /// not stage it spares two copies of several microseconds each. So it pays from the first length
+    /// that UCX would not send eagerly.
+    #[cold]
+    pub fn suit_gpu(&mut self) {
+        if self.is_automatic && (self.has_ipc || self.has_gpu_direct) {
+            self.rendezvous = SHORT + 1;
+            self.packed_buffered_below = if self.has_ipc { 0 } else { UCX_EAGER_READ };
+        }
+    }
+
+    /// `reaches` is false once the main lane's device has refused GPU memory.
+    pub fn gpu_ranges(mut self, reaches: bool) -> Vec<ProtocolRange> {
+        self.suit_gpu();
+        let protocol = match () {
+            () if self.has_ipc => Protocol::RendezvousIpc,
+            () if self.has_gpu_direct && reaches => Protocol::RendezvousGpuDirect,
+            () => Protocol::RendezvousStaged,
+        };
+        let all = [(0, Protocol::EagerStaged), (self.rendezvous, protocol)];
+        let all = all.into_iter().filter(|&(from, _)| from != usize::MAX);
+        all.map(|(from, protocol)| ProtocolRange { from, protocol }).collect()
     }
 
     /// A contiguous payload below this is copied into one frame.

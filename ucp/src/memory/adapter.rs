@@ -55,17 +55,18 @@ impl Sink for Outcome {
 
 impl Adapter {
     /// The best of the open adapters that have atomics, or `None` if the processors are to run
-    /// them. That is so too if the best one's are atomic against those.
-    pub fn choose(context: &Context) -> Option<Arc<Self>> {
+    /// them. That is so too if the best one's are atomic against those. For GPU memory there is no
+    /// such choice.
+    pub fn choose(context: &Context, is_for_gpu: bool) -> Option<Arc<Self>> {
         let (domains, mode) = (&context.0.domains, context.settings().atomic_mode);
-        if mode == AtomicMode::Cpu {
+        if mode == AtomicMode::Cpu && !is_for_gpu {
             return None;
         }
         let is_adapter = |&(index, domain): &(usize, &Domain)| {
             domains.medium(index) == Medium::Rdma && domain.usage.contains(Usage::DATA)
         };
         for (index, domain) in domains.best_first().filter(is_adapter) {
-            match Loopback::open(&*domain.md) {
+            match Loopback::open(&*domain.md, is_for_gpu) {
                 Ok(loopback) => {
                     let (name, md) = (domain.resource.to_string(), Arc::clone(&domain.md));
                     let loopback = Mutex::new(Some(loopback?));
@@ -75,7 +76,7 @@ impl Adapter {
                 Err(error) => ucs::log!(Warn, "{} cannot run atomics: {error}", domain.resource),
             }
         }
-        if mode == AtomicMode::Device {
+        if mode == AtomicMode::Device && !is_for_gpu {
             let why = "no adapter in use has atomics, so the processors run them";
             once(Level::Warn, format_args!("UCX_ATOMIC_MODE=device: {why}"));
         }
@@ -97,12 +98,12 @@ impl Adapter {
 
 impl Loopback {
     /// `None` if the device's atomics need none.
-    fn open(md: &dyn Md) -> Result<Option<Self>> {
+    fn open(md: &dyn Md, is_for_gpu: bool) -> Result<Option<Self>> {
         let identity = Identity::random()?;
         let mut iface = md.open_iface(&identity)?;
         if !iface.attr().caps.contains(Caps::ATOMIC_BASIC | Caps::CONNECT_TO_EP) {
             return Err(Error::new(Status::Unsupported, "it has no atomics"));
-        } else if iface.attr().caps.contains(Caps::ATOMIC_CPU) {
+        } else if iface.attr().caps.contains(Caps::ATOMIC_CPU) && !is_for_gpu {
             return Ok(None);
         }
         let (address, (ep, near), (other, far)) =

@@ -1,9 +1,13 @@
-//! Where a message comes from and where it goes: one buffer, a list of them, or a generic datatype.
+//! Where a message comes from and where it goes: one buffer, a list of them, a generic datatype,
+//! or GPU memory.
 #![allow(unsafe_code)]
 
 use std::{ops::RangeInclusive, ptr::NonNull};
 
 use ucs::{Error, Result, Span, SpanMut, Status};
+use uct::gpu::{Piece, Pieces};
+
+use super::{Context, Layout, Reader, Writer};
 
 /// The bytes that a generic datatype is asked for at once. They stay in the nearest cache, and the
 /// receiver unpacks one piece while the sender packs the next.
@@ -35,6 +39,7 @@ enum Gather {
     List(List<Span<'static>>),
     Owned(Vec<u8>),
     Generic(Packing),
+    Gpu(Reader),
 }
 
 /// The piece that was packed last is `piece[..end - start]`.
@@ -61,6 +66,7 @@ enum Scatter {
     List(List<SpanMut<'static>>),
     Staged { capacity: usize, bytes: Vec<u8> },
     Generic(Unpacking),
+    Gpu(Box<Writer>),
 }
 
 #[derive(Clone, Copy)]
@@ -158,6 +164,25 @@ impl Source {
         }
     }
 
+    /// Pieces on the host or on GPUs, one after another.
+    ///
+    /// # Safety
+    /// They stay in place until the operation ends.
+    pub unsafe fn pieces(context: &Context, pieces: Pieces) -> Result<Self> {
+        // SAFETY: passed on from the caller.
+        let span = |it: &Piece| unsafe { Span::from_raw(pointer(it), it.len) };
+        // SAFETY: as above.
+        Ok(match (unsafe { Layout::new(&pieces) }, &pieces[..]) {
+            (Some(layout), _) => {
+                context.0.gpu.admit()?;
+                Self(From::Other(Gather::Gpu(Reader::new(&context.0.gpu, layout)).into()))
+            }
+            (None, []) => Self::span(Span::EMPTY),
+            (None, [only]) => Self::span(span(only)),
+            (None, all) => Self::list(all.iter().map(span).collect()),
+        })
+    }
+
     /// Bytes that the engine frees when it is done.
     pub fn owned(bytes: Vec<u8>) -> Self {
         Self(From::Other(Gather::Owned(bytes).into()))
@@ -179,6 +204,7 @@ impl Source {
             From::Other(other) => match &**other {
                 Gather::List(List { len, .. }) | Gather::Generic(Packing { len, .. }) => *len,
                 Gather::Owned(bytes) => bytes.len(),
+                Gather::Gpu(reader) => reader.layout.len(),
             },
         }
     }
@@ -186,6 +212,24 @@ impl Source {
     #[inline]
     pub(crate) fn is_generic(&self) -> bool {
         matches!(&self.0, From::Other(other) if matches!(**other, Gather::Generic(_)))
+    }
+
+    /// Whether it has bytes only where they have been [prepared](Self::prepare), in order.
+    #[inline]
+    pub(crate) fn is_packed(&self) -> bool {
+        matches!(&self.0, From::Other(other) if matches!(**other, Gather::Generic(_) | Gather::Gpu(_)))
+    }
+
+    #[inline]
+    pub(crate) fn as_gpu(&mut self) -> Option<&mut Reader> {
+        let From::Other(other) = &mut self.0 else { return None };
+        if let Gather::Gpu(reader) = &mut **other { Some(reader) } else { None }
+    }
+
+    /// A copy of all the bytes.
+    pub fn to_vec(mut self) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; self.len()];
+        self.drain_into((&mut bytes[..]).into()).map(|()| bytes)
     }
 
     /// The caller's buffer, if it is one that outlasts the source.
@@ -220,7 +264,13 @@ impl Source {
         owner_is_here: bool,
     ) -> Result<Option<RangeInclusive<usize>>> {
         let From::Other(other) = &mut self.0 else { return Ok(Some(any_part_of(most))) };
-        let Gather::Generic(packing) = &mut **other else { return Ok(Some(any_part_of(most))) };
+        let packing = match &mut **other {
+            Gather::Generic(packing) => packing,
+            Gather::Gpu(reader) if most > 0 => {
+                return Ok(Some(any_part_of(most.min(reader.prepare(offset)?))));
+            }
+            _ => return Ok(Some(any_part_of(most))),
+        };
         if offset == packing.end && most > 0 {
             if !owner_is_here {
                 return Ok(None);
@@ -240,14 +290,15 @@ impl Source {
             From::Other(other) => match &mut **other {
                 Gather::Owned(bytes) => Span::from(&bytes[..]).skip(offset),
                 Gather::Generic(it) => it.piece[offset - it.start..it.end - it.start].into(),
+                Gather::Gpu(reader) => reader.piece(offset),
                 Gather::List(list) => (list.seek(offset, |piece| piece.len()))
                     .map_or(Span::EMPTY, |(piece, within)| piece.skip(within)),
             },
         }
     }
 
-    /// The contiguous bytes from `offset` on, as for [`whole`](Self::whole). A generic datatype
-    /// has none.
+    /// The contiguous bytes from `offset` on, as for [`whole`](Self::whole). A source that
+    /// [is packed](Self::is_packed) has none.
     pub(crate) fn lasting_piece(&mut self, offset: usize) -> Span<'static> {
         if let From::Other(other) = &mut self.0
             && let Gather::List(list) = &mut **other
@@ -282,6 +333,10 @@ impl Source {
     }
 }
 
+fn pointer(piece: &Piece) -> *mut u8 {
+    std::ptr::with_exposed_provenance_mut(piece.address)
+}
+
 /// The lengths to offer a transport for the next part of `left` bytes: not so few that frames
 /// get silly.
 #[inline]
@@ -299,6 +354,25 @@ impl Target {
     /// Several buffers, one after another.
     pub fn list(pieces: Vec<SpanMut<'static>>) -> Self {
         Self(To::Other(Scatter::List(List::new(pieces, SpanMut::len)).into()))
+    }
+
+    /// Pieces on the host or on GPUs, one after another.
+    ///
+    /// # Safety
+    /// They stay in place until the operation ends, with no reference to them alive.
+    pub unsafe fn pieces(context: &Context, pieces: Pieces) -> Result<Self> {
+        // SAFETY: passed on from the caller.
+        let span = |it: &Piece| unsafe { SpanMut::from_raw(pointer(it), it.len) };
+        // SAFETY: as above.
+        Ok(match (unsafe { Layout::new(&pieces) }, &pieces[..]) {
+            (Some(layout), _) => {
+                context.0.gpu.admit()?;
+                Self(To::Other(Scatter::Gpu(Writer::new(&context.0.gpu, layout).into()).into()))
+            }
+            (None, []) => Self::span(<&mut [u8]>::default().into()),
+            (None, [only]) => Self::span(span(only)),
+            (None, all) => Self::list(all.iter().map(span).collect()),
+        })
     }
 
     /// Room for up to `capacity` bytes, which the engine allocates as they arrive and hands over
@@ -326,6 +400,7 @@ impl Target {
                 Scatter::List(List { len: capacity, .. })
                 | Scatter::Staged { capacity, .. }
                 | Scatter::Generic(Unpacking { capacity, .. }) => capacity,
+                Scatter::Gpu(ref writer) => writer.layout.len(),
             },
         }
     }
@@ -339,6 +414,12 @@ impl Target {
     pub(crate) fn as_generic(&mut self) -> Option<&mut Unpacking> {
         let To::Other(other) = &mut self.0 else { return None };
         if let Scatter::Generic(unpacking) = &mut **other { Some(unpacking) } else { None }
+    }
+
+    #[inline]
+    pub(crate) fn as_gpu(&mut self) -> Option<&mut Writer> {
+        let To::Other(other) = &mut self.0 else { return None };
+        if let Scatter::Gpu(writer) = &mut **other { Some(writer) } else { None }
     }
 
     /// All the room, if it is contiguous, for a transport to write while the engine does not.
@@ -358,11 +439,15 @@ impl Target {
         Some(unsafe { SpanMut::from_raw(piece.as_ptr(), piece.len()) }.skip(within))
     }
 
-    /// Whether it is one piece, or a list of pieces that are this long on average.
+    /// Whether it is one piece, or a list of pieces that are this long on average. GPU memory is
+    /// staged in long ones.
     #[inline]
     pub(crate) fn has_pieces_of(&self, len: usize) -> bool {
         let To::Other(other) = &self.0 else { return true };
-        matches!(&**other, Scatter::List(list) if list.len / len >= list.pieces.len())
+        match &**other {
+            Scatter::List(list) => list.len / len >= list.pieces.len(),
+            other => matches!(other, Scatter::Gpu(_)),
+        }
     }
 
     /// Copies what fits of `data` to `offset`. For a generic datatype this runs the owner's code.
@@ -374,14 +459,16 @@ impl Target {
         }
     }
 
-    /// What the owner has yet to look at: the staged bytes, or none for a generic datatype.
+    /// Ends the writing. Gives what the owner has yet to look at: the staged bytes, or none for a
+    /// generic datatype.
     #[inline]
-    pub(crate) fn into_staged(self) -> Option<Vec<u8>> {
-        let To::Other(other) = self.0 else { return None };
+    pub(crate) fn finish(self) -> Result<Option<Vec<u8>>> {
+        let To::Other(other) = self.0 else { return Ok(None) };
         match *other {
-            Scatter::Staged { bytes, .. } => Some(bytes),
-            Scatter::Generic(_) => Some(Vec::new()),
-            Scatter::List(_) => None,
+            Scatter::Staged { bytes, .. } => Ok(Some(bytes)),
+            Scatter::Generic(_) => Ok(Some(Vec::new())),
+            Scatter::Gpu(mut writer) => writer.finish().map(|()| None),
+            Scatter::List(_) => Ok(None),
         }
     }
 }
@@ -392,6 +479,7 @@ impl Scatter {
         match self {
             Self::Staged { capacity, bytes } => data.take(*capacity - bytes.len()).append_to(bytes),
             Self::Generic(unpacking) => unpacking.write(offset, data),
+            Self::Gpu(writer) => writer.write(offset, data),
             Self::List(list) => {
                 while !data.is_empty()
                     && let Some((piece, within)) = list.seek(offset, SpanMut::len)

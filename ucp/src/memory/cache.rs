@@ -5,13 +5,13 @@ use std::{
     collections::BTreeMap,
     ops::Range,
     sync::{
-        Arc, Mutex, PoisonError,
+        Arc, Mutex, OnceLock, PoisonError,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
 };
 
 use ucs::{Error, Result};
-use uct::{Access, Memory};
+use uct::{Access, Md, Memory, gpu::Registrations};
 
 use super::{Buffer, Context, domains::Domain, unmaps};
 
@@ -23,6 +23,9 @@ const MAX_ENTRIES: usize = 4096;
 pub(crate) struct Cache {
     entries: Mutex<Entries>,
     warned: AtomicBool,
+    /// Those of GPU memory, which need no reports of unmaps.
+    gpus: OnceLock<Registrations>,
+    has_refused_gpu: AtomicBool,
 }
 
 #[derive(Default)]
@@ -113,7 +116,13 @@ impl Entries {
 impl Cache {
     pub fn new(max_bytes: usize) -> Self {
         let entries = Mutex::new(Entries { max_bytes, ..Entries::default() });
-        Self { entries, warned: AtomicBool::new(false) }
+        let (warned, gpus, has_refused_gpu) = Default::default();
+        Self { entries, warned, gpus, has_refused_gpu }
+    }
+
+    pub fn of_gpus(&self, context: &Context, md: &Arc<dyn Md>) -> &Registrations {
+        let max_bytes = context.settings().rcache_max_size.0;
+        self.gpus.get_or_init(|| Registrations::new(&context.0.gpu.gpus, md, max_bytes))
     }
 }
 
@@ -123,6 +132,22 @@ impl Domain {
         if !self.cache.warned.swap(true, Relaxed) {
             ucs::log!(Warn, "{}: data is copied instead, which is slower: {error}", self.resource);
         }
+    }
+
+    /// The same for GPU memory.
+    pub fn warn_gpu_unregistered(&self, error: &Error) {
+        if !self.cache.has_refused_gpu.swap(true, Relaxed) {
+            let resource = &self.resource;
+            ucs::log!(
+                Warn,
+                "{resource}: GPU memory is staged on the host, which is slower: {error}"
+            );
+        }
+    }
+
+    /// Whether its device reaches GPU memory, as far as anybody has tried.
+    pub fn seems_to_reach_gpus(&self) -> bool {
+        self.attr.reaches_gpus && !self.cache.has_refused_gpu.load(Relaxed)
     }
 }
 

@@ -6,10 +6,10 @@ use std::{
 };
 
 use ucs::{Clock, Error, Result, Settings, Status};
-use uct::{Component, Usage};
+use uct::{Component, Usage, gpu::MemoryKind};
 use wireup::Rejection;
 
-use super::{Resource, adapter::Adapter, domains::Domains, regions::Regions};
+use super::{Resource, adapter::Adapter, domains::Domains, gpu::Gpu, regions::Regions};
 
 /// What a [`Context`] is made from.
 #[derive(Clone)]
@@ -52,6 +52,9 @@ pub(crate) struct Shared {
     pub regions: Regions,
     /// What runs 64-bit atomics in place of processors, from the first region that has any.
     pub atomics: OnceLock<Option<Arc<Adapter>>>,
+    /// The same for regions in GPU memory, which processors cannot reach.
+    pub gpu_atomics: OnceLock<Option<Arc<Adapter>>>,
+    pub gpu: Arc<Gpu>,
     /// Each worker that has posted receives holds a clone.
     pub receivers: Arc<()>,
 }
@@ -79,6 +82,8 @@ impl Context {
         let (id, regions, receivers) = (ucs::random()?, Regions::default(), Arc::default());
         Ok(Self(Arc::new(Shared {
             id,
+            gpu: Arc::new(Gpu::new(&settings)),
+            gpu_atomics: OnceLock::new(),
             settings,
             clock,
             worker_id,
@@ -98,6 +103,13 @@ impl Context {
     /// The resources that it has opened.
     pub fn resources(&self) -> impl Iterator<Item = &Resource> {
         self.0.domains.iter().map(|(_, domain)| &domain.resource)
+    }
+
+    /// The kinds of memory that its operations take on this host, the host's own first.
+    pub fn memory_kinds(&self) -> Vec<MemoryKind> {
+        let gpu = &self.0.gpu;
+        let kinds = if gpu.allowed.copy { gpu.gpus.kinds() } else { Vec::new() };
+        [MemoryKind::Host].into_iter().chain(kinds).collect()
     }
 
     pub(crate) fn clock(&self) -> &Clock {

@@ -3,6 +3,7 @@
 //! ```text
 //! prefix | context u64 | region u64 | secret u64 | address u64 | length u64 | access u8
 //! the domain that runs 64-bit atomics, or 255 for processors u8
+//! the kind of memory u8 | a count u8, and for so many pieces of GPU memory: length u64 | export bytes
 //! then to the end, for each transport's key: domain u8 | transport str | key bytes
 //! ```
 
@@ -10,19 +11,34 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 use ucs::{Error, Result, Status};
-use uct::{Access, Rkey, Usage, Width, Window};
+use uct::{
+    Access, Rkey, Usage, Width, Window,
+    gpu::{Gpus, MemoryKind},
+};
 use wireup::{Kind, Reader, Writer};
 
-use super::Context;
+use super::{Context, Layout, PeerCopy};
 use crate::wire::RegionId;
 
 const NO_ADAPTER: u8 = u8::MAX;
+const KINDS: [MemoryKind; 3] = [MemoryKind::Host, MemoryKind::Cuda, MemoryKind::CudaManaged];
+/// More would not fit a packed key.
+pub(super) const MAX_EXPORTS: usize = 64;
+
+pub(super) fn too_many_exports() -> Error {
+    let cause = format!("a mapped region lies in more than {MAX_EXPORTS} allocations");
+    Error::new(Status::ExceedsLimit, cause)
+        .with_remedy("map it in parts, or allocate it in one piece")
+}
+
+/// A region's kind, and the length and the export of each of its pieces.
+type OnGpu<'a> = (MemoryKind, &'a [(usize, &'a [u8])]);
 
 pub(super) fn pack(
     context: &Context,
     region: RegionId,
     (address, len, access): (u64, u64, Access),
-    adapter: Option<usize>,
+    (adapter, (kind, exports)): (Option<usize>, OnGpu<'_>),
     keys: &[(usize, Vec<u8>)],
 ) -> Vec<u8> {
     let mut out = Writer::new(Kind::Key);
@@ -32,7 +48,12 @@ pub(super) fn pack(
         .u64(address)
         .u64(len)
         .u8(access.bits())
-        .u8(adapter.map_or(NO_ADAPTER, |domain| domain as u8));
+        .u8(adapter.map_or(NO_ADAPTER, |domain| domain as u8))
+        .u8(KINDS.iter().take_while(|it| **it != kind).count() as u8)
+        .u8(exports.len() as u8);
+    for (len, export) in exports {
+        out.u64(*len as u64).bytes(export);
+    }
     for (domain, key) in keys {
         out.u8(*domain as u8).str(&context.0.domains[*domain].resource.transport).bytes(key);
     }
@@ -53,10 +74,22 @@ pub(crate) struct Unpacked {
     /// The peer's domain that runs 64-bit atomics.
     adapter: Option<u8>,
     pub window: Option<Window>,
+    kind: MemoryKind,
+    /// For a local peer's GPU memory: each export, with the offset at which its piece ends.
+    exports: Box<[(u64, Box<[u8]>)]>,
     /// The context that unpacked it also made it.
     is_own: bool,
     /// By the peer's domain.
     native: SmallVec<[(u8, Rkey); 2]>,
+}
+
+fn exports(bytes: &mut Reader<'_>) -> Result<Box<[(u64, Box<[u8]>)]>> {
+    let (count, mut end) = (bytes.u8()?, 0_u64);
+    let read = |_| {
+        end = end.saturating_add(bytes.u64()?);
+        Ok((end, bytes.bytes()?.into()))
+    };
+    (0..count).map(read).collect()
 }
 
 impl RemoteKey {
@@ -71,6 +104,8 @@ impl RemoteKey {
             len: bytes.u64()?,
             access: Access::from_bits_truncate(bytes.u8()?),
             adapter: Some(bytes.u8()?).filter(|&domain| domain != NO_ADAPTER),
+            kind: *KINDS.get(usize::from(bytes.u8()?)).ok_or_else(|| bytes.damaged())?,
+            exports: exports(&mut bytes)?,
             window: None,
             native: SmallVec::new(),
         };
@@ -98,6 +133,40 @@ impl RemoteKey {
     /// The number of bytes.
     pub fn size(&self) -> u64 {
         self.0.len
+    }
+
+    /// Where the bytes lie.
+    #[inline]
+    pub fn kind(&self) -> MemoryKind {
+        self.0.kind
+    }
+
+    #[inline]
+    pub(crate) fn has_exports(&self) -> bool {
+        !self.0.exports.is_empty()
+    }
+
+    /// The copies between all of our buffer and the peer's bytes from `address` on, which the key
+    /// [allows](Self::allows).
+    pub(crate) fn copies(
+        &self,
+        gpus: &Gpus,
+        (layout, is_put): (&Layout, bool),
+        address: u64,
+    ) -> Result<Vec<PeerCopy>> {
+        let (start, mut done, mut copies) = (address.wrapping_sub(self.0.address), 0, Vec::new());
+        while done < layout.len() {
+            let next = start + done as u64;
+            let found = self.0.exports.get(self.0.exports.partition_point(|it| it.0 <= next));
+            let (end, export) = found.filter(|it| it.0 > next).ok_or_else(|| {
+                Error::new(Status::InvalidParam, "a key's exports do not cover its bytes")
+            })?;
+            let range = done..layout.len().min((end - start) as usize);
+            let theirs = (address.wrapping_add(done as u64), &export[..]);
+            done = range.end;
+            layout.copies_with_peer(gpus, (range, is_put), theirs, &mut copies)?;
+        }
+        Ok(copies)
     }
 
     /// The memory itself, if it is mapped into this process.

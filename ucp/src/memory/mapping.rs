@@ -1,13 +1,20 @@
 //! Memory that the user has mapped, and its packed key.
 #![allow(unsafe_code)]
 
-use std::{num::NonZeroUsize, ptr::NonNull, sync::OnceLock};
+use std::{
+    num::NonZeroUsize,
+    ptr::NonNull,
+    sync::{Arc, OnceLock},
+};
 
 use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use ucs::{Error, Result, Status, fork::Process};
-use uct::{Access, LocalKey, Memory, Placement, Usage};
+use uct::{
+    Access, LocalKey, Memory, Placement, Usage,
+    gpu::{self, Export, MemoryKind, Pieces},
+};
 
-use super::{Context, adapter::Adapter, domains::Domain, key, regions::Region};
+use super::{Context, adapter::Adapter, domains::Domain, gpu::Layout, key, regions::Region};
 use crate::wire::RegionId;
 
 /// The packed key as it was while so many domains were in use, and the next that was needed.
@@ -40,11 +47,14 @@ pub struct Mapping {
     key: Packed,
     /// What lets local peers write without our help, by domain.
     guards: Vec<(usize, Memory)>,
+    /// Its pieces if it is in GPU memory, and for local peers an export of each, or none.
+    layout: Option<Layout>,
+    exports: Vec<Arc<Export>>,
     allocation: Option<(Option<usize>, Memory)>,
 }
 
 impl Mapping {
-    /// Maps `len` bytes at `address`. `len` may be 0.
+    /// Maps `len` bytes at `address`, on the host or on a GPU. `len` may be 0.
     ///
     /// # Safety
     /// The bytes must stay mapped, and writable if `access` says so, until the result is dropped.
@@ -82,6 +92,24 @@ impl Mapping {
         unsafe { Self::publish(context, allocation.1.address(), len, access, Some(allocation)) }
     }
 
+    /// Allocates `len` zeroed bytes of a kind: on that GPU, or else in the thread's current context.
+    pub fn allocate_on(
+        context: &Context,
+        kind: MemoryKind,
+        device: Option<u32>,
+        len: usize,
+        access: Access,
+    ) -> Result<Self> {
+        if kind == MemoryKind::Host || len == 0 {
+            return Self::allocate(context, len, None, access);
+        }
+        context.0.gpu.admit()?;
+        let (memory, access) =
+            (context.0.gpu.gpus.allocate(kind, device, len)?, access | Access::LOCAL_WRITE);
+        // SAFETY: the mapping owns the allocation.
+        unsafe { Self::publish(context, memory.address(), len, access, Some((None, memory))) }
+    }
+
     /// # Safety
     /// As for [`new`](Self::new).
     unsafe fn publish(
@@ -98,32 +126,41 @@ impl Mapping {
         if access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC) {
             access |= Access::LOCAL_WRITE;
         }
-        let domains = &context.0.domains;
+        let (domains, gpu, mut pieces) = (&context.0.domains, &context.0.gpu, Pieces::new());
+        gpu::locate(address.expose_provenance(), len, &mut pieces)?;
+        // SAFETY: passed on from the caller. No copy outlasts the mapping.
+        let layout = unsafe { Layout::new(&pieces) };
+        layout.iter().try_for_each(|_| gpu.admit())?;
+        let on_gpu = layout.clone().map(|layout| (Arc::clone(&gpu.gpus), layout));
         // SAFETY: passed on from the caller. The region leaves its table before the mapping is gone.
-        let mut region = unsafe { Region::new((address, len, access), ucs::random()?) };
+        let mut region = unsafe { Region::new((address, len, access), on_gpu, ucs::random()?) };
         for domain in
             domains.iter().filter(|it| serves_rma(it) && (it.1.attr.pins || region.has_rights()))
         {
             region.registration(domain, access);
         }
         let has_atomics = len > 0 && access.contains(Access::REMOTE_ATOMIC);
-        let adapter = has_atomics
-            .then(|| context.0.atomics.get_or_init(|| Adapter::choose(context)).as_ref())
-            .flatten();
-        if let Some(adapter) = adapter {
-            let domain = &domains[adapter.domain];
-            let memory =
-                region.registration((adapter.domain, domain), access).ok_or_else(|| {
-                    let cause = format!(
-                        "{} is to run atomics, and cannot register {len} bytes",
-                        domain.resource
-                    );
-                    Error::new(Status::NoMemory, cause)
-                        .with_remedy("raise `ulimit -l`, or set UCX_ATOMIC_MODE=cpu")
-                })?;
-            region.run_atomics_on(adapter.clone(), memory);
-        }
-        let takes_puts = len > 0 && allocation.is_none() && access.contains(Access::REMOTE_WRITE);
+        let adapter = match &layout {
+            _ if !has_atomics => None,
+            Some(layout) => {
+                layout.is_resident().then(|| gpu_atomics(context, &mut region, access)).flatten()
+            }
+            None => host_atomics(context, &mut region, len, access)?,
+        };
+        let is_shared = |layout: &&Layout| {
+            let fits = layout.pieces(0..len).count() <= key::MAX_EXPORTS;
+            if !fits && gpu.allowed.ipc && layout.is_resident() {
+                gpu.warn_unshared(&key::too_many_exports());
+            }
+            fits
+        };
+        let exports = (layout.as_ref().filter(|_| region.has_rights()).filter(is_shared))
+            .and_then(|layout| gpu.export(layout))
+            .unwrap_or_default();
+        let takes_puts = len > 0
+            && allocation.is_none()
+            && layout.is_none()
+            && access.contains(Access::REMOTE_WRITE);
         let guards = (domains.iter())
             .filter(|(_, domain)| takes_puts && domain.usage.contains(Usage::DATA))
             // SAFETY: passed on from the caller.
@@ -136,9 +173,11 @@ impl Mapping {
             address: address.expose_provenance(),
             len,
             access,
-            adapter: adapter.map(|it| it.domain),
+            adapter,
             key: Packed::default(),
             guards,
+            layout,
+            exports,
             allocation,
         };
         mapping.key = mapping.pack();
@@ -163,7 +202,11 @@ impl Mapping {
         }
         keys.extend(self.guards.iter().map(|(index, guard)| (*index, guard.key().to_vec())));
         let range = (self.address as u64, self.len as u64, self.access);
-        let bytes = key::pack(&self.context, self.id, range, self.adapter, &keys);
+        let pieces = self.layout.iter().flat_map(|layout| layout.pieces(0..self.len));
+        let exports: Vec<_> =
+            pieces.zip(&self.exports).map(|((_, piece), it)| (piece.len, it.bytes())).collect();
+        let gpu = (self.kind(), &exports[..]);
+        let bytes = key::pack(&self.context, self.id, range, (self.adapter, gpu), &keys);
         Packed { domains: open.len(), bytes, later: OnceLock::new() }
     }
 
@@ -175,6 +218,25 @@ impl Mapping {
     /// The number of bytes.
     pub fn size(&self) -> usize {
         self.len
+    }
+
+    /// Where its bytes lie.
+    #[inline]
+    pub fn kind(&self) -> MemoryKind {
+        self.layout.as_ref().map_or(MemoryKind::Host, Layout::kind)
+    }
+
+    /// Appends the pieces of `len` bytes at `address` without asking a driver. False if they are
+    /// not all its own.
+    pub fn locate(&self, address: usize, len: usize, pieces: &mut Pieces) -> bool {
+        let offset = address.wrapping_sub(self.address);
+        let is_inside = self.len.checked_sub(offset).is_some_and(|room| len <= room);
+        match &self.layout {
+            _ if !is_inside || len == 0 => {}
+            Some(layout) => pieces.extend(layout.pieces(offset..offset + len).map(|it| it.1)),
+            None => pieces.push(gpu::Piece { address, len, allocation: None }),
+        }
+        is_inside
     }
 
     /// The packed key. It names the devices that the context has opened so far. An earlier one
@@ -198,12 +260,43 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         if self.process.is_current() {
             drop(self.context.0.regions.remove(self.id));
+            // Peers' accesses that were served through pinned memory may have copies under way.
+            self.layout.iter().for_each(|layout| layout.drain(&self.context.0.gpu.gpus));
         }
     }
 }
 
-/// Pages for a context in which no transport shares memory.
-fn private_pages(len: NonZeroUsize, at: Option<Placement>) -> Result<Memory> {
+/// Gives a region's 64-bit atomics to an adapter if the settings say so, and returns its domain.
+fn host_atomics(
+    context: &Context,
+    region: &mut Region,
+    len: usize,
+    access: Access,
+) -> Result<Option<usize>> {
+    let chosen = context.0.atomics.get_or_init(|| Adapter::choose(context, false));
+    let Some(adapter) = chosen else { return Ok(None) };
+    let domain = &context.0.domains[adapter.domain];
+    let memory = region.registration((adapter.domain, domain), access).ok_or_else(|| {
+        let cause =
+            format!("{} is to run atomics, and cannot register {len} bytes", domain.resource);
+        Error::new(Status::NoMemory, cause)
+            .with_remedy("raise `ulimit -l`, or set UCX_ATOMIC_MODE=cpu")
+    })?;
+    region.run_atomics_on(adapter.clone(), memory);
+    Ok(Some(adapter.domain))
+}
+
+/// The same for GPU memory, which has no atomics unless an adapter reaches it.
+fn gpu_atomics(context: &Context, region: &mut Region, access: Access) -> Option<usize> {
+    let adapter = context.0.gpu_atomics.get_or_init(|| Adapter::choose(context, true)).as_ref()?;
+    let memory =
+        region.registration((adapter.domain, &context.0.domains[adapter.domain]), access)?;
+    region.run_atomics_on(adapter.clone(), memory);
+    Some(adapter.domain)
+}
+
+/// Pages that no other process maps.
+pub(super) fn private_pages(len: NonZeroUsize, at: Option<Placement>) -> Result<Memory> {
     struct Pages(usize, usize);
     impl Drop for Pages {
         fn drop(&mut self) {

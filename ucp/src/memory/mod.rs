@@ -1,11 +1,12 @@
 //! Buffers and datatypes, the context with its open devices, memory that peers can reach, keys to
-//! theirs, registrations for transfers, and the pool for unexpected messages.
+//! theirs, registrations for transfers, buffers on GPUs, and the pool for unexpected messages.
 
 mod adapter;
 mod buffer;
 mod cache;
 mod context;
 mod domains;
+mod gpu;
 mod key;
 mod mapping;
 mod pool;
@@ -18,6 +19,9 @@ pub(crate) use cache::{lasting, mapped, register_once};
 pub use context::{Config, Context};
 pub use domains::Resource;
 pub(crate) use domains::Taken;
+pub(crate) use gpu::{
+    LONGEST_CHUNK, Layout, PeerCopy, Reachable, Reader, Writer, registered, slot_size,
+};
 pub use key::RemoteKey;
 pub use mapping::Mapping;
 pub(crate) use pool::{Block, Pool};

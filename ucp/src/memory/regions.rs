@@ -8,9 +8,10 @@ use std::{
 };
 
 use slab::Slab;
-use uct::{Access, Atomic, Memory, Width, Window};
+use ucs::Result;
+use uct::{Access, Atomic, Memory, Width, Window, gpu::Gpus};
 
-use super::{Buffer, adapter::Adapter, domains::Domain};
+use super::{Buffer, adapter::Adapter, domains::Domain, gpu::Layout};
 use crate::wire::RegionId;
 
 const REMOTE: Access = Access::LOCAL_WRITE.complement();
@@ -34,7 +35,9 @@ pub(super) struct Region {
     start: usize,
     len: usize,
     access: Access,
+    /// It allows nothing if the region is in GPU memory.
     window: Window,
+    gpu: Option<(Arc<Gpus>, Layout)>,
     registrations: Mutex<Vec<Registration>>,
     /// The adapter that runs its 64-bit atomics, with its registration there.
     atomics: Option<(Arc<Adapter>, Arc<Memory>)>,
@@ -43,11 +46,21 @@ pub(super) struct Region {
 impl Region {
     /// # Safety
     /// As for [`Mapping::new`](super::Mapping::new), until the region is dropped.
-    pub unsafe fn new((address, len, access): Buffer, secret: u64) -> Self {
-        let start = address.expose_provenance();
+    pub unsafe fn new(
+        (address, len, access): Buffer,
+        gpu: Option<(Arc<Gpus>, Layout)>,
+        secret: u64,
+    ) -> Self {
+        let (start, direct) =
+            (address.expose_provenance(), if gpu.is_some() { Access::empty() } else { access });
         // SAFETY: passed on from the caller.
-        let window = unsafe { Window::new(start as u64, address.cast_mut(), len, access, None) };
-        Self { secret, start, len, access, window, registrations: Mutex::default(), atomics: None }
+        let window = unsafe { Window::new(start as u64, address.cast_mut(), len, direct, None) };
+        let (registrations, atomics) = Default::default();
+        Self { secret, start, len, access, window, gpu, registrations, atomics }
+    }
+
+    fn allows(&self, address: u64, len: usize, access: Access) -> bool {
+        self.access.contains(access) && self.window.locate(address, len, Access::empty()).is_some()
     }
 
     /// Whether its packed key lets peers do anything.
@@ -70,7 +83,9 @@ impl Region {
             true => (self.access - REMOTE) | Access::REMOTE_READ,
             false => self.access,
         };
-        if self.len == 0 || !access.contains(wanted) {
+        let is_reached =
+            |(_, layout): &(_, Layout)| domain.attr.reaches_gpus && layout.is_resident();
+        if self.len == 0 || !access.contains(wanted) || !self.gpu.as_ref().is_none_or(is_reached) {
             return None;
         }
         let scope = domain.attr.adapter.map_or(Scope::Domain(index), Scope::Adapter);
@@ -78,12 +93,28 @@ impl Region {
         if let Some(found) = known.iter().find(|it| (it.scope, it.access) == (scope, access)) {
             return found.memory.clone();
         }
-        let address = std::ptr::with_exposed_provenance_mut(self.start);
-        // SAFETY: as promised in `new`. Whoever else holds the result holds its bytes too.
-        let made = unsafe { domain.md.register(address, self.len, access) };
-        let memory = made.map(Arc::new).map_err(|error| domain.warn_unregistered(&error)).ok();
+        let warn = if self.gpu.is_some() {
+            Domain::warn_gpu_unregistered
+        } else {
+            Domain::warn_unregistered
+        };
+        let memory =
+            self.register(domain, access).map(Arc::new).map_err(|it| warn(domain, &it)).ok();
         known.push(Registration { scope, access, memory: memory.clone() });
         memory
+    }
+
+    fn register(&self, domain: &Domain, access: Access) -> Result<Memory> {
+        let (md, address) = (&*domain.md, std::ptr::with_exposed_provenance_mut(self.start));
+        let on_gpu = (self.gpu.as_ref())
+            .and_then(|(gpus, layout)| Some((gpus, layout.pieces(0..1).next()?.1.allocation?)));
+        // SAFETY: as promised in `new`. Whoever else holds the result holds its bytes too.
+        unsafe {
+            match on_gpu {
+                Some((gpus, first)) => gpus.register(md, (self.start, self.len), &first, access),
+                None => md.register(address, self.len, access),
+            }
+        }
     }
 
     /// From now on its 64-bit atomics run on `adapter`, with which it has this registration.
@@ -111,8 +142,7 @@ impl Table {
             let longest = usize::MAX >> (usize::BITS - 1 - log);
             starts.range((address.saturating_sub(longest), 0)..=(address, usize::MAX)).rev()
         });
-        let holds =
-            move |it: &&Region| it.window.locate(address as u64, len, Access::empty()).is_some();
+        let holds = move |it: &&Region| it.allows(address as u64, len, Access::empty());
         near.map(|&(_, index)| &self.regions[index]).filter(holds)
     }
 }
@@ -154,6 +184,19 @@ impl Regions {
         access(&self.read().get(id)?.window)
     }
 
+    /// The same for a region in GPU memory that allows `rights` on `len` bytes at `address`.
+    /// `access` gets the layout of all that follows there.
+    pub fn with_gpu<R>(
+        &self,
+        id: RegionId,
+        (address, len, rights): (u64, usize, Access),
+        access: impl FnOnce(Layout) -> R,
+    ) -> Option<R> {
+        let table = self.read();
+        let region = table.get(id).filter(|it| it.allows(address, len, rights))?;
+        Some(access(region.gpu.as_ref()?.1.slice(address as usize - region.start..region.len)))
+    }
+
     /// Runs an atomic in the way that all others on its word take, and gives the earlier value.
     #[inline]
     pub fn atomic(&self, id: RegionId, address: u64, atomic: Atomic) -> Option<u64> {
@@ -164,10 +207,8 @@ impl Regions {
         else {
             return region.window.atomic(address, atomic);
         };
-        region
-            .window
-            .locate(address, 8, Access::REMOTE_ATOMIC)
-            .filter(|_| address.is_multiple_of(8))?;
+        (region.allows(address, 8, Access::REMOTE_ATOMIC) && address.is_multiple_of(8))
+            .then_some(())?;
         adapter.run(memory, address, atomic)
     }
 
@@ -206,7 +247,7 @@ mod tests {
             for (secret, (start, size, stays)) in (0..).zip(spans) {
                 let buffer = (std::ptr::without_provenance(start), size, Access::all());
                 // SAFETY: nothing touches the bytes.
-                let id = regions.add(unsafe { Region::new(buffer, secret) });
+                let id = regions.add(unsafe { Region::new(buffer, None, secret) });
                 if !stays {
                     regions.remove(id);
                 } else if start <= address && address + len <= start + size {

@@ -12,7 +12,7 @@ mod linger;
 mod worker;
 
 pub use ucs::{Span, SpanMut};
-pub use uct::{Access, Atomic, AtomicOp, Placement, Width, Window, cm::ListenerId};
+pub use uct::{Access, Atomic, AtomicOp, Placement, Width, Window, cm::ListenerId, gpu};
 pub use wireup::packed_len;
 pub use worker::Worker;
 

@@ -65,6 +65,15 @@ impl Done {
         Self { value, len, extras: (!is_plain).then(|| Box::new(Extras { error, staged })) }
     }
 
+    /// The end of an operation that has given its target `len` bytes.
+    #[inline]
+    pub(crate) fn written(target: Target, len: usize, error: Option<Error>) -> Self {
+        match target.finish() {
+            Ok(staged) => Self::with(0, len, error, staged),
+            Err(failure) => Self::new(Some(failure)),
+        }
+    }
+
     /// The end of a receive whose target has been given what fits of `len` bytes.
     #[inline(always)]
     pub(crate) fn received(target: Target, value: u64, len: usize) -> Self {
@@ -73,7 +82,7 @@ impl Done {
             let capacity = target.capacity();
             let cause = || format!("a message of {len} bytes came for a buffer of {capacity}");
             let error = (len > capacity).then(|| Error::new(Status::Truncated, cause()));
-            Done::with(0, 0, error, target.into_staged()).extras
+            Done::written(target, 0, error).extras
         }
         let fits = target.whole().is_some_and(|room| len <= room.len());
         Self { value, len, extras: if fits { None } else { extras(target, len) } }

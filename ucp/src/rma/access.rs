@@ -3,17 +3,21 @@
 use std::sync::Arc;
 
 use ucs::{Error, Key, Result, Span, Status};
-use uct::{Access as Rights, Atomic, Caps, LocalKey, Memory, Posted, Refused, Remote, Rkey, Token};
+use uct::{
+    Access as Rights, Atomic, Caps, LocalKey, Memory, Posted, Refused, Remote, Rkey, Token,
+    gpu::MemoryKind,
+};
 use wireup::Link;
 
-use super::{Path, Peer, Rma, What, refused};
+use super::{Path, Peer, Rma, What, gpu, refused};
 use crate::{
     conn::{Conn, Halt, Net, Op, OpId, Ports, Rail, RangeTokens, Step},
     event::{EndpointId, Events},
     memory::{self, Context, RemoteKey, Source},
     request::{Done, Ticket},
     transfer::{
-        Plan, Ranges, Stripe, WINDOW, pays_in_place, rails_for, rails_to_register, send_piece,
+        Plan, Ranges, Stripe, WINDOW, frame_room, pays_in_place, rails_for, rails_to_register,
+        send_piece,
     },
     wire::{self, Amo, Data, Get, Place, Violation},
 };
@@ -24,6 +28,8 @@ pub struct Access {
     key: RemoteKey,
     address: u64,
     may_stripe: bool,
+    /// It is a copy between GPUs, and has no plan.
+    is_copying: bool,
     /// Empty until its first step.
     plan: Plan<Way>,
     pins: Vec<Arc<Memory>>,
@@ -102,7 +108,14 @@ impl Access {
             let fits = || rail.has_messages && native(rail, &self.key, caps).is_some() == is_native;
             let Some(link) = rail.link.filter(|_| place == 0 || fits()) else { continue };
             let mut local = Local::Copied;
-            if may_zcopy && rail.direct.contains(zcopy) {
+            if self.what.on_gpu().is_some() {
+                let is_reached = context.0.domains[usize::from(link.iface)].seems_to_reach_gpus();
+                let is_short_put = zcopy == Caps::PUT_ZCOPY && !may_zcopy && !is_reached;
+                if is_native && rail.direct.contains(zcopy) && !is_short_put {
+                    local =
+                        Local::Ranges(Ranges::new(link.iface, access, from, rail.bandwidth).into());
+                }
+            } else if may_zcopy && rail.direct.contains(zcopy) {
                 let lasting =
                     |(address, _)| memory::lasting(context, link.iface, (address, len, access));
                 if !context.0.domains[usize::from(link.iface)].attr.pins {
@@ -125,6 +138,7 @@ impl Access {
             }
         }
         self.plan.deal(len);
+        let is_alone = is_alone && self.what.on_gpu().is_none();
         for stripe in self.plan.stripes_mut() {
             if let Local::Ranges(ranges) = &mut stripe.way.local {
                 ranges.cut(context, stripe.end - stripe.start, len, is_alone);
@@ -150,8 +164,15 @@ impl Access {
                 Local::Whole(key) => (left, Some(*key)),
                 Local::Ranges(ranges) => {
                     if ranges.ready(offset).is_none() {
-                        ranges.release(offset, || ());
+                        ranges.release(offset, what.writer(), || ());
                         ranges.has_room().then_some(()).ok_or(Refused::Full)?;
+                    }
+                    if ranges.ready(offset).is_none() && what.on_gpu().is_some() {
+                        // What has been posted must travel meanwhile.
+                        conn.cork(ports, false);
+                        let wanted = offset..offset + left;
+                        gpu::extend(ranges, what, ((context, link.iface), wanted), &peer.staged)?;
+                    } else if ranges.ready(offset).is_none() {
                         let (address, len) = what.piece(offset);
                         // What has been posted must travel meanwhile.
                         let uncork = || _ = conn.cork(ports, false);
@@ -161,6 +182,13 @@ impl Access {
                     ranges.ready(offset).ok_or(Refused::Invalid)?
                 }
             };
+            let on_gpu = match &stripe.way.local {
+                Local::Ranges(ranges) => {
+                    ranges.on_gpu().map(|it| (it.span(offset), it.room(offset)))
+                }
+                _ => None,
+            };
+            let (gpu_data, mut gpu_room) = on_gpu.unzip();
             let mut track =
                 |op: &mut Op, post: &mut dyn FnMut(Token) -> Result<Posted, Refused>| {
                     let Local::Ranges(ranges) = &mut stripe.way.local else {
@@ -177,11 +205,13 @@ impl Access {
             let count = match (&mut *what, remote) {
                 (What::Put(source), Some(to)) => match zcopy {
                     Some(local) => {
-                        let data = source.lasting_piece(offset).take(left.min(limits.put_zcopy));
+                        let data = gpu_data.unwrap_or_else(|| source.lasting_piece(offset));
+                        let data = data.take(left.min(limits.put_zcopy));
                         let iface = ports.iface(link.iface)?;
                         track(op, &mut |token| iface.put_zcopy(link.ep, data, local, to, token))?;
                         data.len()
                     }
+                    None if let Some(data) = gpu_data => put_copy(ports, link, data, to)?,
                     None => {
                         let most = left.min(limits.put_bcopy);
                         source.prepare(offset, most, events.owner_is_here())?.ok_or(Halt::Owner)?;
@@ -189,14 +219,18 @@ impl Access {
                     }
                 },
                 (What::Put(source), None) => {
-                    send_piece((ports, events), (link, wire::PUT, &place), source, offset, left)?
+                    let is_part = key.kind() != MemoryKind::Host
+                        && frame_room(ports, link, size_of::<Place>(), left) < left;
+                    let frame = if is_part { wire::PUT_PART } else { wire::PUT };
+                    send_piece((ports, events), (link, frame, &place), source, offset, left)?
                 }
                 (What::Get(target), Some(from)) => {
                     let most =
                         left.min(if zcopy.is_some() { limits.get_zcopy } else { limits.get_bcopy });
                     let (iface, mut count) = (ports.iface(link.iface)?, 0);
                     track(op, &mut |token| {
-                        let room = target.piece(offset).ok_or(Refused::Invalid)?.take(most);
+                        let room = gpu_room.take().or_else(|| target.piece(offset));
+                        let room = room.ok_or(Refused::Invalid)?.take(most);
                         count = room.len();
                         match zcopy {
                             Some(local) => iface.get_zcopy(link.ep, room, local, from, token),
@@ -400,14 +434,21 @@ impl Rma {
             let cause =
                 format!("an atomic of {len} bytes at {address:#x} is not aligned to its size");
             return Err(Error::new(Status::InvalidParam, cause));
+        } else if key.kind() != MemoryKind::Host {
+            gpu::check_atomic(&what, key)?;
         }
         let (conn, is_put) = (&net.conns[conn_key], rights == Rights::REMOTE_WRITE);
-        let path = (conn.is_ready() && key.window().is_none())
+        let may_be_copied = what.may_be_copied(conn, key);
+        let path = (conn.is_ready() && key.window().is_none() && !may_be_copied)
             .then(|| path(conn, key, what.caps(conn, key)));
         // The answers to an emulated get come on the main lane, before that to a flush.
         let may_stripe = conn.rails().get(1).is_some_and(|rail| rail.has_messages)
             && rails_for(len) > 1
-            && (path == Some(Path::Native) || (path.is_some() && is_put))
+            && (path == Some(Path::Native)
+                || (path.is_some()
+                    && is_put
+                    && key.kind() == MemoryKind::Host
+                    && what.on_gpu().is_none()))
             && !what.is_generic();
         let path = path.filter(|_| !may_stripe);
         if self.peers.entry(conn_key).needs_barrier(conn, path) {
@@ -415,15 +456,16 @@ impl Rma {
         }
         let peer = self.peers.entry(conn_key);
         peer.queued += 1;
-        peer.has_striped |= may_stripe && is_put;
+        let holds_messages = (may_stripe || may_be_copied) && is_put;
+        peer.has_striped |= holds_messages;
         net.begin(conn_key, id.0);
         net.conns.touch(conn_key);
         let key = key.clone();
         let access = move || {
             let (plan, pins, reading, got) = Default::default();
-            Access { what, key, address, may_stripe, plan, pins, reading, got }
+            Access { what, key, address, may_stripe, is_copying: false, plan, pins, reading, got }
         };
-        if may_stripe && is_put {
+        if holds_messages {
             net.conns[conn_key].set_fenced(true);
         }
         Ok(Some(self.accesses.add(Op::new(ticket, conn_key, id.0), access)))
@@ -442,6 +484,13 @@ impl Rma {
         } else if is_mapped && let Some(result) = access.what.on_window(&access.key, access.address)
         {
             result.map(|value| access.got = value).map(|()| Step::Done).map_err(Halt::Failed)
+        } else if access.plan.stripes().is_empty()
+            && access.what.may_be_copied(&net.conns[op.conn()], &access.key)
+            && gpu::copy(net, (op, id), &mut access.what, (&access.key, access.address))
+        {
+            access.is_copying = true;
+            self.peers.entry(op.conn()).copying += 1;
+            Ok(Step::Done)
         } else {
             let (context, conn) = (&net.context, &mut net.conns[op.conn()]);
             if access.plan.stripes().is_empty() {
@@ -474,8 +523,17 @@ impl Rma {
         for stripe in access.plan.stripes_mut() {
             if let Local::Ranges(ranges) = &mut stripe.way.local {
                 ranges.on_finished(offset);
-                ranges.release(stripe.next, || ());
+                ranges.release(stripe.next, access.what.writer(), || ());
             }
+        }
+    }
+
+    /// One of an access's copies between GPUs has ended.
+    pub fn on_copied(&mut self, net: &mut Net, id: OpId, error: Option<Error>) {
+        let Some((op, _)) = self.accesses.get(id) else { return };
+        op.fail(error);
+        if matches!(op.untrack(None), Ok(true)) {
+            self.complete_access(net, id);
         }
     }
 
@@ -549,12 +607,29 @@ impl Rma {
         let (conn, (ticket, mut error)) = (op.conn(), net.end(op));
         if let Some(peer) = self.peers.get_mut(conn) {
             peer.queued -= 1;
+            if access.is_copying {
+                peer.copying -= 1;
+            }
             if let Some(path) = access.reading {
                 peer.reading[path as usize] -= 1;
             }
             peer.lift_fence(&mut net.conns[conn]);
         }
-        let fault = error.take_if(|it| ticket.is_none() && it.status() == Status::RemoteAccess);
+        if let Some(writer) = access.what.writer().filter(|_| error.is_none()) {
+            // A lane may have finished the last ranges within their calls.
+            for stripe in access.plan.stripes_mut() {
+                if let Local::Ranges(ranges) = &mut stripe.way.local {
+                    ranges.release(stripe.next, Some(writer), || ());
+                }
+            }
+            error = writer.finish().err();
+        }
+        // Nothing else would report these, if there is no request.
+        let fault = error.take_if(|it| {
+            ticket.is_none()
+                && (it.status() == Status::RemoteAccess
+                    || (access.what.on_gpu().is_some() && it.status() != Status::Canceled))
+        });
         let value = if let What::Atomic { .. } = access.what { access.got } else { 0 };
         let what = std::mem::replace(&mut access.what, What::Put(Source::span(Span::EMPTY)));
         self.accesses.discard(id);

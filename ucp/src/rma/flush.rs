@@ -145,7 +145,7 @@ impl Rma {
         let Some((op, flush)) = self.flushes.live(id) else { return Ok(Step::Done) };
         let (conn, peer) = (&mut net.conns[op.conn()], self.peers.entry(op.conn()));
         let is_barrier = matches!(flush.purpose, Purpose::Barrier { .. });
-        if op.has_started() {
+        if op.has_started() || peer.copying > 0 {
             return Ok(Step::Blocks);
         } else if flush.stage == 0
             && flush.purpose == (Purpose::Barrier { is_for_lane: true })

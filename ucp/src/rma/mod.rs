@@ -1,7 +1,7 @@
 //! One-sided operations, and the flushes and fences that order them.
 //!
-//! An access takes the shortest of three paths: loads and stores on mapped memory, the lane's own
-//! operations, or messages that the target serves.
+//! An access takes the shortest of four paths: loads and stores on mapped memory, a copy between
+//! the GPUs of one host, the lane's own operations, or messages that the target serves.
 //!
 //! A fence only marks the connection: the next access or message that could overtake what came
 //! before is preceded by a barrier, a flush that holds up the queue. Where all of that is on a main
@@ -10,12 +10,16 @@
 mod access;
 mod bypass;
 mod flush;
+mod gpu;
 mod serve;
 #[cfg(test)]
 mod tests;
 mod what;
 
-use std::sync::atomic::{Ordering, fence};
+use std::sync::{
+    Arc,
+    atomic::{Ordering, fence},
+};
 
 use ucs::{Error, Key, Status};
 use uct::{Caps, Refused};
@@ -48,13 +52,17 @@ struct Peer {
     is_lane_fenced: bool,
     /// The lane has been given atomics without an answer since the last barrier.
     has_atomics: bool,
-    /// A striped put has been posted since the last barrier. Messages follow it as if fenced, as
-    /// they would on one lane.
+    /// A put that is striped or copied between GPUs has been posted since the last barrier. Messages
+    /// follow it as if fenced, as they would on one lane.
     has_striped: bool,
     written: [u64; 3],
     flushed: [u64; 3],
     /// Gets and fetching atomics that wait for data.
     reading: [usize; 3],
+    /// Accesses whose copies between GPUs have yet to end.
+    copying: usize,
+    /// Each range of an access that is staged holds a clone.
+    staged: Arc<()>,
     /// Flushes that the peer has not answered.
     flushing: usize,
     /// A refusal that no request could report, and that the next flush does.

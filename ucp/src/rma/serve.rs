@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use ucs::{Key, Span, SpanMut};
 use uct::{Atomic, AtomicOp, Refused, Width};
 
-use super::bypass::Absence;
+use super::{bypass::Absence, gpu::Served};
 use crate::{
     conn::{Net, OpId, Ports, Side, Step},
     memory::any_part_of,
@@ -27,6 +27,15 @@ struct Client {
     /// A put or an atomic has been refused, and the next flush hears of that.
     was_refused: bool,
     absence: Absence,
+    gpu: Option<Box<Served>>,
+}
+
+impl Client {
+    #[cold]
+    fn put_on_gpu(&mut self, net: &Net, place: Place, data: Span<'_>, is_last: bool) {
+        self.was_refused |=
+            !self.gpu.get_or_insert_default().put(&net.context, place, data, is_last);
+    }
 }
 
 /// By connection.
@@ -47,8 +56,17 @@ impl Server {
         let put =
             |window: &uct::Window| Some(window.target(place.address, data.len())?.copy_from(data));
         let client = self.0.entry(conn);
-        client.was_refused |= net.context.0.regions.with(place.region, put).is_none();
+        if net.context.0.regions.with(place.region, put).is_none() {
+            client.put_on_gpu(net, place, data, true);
+        }
         client.absence.count_write(net, conn, is_unattended);
+    }
+
+    /// The same for a frame of a put that goes on.
+    pub fn on_part(&mut self, net: &mut Net, conn: Key, place: Place, data: Span<'_>) {
+        let client = self.0.entry(conn);
+        client.put_on_gpu(net, place, data, false);
+        client.absence.count_write(net, conn, false);
     }
 
     pub fn on_atomic(
@@ -91,11 +109,16 @@ impl Server {
         let note = match client.answers.front_mut().ok_or(Refused::Invalid)? {
             Answer::Flush(op) => Some(Note::new(Note::FLUSHED, *op, client.was_refused.into())),
             Answer::Get(get) => {
-                let served = net.context.0.regions.with(get.place.region, |window| {
-                    let data = window.source(get.place.address, get.len as usize)?;
+                let (reply, left) = (get.reply, get.len as usize);
+                let mut send = |data: Span<'_>| {
                     let most = frame_room(ports, link, BULK_START, data.len());
                     let fill = |room: SpanMut<'_>| _ = room.put(data);
-                    Some(send_data(ports, link, get.reply, any_part_of(most), fill))
+                    send_data(ports, link, reply, any_part_of(most), fill)
+                };
+                let on_host =
+                    |window: &uct::Window| window.source(get.place.address, left).map(&mut send);
+                let served = net.context.0.regions.with(get.place.region, on_host).or_else(|| {
+                    client.gpu.get_or_insert_default().get(&net.context, get.place, left, send)
                 });
                 match served.transpose()?.map(|count| count as u64) {
                     None => Some(Note::new(Note::REFUSED, get.reply.op, 0)),

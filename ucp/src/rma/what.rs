@@ -5,7 +5,7 @@ use uct::{Access as Rights, Atomic, AtomicOp, Caps, Width};
 
 use crate::{
     conn::Conn,
-    memory::{RemoteKey, Source, Target},
+    memory::{Layout, RemoteKey, Source, Target, Writer},
     request::Done,
     transfer::Piece,
 };
@@ -79,6 +79,30 @@ impl What {
         }
     }
 
+    /// Its buffer, if that is in GPU memory.
+    #[inline]
+    pub(super) fn on_gpu(&mut self) -> Option<&Layout> {
+        match self {
+            Self::Put(source) => source.as_gpu().map(|it| &it.layout),
+            Self::Get(target) => target.as_gpu().map(|it| &it.layout),
+            Self::Atomic { .. } => None,
+        }
+    }
+
+    /// What fills that buffer, for a get.
+    #[inline]
+    pub(super) fn writer(&mut self) -> Option<&mut Writer> {
+        if let Self::Get(target) = self { target.as_gpu() } else { None }
+    }
+
+    /// Whether it may be a copy between GPUs, on a connection that may not be ready yet.
+    #[inline]
+    pub(super) fn may_be_copied(&mut self, conn: &Conn, key: &RemoteKey) -> bool {
+        key.has_exports()
+            && (!conn.is_connected() || conn.protocols().has_ipc)
+            && self.on_gpu().is_some_and(Layout::is_resident)
+    }
+
     /// Does it on mapped memory, for the owner. `None` if the window does not allow it.
     #[inline]
     pub(super) fn on_window(&mut self, key: &RemoteKey, address: u64) -> Option<Result<u64>> {
@@ -98,7 +122,8 @@ impl What {
     pub(super) fn done(self, value: u64, error: Option<Error>) -> Done {
         match self {
             Self::Get(target) if error.is_none() => {
-                Done::with(0, target.capacity(), None, target.into_staged())
+                let len = target.capacity();
+                Done::written(target, len, None)
             }
             _ => Done { value, ..Done::new(error) },
         }

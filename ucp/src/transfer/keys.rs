@@ -55,10 +55,22 @@ pub fn pack(
     buffer: Buffer,
     pins: &mut Pins,
 ) -> Vec<u8> {
+    pack_with(rails, scheme, buffer, pins, |domain| register(context, domain, scheme, buffer))
+}
+
+/// The same with another way to register it in a domain.
+#[inline]
+pub fn pack_with(
+    rails: &[Rail],
+    scheme: Scheme,
+    buffer: Buffer,
+    pins: &mut Pins,
+    register: impl Fn(u8) -> Option<Arc<Memory>>,
+) -> Vec<u8> {
     let mut keys = Vec::with_capacity(64);
     let rails = rails.iter().enumerate().filter(|(_, rail)| rail.direct.contains(scheme.caps()));
     for (place, rail) in rails.take(rails_for(buffer.1)) {
-        let memory = register(context, rail.lane.local, scheme, buffer);
+        let memory = register(rail.lane.local);
         pins.extend(memory.filter(|memory| append(&mut keys, buffer, place, memory)));
     }
     keys

@@ -1,16 +1,17 @@
 //! The sender's side of a rendezvous by ranges. It registers each range that the receiver asks
 //! for with the device of that rail, sends the key, and releases the range when it has been read.
+//! GPU memory that the device cannot reach is staged, and the key is that of its stage.
 
 use std::{collections::VecDeque, sync::Arc};
 
 use ucs::Span;
-use uct::{Access, Memory, Refused};
+use uct::{Access, Memory};
 use wireup::Link;
 
 use super::{frame_room, ranges::register_range, send_data};
 use crate::{
-    conn::{Conn, Ports, Rail, Step},
-    memory::{Context, Source, any_part_of},
+    conn::{Conn, Halt, Ports, Rail, Step},
+    memory::{Context, Reachable, Reader, Source, any_part_of},
     wire::{self, Data, RangeKey, RangeRequest, Violation},
 };
 
@@ -29,6 +30,27 @@ struct Next {
     end: usize,
     /// Their registration, and whether it is theirs alone. Without one they leave as data.
     memory: Option<(Arc<Memory>, bool)>,
+    gpu: Option<Reachable>,
+}
+
+impl Next {
+    /// The start of a request for GPU memory. The request after it is on its way meanwhile.
+    fn on_gpu(
+        context: &Context,
+        reader: &mut Reader,
+        requests: &VecDeque<Request>,
+    ) -> ucs::Result<Self> {
+        let Request { link, next, end } = requests[0];
+        let bytes = reader.reach((context, link.iface), next..end, Access::REMOTE_READ)?;
+        if let Some(later) = requests.get(1).filter(|_| bytes.is_staged() && bytes.range.end == end)
+        {
+            reader.prefetch(later.next..later.end)?;
+        }
+        let may_have_key = bytes.range.len() >= wire::MIN_KEYED || bytes.range.end == end;
+        let memory =
+            bytes.memory.clone().filter(|_| may_have_key).map(|it| (it, bytes.is_staged()));
+        Ok(Self { end: bytes.range.end, memory, gpu: Some(bytes) })
+    }
 }
 
 /// It is in the connection's queue of transfers exactly while it is not idle.
@@ -39,8 +61,8 @@ pub struct Lender {
     /// The bytes that have been asked for.
     asked: usize,
     next: Option<Next>,
-    /// What has been registered for the ranges that end at these offsets.
-    pinned: Vec<(usize, Arc<Memory>)>,
+    /// The ranges that have been registered or staged, until they are read.
+    pinned: Vec<Next>,
     /// The registrations of mapped memory whose keys have left.
     mapped: Vec<Arc<Memory>>,
 }
@@ -71,7 +93,7 @@ impl Lender {
 
     /// The receiver has read the range that ends here.
     pub fn on_ack(&mut self, end: u64) {
-        self.pinned.retain(|range| range.0 as u64 != end);
+        self.pinned.retain(|range| range.end as u64 != end);
     }
 
     /// Sends the next key, or the next frame of a range that has none.
@@ -79,10 +101,18 @@ impl Lender {
         &mut self,
         (context, ports, conn): (&Context, &mut Ports, &mut Conn),
         source: &mut Source,
-    ) -> Result<Step, Refused> {
+    ) -> Result<Step, Halt> {
+        if let Some(reader) = source.as_gpu().filter(|_| self.next.is_none())
+            && !self.is_idle()
+        {
+            self.next = Some(Next::on_gpu(context, reader, &self.requests)?);
+        }
         let Some(request) = self.requests.front_mut() else { return Ok(Step::Done) };
         let (link, offset, mut is_slow) = (request.link, request.next, false);
-        let piece = source.lasting_piece(offset).take(request.end - offset);
+        let piece = match self.next.as_ref().and_then(|next| next.gpu.as_ref()) {
+            Some(bytes) => bytes.span(offset),
+            None => source.lasting_piece(offset).take(request.end - offset),
+        };
         let next = self.next.get_or_insert_with(|| {
             let (end, from) = (offset + piece.len(), conn.protocols().rendezvous_zcopy);
             let range = ((piece.as_ptr(), piece.len()), Access::REMOTE_READ, from);
@@ -96,6 +126,7 @@ impl Lender {
                 memory: may_have_key
                     .then(|| register_range((context, link.iface), range, before))
                     .flatten(),
+                gpu: None,
             }
         });
         if let Some((memory, is_own)) = &next.memory {
@@ -113,9 +144,12 @@ impl Lender {
             let head = Data { op: self.receive, offset: offset as u64 };
             request.next += send_data(ports, link, head, len, |room| _ = room.put(piece))?;
         }
-        match self.next.take_if(|next| next.end == request.next).and_then(|next| next.memory) {
-            Some((memory, true)) => self.pinned.push((request.next, memory)),
-            Some((memory, false))
+        match self.next.take_if(|next| next.end == request.next) {
+            Some(range @ Next { memory: Some((_, true)), .. }) => {
+                is_slow |= range.gpu.is_some();
+                self.pinned.push(range)
+            }
+            Some(Next { memory: Some((memory, false)), .. })
                 if !self.mapped.iter().rev().take(8).any(|it| Arc::ptr_eq(it, &memory)) =>
             {
                 self.mapped.push(memory)

@@ -8,13 +8,16 @@
 //! ranges: RTS ->  <- request, ...     key or data, ... ->    the receiver reads  <- ack, ..., ATS
 //! put:    RTS ->  <- RTR with keys     the sender writes, and on each rail: ATP ->
 //! copy:   RTS ->  <- RTR               data, data, ... ->     <- WINDOW, for a generic datatype
+//! ipc:    RTS with an export ->  the receiver copies from GPU to GPU    <- ATS
 //! ```
 //!
 //! An RTS has keys if they cost nothing to make, or little in a stream of messages. Other memory is registered by [`Ranges`], or
 //! copied if that costs less or is refused. Whatever the method, a [`Plan`] deals the bytes to the
 //! rails.
 
+mod admission;
 mod arrival;
+mod ipc;
 mod keys;
 mod lend;
 mod plan;

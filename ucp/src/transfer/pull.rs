@@ -4,6 +4,8 @@
 //! the sender does the same. It reads a range once both have, and then registers the next. A range
 //! that the sender cannot register comes as data, and one that we cannot is read through the
 //! transport's buffers. If the RTS had keys, there is nothing to ask for.
+//!
+//! Either side may stage a range of GPU memory in place of registering it.
 
 use std::collections::VecDeque;
 
@@ -12,7 +14,9 @@ use uct::{Access, Caps, Refused, Remote, Rkey};
 use wireup::Link;
 
 use super::{
-    Plan, Ranges, Stripe, keys,
+    Plan, Ranges, Stripe,
+    admission::GPU_RANGE,
+    keys,
     ranges::{MAX_RANGE, rails_to_register},
 };
 use crate::{
@@ -87,12 +91,12 @@ pub struct Turn {
 
 impl Pull {
     /// Deals `len` bytes to the rails for which an RTS has `keys`, or with none to all that can
-    /// read. `None` if that leaves no rail.
+    /// read. `None` if that leaves no rail. With `is_on_gpu`, either end is GPU memory.
     pub fn new(
         context: &Context,
         conn: &Conn,
         keys: Span<'_>,
-        len: usize,
+        (len, is_on_gpu): (usize, bool),
         turn: Turn,
     ) -> Option<Self> {
         let (rails, from) = (conn.rails(), conn.protocols().rendezvous_zcopy);
@@ -100,7 +104,7 @@ impl Pull {
         let reads = |rail: &Rail| {
             rail.has_messages
                 && rail.direct.contains(Caps::GET_ZCOPY | Caps::GET_BCOPY)
-                && context.0.domains[usize::from(rail.lane.local)].attr.pins
+                && (is_on_gpu || context.0.domains[usize::from(rail.lane.local)].attr.pins)
         };
         let ways = rails.iter().enumerate().filter(|it| reads(it.1)).filter_map(|(place, rail)| {
             let (asked, answered, mut answers, unacked): (_, _, VecDeque<_>, _) =
@@ -125,7 +129,10 @@ impl Pull {
         }
         let mut plan = Plan::new(len, ways.into_iter().take(most));
         for stripe in plan.stripes_mut() {
-            stripe.way.ranges.cut(context, stripe.end - stripe.start, len, is_alone);
+            stripe.way.ranges.cut(context, stripe.end - stripe.start, len, is_alone && !is_on_gpu);
+            if is_on_gpu {
+                stripe.way.ranges.limit(GPU_RANGE);
+            }
             let known = stripe.way.answers.front_mut().map_or(stripe.start, |whole| {
                 whole.end = stripe.end;
                 whole.end
@@ -189,6 +196,9 @@ impl Pull {
     pub fn step(&mut self, mut lane: Lane<'_>) -> Result<Pulled, Refused> {
         let (stripes, mut has_moved, mut refusal) = (self.plan.stripes_mut(), false, None);
         for stripe in stripes.iter_mut() {
+            if let Some(writer) = lane.target.as_gpu() {
+                stripe.way.ranges.release(stripe.next, Some(writer), || ());
+            }
             for work in [tell, get] {
                 match work(stripe, &mut lane) {
                     Ok(has_posted) => has_moved |= has_posted,
@@ -211,13 +221,13 @@ impl Pull {
             .iter()
             .any(|it| it.way.ranges.ready(it.next).is_some() && it.way.answers.is_empty());
         let due = stripes.iter_mut().filter(is_due).min_by_key(|it| it.next - it.start);
-        if let Some(stripe) = due.filter(|_| !awaits_key) {
+        if let Some(stripe) = due.filter(|_| !awaits_key && target.as_gpu().is_none()) {
             let room = target.piece(stripe.next).ok_or(Refused::Invalid)?.take(stripe.left());
             let piece = (stripe.next, (room.as_ptr().cast_const(), room.len()));
             let is_slow = stripe.way.ranges.extend(context, piece, uncork);
             return Ok(if is_slow { Pulled::Slowly } else { Pulled::Some });
         } else if !awaits_key
-            && stripes.iter_mut().any(|it| it.way.ranges.release(it.next, &mut uncork))
+            && stripes.iter_mut().any(|it| it.way.ranges.release(it.next, None, &mut uncork))
         {
             return Ok(Pulled::Slowly);
         }
@@ -252,11 +262,19 @@ fn get(stripe: &mut Stripe<Way>, lane: &mut Lane<'_>) -> Result<bool, Refused> {
     let Some(answer) = answers.front() else { return Ok(false) };
     let mut count = answer.end - offset;
     if let Some((key, base)) = &answer.from {
+        // A staged range must lie within one answer, since all of it is copied to the GPU.
+        if let Some(writer) = lane.target.as_gpu()
+            && ranges.ready(offset).is_none()
+            && ranges.has_room()
+        {
+            ranges.extend_gpu(writer.reach((lane.context, link.iface), offset..answer.end), None);
+        }
         let Some((ready, local)) = ranges.ready(offset) else { return Ok(false) };
         let (limits, iface) = (lane.ports.attr(link.iface).limits, lane.ports.iface(link.iface)?);
         let most = if local.is_some() { limits.get_zcopy } else { limits.get_bcopy };
         count = count.min(ready).min(most);
-        let room = lane.target.piece(offset).ok_or(Refused::Invalid)?.take(count);
+        let room = ranges.on_gpu().map(|it| it.room(offset)).or_else(|| lane.target.piece(offset));
+        let room = room.ok_or(Refused::Invalid)?.take(count);
         let from = Remote { address: base.wrapping_add(offset as u64), key };
         let is_pending = lane.tokens.track((lane.op, lane.id), offset, |token| match local {
             Some(local) => iface.get_zcopy(link.ep, room, local, from, token),

@@ -1,4 +1,5 @@
 //! Registering one stripe of a buffer a range at a time: ahead of the device, and within a window.
+//! A range of GPU memory is registered already, or is staged.
 
 use std::{collections::VecDeque, sync::Arc};
 
@@ -7,7 +8,7 @@ use uct::{Access, LocalKey, MdAttr, Memory};
 use super::rails_for;
 use crate::{
     conn::{Rail, Zcopy},
-    memory::{self, Context},
+    memory::{self, Context, Reachable, Writer},
 };
 
 /// The longest range. A call to register then costs a few percent beside its pages.
@@ -86,6 +87,13 @@ struct Range {
     memory: Option<Arc<Memory>>,
     /// The bytes that were pinned for this range alone.
     pinned: usize,
+    gpu: Option<Box<OnGpu>>,
+}
+
+struct OnGpu {
+    bytes: Reachable,
+    /// Whoever bounds the number of staged ranges counts them by this.
+    _count: Option<Arc<()>>,
 }
 
 /// Offsets are those of the whole transfer.
@@ -115,6 +123,11 @@ impl Ranges {
         let md = context.0.domains[usize::from(self.domain)].attr;
         let least = if is_alone { self.from.fresh } else { MAX_RANGE };
         self.len = range_len(md, self.mib_s, (stripe, total), least);
+    }
+
+    /// Makes ranges no longer than this.
+    pub fn limit(&mut self, len: usize) {
+        self.len = self.len.min(len);
     }
 
     /// The length of a range.
@@ -156,8 +169,29 @@ impl Ranges {
         );
         let pinned = if matches!(found, Some((_, true))) { len } else { 0 };
         self.pinned += pinned;
-        self.held.push_back(Range { end: offset + len, memory: found.map(|it| it.0), pinned });
+        let memory = found.map(|it| it.0);
+        self.held.push_back(Range { end: offset + len, memory, pinned, gpu: None });
         has_asked
+    }
+
+    /// Adds the next range of a GPU buffer. If that is staged, it holds a clone of `count`.
+    pub fn extend_gpu(&mut self, bytes: Reachable, count: Option<&Arc<()>>) {
+        let pinned = if bytes.is_staged() { bytes.range.len() } else { 0 };
+        let (end, memory, _count) =
+            (bytes.range.end, bytes.memory.clone(), count.filter(|_| pinned > 0).cloned());
+        self.pinned += pinned;
+        self.held.push_back(Range {
+            end,
+            memory,
+            pinned,
+            gpu: Some(OnGpu { bytes, _count }.into()),
+        });
+    }
+
+    /// The range that is ready, if it is of a GPU buffer.
+    #[inline]
+    pub fn on_gpu(&self) -> Option<&Reachable> {
+        Some(&self.held.back()?.gpu.as_ref()?.bytes)
     }
 
     /// The device has an operation that starts at `offset`.
@@ -178,12 +212,20 @@ impl Ranges {
     }
 
     /// Lets go of the ranges that the device is done with. True if any were pinned, and then
-    /// `before` has run first.
-    pub fn release(&mut self, next: usize, mut before: impl FnMut()) -> bool {
+    /// `before` has run first. Those that were staged for a `target` go on to its GPU.
+    pub fn release(
+        &mut self,
+        next: usize,
+        mut target: Option<&mut Writer>,
+        mut before: impl FnMut(),
+    ) -> bool {
         let (finished, was_pinned) = (self.finished(next), self.pinned);
         while let Some(range) = self.held.pop_front_if(|range| range.end <= finished) {
             (range.pinned > 0).then(&mut before);
             self.pinned -= range.pinned;
+            if let Some((range, target)) = range.gpu.zip(target.as_mut()) {
+                target.settle(range.bytes);
+            }
         }
         self.pinned < was_pinned
     }

@@ -6,6 +6,8 @@ use wireup::Link;
 
 use super::{
     Plan, WINDOW,
+    admission::Admission,
+    ipc::{self, Importer},
     keys::{self, Pins, Way},
     pays_in_place,
     pull::{Lane, Pull, Pulled, Turn},
@@ -31,6 +33,8 @@ struct Receive {
     pins: Pins,
     /// The arrival for which it fetches, until a receive takes over.
     arrival: Key,
+    /// It has its share of what its connection may stage.
+    is_admitted: bool,
 }
 
 enum Stage {
@@ -40,6 +44,8 @@ enum Stage {
     Gets { plan: Plan<Way>, are_posted: bool, fault: Option<Error> },
     /// It does so a range at a time. It is in the queue of transfers unless it waits for news.
     Ranges { pull: Box<Pull>, waits: bool, fault: Option<Error> },
+    /// It copies from the sender's GPU.
+    Copies { importer: Importer, fault: Option<Error> },
     /// It has sent an RTR with this window, and perhaps with keys.
     Ready { window: usize, has_keys: bool },
 }
@@ -53,6 +59,7 @@ pub struct Receives {
     await_owner: Vec<OpId>,
     /// What has been fetched for arrivals.
     prefetched: Vec<(Key, Done)>,
+    admissions: Side<Admission>,
 }
 
 impl Receives {
@@ -105,16 +112,55 @@ impl Receives {
         }
         net.begin(conn, Key::NONE);
         let (send, stage, pins, arrival) = (envelope.op, Stage::Eager, Pins::new(), Key::NONE);
-        let receive = || Receive { target, word, len, expected, got, send, stage, pins, arrival };
+        let is_admitted = false;
+        let receive = || Receive {
+            target,
+            word,
+            len,
+            expected,
+            got,
+            send,
+            stage,
+            pins,
+            arrival,
+            is_admitted,
+        };
         let id = self.ops.add(Op::new(ticket, conn, Key::NONE), receive);
         if is_rts {
             let among = self.ops.count().max(1 + usize::from(envelope.is(Envelope::EARLY)));
-            let has_ranges = envelope.is(Envelope::RANGES);
-            self.ops.get(id)?.1.answer_rts(net, (conn, id, among), keys, has_ranges);
+            let (op, it) = self.ops.get(id)?;
+            let is_exported = envelope.is(Envelope::EXPORTS);
+            if !(is_exported && it.begin_copies(net, (op, id), keys))
+                && it.answer_rts(
+                    net,
+                    (conn, id, among),
+                    envelope,
+                    keys.take(if is_exported { 0 } else { usize::MAX }),
+                )
+            {
+                self.admissions.entry(conn).push(id, expected);
+                self.admit(net, conn);
+            }
         } else {
             *self.eager.entry(conn) = Some(id);
         }
         Some(id)
+    }
+
+    /// Lets those begin that wait for staging memory, as far as there is some.
+    #[cold]
+    fn admit(&mut self, net: &mut Net, conn: Key) {
+        let Some(admission) =
+            self.admissions.get_mut(conn).filter(|_| net.conns.get(conn).is_some())
+        else {
+            return drop(self.admissions.remove(conn));
+        };
+        while let Some(id) = admission.admit() {
+            if let Some((_, it)) = self.ops.live(id) {
+                it.is_admitted = true;
+                it.stage.wake(net, conn, id);
+            }
+        }
     }
 
     /// Fetches the payload of an RTS for an arrival that no receive has yet.
@@ -137,8 +183,8 @@ impl Receives {
     /// Lets a receive take over such a fetch.
     pub(super) fn take_over(&mut self, id: OpId, ticket: Ticket, target: Target) {
         let (op, receive) = self.ops.get(id).expect("its arrival has not heard of its end");
-        let staged = std::mem::replace(&mut receive.target, target).into_staged();
-        receive.target.write(0, staged.unwrap_or_default()[..].into());
+        let staged = std::mem::replace(&mut receive.target, target).finish();
+        receive.target.write(0, staged.ok().flatten().unwrap_or_default()[..].into());
         receive.arrival = Key::NONE;
         op.replace_ticket(id, ticket);
     }
@@ -195,7 +241,10 @@ impl Receives {
         key: Span<'_>,
     ) -> Result<(), Violation> {
         let id = OpId(range.receive);
-        let (_, it) = self.ops.named(conn, id).ok_or("a range for no receive")?;
+        let (op, it) = self.ops.named(conn, id).ok_or("a range for no receive")?;
+        if let Stage::Copies { .. } = it.stage {
+            return it.on_export(net, (op, id), range, key);
+        }
         let Stage::Ranges { pull, .. } = &mut it.stage else { return Err(UNASKED) };
         pull.on_key(&net.context, range, key)?;
         it.stage.wake(net, conn, id);
@@ -300,7 +349,7 @@ impl Receives {
         }
     }
 
-    /// One of its gets has ended.
+    /// One of its gets has ended, or of its copies between GPUs.
     pub fn on_token(&mut self, net: &mut Net, id: OpId, error: Option<Error>) {
         let Some((op, receive)) = self.ops.get(id) else { return };
         if matches!(op.untrack(None), Ok(true)) {
@@ -308,6 +357,11 @@ impl Receives {
         } else if let Stage::Gets { are_posted, fault, .. } = &mut receive.stage {
             *fault = fault.take().or(error);
             if *are_posted && !op.has_tokens() {
+                net.defer(Task::Fetched(id));
+            }
+        } else if let Stage::Copies { importer, fault } = &mut receive.stage {
+            *fault = fault.take().or(error);
+            if importer.is_complete() && !op.has_tokens() {
                 net.defer(Task::Fetched(id));
             }
         } else if let Stage::Ranges { fault, .. } = &mut receive.stage
@@ -318,12 +372,14 @@ impl Receives {
         }
     }
 
-    /// The main link and the link of the gets, for a receive whose gets have ended.
-    pub fn links_of_gets(&mut self, net: &Net, id: OpId) -> Option<(Link, Link)> {
+    /// The main link and the link of the gets, for a receive whose gets have ended. Copies between
+    /// GPUs have none.
+    pub fn links_of_gets(&mut self, net: &Net, id: OpId) -> Option<(Link, Option<Link>)> {
         let (op, receive) = self.ops.live(id)?;
         let link = match &receive.stage {
-            Stage::Gets { plan, .. } => plan.stripes()[0].way.link,
-            Stage::Ranges { pull, .. } => pull.first_link(),
+            Stage::Gets { plan, .. } => Some(plan.stripes()[0].way.link),
+            Stage::Ranges { pull, .. } => Some(pull.first_link()),
+            Stage::Copies { .. } => None,
             _ => return None,
         };
         Some((net.conns[op.conn()].main(), link))
@@ -338,7 +394,9 @@ impl Receives {
         may_retry: bool,
     ) -> Option<Error> {
         let (op, receive) = self.ops.live(id)?;
-        let (Stage::Gets { fault, .. } | Stage::Ranges { fault, .. }) = &mut receive.stage else {
+        let (Stage::Gets { fault, .. } | Stage::Ranges { fault, .. } | Stage::Copies { fault, .. }) =
+            &mut receive.stage
+        else {
             return None;
         };
         match fault.take() {
@@ -359,7 +417,9 @@ impl Receives {
 
     /// Reports an operation that has ended.
     pub fn complete(&mut self, net: &mut Net, id: OpId) {
-        let Some((mut op, Receive { target, word, len, arrival, .. })) = self.ops.remove(id) else {
+        let Some((mut op, Receive { target, word, len, arrival, expected, is_admitted, .. })) =
+            self.ops.remove(id)
+        else {
             return;
         };
         let (ticket, error) = net.end(&mut op);
@@ -367,6 +427,10 @@ impl Receives {
             None => Done::received(target, word, len),
             error => Done { value: word, ..Done::new(error) },
         };
+        if is_admitted {
+            self.admissions.get_mut(op.conn()).into_iter().for_each(|it| it.release(expected));
+            self.admit(net, op.conn());
+        }
         if arrival == Key::NONE {
             return net.events.complete(ticket, done);
         }
@@ -388,15 +452,61 @@ impl Stage {
 }
 
 impl Receive {
+    /// Copies from a local sender's GPU to ours, unless that is known not to work.
+    #[cold]
+    fn begin_copies(&mut self, net: &mut Net, (op, id): (&mut Op, OpId), keys: Span<'_>) -> bool {
+        let has_ipc = net.conns[op.conn()].protocols().has_ipc;
+        let Some(writer) = self.target.as_gpu().filter(|it| has_ipc && it.layout.is_resident())
+        else {
+            return false;
+        };
+        let covered = match keys.read::<u64>() {
+            Some(export) => {
+                if ipc::copy(net, (op, id), (&writer.layout, 0..self.expected), export).is_err() {
+                    return false;
+                }
+                self.len
+            }
+            None => {
+                net.note(op.conn(), Note::EXPORT, self.send, id.0);
+                0
+            }
+        };
+        self.stage = Stage::Copies { importer: Importer { covered, len: self.len }, fault: None };
+        true
+    }
+
+    fn on_export(
+        &mut self,
+        net: &mut Net,
+        (op, id): (&mut Op, OpId),
+        key: RangeKey,
+        export: Span<'_>,
+    ) -> Result<(), Violation> {
+        let (Stage::Copies { importer, fault }, Some(writer)) =
+            (&mut self.stage, self.target.as_gpu())
+        else {
+            return Err(UNASKED);
+        };
+        let range = importer.on_key(key)?;
+        if range.start < self.expected && fault.is_none() {
+            *fault = ipc::copy(net, (op, id), (&writer.layout, range), (key.address, export)).err();
+        }
+        if importer.is_complete() && !op.has_tokens() {
+            net.defer(Task::Fetched(id));
+        }
+        Ok(())
+    }
+
     /// Reads the payload if the RTS allows that, and otherwise asks for it. It is one `among` so
-    /// many receives that are under way.
+    /// many receives that are under way. True if it waits for [`Admission`].
     fn answer_rts(
         &mut self,
         net: &mut Net,
         (conn, id, among): (Key, OpId, usize),
+        rts: &Envelope,
         theirs: Span<'_>,
-        has_ranges: bool,
-    ) {
+    ) -> bool {
         let (it, len, mut ours) = (&net.conns[conn], self.expected, Vec::new());
         let whole = self.target.whole().map(|room| room.as_ptr().cast_const());
         if let Some(address) = whole {
@@ -405,10 +515,16 @@ impl Receive {
                 keys::plan(&net.context, it.rails(), (Scheme::Get, theirs), buffer, &mut self.pins);
             if !plan.stripes().is_empty() {
                 self.stage = Stage::Gets { plan, are_posted: false, fault: None };
-                return net.queue_bulk(conn, id);
+                net.queue_bulk(conn, id);
+                return false;
             }
         }
+        let is_on_gpu = rts.is(Envelope::GPU) || self.target.as_gpu().is_some();
+        let has_ranges = rts.is(Envelope::RANGES) && (is_on_gpu || !it.protocols().lends_freely);
         let pays = |target: &mut Target| {
+            if target.as_gpu().is_some() {
+                return true;
+            }
             let piece = |offset| {
                 let room = target.piece(offset);
                 room.map_or((std::ptr::null(), 0), |it| (it.as_ptr().cast_const(), it.len()))
@@ -422,9 +538,12 @@ impl Receive {
             false => whole.is_some() || pays(&mut self.target),
         };
         let turn = Turn { number: id.serial(), among };
-        if reads && let Some(pull) = Pull::new(&net.context, it, theirs, len, turn) {
-            self.stage = Stage::Ranges { pull: pull.into(), waits: false, fault: None };
-            return net.queue_bulk(conn, id);
+        if reads && let Some(pull) = Pull::new(&net.context, it, theirs, (len, is_on_gpu), turn) {
+            self.stage = Stage::Ranges { pull: pull.into(), waits: is_on_gpu, fault: None };
+            if !is_on_gpu {
+                net.queue_bulk(conn, id);
+            }
+            return is_on_gpu;
         } else if let Some(address) = whole
             && it.protocols().scheme == Scheme::Put
             && len >= it.protocols().direct
@@ -433,6 +552,7 @@ impl Receive {
             ours = keys::pack(&net.context, it.rails(), Scheme::Put, buffer, &mut self.pins);
         }
         self.send_rtr(net, conn, id, ours);
+        false
     }
 
     fn send_rtr(&mut self, net: &mut Net, conn: Key, id: OpId, keys: Vec<u8>) {

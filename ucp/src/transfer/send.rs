@@ -8,6 +8,7 @@ use zerocopy::IntoBytes;
 
 use super::{
     Plan, Stripe, frame_room,
+    ipc::Exporter,
     keys::{self, Pins, Way},
     lend::Lender,
     pays_in_place,
@@ -17,8 +18,8 @@ use super::{
 use crate::{
     conn::{Conn, Halt, Kind, Net, Op, OpId, Ops, Ports, Rail, Scheme, Step, Task},
     event::Events,
-    flow::Part,
-    memory::{self, Buffer, Context, PIECE, Source},
+    flow::{Part, SHORT},
+    memory::{self, Buffer, Context, Layout, PIECE, Source},
     request::{Done, canceled},
     wire::{self, Data, Envelope, Label, Note, RangeRequest, Rtr, Violation},
 };
@@ -50,6 +51,8 @@ struct Rendezvous {
     is_buffered: bool,
     /// If the RTS has said that ranges may be asked for.
     lender: Option<Lender>,
+    /// If it has said that the payload may be mapped.
+    exporter: Option<Box<Exporter>>,
     /// From the RTR on.
     push: Option<Push>,
 }
@@ -98,7 +101,9 @@ impl Send {
         }
         let data = match self.source.whole() {
             Some(data) => data,
-            None if self.source.is_generic() && len <= PIECE => {
+            None if self.source.is_packed()
+                && len <= if self.source.is_generic() { PIECE } else { SHORT } =>
+            {
                 self.source.prepare(0, len, lane.events.owner_is_here())?.ok_or(Halt::Owner)?;
                 self.source.piece(0)
             }
@@ -116,7 +121,11 @@ impl Send {
     /// Sends an envelope: with the start of the body, or as an RTS.
     #[inline(never)]
     fn begin(&mut self, context: &Context, mut lane: Lane<'_>) -> Result<bool, Halt> {
-        let (len, protocols, link) = (self.source.len(), *lane.conn.protocols(), lane.conn.main());
+        let (len, mut protocols, link) =
+            (self.source.len(), *lane.conn.protocols(), lane.conn.main());
+        if self.source.as_gpu().is_some_and(|it| it.layout.is_resident()) {
+            protocols.suit_gpu();
+        }
         let (is_rts, is_buffered) = match self.label.ends() {
             None if self.label.is_stream() => return self.go_on(lane),
             None => (self.label.forced().unwrap_or(len >= protocols.rendezvous), false),
@@ -131,8 +140,12 @@ impl Send {
             let it = self
                 .rendezvous
                 .insert(Box::new(Rendezvous { is_buffered, ..Rendezvous::default() }));
-            if protocols.scheme == Scheme::Get && len >= protocols.rendezvous_zcopy.lasting {
+            if let Some(reader) = self.source.as_gpu() {
+                it.offer_gpu(context, lane.conn, &reader.layout);
+            } else if protocols.scheme == Scheme::Get && len >= protocols.rendezvous_zcopy.lasting {
                 it.prepare_gets(context, &mut lane, &mut self.source);
+            } else if protocols.lends_freely && self.source.whole().is_some() {
+                it.lender = Some(Lender::default());
             }
         }
         let body = self.body_len();
@@ -141,10 +154,12 @@ impl Send {
             envelope.flags |= Envelope::RTS | if is_buffered { Envelope::BUFFERED } else { 0 };
             envelope.flags |= if it.early.is_some() { Envelope::EARLY } else { 0 };
             envelope.flags |= if it.lender.is_some() { Envelope::RANGES } else { 0 };
+            envelope.flags |= if it.exporter.is_some() { Envelope::EXPORTS } else { 0 };
+            envelope.flags |= if self.source.as_gpu().is_some() { Envelope::GPU } else { 0 };
         }
         envelope.op = if is_rts || self.label.is_sync() { lane.id.0 } else { 0 };
         envelope.keys_len = keys.len() as u16;
-        let is_apart = self.source.is_generic()
+        let is_apart = self.source.is_packed()
             || (self.source.whole().is_some() && len >= protocols.eager_zcopy);
         let most = if is_apart { self.header.len() } else { body };
         let most = frame_room(lane.ports, link, size_of::<Envelope>() + keys.len(), most);
@@ -202,6 +217,31 @@ impl Send {
 }
 
 impl Rendezvous {
+    /// Offers a payload in GPU memory in every way that there is. The receiver takes the best that
+    /// works for it, and can always ask for a copy.
+    #[cold]
+    fn offer_gpu(&mut self, context: &Context, conn: &Conn, layout: &Layout) {
+        let (protocols, access) = (conn.protocols(), Access::REMOTE_READ);
+        let exported = protocols.has_ipc.then(|| Exporter::new(context, layout)).flatten();
+        let only = layout.pieces(0..layout.len()).next().filter(|it| it.1.len == layout.len());
+        if let Some((exporter, keys)) = exported {
+            (self.exporter, self.keys) = (Some(exporter.into()), keys);
+        } else if let Some((_, piece)) = only.filter(|_| protocols.scheme != Scheme::Copy) {
+            let buffer = (std::ptr::without_provenance(piece.address), piece.len, access);
+            let register = |domain| memory::registered(context, domain, &piece, access);
+            self.keys =
+                keys::pack_with(conn.rails(), Scheme::Get, buffer, &mut self.pins, register);
+        }
+        let has_keys = self.exporter.is_none() && !self.keys.is_empty();
+        self.lender = (protocols.scheme != Scheme::Copy && !has_keys).then(Lender::default);
+    }
+
+    /// Whether nothing that the receiver has asked for waits to leave.
+    fn is_idle(&self) -> bool {
+        self.lender.as_ref().is_none_or(Lender::is_idle)
+            && self.exporter.as_deref().is_none_or(Exporter::is_idle)
+    }
+
     /// Lets the receiver read the payload: with keys to all of it, or else a range at a time.
     fn prepare_gets(&mut self, context: &Context, lane: &mut Lane<'_>, source: &mut Source) {
         let (len, access, domain) = (source.len(), Access::REMOTE_READ, lane.conn.main().iface);
@@ -264,7 +304,7 @@ impl Push {
                 _ if stripe.next >= self.window => return Err(Halt::Window),
                 _ => {
                     // With no transfer behind it, short pieces let the receiver start and finish sooner.
-                    let is_alone = conn.ops() == 1 && !source.is_generic();
+                    let is_alone = conn.ops() == 1 && !source.is_packed();
                     let most =
                         if is_alone { (len / 8).max(1).next_multiple_of(MIN_PIECE) } else { len };
                     let head = Data { op: receive, offset: stripe.next as u64 };
@@ -351,9 +391,18 @@ impl Sends {
     pub fn step(&mut self, net: &mut Net, ports: &mut Ports, id: OpId) -> Result<Step, Refused> {
         let Some((op, send)) = self.ops.live(id) else { return Ok(Step::Done) };
         let (key, channel) = (op.conn(), net.endpoints[op.endpoint()].peer_channel());
-        let lender = send.rendezvous.as_mut().and_then(|it| it.lender.as_mut());
-        if let Some(lender) = lender.filter(|it| !it.is_idle()) {
-            return lender.step((&net.context, ports, &mut net.conns[key]), &mut send.source);
+        if let Some(it) = send.rendezvous.as_mut().filter(|it| !it.is_idle()) {
+            let (exporter, conn) =
+                (it.exporter.as_mut().filter(|it| !it.is_idle()), &mut net.conns[key]);
+            if let Some((exporter, reader)) = exporter.zip(send.source.as_gpu()) {
+                return exporter.step(ports, conn.main(), &reader.layout);
+            }
+            let lender = it.lender.as_mut().ok_or(Refused::Invalid)?;
+            return match lender.step((&net.context, ports, conn), &mut send.source) {
+                Ok(step) => Ok(step),
+                Err(Halt::Refused(refused)) => Err(refused),
+                Err(halt) => Ok(self.halt(net, id, halt)),
+            };
         }
         let (conn, early) = (&mut net.conns[key], &self.early);
         let lane = Lane { ports, conn, events: &net.events, op, id, channel, early };
@@ -456,18 +505,15 @@ impl Sends {
         let (id, len, rails) = (OpId(rtr.send), rtr.len as usize, net.conns[conn].rails());
         let (_, send) = self.ops.named(conn, id).ok_or("an RTR for no send")?;
         let is_wanted = send.awaits_receiver() && (1..=send.source.len()).contains(&len);
-        let it = send
-            .rendezvous
-            .as_mut()
-            .filter(|it| is_wanted && it.lender.as_ref().is_none_or(Lender::is_idle));
+        let it = send.rendezvous.as_mut().filter(|it| is_wanted && it.is_idle());
         let it = it.ok_or("an RTR that fits no RTS")?;
-        it.lender = None;
+        (it.lender, it.exporter) = (None, None);
         let mut plan = send.source.whole().map_or_else(Plan::default, |data| {
             let buffer = (data.as_ptr(), len, Access::empty());
             keys::plan(&net.context, rails, (Scheme::Put, keys), (buffer, None), &mut it.pins)
         });
         if plan.stripes().is_empty() {
-            let most = if rtr.window != 0 || send.source.is_generic() { 1 } else { usize::MAX };
+            let most = if rtr.window != 0 || send.source.is_packed() { 1 } else { usize::MAX };
             let rails = rails.iter().filter(|rail| rail.has_messages).take(most);
             plan = Plan::new(
                 len,
@@ -490,15 +536,30 @@ impl Sends {
     ) -> Result<(), Violation> {
         let id = OpId(request.send);
         let found = self.ops.named(conn, id).filter(|it| it.1.awaits_receiver());
-        let found = found
-            .and_then(|(_, it)| Some((it.source.len(), it.rendezvous.as_mut()?.lender.as_mut()?)));
-        let (len, lender) = found.ok_or("a request for a range of no send")?;
-        let was_idle = lender.is_idle();
+        let found = found.and_then(|(_, send)| {
+            let it = send.rendezvous.as_mut()?;
+            Some((send.source.len(), it.is_idle(), it.lender.as_mut()?))
+        });
+        let (len, was_idle, lender) = found.ok_or("a request for a range of no send")?;
         lender.on_request(net.conns[conn].rails(), len, request)?;
         if was_idle {
             net.queue_bulk(conn, id);
         }
         Ok(())
+    }
+
+    pub fn on_export_request(
+        &mut self,
+        net: &mut Net,
+        conn: Key,
+        id: OpId,
+        receive: u64,
+    ) -> Result<(), Violation> {
+        let found = self.ops.named(conn, id).filter(|it| it.1.awaits_receiver());
+        let found = found.and_then(|(_, it)| it.rendezvous.as_mut().filter(|it| it.is_idle()));
+        let is_first =
+            found.and_then(|it| it.exporter.as_mut()).is_some_and(|it| it.on_request(receive));
+        is_first.then(|| net.queue_bulk(conn, id)).ok_or("a request for the exports of no send")
     }
 
     pub fn on_range_ack(&mut self, conn: Key, id: OpId, end: u64) {

@@ -175,6 +175,9 @@ impl Parts {
                 .and_then(|(range, key)| self.receives.on_range_key(net, conn, range, key))?,
             wire::PUT => read(frame)
                 .map(|(at, data)| self.server.on_put(net, conn, at, data, is_unattended))?,
+            wire::PUT_PART => {
+                read(frame).map(|(at, data)| self.server.on_part(net, conn, at, data))?
+            }
             wire::GET => self.server.on_get(net, conn, read(frame)?.0),
             wire::ATOMIC => self.server.on_atomic(net, conn, read(frame)?.0, is_unattended)?,
             wire::NOTE => self.on_note(conn, read(frame)?.0)?,
@@ -278,6 +281,7 @@ impl Parts {
             Note::ATS => sends.on_ats(net, conn, op, value as u8),
             Note::ATP => receives.on_atp(net, conn, op, value)?,
             Note::RANGE_ACK => sends.on_range_ack(conn, op, value),
+            Note::EXPORT => sends.on_export_request(net, conn, op, value)?,
             Note::WINDOW => sends.on_window(net, conn, op, value),
             Note::CANCELED => sends.on_canceled(net, conn, op)?,
             Note::CANCEL => {

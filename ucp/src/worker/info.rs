@@ -11,7 +11,7 @@ use crate::{
     conn::{Conn, Scheme, closed},
     event::EndpointId,
     memory::{RemoteKey, Resource},
-    query::{Counters, EndpointInfo, EndpointState, LaneInfo, WorkerInfo},
+    query::{Counters, EndpointInfo, EndpointState, LaneInfo, ProtocolRange, WorkerInfo},
 };
 
 impl Worker {
@@ -87,10 +87,17 @@ impl Worker {
             peer: peer.map(ToString::to_string).unwrap_or_default(),
             lanes,
             protocols: ready.map(|conn| conn.protocols().ranges()).unwrap_or_default(),
+            gpu_protocols: ready.map(|conn| self.gpu_protocols(conn)).unwrap_or_default(),
             rejected,
             counters: conn.map(|conn| self.counters(conn)).unwrap_or_default(),
             sockets: self.parts.registry.sockets(id.0),
         })
+    }
+
+    fn gpu_protocols(&self, conn: &Conn) -> Vec<ProtocolRange> {
+        let shared = &self.parts.net.context.0;
+        let reaches = shared.domains[usize::from(conn.main().iface)].seems_to_reach_gpus();
+        if shared.gpu.allowed.copy { conn.protocols().gpu_ranges(reaches) } else { Vec::new() }
     }
 
     pub fn estimate(&self, id: EndpointId, len: usize) -> Result<Duration> {
@@ -158,6 +165,12 @@ impl Worker {
         }
         for range in conn.protocols().ranges() {
             let _infallible = write!(text, "\n  from {:>8} bytes: {}", range.from, range.protocol);
+        }
+        let has_driver = context.memory_kinds().len() > 1;
+        for ProtocolRange { from, protocol } in
+            self.gpu_protocols(conn).iter().filter(|_| has_driver)
+        {
+            let _infallible = write!(text, "\n  from {from:>8} bytes on a GPU: {protocol}");
         }
         let _closed_output =
             std::io::Write::write_all(&mut std::io::stdout(), format!("rucx: {text}\n").as_bytes());

@@ -102,6 +102,23 @@ impl Parts {
         }
     }
 
+    /// Reports the copies between GPUs that have ended, and returns their number.
+    #[inline(never)]
+    pub(super) fn poll_copies(&mut self) -> usize {
+        let mut count = 0;
+        while let Some((result, ops)) = self.net.copies.poll() {
+            for id in ops {
+                let error = result.clone().err();
+                match id.kind() {
+                    Kind::Receive => self.receives.on_token(&mut self.net, id, error),
+                    _ => self.rma.on_copied(&mut self.net, id, error),
+                }
+                count += 1;
+            }
+        }
+        count
+    }
+
     /// Ends an operation if nothing of it has left, or else asks for its RTS back. With
     /// `is_closing` its endpoint is going, and it stops waiting for the peer's user too.
     pub(super) fn recall(&mut self, id: OpId, is_closing: bool) -> Canceled {

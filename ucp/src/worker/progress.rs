@@ -29,6 +29,10 @@ const SURVEY_EVERY: u32 = 1024;
 /// The first and the longest sleep where a device raises no events.
 const NAPS: [Duration; 2] = [Duration::from_micros(20), Duration::from_millis(10)];
 
+/// Stands for the copies between GPUs in a set of ports.
+const COPIES: u8 = 63;
+const _: () = assert!(uct::MAX_RESOURCES <= COPIES as usize);
+
 /// Wakes and waits for a worker from any thread, without entering it.
 #[derive(Debug)]
 pub struct Signal {
@@ -139,6 +143,11 @@ impl Pace {
 
     pub fn survey_soon(&mut self) {
         self.until_survey = 0;
+    }
+
+    /// Has every progress call until the next survey poll for copies between GPUs.
+    pub fn poll_copies(&mut self) {
+        self.hot |= 1 << COPIES;
     }
 
     /// Wakes the owner if it sleeps: something has changed that its arming did not cover.
@@ -267,17 +276,29 @@ impl Worker {
         let mut count = 0;
         while ports != 0 {
             self.parts.pace.delivering = ports.trailing_zeros() as u8;
-            count += self
-                .ports
-                .iface(self.parts.pace.delivering)
-                .map_or(0, |it| it.progress(&mut self.parts));
+            count += match self.ports.iface(self.parts.pace.delivering) {
+                Ok(iface) => iface.progress(&mut self.parts),
+                Err(_) if self.parts.pace.delivering == COPIES => self.parts.poll_copies(),
+                Err(_) => 0,
+            };
             ports &= ports - 1;
         }
         count
     }
 
     fn poll_every_port(&mut self) -> usize {
-        self.poll((1 << self.ports.indices().end) - 1)
+        self.poll(((1 << self.ports.indices().end) - 1) | self.copying())
+    }
+
+    /// The bit of the copies between GPUs, if there are any.
+    fn copying(&self) -> u64 {
+        u64::from(!self.parts.net.copies.is_idle()) << COPIES
+    }
+
+    /// Asks the ports whose bit is set for events. The end of a copy raises none.
+    fn arm_ports(&mut self, exact: bool, ports: u64) -> Armed {
+        let least = if self.parts.net.copies.is_idle() { Armed::Yes } else { Armed::Poll };
+        self.ports.arm(exact, ports).max(least)
     }
 
     /// Delivers all that has reached this host, or some of it. It returns 0 only for the former.
@@ -322,11 +343,11 @@ impl Worker {
         if is_busy || is_simulated || (!has_woken && pace.surveys.is_multiple_of(8)) {
             self.serve_control();
         }
-        let (count, parts) = (self.poll_every_port(), &mut self.parts);
+        let (count, copying, parts) = (self.poll_every_port(), self.copying(), &mut self.parts);
         if let Some((_, nap)) = parts.pace.nap.as_mut().filter(|_| count > 0) {
             *nap = NAPS[0];
         }
-        parts.pace.hot = self.ports.in_use();
+        parts.pace.hot = self.ports.in_use() | copying;
         parts.pace.until_survey = match (is_simulated, is_busy) {
             (true, _) => 0,
             (_, true) => 16,
@@ -399,7 +420,7 @@ impl Worker {
     fn has_news(&mut self) -> bool {
         self.parts.resume();
         (self.parts.pace.signal.take() | std::mem::take(&mut self.parts.pace.has_moved))
-            || self.pump_all(true) + self.follow_up() > 0
+            || self.pump_all(true) + self.poll(self.copying()) + self.follow_up() > 0
             || !self.parts.net.events.is_quiet()
             || self.parts.net.flow.wants_owner()
     }
@@ -419,7 +440,7 @@ impl Worker {
         }
         self.parts.show_receives();
         self.parts.watch_for_stall(true);
-        let (armed, pace) = (self.ports.arm(true, u64::MAX), &mut self.parts.pace);
+        let (armed, pace) = (self.arm_ports(true, u64::MAX), &mut self.parts.pace);
         if let Some((timer, _)) = pace.nap.as_mut() {
             timer.take();
         }
@@ -507,12 +528,12 @@ impl Driven for Worker {
                 .clone()
                 .filter(|port| left_alone >> port & 1 != 0)
                 .for_each(|it| worker.control_port(it));
-            worker.poll(!left_alone & ((1 << ports.end) - 1))
+            worker.poll((!left_alone & ((1 << ports.end) - 1)) | worker.copying())
                 + worker.pump_all(true)
                 + worker.follow_up()
                 > 0
         });
-        if has_moved { Armed::Busy } else { self.ports.arm(self.parts.pace.is_armed, !left_alone) }
+        if has_moved { Armed::Busy } else { self.arm_ports(self.parts.pace.is_armed, !left_alone) }
     }
 
     fn fail(&mut self, cause: &Error) -> bool {

@@ -219,6 +219,7 @@ impl Worker {
             self.end_conn(conn, error);
         }
         self.ports.close();
+        self.parts.net.copies.abandon();
         for op in self.parts.ops(|_| true) {
             self.parts.abort(op, Some(error.clone()));
             self.parts.complete(op);
@@ -271,6 +272,7 @@ impl Worker {
                 },
                 Task::Frame(link, id, bytes) => self.early_frame(link, id, bytes),
                 Task::Fetched(op) => self.gets_have_ended(op),
+                Task::Copying => parts.pace.poll_copies(),
                 Task::Prefetched => {
                     parts.arrivals.take_prefetched(&mut parts.net, &mut parts.receives)
                 }
@@ -294,7 +296,9 @@ impl Worker {
         let Some((main, link)) = self.parts.receives.links_of_gets(&self.parts.net, op) else {
             return;
         };
-        let is_checked = self.parts.net.context.0.domains[usize::from(link.iface)].attr.checks_keys;
+        let domains = &self.parts.net.context.0.domains;
+        let is_checked = link.is_some_and(|it| domains[usize::from(it.iface)].attr.checks_keys);
+        let link = link.unwrap_or(main);
         if !is_checked {
             // Nothing kept the sender from reusing its buffer, but it hangs up before it does.
             self.control_port(main.iface);
