@@ -31,6 +31,9 @@ pub(super) fn too_many_exports() -> Error {
         .with_remedy("map it in parts, or allocate it in one piece")
 }
 
+/// For a local peer's GPU memory: each export, with the offset at which its piece ends.
+type Exports = Box<[(u64, Box<[u8]>)]>;
+
 /// A region's kind, and the length and the export of each of its pieces.
 type OnGpu<'a> = (MemoryKind, &'a [(usize, &'a [u8])]);
 
@@ -75,15 +78,14 @@ pub(crate) struct Unpacked {
     adapter: Option<u8>,
     pub window: Option<Window>,
     kind: MemoryKind,
-    /// For a local peer's GPU memory: each export, with the offset at which its piece ends.
-    exports: Box<[(u64, Box<[u8]>)]>,
+    exports: Exports,
     /// The context that unpacked it also made it.
     is_own: bool,
     /// By the peer's domain.
     native: SmallVec<[(u8, Rkey); 2]>,
 }
 
-fn exports(bytes: &mut Reader<'_>) -> Result<Box<[(u64, Box<[u8]>)]>> {
+fn exports(bytes: &mut Reader<'_>) -> Result<Exports> {
     let (count, mut end) = (bytes.u8()?, 0_u64);
     let read = |_| {
         end = end.saturating_add(bytes.u64()?);

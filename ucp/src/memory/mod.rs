@@ -2,19 +2,19 @@
 //! theirs, registrations for transfers, buffers on GPUs, and the pool for unexpected messages.
 
 mod adapter;
-mod buffer;
 mod cache;
 mod context;
 mod domains;
 mod gpu;
 mod key;
+mod list;
 mod mapping;
 mod pool;
 mod regions;
+mod source;
+mod target;
 mod unmaps;
 
-pub(crate) use buffer::{PIECE, Unpacking, any_part_of};
-pub use buffer::{Packer, Source, Target, Unpacker};
 pub(crate) use cache::{lasting, mapped, register_once};
 pub use context::{Config, Context};
 pub use domains::Resource;
@@ -25,6 +25,10 @@ pub(crate) use gpu::{
 pub use key::RemoteKey;
 pub use mapping::Mapping;
 pub(crate) use pool::{Block, Pool};
+pub(crate) use source::{PIECE, any_part_of};
+pub use source::{Packer, Source};
+pub(crate) use target::Unpacking;
+pub use target::{Target, Unpacker};
 pub(crate) use unmaps::are_reported as unmaps_are_reported;
 pub use unmaps::{trust_unmap_reports, unmapped};
 

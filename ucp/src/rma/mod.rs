@@ -11,6 +11,7 @@ mod access;
 mod bypass;
 mod flush;
 mod gpu;
+mod lanes;
 mod serve;
 #[cfg(test)]
 mod tests;
@@ -149,7 +150,7 @@ fn refused() -> Error {
 pub struct Rma {
     /// By connection.
     peers: Side<Peer>,
-    accesses: Ops<access::Access, { Kind::Access as u8 }>,
+    accesses: Ops<lanes::Access, { Kind::Access as u8 }>,
     flushes: Ops<flush::Flush, { Kind::Flush as u8 }>,
     /// Unflushed writes died with a connection, and no flush of the worker has said so yet.
     lost_writes: Option<Error>,

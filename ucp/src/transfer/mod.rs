@@ -16,13 +16,16 @@
 //! rails.
 
 mod admission;
+mod answer;
 mod arrival;
 mod ipc;
 mod keys;
 mod lend;
+mod offer;
 mod plan;
 mod prefetch;
 mod pull;
+mod push;
 mod ranges;
 mod receive;
 mod run;

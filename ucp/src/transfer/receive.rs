@@ -1,54 +1,22 @@
 //! Receives that have their message, and wait for its bytes.
 
 use ucs::{Copier, Error, Key, Span};
-use uct::{Access, Refused};
+use uct::Refused;
 use wireup::Link;
 
 use super::{
-    Plan, WINDOW,
+    WINDOW,
     admission::Admission,
-    ipc::{self, Importer},
-    keys::{self, Pins, Way},
-    pays_in_place,
-    pull::{Lane, Pull, Pulled, Turn},
+    answer::{Receive, Stage, UNASKED},
+    keys::Pins,
+    pull::{Lane, Pulled},
 };
 use crate::{
-    conn::{Halt, Kind, Net, Op, OpId, Ops, Ports, Scheme, Side, Step, Task},
+    conn::{Halt, Kind, Net, Op, OpId, Ops, Ports, Side, Step, Task},
     memory::Target,
     request::{Done, Ticket},
-    wire::{Data, Envelope, Note, RangeKey, Rtr, Violation},
+    wire::{Data, Envelope, Note, RangeKey, Violation},
 };
-
-struct Receive {
-    target: Target,
-    /// The envelope's word, and the sender's length.
-    word: u64,
-    len: usize,
-    /// Bytes that will come, and that have come.
-    expected: usize,
-    got: usize,
-    /// The sender's operation.
-    send: u64,
-    stage: Stage,
-    pins: Pins,
-    /// The arrival for which it fetches, until a receive takes over.
-    arrival: Key,
-    /// It has its share of what its connection may stage.
-    is_admitted: bool,
-}
-
-enum Stage {
-    /// The body arrives.
-    Eager,
-    /// It reads the sender's buffer.
-    Gets { plan: Plan<Way>, are_posted: bool, fault: Option<Error> },
-    /// It does so a range at a time. It is in the queue of transfers unless it waits for news.
-    Ranges { pull: Box<Pull>, waits: bool, fault: Option<Error> },
-    /// It copies from the sender's GPU.
-    Copies { importer: Importer, fault: Option<Error> },
-    /// It has sent an RTR with this window, and perhaps with keys.
-    Ready { window: usize, has_keys: bool },
-}
 
 #[derive(Default)]
 pub struct Receives {
@@ -436,148 +404,5 @@ impl Receives {
         }
         self.prefetched.push((arrival, done));
         net.defer(Task::Prefetched);
-    }
-}
-
-const UNASKED: Violation = "data that was not asked for";
-
-impl Stage {
-    /// There is news for a receive by ranges.
-    fn wake(&mut self, net: &mut Net, conn: Key, id: OpId) {
-        if let Self::Ranges { waits: waits @ true, .. } = self {
-            *waits = false;
-            net.resume_bulk(conn, id);
-        }
-    }
-}
-
-impl Receive {
-    /// Copies from a local sender's GPU to ours, unless that is known not to work.
-    #[cold]
-    fn begin_copies(&mut self, net: &mut Net, (op, id): (&mut Op, OpId), keys: Span<'_>) -> bool {
-        let has_ipc = net.conns[op.conn()].protocols().has_ipc;
-        let Some(writer) = self.target.as_gpu().filter(|it| has_ipc && it.layout.is_resident())
-        else {
-            return false;
-        };
-        let covered = match keys.read::<u64>() {
-            Some(export) => {
-                if ipc::copy(net, (op, id), (&writer.layout, 0..self.expected), export).is_err() {
-                    return false;
-                }
-                self.len
-            }
-            None => {
-                net.note(op.conn(), Note::EXPORT, self.send, id.0);
-                0
-            }
-        };
-        self.stage = Stage::Copies { importer: Importer { covered, len: self.len }, fault: None };
-        true
-    }
-
-    fn on_export(
-        &mut self,
-        net: &mut Net,
-        (op, id): (&mut Op, OpId),
-        key: RangeKey,
-        export: Span<'_>,
-    ) -> Result<(), Violation> {
-        let (Stage::Copies { importer, fault }, Some(writer)) =
-            (&mut self.stage, self.target.as_gpu())
-        else {
-            return Err(UNASKED);
-        };
-        let range = importer.on_key(key)?;
-        if range.start < self.expected && fault.is_none() {
-            *fault = ipc::copy(net, (op, id), (&writer.layout, range), (key.address, export)).err();
-        }
-        if importer.is_complete() && !op.has_tokens() {
-            net.defer(Task::Fetched(id));
-        }
-        Ok(())
-    }
-
-    /// Reads the payload if the RTS allows that, and otherwise asks for it. It is one `among` so
-    /// many receives that are under way. True if it waits for [`Admission`].
-    fn answer_rts(
-        &mut self,
-        net: &mut Net,
-        (conn, id, among): (Key, OpId, usize),
-        rts: &Envelope,
-        theirs: Span<'_>,
-    ) -> bool {
-        let (it, len, mut ours) = (&net.conns[conn], self.expected, Vec::new());
-        let whole = self.target.whole().map(|room| room.as_ptr().cast_const());
-        if let Some(address) = whole {
-            let buffer = ((address, len, Access::LOCAL_WRITE), (among > 1).then(|| id.serial()));
-            let plan =
-                keys::plan(&net.context, it.rails(), (Scheme::Get, theirs), buffer, &mut self.pins);
-            if !plan.stripes().is_empty() {
-                self.stage = Stage::Gets { plan, are_posted: false, fault: None };
-                net.queue_bulk(conn, id);
-                return false;
-            }
-        }
-        let is_on_gpu = rts.is(Envelope::GPU) || self.target.as_gpu().is_some();
-        let has_ranges = rts.is(Envelope::RANGES) && (is_on_gpu || !it.protocols().lends_freely);
-        let pays = |target: &mut Target| {
-            if target.as_gpu().is_some() {
-                return true;
-            }
-            let piece = |offset| {
-                let room = target.piece(offset);
-                room.map_or((std::ptr::null(), 0), |it| (it.as_ptr().cast_const(), it.len()))
-            };
-            let wanted = (len, Access::LOCAL_WRITE, it.protocols().rendezvous_zcopy);
-            pays_in_place((&net.context, it.main().iface), wanted, piece)
-        };
-        // With keys, even a read through the transport's buffers spares the sender its copy.
-        let reads = match theirs.is_empty() {
-            true => has_ranges && pays(&mut self.target),
-            false => whole.is_some() || pays(&mut self.target),
-        };
-        let turn = Turn { number: id.serial(), among };
-        if reads && let Some(pull) = Pull::new(&net.context, it, theirs, (len, is_on_gpu), turn) {
-            self.stage = Stage::Ranges { pull: pull.into(), waits: is_on_gpu, fault: None };
-            if !is_on_gpu {
-                net.queue_bulk(conn, id);
-            }
-            return is_on_gpu;
-        } else if let Some(address) = whole
-            && it.protocols().scheme == Scheme::Put
-            && len >= it.protocols().direct
-        {
-            let buffer = (address, len, Access::LOCAL_WRITE | Access::REMOTE_WRITE);
-            ours = keys::pack(&net.context, it.rails(), Scheme::Put, buffer, &mut self.pins);
-        }
-        self.send_rtr(net, conn, id, ours);
-        false
-    }
-
-    fn send_rtr(&mut self, net: &mut Net, conn: Key, id: OpId, keys: Vec<u8>) {
-        let window = match self.target.as_generic() {
-            Some(_) => WINDOW,
-            None => {
-                if self.target.is_seekable() {
-                    0
-                } else {
-                    usize::MAX
-                }
-            }
-        };
-        self.stage = Stage::Ready { window, has_keys: !keys.is_empty() };
-        let rtr = Rtr {
-            send: self.send,
-            receive: id.0,
-            len: self.expected as u64,
-            window: window as u64,
-        };
-        net.queue_rtr(conn, rtr, keys);
-    }
-
-    fn is_window_due(&self) -> bool {
-        matches!(self.stage, Stage::Ready { window: window @ 1.., .. }
-            if window < self.expected && self.got + WINDOW / 2 >= window)
     }
 }

@@ -3,31 +3,23 @@
 use std::sync::Arc;
 
 use ucs::{Error, Key, Span, SpanMut, Status};
-use uct::{Access, LocalKey, Refused};
+use uct::{LocalKey, Refused};
 use zerocopy::IntoBytes;
 
 use super::{
-    Plan, Stripe, frame_room,
-    ipc::Exporter,
-    keys::{self, Pins, Way},
+    frame_room,
     lend::Lender,
-    pays_in_place,
-    ranges::MAX_RANGE,
-    send_data, send_piece,
+    offer::Rendezvous,
+    push::{Lane, Push},
+    send_piece,
 };
 use crate::{
-    conn::{Conn, Halt, Kind, Net, Op, OpId, Ops, Ports, Rail, Scheme, Step, Task},
-    event::Events,
+    conn::{Halt, Kind, Net, Op, OpId, Ops, Ports, Scheme, Step, Task},
     flow::{Part, SHORT},
-    memory::{self, Buffer, Context, Layout, PIECE, Source},
+    memory::{Context, PIECE, Source},
     request::{Done, canceled},
-    wire::{self, Data, Envelope, Label, Note, RangeRequest, Rtr, Violation},
+    wire::{self, Envelope, Label, Note, RangeRequest, Rtr, Violation},
 };
-
-/// A copied payload is cut no finer than this by choice.
-const MIN_PIECE: usize = 8 << 10;
-/// The sends of a worker that may pin memory for themselves before they are matched.
-const MAX_EARLY: usize = 8;
 
 struct Send {
     label: Label,
@@ -40,42 +32,6 @@ struct Send {
     /// The code with which the receiver has refused it, or 0.
     refusal: u8,
     rendezvous: Option<Box<Rendezvous>>,
-}
-
-#[derive(Default)]
-struct Rendezvous {
-    keys: Vec<u8>,
-    pins: Pins,
-    early: Option<Arc<()>>,
-    /// Its sender may count on it to complete unreceived.
-    is_buffered: bool,
-    /// If the RTS has said that ranges may be asked for.
-    lender: Option<Lender>,
-    /// If it has said that the payload may be mapped.
-    exporter: Option<Box<Exporter>>,
-    /// From the RTR on.
-    push: Option<Push>,
-}
-
-struct Push {
-    receive: u64,
-    plan: Plan<Way>,
-    /// No piece starts at or past it.
-    window: usize,
-    /// It has left the queue, until the window moves.
-    is_paused: bool,
-}
-
-/// What a step works with.
-struct Lane<'a> {
-    ports: &'a mut Ports,
-    conn: &'a mut Conn,
-    events: &'a Events,
-    op: &'a mut Op,
-    id: OpId,
-    /// The receiver's number for the endpoint.
-    channel: u64,
-    early: &'a Arc<()>,
 }
 
 impl Send {
@@ -216,110 +172,6 @@ impl Send {
     }
 }
 
-impl Rendezvous {
-    /// Offers a payload in GPU memory in every way that there is. The receiver takes the best that
-    /// works for it, and can always ask for a copy.
-    #[cold]
-    fn offer_gpu(&mut self, context: &Context, conn: &Conn, layout: &Layout) {
-        let (protocols, access) = (conn.protocols(), Access::REMOTE_READ);
-        let exported = protocols.has_ipc.then(|| Exporter::new(context, layout)).flatten();
-        let only = layout.pieces(0..layout.len()).next().filter(|it| it.1.len == layout.len());
-        if let Some((exporter, keys)) = exported {
-            (self.exporter, self.keys) = (Some(exporter.into()), keys);
-        } else if let Some((_, piece)) = only.filter(|_| protocols.scheme != Scheme::Copy) {
-            let buffer = (std::ptr::without_provenance(piece.address), piece.len, access);
-            let register = |domain| memory::registered(context, domain, &piece, access);
-            self.keys =
-                keys::pack_with(conn.rails(), Scheme::Get, buffer, &mut self.pins, register);
-        }
-        let has_keys = self.exporter.is_none() && !self.keys.is_empty();
-        self.lender = (protocols.scheme != Scheme::Copy && !has_keys).then(Lender::default);
-    }
-
-    /// Whether nothing that the receiver has asked for waits to leave.
-    fn is_idle(&self) -> bool {
-        self.lender.as_ref().is_none_or(Lender::is_idle)
-            && self.exporter.as_deref().is_none_or(Exporter::is_idle)
-    }
-
-    /// Lets the receiver read the payload: with keys to all of it, or else a range at a time.
-    fn prepare_gets(&mut self, context: &Context, lane: &mut Lane<'_>, source: &mut Source) {
-        let (len, access, domain) = (source.len(), Access::REMOTE_READ, lane.conn.main().iface);
-        let (whole, from) = (source.whole(), lane.conn.protocols().rendezvous_zcopy);
-        let whole = whole.map(|data| (data.as_ptr(), len, access));
-        if let Some(buffer) = whole {
-            self.keys = keys::pack(context, lane.conn.rails(), Scheme::Get, buffer, &mut self.pins);
-        }
-        let piece = |offset| {
-            let piece = source.lasting_piece(offset);
-            (piece.as_ptr(), piece.len())
-        };
-        let needs_pinning = self.keys.is_empty()
-            && context.0.domains[usize::from(domain)].attr.pins
-            && pays_in_place((context, domain), (len, access, from), piece);
-        if needs_pinning && whole.and_then(|buffer| self.pin_early(context, lane, buffer)).is_none()
-        {
-            self.lender = Some(Lender::default());
-        }
-    }
-
-    /// Registers a payload of one range before its RTS, which spares the request and the key. That
-    /// pays only where other transfers keep the receiver and the other rails busy meanwhile.
-    fn pin_early(&mut self, context: &Context, lane: &mut Lane<'_>, buffer: Buffer) -> Option<()> {
-        let (rails, others) = (lane.conn.rails(), lane.conn.ops() - 1);
-        let is_equal = |it: &Rail| {
-            it.direct.contains(Scheme::Get.caps()) && it.bandwidth == rails[0].bandwidth
-        };
-        let is_busy = others >= (rails.len() - 1).max(1) && rails.iter().all(is_equal);
-        (is_busy && buffer.1 <= MAX_RANGE && Arc::strong_count(lane.early) <= MAX_EARLY)
-            .then_some(())?;
-        let place = lane.id.serial() % rails.len();
-        let domain = rails[place].lane.local;
-        lane.conn.cork(lane.ports, false);
-        let memory = memory::register_once(context, domain, buffer)?;
-        keys::append(&mut self.keys, buffer, place, &memory).then_some(())?;
-        self.pins.push(memory);
-        self.early = Some(Arc::clone(lane.early));
-        Some(())
-    }
-}
-
-impl Push {
-    fn step(&mut self, source: &mut Source, lane: Lane<'_>) -> Result<bool, Halt> {
-        let (Lane { ports, conn, events, op, id, .. }, receive) = (lane, self.receive);
-        self.plan.step(|stripe: &mut Stripe<Way>| {
-            let (link, len) = (stripe.way.link, stripe.end - stripe.start);
-            let count = match (stripe.direct(), source.whole()) {
-                (Some(_), _) if stripe.left() == 0 => {
-                    ports.send_note(link, &Note::new(Note::ATP, receive, len as u64))?;
-                    return Ok(true);
-                }
-                (Some((local, to)), Some(data)) => {
-                    let most = stripe.left().min(ports.attr(link.iface).limits.put_zcopy);
-                    let (data, iface) =
-                        (data.skip(stripe.next).take(most), ports.iface(link.iface)?);
-                    op.track(iface.put_zcopy(link.ep, data, local, to, id.token()))?;
-                    most
-                }
-                _ if stripe.next >= self.window => return Err(Halt::Window),
-                _ => {
-                    // With no transfer behind it, short pieces let the receiver start and finish sooner.
-                    let is_alone = conn.ops() == 1 && !source.is_packed();
-                    let most =
-                        if is_alone { (len / 8).max(1).next_multiple_of(MIN_PIECE) } else { len };
-                    let head = Data { op: receive, offset: stripe.next as u64 };
-                    let most = frame_room(ports, link, wire::BULK_START, most.min(stripe.left()));
-                    let len = source
-                        .prepare(stripe.next, most, events.owner_is_here())?
-                        .ok_or(Halt::Owner)?;
-                    send_data(ports, link, head, len, |room| source.read(stripe.next, room))?
-                }
-            };
-            Ok(stripe.advance(count) && stripe.way.direct.is_none())
-        })
-    }
-}
-
 /// The worker's sends, from the call that could not finish them until they complete.
 #[derive(Default)]
 pub struct Sends {
@@ -430,7 +282,7 @@ impl Sends {
                     self.complete(net, id);
                 }
             }
-            (Halt::Window, Some(push)) => push.is_paused = true,
+            (Halt::Window, Some(push)) => push.pause(),
             (_, push) => {
                 net.events.want_owner();
                 // Answers to the peer's accesses must not wait behind it.
@@ -445,7 +297,7 @@ impl Sends {
     pub fn relink(&mut self, conn: Key, link: wireup::Link) {
         self.ops.change_all(conn, |send| {
             let push = send.rendezvous.iter_mut().flat_map(|it| &mut it.push);
-            push.flat_map(|it| it.plan.stripes_mut()).for_each(|it| it.way.link = link);
+            push.for_each(|it| it.relink(link));
         });
     }
 
@@ -508,21 +360,8 @@ impl Sends {
         let it = send.rendezvous.as_mut().filter(|it| is_wanted && it.is_idle());
         let it = it.ok_or("an RTR that fits no RTS")?;
         (it.lender, it.exporter) = (None, None);
-        let mut plan = send.source.whole().map_or_else(Plan::default, |data| {
-            let buffer = (data.as_ptr(), len, Access::empty());
-            keys::plan(&net.context, rails, (Scheme::Put, keys), (buffer, None), &mut it.pins)
-        });
-        if plan.stripes().is_empty() {
-            let most = if rtr.window != 0 || send.source.is_packed() { 1 } else { usize::MAX };
-            let rails = rails.iter().filter(|rail| rail.has_messages).take(most);
-            plan = Plan::new(
-                len,
-                rails.filter_map(|it| Some((it.bandwidth, Way { link: it.link?, direct: None }))),
-            );
-        }
+        it.push = Some(Push::new((&net.context, rails), &send.source, (rtr, keys), &mut it.pins));
         // What it had waited for was this answer; now it waits for its turn in the queue.
-        let window = if rtr.window == 0 { usize::MAX } else { rtr.window as usize };
-        it.push = Some(Push { receive: rtr.receive, plan, window, is_paused: false });
         send.is_unanswered = false;
         net.queue_bulk(conn, id);
         Ok(())
@@ -574,11 +413,8 @@ impl Sends {
         // The last piece may have crossed it.
         let push =
             self.ops.named(conn, id).and_then(|(_, it)| it.rendezvous.as_mut()?.push.as_mut());
-        if let Some(push) = push {
-            push.window = window as usize;
-            if std::mem::take(&mut push.is_paused) {
-                net.queue_bulk(conn, id);
-            }
+        if push.is_some_and(|it| it.move_window(window as usize)) {
+            net.queue_bulk(conn, id);
         }
     }
 
