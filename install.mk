@@ -17,17 +17,21 @@ FORWARDERS := ucp/api/ucp_compat.h ucp/api/ucp_version.h ucs/type/status.h ucs/t
 INSTALLED := bin/rucx bin/ucx_perftest bin/ucx_info lib/pkgconfig/ucx.pc \
 	$(foreach name,ucp $(COMPANIONS),lib/lib$(name).so lib/lib$(name).so.0) \
 	$(addprefix include/,$(HEADERS) $(FORWARDERS)) \
-	lib/rucx/audit.so lib/rucx/ibmock/libibverbs.so.1 lib/rucx/ibmock/libefa.so.1
+	lib/rucx/audit.so lib/rucx/ibmock/libibverbs.so.1 lib/rucx/ibmock/libefa.so.1 \
+	lib/rucx/cumock/libcuda.so.1 lib/rucx/cumock/libnvidia-ml.so.1
 
 .PHONY: install install-core uninstall no-other-ucx header test-capi
 
 install: install-core
 	IBMOCK_CARGO_PROFILE=$(PROFILE) contrib/ibmock/link.sh "$(ROOT)/lib/rucx/ibmock"
+	$(CARGO) build --profile $(PROFILE) $(PACKAGES) -p rucx-cumock
+	install -D "$(BUILT)/libcumock.so" "$(ROOT)/lib/rucx/cumock/libcuda.so.1"
+	ln -sf libcuda.so.1 "$(ROOT)/lib/rucx/cumock/libnvidia-ml.so.1"
 
 # Where the tests have been built, their choice of features saves compiling the libraries again.
 PACKAGES = $(if $(wildcard $(BUILT)/gtest),--workspace,-p rucx -p rucx-capi)
 
-# Everything but the mock fabric.
+# Everything but the mocks.
 install-core: no-other-ucx
 	$(CARGO) build --profile $(PROFILE) $(PACKAGES)
 	install -D "$(BUILT)/rucx" "$(ROOT)/bin/rucx"

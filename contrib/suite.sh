@@ -8,13 +8,13 @@ mkdir -p target && scratch=$(mktemp -d "$PWD/target/suite.XXXXXX") || exit 1
 trap 'rm -rf "$scratch"' EXIT
 trap 'exit 130' INT TERM
 passed=0 failed=0 skipped=0
-unset "${!IBMOCK_@}" "${!UCX_@}"
+unset "${!IBMOCK_@}" "${!CUMOCK_@}" "${!UCX_@}"
 
-# check TITLE COMMAND...: passes if the command does, and the mock, if used, had nothing to say.
+# check TITLE COMMAND...: passes if the command does, and the mocks, if used, had nothing to say.
 check() {
     local title=$1
     shift
-    if "$@" >"$scratch/log" 2>&1 && ! grep -q '^ibmock: ' "$scratch/log"; then
+    if "$@" >"$scratch/log" 2>&1 && ! grep -Eq '^(ib|cu)mock: ' "$scratch/log"; then
         echo "ok      $title"
         passed=$((passed + 1))
     else
@@ -48,6 +48,12 @@ conda() {
         micromamba create -q -y -p "$cache/$1" -c conda-forge "${@:2}" >/dev/null 2>&1 && return
     skip "$1: micromamba cannot install ${*:2}"
     return 1
+}
+
+# cuda_header: sets $cuda_include to a directory with CUDA 13's cuda.h and cudaTypedefs.h, or skips.
+cuda_header() {
+    cuda_include=$cache/cuda-header/targets/x86_64-linux/include
+    conda cuda-header cuda-cudart-dev_linux-64=13.0
 }
 
 # in_guest TITLE ARGUMENTS...: runs contrib/softroce-vm, with its output in $scratch/guest. Skips

@@ -212,7 +212,8 @@ impl Adapter {
         bytes: u64,
         make: impl FnOnce(&mut Self) -> Result<Handle, Errno>,
     ) -> Result<Handle, Errno> {
-        if self.pinned_total.saturating_add(bytes) > self.settings.faults(device).memlock {
+        let budget = self.settings.faults(device).memlock;
+        if bytes != 0 && self.pinned_total.saturating_add(bytes) > budget {
             return Err(Errno::ENOMEM);
         }
         let handle = make(self)?;

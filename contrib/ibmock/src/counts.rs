@@ -20,7 +20,7 @@ macro_rules! events {
 
 events! {
     OpenDevice "open_device" CloseDevice "close_device" QueryDevice "query_device" QueryPort "query_port"
-    AllocPd "alloc_pd" DeallocPd "dealloc_pd" RegMr "reg_mr" DeregMr "dereg_mr"
+    AllocPd "alloc_pd" DeallocPd "dealloc_pd" RegMr "reg_mr" RegDmabufMr "reg_dmabuf_mr" DeregMr "dereg_mr"
     CreateAh "create_ah" DestroyAh "destroy_ah"
     CreateCompChannel "create_comp_channel" DestroyCompChannel "destroy_comp_channel"
     CreateCq "create_cq" DestroyCq "destroy_cq" PollCq "poll_cq" ReqNotifyCq "req_notify_cq"
@@ -100,6 +100,7 @@ pub fn read(query: &str) -> Result<u64, String> {
         "calls" => (0..Event::EmptyPoll as usize).map(total).sum(),
         "queue_pairs" => held(&|nic, wanted| nic.qps.keys().filter(|qp| wanted(qp)).count() as u64),
         "address_handles" => held(&|nic, wanted| nic.adapter.ahs.keys().filter(|ah| wanted(ah)).count() as u64),
+        "gpu_registrations" => held(&|nic, wanted| nic.adapter.memory.handles_on_gpu().filter(wanted).count() as u64),
         "flows" => held(&|nic, wanted| {
             // The UDP source port of RoCE v2, as `ibv_flow_label_to_udp_sport` folds it.
             let labels = nic.qps.iter().filter(|(qp, _)| wanted(qp)).map(|(_, qp)| qp.attr.ah_attr.grh.flow_label);
@@ -114,7 +115,7 @@ pub fn read(query: &str) -> Result<u64, String> {
         }),
         _ => total(NAMES.iter().position(|&known| known == name).ok_or_else(|| {
             format!(
-                "nothing is called {name:?}; choose from {}, doorbells, calls, queue_pairs, address_handles, pinned_bytes, flows, traffic_class",
+                "nothing is called {name:?}; choose from {}, doorbells, calls, queue_pairs, address_handles, pinned_bytes, gpu_registrations, flows, traffic_class",
                 NAMES.join(", ")
             )
         })?),

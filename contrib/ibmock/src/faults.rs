@@ -58,6 +58,9 @@ pub struct Faults {
     /// EFA refuses a second address handle for one GID in a protection domain.
     pub unique_ah: bool,
     pub new_provider: bool,
+    /// The ways to register GPU memory.
+    pub dmabuf: bool,
+    pub peermem: bool,
     /// One bit for each `Transport` whose packets vanish.
     blackhole: u8,
     /// The only device affected.
@@ -91,6 +94,8 @@ impl Faults {
         lossless: Some(3),
         unique_ah: false,
         new_provider: false,
+        dmabuf: true,
+        peermem: false,
         blackhole: 0,
         device: None,
         after: 0,
@@ -162,6 +167,10 @@ impl Faults {
             ("ah", _) => return Err("unique"),
             ("provider", "new" | "old") => self.new_provider = value == "new",
             ("provider", _) => return Err("new or old"),
+            ("dmabuf", "none") => self.dmabuf = false,
+            ("dmabuf", _) => return Err("none"),
+            ("peermem", "loaded") => self.peermem = true,
+            ("peermem", _) => return Err("loaded"),
             ("port", "active") => self.port = port::ACTIVE,
             ("port", "init") => self.port = port::INIT,
             ("port", "down") => self.port = port::DOWN,
@@ -178,7 +187,7 @@ impl Faults {
             ("blackhole", _) => return Err("rc, ud, srd or all"),
             _ => {
                 return Err(
-                    "one of loss, dup, reorder, rnr, qp_error, arp_loss, arp_wait, max_qp, port, blackhole, memlock, gids, open, sysfs, speed, mtu, subnet, fabric, tclass, lossless, ah, provider, device, after, seed",
+                    "one of loss, dup, reorder, rnr, qp_error, arp_loss, arp_wait, max_qp, port, blackhole, memlock, gids, open, sysfs, speed, mtu, subnet, fabric, tclass, lossless, ah, provider, dmabuf, peermem, device, after, seed",
                 );
             }
         }

@@ -16,6 +16,7 @@ mod cq;
 mod events;
 mod fabric;
 mod faults;
+mod gpu;
 mod memory;
 mod model;
 mod nic;

@@ -3,6 +3,7 @@
 
 use crate::abi::codes::access;
 use crate::abi::{Handle, IbvMr, Public, Sge};
+use crate::gpu::{self, DmaBuf};
 use crate::report::misuse;
 use crate::witness::{self, Witness, Witnesses};
 use nix::errno::Errno;
@@ -21,6 +22,8 @@ pub struct Region {
     iova: u64,
     access: u32,
     witness: Option<Witness>,
+    /// `addr` lies in this, if the memory is a GPU's.
+    gpu: Option<DmaBuf>,
     /// The turn in which the witness was last asked.
     checked: u64,
 }
@@ -112,23 +115,49 @@ pub fn pinned_size(addr: usize, len: usize) -> u64 {
     (addr % page).saturating_add(len).div_ceil(page).saturating_mul(page) as u64
 }
 
+/// What a region is made of.
+pub enum Pages {
+    Host,
+    /// With the region's offset in it.
+    Gpu(DmaBuf, usize),
+}
+
+impl Pages {
+    /// Finds the pages behind addresses, as `ibv_reg_mr` does. Only a peer-memory module finds a GPU's.
+    pub fn at(addr: usize, len: usize, access: u32, peermem: bool) -> Result<Self, Errno> {
+        let last =
+            len.checked_sub(1).and_then(|last| addr.checked_add(last)).ok_or(Errno::EINVAL)?;
+        let pinned =
+            witness::can_pin(page_of(addr), page_of(last), access & access::LOCAL_WRITE != 0);
+        let asked = !pinned || gpu::may_own(addr);
+        match asked.then(|| gpu::peer_memory(addr, len)).flatten() {
+            None if pinned => Ok(Self::Host),
+            Some(found) if peermem => Ok(Self::Gpu(found?, addr - page_of(addr))),
+            _ => Err(Errno::EFAULT),
+        }
+    }
+}
+
+fn page_of(addr: usize) -> usize {
+    addr - addr % witness::page_size()
+}
+
 impl Memory {
     pub fn register(
         &mut self,
-        context: Handle,
-        pd: Handle,
+        (context, pd): (Handle, Handle),
+        pages: Pages,
         addr: usize,
         len: usize,
         iova: u64,
         access: u32,
     ) -> Result<Handle, Errno> {
-        let page_of = |addr: usize| addr - addr % witness::page_size();
-        let last_page = page_of(
-            len.checked_sub(1).and_then(|last| addr.checked_add(last)).ok_or(Errno::EINVAL)?,
-        );
-        if !witness::can_pin(page_of(addr), last_page, access & access::LOCAL_WRITE != 0) {
-            return Err(Errno::EFAULT);
-        }
+        let (mapped, witness, gpu) = match pages {
+            Pages::Host => (addr, self.witnesses.place(page_of(addr + len - 1)), None),
+            Pages::Gpu(gpu, offset) => {
+                (gpu.find(offset, len).ok_or(Errno::EINVAL)?, None, Some(gpu))
+            }
+        };
         let number = loop {
             self.last_number = self.last_number % 0xff_ffff + 1;
             if !self.regions.contains_key(&self.last_number) {
@@ -139,17 +168,18 @@ impl Memory {
             (mr.context, mr.pd, mr.addr, mr.length) = (context, pd, addr, len);
             (mr.lkey, mr.rkey) = (number << 8 | LKEY, number << 8 | RKEY);
         });
-        let (handle, witness) = (public.handle(), self.witnesses.place(last_page));
+        let handle = public.handle();
         self.regions.insert(
             number,
             Region {
                 _public: public,
                 pd,
-                addr,
+                addr: mapped,
                 len: len as u64,
                 iova,
                 access,
                 witness,
+                gpu,
                 checked: 0,
             },
         );
@@ -178,6 +208,17 @@ impl Memory {
             .collect()
     }
 
+    pub fn handles_on_gpu(&self) -> impl Iterator<Item = Handle> {
+        let on_gpu = self.numbers.iter().filter(|(_, number)| self.regions[number].gpu.is_some());
+        on_gpu.map(|(&handle, _)| handle)
+    }
+
+    /// Whether a scatter list starts in GPU memory.
+    pub fn starts_on_gpu(&self, list: &[Sge]) -> bool {
+        let region = list.first().and_then(|sge| self.regions.get(&(sge.lkey >> 8)));
+        region.is_some_and(|region| region.gpu.is_some())
+    }
+
     fn find(
         &mut self,
         pd: Handle,
@@ -203,7 +244,8 @@ impl Memory {
             .filter(|offset| offset.saturating_add(len.into()) <= region.len);
         let offset = offset.ok_or("the buffer lies outside the key's region")?;
         if region.checked != self.turn
-            && region.witness.is_some_and(|witness| !self.witnesses.stands(witness))
+            && (region.witness.is_some_and(|witness| !self.witnesses.stands(witness))
+                || region.gpu.as_ref().is_some_and(|gpu| !gpu.stands()))
         {
             const STALE: &str =
                 "stale registration: the memory was unmapped or replaced after ibv_reg_mr";

@@ -3,11 +3,14 @@
 use super::{call, create};
 use crate::abi::codes::{access, efa_cap};
 use crate::abi::{AhAttr, Handle, IbvAh, IbvPd, Public};
-use crate::adapter::{Ah, Known, Pd, lookup, unknown};
+use crate::adapter::{Adapter, Ah, Known, Pd, lookup, unknown};
 use crate::counts::{self, Event, note};
-use crate::memory::pinned_size;
+use crate::faults::Faults;
+use crate::gpu::DmaBuf;
+use crate::memory::{Pages, pinned_size};
 use crate::model;
 use crate::report::{misuse, refuse};
+use crate::witness::page_size;
 use nix::errno::Errno;
 
 #[unsafe(no_mangle)]
@@ -75,34 +78,73 @@ pub extern "C" fn ibv_reg_mr_iova2(
 ) -> Handle {
     note(Event::RegMr, pd);
     create(|nic| {
-        let adapter = &mut nic.adapter;
-        let ((context, device), profile) = (adapter.owner_of(pd)?, adapter.profile());
-        if flags & (access::REMOTE_WRITE | access::REMOTE_ATOMIC) != 0
-            && flags & access::LOCAL_WRITE == 0
-        {
-            return Err(refuse!(
-                EINVAL,
-                "ibv_reg_mr asks for remote write or atomic access without IBV_ACCESS_LOCAL_WRITE"
-            ));
-        }
-        let given = |cap, flag| {
-            if !profile.is_efa() || profile.has(cap) { flag } else { 0 }
-        };
-        let remote = given(efa_cap::RDMA_READ, access::REMOTE_READ)
-            | given(efa_cap::RDMA_WRITE, access::REMOTE_WRITE)
-            | if profile.is_efa() { 0 } else { access::REMOTE_ATOMIC };
-        if flags & !(access::LOCAL_WRITE | access::HUGETLB | access::OPTIONAL | remote) != 0 {
-            return Err(Errno::EOPNOTSUPP);
-        }
-        if length as u64 > profile.max_mr_size {
-            return Err(Errno::EINVAL);
-        }
-        adapter.settings.has_registered = true;
-        model::charge(&mut adapter.model, |costs| costs.register(addr, length));
-        counts::add(Event::RelaxedMr, device, (flags & access::RELAXED_ORDERING != 0).into());
-        adapter.pinning(device, pinned_size(addr, length), |adapter| {
-            adapter.memory.register(context, pd, addr, length, iova, flags)
+        register(&mut nic.adapter, pd, (addr, length, iova), flags, false, |faults| {
+            Pages::at(addr, length, flags, faults.peermem)
         })
+    })
+}
+
+/// As in rdma-core, the region's `addr` is the offset.
+#[unsafe(no_mangle)]
+pub extern "C" fn ibv_reg_dmabuf_mr(
+    pd: Handle,
+    offset: u64,
+    length: usize,
+    iova: u64,
+    fd: i32,
+    flags: u32,
+) -> Handle {
+    note(Event::RegDmabufMr, pd);
+    create(|nic| {
+        register(&mut nic.adapter, pd, (offset as usize, length, iova), flags, true, |faults| {
+            if !faults.dmabuf {
+                return Err(Errno::EOPNOTSUPP);
+            }
+            if !(offset ^ iova).is_multiple_of(page_size() as u64) {
+                return Err(Errno::EINVAL);
+            }
+            Ok(Pages::Gpu(DmaBuf::attach(fd)?, offset as usize))
+        })
+    })
+}
+
+fn register(
+    adapter: &mut Adapter,
+    pd: Handle,
+    (addr, length, iova): (usize, usize, u64),
+    flags: u32,
+    is_dma_buf: bool,
+    find: impl FnOnce(&Faults) -> Result<Pages, Errno>,
+) -> Result<Handle, Errno> {
+    let ((context, device), profile) = (adapter.owner_of(pd)?, adapter.profile());
+    if flags & (access::REMOTE_WRITE | access::REMOTE_ATOMIC) != 0
+        && flags & access::LOCAL_WRITE == 0
+    {
+        return Err(refuse!(
+            EINVAL,
+            "ibv_reg_mr asks for remote write or atomic access without IBV_ACCESS_LOCAL_WRITE"
+        ));
+    }
+    let given = |cap, flag| {
+        if !profile.is_efa() || profile.has(cap) { flag } else { 0 }
+    };
+    let remote = given(efa_cap::RDMA_READ, access::REMOTE_READ)
+        | given(efa_cap::RDMA_WRITE, access::REMOTE_WRITE)
+        | if profile.is_efa() { 0 } else { access::REMOTE_ATOMIC };
+    if flags & !(access::LOCAL_WRITE | access::HUGETLB | access::OPTIONAL | remote) != 0 {
+        return Err(Errno::EOPNOTSUPP);
+    }
+    if length as u64 > profile.max_mr_size {
+        return Err(Errno::EINVAL);
+    }
+    adapter.settings.has_registered = true;
+    model::charge(&mut adapter.model, |costs| costs.register(addr, length));
+    counts::add(Event::RelaxedMr, device, (flags & access::RELAXED_ORDERING != 0).into());
+    let pages = find(adapter.settings.faults(device))?;
+    // A dma-buf is pinned by its exporter.
+    let locked = if is_dma_buf { 0 } else { pinned_size(addr, length) };
+    adapter.pinning(device, locked, |adapter| {
+        adapter.memory.register((context, pd), pages, addr, length, iova, flags)
     })
 }
 

@@ -1,7 +1,6 @@
 //! Words for codes, reading sysfs, and the calls that no mock device supports but that programs try.
 
-use super::{code, minus_one, object};
-use crate::abi::Handle;
+use super::{code, minus_one};
 use crate::process;
 use nix::errno::Errno;
 use std::ffi::{CStr, OsStr, c_char};
@@ -105,11 +104,6 @@ pub unsafe extern "C" fn ibv_read_sysfs_file(
                 .map(|()| text.len() as i32)
         });
     length.unwrap_or_else(|error| minus_one(Err(error)))
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn ibv_reg_dmabuf_mr() -> Handle {
-    object(Err(Errno::EOPNOTSUPP))
 }
 
 macro_rules! unsupported {

@@ -10,6 +10,7 @@ use crate::cq::Failure;
 use crate::fabric::Token;
 use crate::memory::{Span, total_length};
 use crate::profile::{Link, mtu_bytes};
+use crate::report::misuse;
 use crate::wire::{Header, Op, Transport, Verdict};
 use zerocopy::IntoBytes;
 
@@ -243,6 +244,16 @@ impl Qp {
                 self.fail(adapter);
             }
             return Err(Verdict::BadRequest);
+        }
+        // `mlx5_copy_to_recv_wqe` in rdma-core.
+        if self.transport == Transport::Rc
+            && (1..=32).contains(&length)
+            && adapter.profile().driver == "mlx5_core"
+            && adapter.memory.starts_on_gpu(&receive.list)
+        {
+            misuse!(
+                "mlx5 would scatter {length} bytes from its CQE to GPU memory with the processor"
+            );
         }
         let mut placed = adapter.memory.scatter(
             receive.pd,

@@ -48,6 +48,10 @@ pub fn host(settings: &Settings) -> Tree {
             tree.file(&directory, "distance", if node == 0 { "10 21" } else { "21 10" });
         }
     }
+    gpus(&mut tree, settings);
+    if settings.faults(0).peermem {
+        tree.file("module/nvidia_peermem", "version", "580.65.06");
+    }
     tree.file("class/infiniband_verbs", "abi_version", 6);
     tree
 }
@@ -78,9 +82,23 @@ fn mask(set: Range<usize>) -> String {
     (0..all).step_by(32).rev().map(word).collect::<Vec<_>>().join(",")
 }
 
-/// Returns the function's directory.
-fn pci(tree: &mut Tree, settings: &Settings, slot: &Slot, function: usize) -> String {
-    let profile = settings.profile;
+/// The mock driver's GPUs, at its default bus ids. One is beside the adapters of each host bridge, and there are at least
+/// two.
+fn gpus(tree: &mut Tree, settings: &Settings) {
+    let mut slots: Vec<_> = (0..settings.profile.devices).map(settings.profile.slot).collect();
+    slots.dedup_by_key(|slot| slot.path[0].0);
+    for (gpu, beside) in (0..).zip(slots.iter().cycle().take(slots.len().max(2))) {
+        let shared = beside.path.len().saturating_sub(2);
+        let own = [(beside.path[shared].0, 0x10 + gpu), (0xe0 + gpu, 0)];
+        let path = [&beside.path[..shared], &own].concat();
+        let slot = Slot { path, numa_node: beside.numa_node, ..Slot::default() };
+        let path = pci_function(tree, &slot, 0, "0x030200");
+        tree.file(&path, "vendor", "0x10de");
+    }
+}
+
+/// Lists a function and the bridges before it, and returns its directory.
+fn pci_function(tree: &mut Tree, slot: &Slot, function: usize, class: &str) -> String {
     let mut path = format!("devices/pci0000:{:02x}", slot.path[0].0);
     for (step, (bus, device)) in slot.path.iter().enumerate() {
         let is_bridge = step + 1 < slot.path.len();
@@ -88,13 +106,16 @@ fn pci(tree: &mut Tree, settings: &Settings, slot: &Slot, function: usize) -> St
         path = format!("{path}/{name}");
         tree.link("bus/pci/devices", name, &path);
         tree.file(&path, "numa_node", slot.numa_node.map_or(-1, i32::from));
-        let class = match profile.link {
-            _ if is_bridge => "0x060400",
-            Link::InfiniBand => "0x020700",
-            Link::Ethernet | Link::Efa => "0x020000",
-        };
-        tree.file(&path, "class", class);
+        tree.file(&path, "class", if is_bridge { "0x060400" } else { class });
     }
+    path
+}
+
+/// Returns the directory of an adapter's function.
+fn pci(tree: &mut Tree, settings: &Settings, slot: &Slot, function: usize) -> String {
+    let profile = settings.profile;
+    let class = if profile.link == Link::InfiniBand { "0x020700" } else { "0x020000" };
+    let path = pci_function(tree, slot, function, class);
     tree.file(&path, "vendor", format_args!("{:#06x}", profile.pci_vendor));
     tree.file(&path, "device", format_args!("{:#06x}", profile.part));
     tree.file(&path, "local_cpulist", list(processors(slot.numa_node)));

@@ -5,6 +5,7 @@
 mod counts;
 mod efa;
 mod faults;
+mod gpu;
 mod misuse;
 mod model;
 mod order;

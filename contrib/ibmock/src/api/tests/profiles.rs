@@ -7,7 +7,7 @@ use std::ffi::CStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-fn paths() -> Vec<PathBuf> {
+pub fn paths() -> Vec<PathBuf> {
     let devices = ibv_get_device_list(None).unwrap();
     let path = |&device| CStr::from_bytes_until_nul(&view::<IbvDevice>(device).ibdev_path).unwrap();
     let listed = devices.iter().take_while(|device| device.non_null().is_some());
