@@ -5,16 +5,28 @@ use std::{ops::Range, ptr, rc::Rc, sync::Arc};
 
 use ucs::{Error, Result, Status};
 
-/// Contiguous bytes that can be sent: a `Vec<u8>`, a `String`, a [`Region`](crate::Region), or a
-/// `&`, `Box`, `Rc` or `Arc` of anything that is `AsRef<[u8]>`.
+use super::GpuSpan;
+
+/// Contiguous bytes that can be sent: a `Vec<u8>`, a `String`, a [`Region`](crate::Region), a
+/// [`GpuBuf`](crate::GpuBuf), or a `&`, `Box`, `Rc` or `Arc` of anything that is `AsRef<[u8]>`.
 ///
 /// # Safety
 /// The bytes that `span` returns must be initialised. They must stay readable from any thread,
 /// even if `self` is moved or leaked, until `self` is used again or dropped or its lifetime ends.
 /// Meanwhile others may write them only by atomic stores, which is how operations write them.
+/// The bytes that `gpu_span` returns must stay allocated for as long.
 pub unsafe trait Buf {
     /// The bytes.
+    ///
+    /// # Panics
+    /// If they are in GPU memory. Operations ask [`gpu_span`](Self::gpu_span) first.
     fn span(&self) -> *const [u8];
+
+    /// The bytes, if they are in GPU memory. A type that wraps other buffers passes this on.
+    #[inline(always)]
+    fn gpu_span(&self) -> Option<GpuSpan<'_>> {
+        None
+    }
 
     /// Why it cannot be used, if so. An operation fails with that error before it has any effect.
     #[inline(always)]
@@ -23,13 +35,14 @@ pub unsafe trait Buf {
     }
 }
 
-/// Contiguous room to receive into: a `Vec<u8>`, a [`Region`](crate::Region), or a `&mut` or `Box`
-/// of anything that is `AsMut<[u8]>`. A vector offers its length, which a receive never changes.
+/// Contiguous room to receive into: a `Vec<u8>`, a [`Region`](crate::Region), a
+/// [`GpuBuf`](crate::GpuBuf), or a `&mut` or `Box` of anything that is `AsMut<[u8]>`.
+/// A vector offers its length, which a receive never changes.
 ///
 /// # Safety
 /// As for [`Buf`], but the bytes must be writable too, and no reference to them may be alive.
 pub unsafe trait BufMut: Buf {
-    /// The room.
+    /// The room. It panics where [`span`](Buf::span) does.
     fn span_mut(&mut self) -> *mut [u8];
 }
 
@@ -89,11 +102,16 @@ impl<B> Part<B> {
         Self { buf, range }
     }
 
-    /// It stays within `whole` for a caller that has not checked.
+    /// It stays within `len` bytes for a caller that has not checked.
+    #[inline]
+    fn within(&self, len: usize) -> Range<usize> {
+        let end = self.range.end.min(len);
+        self.range.start.min(end)..end
+    }
+
     #[inline]
     fn cut(&self, whole: *mut [u8]) -> *mut [u8] {
-        let end = self.range.end.min(whole.len());
-        let start = self.range.start.min(end);
+        let Range { start, end } = self.within(whole.len());
         ptr::slice_from_raw_parts_mut(whole.cast::<u8>().wrapping_add(start), end - start)
     }
 }
@@ -106,9 +124,15 @@ unsafe impl<B: Buf> Buf for Part<B> {
     }
 
     #[inline]
+    fn gpu_span(&self) -> Option<GpuSpan<'_>> {
+        self.buf.gpu_span().and_then(|whole| whole.get(self.within(whole.len())))
+    }
+
+    #[inline]
     fn check(&self) -> Result<()> {
         self.buf.check()?;
-        let (range, len) = (&self.range, self.buf.span().len());
+        let len = self.buf.gpu_span().map_or_else(|| self.buf.span().len(), GpuSpan::len);
+        let range = &self.range;
         if range.start <= range.end && range.end <= len {
             return Ok(());
         }

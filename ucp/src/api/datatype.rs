@@ -4,9 +4,13 @@
 use std::sync::Arc;
 
 use ucs::{Result, Span, SpanMut};
+use uct::gpu::{Piece, Pieces};
 
 use super::{Buf, BufMut, Lent, scope::Loan};
-use crate::raw::{Source, Target};
+use crate::{
+    Context,
+    raw::{Source, Target},
+};
 
 /// What can be sent: a [`Buf`], an [`Iov`] of them, or a [`Generic`] or [`Ranged`](crate::Ranged)
 /// value, which either borrows nothing or is [`Lent`] to a scope. The items of its sealing supertraits are not a stable API.
@@ -20,7 +24,8 @@ pub trait RecvBuf: Held<Data: Scatter> {}
 
 impl<B: Held<Data: Scatter>> RecvBuf for B {}
 
-/// Several buffers that act as one, laid end to end. The two sides need not split alike.
+/// Several buffers that act as one, laid end to end. The two sides need not split alike, and
+/// the buffers may lie in different kinds of memory.
 #[derive(Clone, Debug, Default)]
 pub struct Iov<B>(pub Vec<B>);
 
@@ -134,7 +139,7 @@ impl<D: Datatype> Held for Lent<'_, D> {
 }
 
 pub trait Gather {
-    /// The bytes, if they are in one piece.
+    /// The bytes, if they are in one piece of host memory.
     #[inline]
     fn whole(&self) -> Option<Span<'_>> {
         None
@@ -142,13 +147,13 @@ pub trait Gather {
 
     /// # Safety
     /// `self` must be neither used nor dropped, nor its lifetime end, while the result is in use.
-    unsafe fn source(&mut self) -> Source;
+    unsafe fn source(&mut self, context: &Context) -> Result<Source>;
 }
 
 pub trait Scatter {
     /// # Safety
     /// As for [`Gather::source`].
-    unsafe fn target(&mut self) -> Target;
+    unsafe fn target(&mut self, context: &Context) -> Result<Target>;
 
     /// Takes in what a staged target received.
     fn unstage(&mut self, _bytes: Vec<u8>) -> Result<()> {
@@ -174,51 +179,88 @@ unsafe fn span_mut<'a>(buf: &mut impl BufMut) -> SpanMut<'a> {
     unsafe { SpanMut::from_raw(bytes.cast(), bytes.len()) }
 }
 
+/// The pieces of a list that has some GPU memory. `on_host` gives the bytes of each other buffer.
+fn pieces<B: Buf>(bufs: &mut [B], on_host: impl Fn(&mut B) -> *const [u8]) -> Pieces {
+    let mut pieces = Pieces::with_capacity(bufs.len());
+    for buf in bufs {
+        if let Some(span) = buf.gpu_span() {
+            pieces.extend(span.pieces());
+        } else {
+            let bytes = on_host(buf);
+            let (address, len) = (bytes.expose_provenance(), bytes.len());
+            pieces.extend((len > 0).then_some(Piece { address, len, allocation: None }));
+        }
+    }
+    pieces
+}
+
 impl<B: Buf> Gather for B {
     #[inline]
     fn whole(&self) -> Option<Span<'_>> {
         // SAFETY: the result borrows `self`.
-        Some(unsafe { span(self) })
+        self.gpu_span().is_none().then(|| unsafe { span(self) })
     }
 
     #[inline]
-    unsafe fn source(&mut self) -> Source {
+    unsafe fn source(&mut self, context: &Context) -> Result<Source> {
         // SAFETY: passed on from the caller.
-        Source::span(unsafe { span(self) })
+        unsafe {
+            match self.gpu_span() {
+                None => Ok(Source::span(span(self))),
+                Some(bytes) => Source::pieces(context, bytes.pieces().collect()),
+            }
+        }
     }
 }
 
 impl<B: BufMut> Scatter for B {
     #[inline]
-    unsafe fn target(&mut self) -> Target {
+    unsafe fn target(&mut self, context: &Context) -> Result<Target> {
         // SAFETY: passed on from the caller.
-        Target::span(unsafe { span_mut(self) })
+        unsafe {
+            match self.gpu_span() {
+                None => Ok(Target::span(span_mut(self))),
+                Some(room) => Target::pieces(context, room.pieces().collect()),
+            }
+        }
     }
 }
 
 impl<B: Buf> Gather for Iov<B> {
-    unsafe fn source(&mut self) -> Source {
+    #[inline]
+    unsafe fn source(&mut self, context: &Context) -> Result<Source> {
         // SAFETY: passed on from the caller.
-        Source::list(self.0.iter().map(|buf| unsafe { span(buf) }).collect())
+        unsafe {
+            if self.0.iter().any(|buf| buf.gpu_span().is_some()) {
+                return Source::pieces(context, pieces(&mut self.0, |buf| buf.span()));
+            }
+            Ok(Source::list(self.0.iter().map(|buf| span(buf)).collect()))
+        }
     }
 }
 
 impl<B: BufMut> Scatter for Iov<B> {
-    unsafe fn target(&mut self) -> Target {
+    #[inline]
+    unsafe fn target(&mut self, context: &Context) -> Result<Target> {
         // SAFETY: passed on from the caller.
-        Target::list(self.0.iter_mut().map(|buf| unsafe { span_mut(buf) }).collect())
+        unsafe {
+            if self.0.iter().any(|buf| buf.gpu_span().is_some()) {
+                return Target::pieces(context, pieces(&mut self.0, |buf| buf.span_mut()));
+            }
+            Ok(Target::list(self.0.iter_mut().map(|buf| span_mut(buf)).collect()))
+        }
     }
 }
 
 impl<T: Pack> Gather for Generic<T> {
-    unsafe fn source(&mut self) -> Source {
-        Source::owned(self.0.pack())
+    unsafe fn source(&mut self, _: &Context) -> Result<Source> {
+        Ok(Source::owned(self.0.pack()))
     }
 }
 
 impl<T: Unpack> Scatter for Generic<T> {
-    unsafe fn target(&mut self) -> Target {
-        Target::staged(self.0.capacity())
+    unsafe fn target(&mut self, _: &Context) -> Result<Target> {
+        Ok(Target::staged(self.0.capacity()))
     }
 
     fn unstage(&mut self, bytes: Vec<u8>) -> Result<()> {

@@ -104,6 +104,22 @@ cases! {
         mem::forget(Region::map(local.context(), &mut memory, Rights::all()));
     }
 
+    gpu_memory_as_a_slice: "E0308" {
+        let buf = GpuBuf::allocate(MemoryKind::Cuda, 0, 8).unwrap();
+        drop(peer.try_tag_send(Tag(0), &buf.to_vec().unwrap()));
+    } but not {
+        let buf = GpuBuf::allocate(MemoryKind::Cuda, 0, 8).unwrap();
+        drop(peer.try_tag_send(Tag(0), &buf));
+    }
+
+    borrowed_gpu_memory_outside_a_scope: "E0597" {
+        let buf = GpuBuf::allocate(MemoryKind::Cuda, 0, 8).unwrap();
+        local.scope(|scope| mem::forget(scope.tag_recv(Tag(0), scope.lend(&buf))));
+    } but not {
+        let buf = GpuBuf::allocate(MemoryKind::Cuda, 0, 8).unwrap();
+        mem::forget(local.tag_recv(Tag(0), &buf));
+    }
+
     a_word_that_outlives_its_region: "E0505" {
         let region = local.expose(8).unwrap();
         let word = region.atomic_u64(0);

@@ -11,7 +11,10 @@ use std::{
 use ucs::{Error, Result, Span};
 
 use super::datatype::{Datatype, Gather, Scatter};
-use crate::raw::{Packer, Source, Target, Unpacker};
+use crate::{
+    Context,
+    raw::{Packer, Source, Target, Unpacker},
+};
 
 /// The most bytes that [`UnpackRange::unpack_range`] is given at once.
 const LONGEST: usize = 256 << 10;
@@ -135,31 +138,31 @@ impl<T: UnpackRange> Unpacker for Inner<T> {
 impl<T> Datatype for Ranged<T> {}
 
 impl<T: PackRange> Gather for Ranged<T> {
-    unsafe fn source(&mut self) -> Source {
+    unsafe fn source(&mut self, _: &Context) -> Result<Source> {
         let len = self.packed_len();
         let packer: NonNull<dyn Packer + '_> = NonNull::from(&mut *self.inner);
         // SAFETY: the caller keeps the box, and what it borrows, for as long as the source is used.
-        unsafe {
+        Ok(unsafe {
             Source::generic(
                 mem::transmute::<NonNull<dyn Packer + '_>, NonNull<dyn Packer>>(packer),
                 len,
             )
-        }
+        })
     }
 }
 
 impl<T: UnpackRange> Scatter for Ranged<T> {
-    unsafe fn target(&mut self) -> Target {
+    unsafe fn target(&mut self, _: &Context) -> Result<Target> {
         let capacity = self.capacity();
         self.inner.error = None;
         let unpacker: NonNull<dyn Unpacker + '_> = NonNull::from(&mut *self.inner);
         // SAFETY: as above.
-        unsafe {
+        Ok(unsafe {
             Target::generic(
                 mem::transmute::<NonNull<dyn Unpacker + '_>, NonNull<dyn Unpacker>>(unpacker),
                 capacity,
             )
-        }
+        })
     }
 
     fn unstage(&mut self, _: Vec<u8>) -> Result<()> {

@@ -14,9 +14,13 @@ use std::{
 
 use ucs::{Error, Result, Status};
 
-use super::{Buf, BufMut, Handle, Mode, words::Words};
+use super::{
+    Buf, BufMut, GpuSpan, Handle, Mode,
+    gpu::{Located, no_span},
+    words::Words,
+};
 use crate::{
-    Context,
+    Context, MemoryKind,
     raw::{Access, Mapping},
 };
 
@@ -46,9 +50,13 @@ impl Rights {
 /// buffer that is registered already: `Region`, `&Region`, `Rc<Region>` and `Arc<Region>` are
 /// [`BufMut`], and a [`Part`](crate::Part) picks a range. Threads, operations and peers may all use
 /// the same bytes at once, and each byte then has a value that one of them wrote.
+///
+/// It may lie on a GPU: [allocate](Self::allocate_on) it there, or map a [`GpuBuf`](crate::GpuBuf).
 pub struct Region<B = ()> {
     /// First, so that peers lose their access before the buffer goes.
     mapping: Mapping,
+    /// The same bytes, if the processor must not touch them.
+    gpu: Option<Box<Located>>,
     owner: Owner<B>,
 }
 
@@ -77,7 +85,25 @@ impl Region {
     /// loads and stores.
     pub fn allocate(context: &Context, len: usize, rights: Rights) -> Result<Self> {
         let mapping = Mapping::allocate(context, len, None, rights.access())?;
-        Ok(Self { mapping, owner: Owner(MaybeUninit::new(())) })
+        Ok(Self { mapping, gpu: None, owner: Owner(MaybeUninit::new(())) })
+    }
+
+    /// Allocates `len` zeroed bytes of that kind of memory, on the device with that number. Host
+    /// memory has no device, and is [allocated](Self::allocate) as usual.
+    pub fn allocate_on(
+        context: &Context,
+        kind: MemoryKind,
+        device: u32,
+        len: usize,
+        rights: Rights,
+    ) -> Result<Self> {
+        if kind == MemoryKind::Host {
+            return Self::allocate(context, len, rights);
+        }
+        let mapping = Mapping::allocate_on(context, kind, Some(device), len, rights.access())?;
+        let mut gpu = Located::find(mapping.address(), len)?;
+        gpu.kind = kind;
+        Ok(Self { mapping, gpu: Some(gpu.into()), owner: Owner(MaybeUninit::new(())) })
     }
 }
 
@@ -99,17 +125,24 @@ impl<B: BufMut + 'static> Region<B> {
         buf.check()?;
         let mut owner = Owner(MaybeUninit::new(buf));
         // SAFETY: it was just initialised.
-        let bytes = unsafe { owner.0.assume_init_mut() }.span_mut();
+        let buf = unsafe { owner.0.assume_init_mut() };
+        let (bytes, gpu) = match buf.gpu_span() {
+            Some(span) => (
+                ptr::slice_from_raw_parts_mut(span.as_ptr(), span.len()),
+                Some(span.detach().into()),
+            ),
+            None => (buf.span_mut(), None),
+        };
         // SAFETY: `BufMut` keeps the bytes in place and unreferenced while the buffer is left
         // alone, which it is until the mapping has gone.
         let mapping = unsafe { Mapping::new(context, bytes.cast(), bytes.len(), rights.access()) }?;
-        Ok(Self { mapping, owner })
+        Ok(Self { mapping, gpu, owner })
     }
 
     /// Ends the peers' access, and gives the buffer back.
     pub fn unmap(self) -> B {
-        let Self { mapping, owner } = self;
-        drop(mapping);
+        let Self { mapping, gpu, owner } = self;
+        drop((mapping, gpu));
         // SAFETY: it is initialised, and is not dropped here.
         unsafe { std::mem::ManuallyDrop::new(owner).0.assume_init_read() }
     }
@@ -127,27 +160,39 @@ impl<B> Region<B> {
         self.mapping.size()
     }
 
-    /// The first byte. A reference made from it is sound only while nobody writes the region.
+    /// Its kind of memory.
+    pub fn kind(&self) -> MemoryKind {
+        self.gpu.as_ref().map_or(MemoryKind::Host, |gpu| gpu.kind)
+    }
+
+    /// The first byte. A reference made from it is sound only in host memory, and only while nobody
+    /// writes the region.
     #[inline]
     pub fn as_ptr(&self) -> *mut u8 {
         self.mapping.address()
     }
 
     /// Copies bytes out, by atomic loads of aligned 8-byte words. A word that is being written
-    /// meanwhile may be old or new.
+    /// meanwhile may be old or new. On a GPU, the driver makes the copy, and words are not atomic.
     #[inline]
     pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
         self.locate(offset, out.len(), 1)?;
+        if let Some(gpu) = &self.gpu {
+            return gpu.read(offset, out);
+        }
         self.words().load(offset, out);
         // A caller may be polling for a flag that a peer puts after its data.
         fence(Ordering::Acquire);
         Ok(())
     }
 
-    /// Copies bytes in, changing each aligned 8-byte word atomically.
+    /// Copies bytes in, changing each aligned 8-byte word atomically unless it is on a GPU.
     #[inline]
     pub fn write(&self, offset: usize, data: &[u8]) -> Result<()> {
         self.locate(offset, data.len(), 1)?;
+        if let Some(gpu) = &self.gpu {
+            return gpu.write(offset, data);
+        }
         // Keeps writes in order for a peer that polls, as `read` does.
         fence(Ordering::Release);
         self.words().store(offset, data);
@@ -156,14 +201,17 @@ impl<B> Region<B> {
 
     #[inline]
     fn words(&self) -> Words<'_> {
-        // SAFETY: the bytes live as long as `self`, which lends out no slice of them.
+        // SAFETY: the bytes live as long as `self`, which lends out no slice of them. Both callers
+        // have made sure that they are the host's.
         unsafe { Words::new(self.as_ptr(), self.size()) }
     }
 
     /// The aligned word at `offset`, which is atomic with respect to peers' atomics too. It is
-    /// refused where `UCX_ATOMIC_MODE` has given those to an adapter, since updates would be lost.
+    /// refused on a GPU, and where `UCX_ATOMIC_MODE` has given those to an adapter, since updates
+    /// would be lost.
     #[inline]
     pub fn atomic_u64(&self, offset: usize) -> Result<&AtomicU64> {
+        self.check_on_host()?;
         if self.mapping.has_device_atomics() {
             let cause =
                 "an adapter runs this region's 64-bit atomics, and the processor's would race";
@@ -177,8 +225,19 @@ impl<B> Region<B> {
     /// Like [`atomic_u64`](Self::atomic_u64). Processors always run the atomics of this width.
     #[inline]
     pub fn atomic_u32(&self, offset: usize) -> Result<&AtomicU32> {
+        self.check_on_host()?;
         // SAFETY: as above.
         Ok(unsafe { AtomicU32::from_ptr(self.locate(offset, 4, 4)?.cast()) })
+    }
+
+    #[inline]
+    fn check_on_host(&self) -> Result<()> {
+        if self.gpu.is_none() {
+            return Ok(());
+        }
+        let error =
+            Error::new(Status::Unsupported, "the processor cannot run atomics in GPU memory");
+        Err(error.with_remedy("use `read` and `write`, or keep the word in host memory"))
     }
 
     #[inline]
@@ -201,7 +260,15 @@ macro_rules! region_buffers {
         unsafe impl<B> Buf for $holder {
             #[inline]
             fn span(&self) -> *const [u8] {
+                if self.gpu.is_some() {
+                    no_span();
+                }
                 ptr::slice_from_raw_parts(self.mapping.address(), self.size())
+            }
+
+            #[inline]
+            fn gpu_span(&self) -> Option<GpuSpan<'_>> {
+                self.gpu.as_deref().map(Located::whole)
             }
         }
 

@@ -277,7 +277,11 @@ impl<M: Mode> Handle<M> {
         }
         let (loan, mut buf) = (buf.loan().cloned(), MaybeUninit::new(buf));
         // SAFETY: the request leaves the buffer alone until the end, and `Held` covers a leak.
-        let source = unsafe { buf.assume_init_mut().data().source() };
+        let source = match unsafe { buf.assume_init_mut().data().source(self.context()) } {
+            Ok(source) => source,
+            // SAFETY: it is initialised, and nothing points into it.
+            Err(error) => return self.refuse(error, unsafe { buf.assume_init() }, |_, _| ()),
+        };
         let slot = self.post_send(kind, loan, |raw, ticket| post(raw, source, ticket));
         Request::new(
             slot.map_or(Place::Here(0, 0), |it| Place::Slot(self.clone(), it)),
@@ -311,7 +315,11 @@ impl<M: Mode> Handle<M> {
         }
         let (loan, mut buf) = (buf.loan().cloned(), MaybeUninit::new(buf));
         // SAFETY: as in `send`.
-        let target = unsafe { buf.assume_init_mut().data().target() };
+        let target = match unsafe { buf.assume_init_mut().data().target(self.context()) } {
+            Ok(target) => target,
+            // SAFETY: as in `send`.
+            Err(error) => return self.refuse(error, unsafe { buf.assume_init() }, convert),
+        };
         let place = self.post(
             kind,
             loan,
@@ -327,7 +335,10 @@ impl<M: Mode> Handle<M> {
             return self.refuse(error, buf, |_, len| len);
         }
         // SAFETY: the target is gone before the buffer is used again.
-        let place = self.ended(raw::Done::filling(unsafe { buf.data().target() }, 0, bytes.into()));
+        let place = match unsafe { buf.data().target(self.context()) } {
+            Ok(target) => self.ended(raw::Done::filling(target, 0, bytes.into())),
+            Err(error) => return self.refuse(error, buf, |_, len| len),
+        };
         Request {
             place: ManuallyDrop::new(place),
             convert: |_, len| len,

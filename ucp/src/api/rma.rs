@@ -5,7 +5,10 @@ use std::fmt;
 use ucs::Result;
 
 use super::{Endpoint, Fits, Local, Mode, RecvBuf, Request, SendBuf, slots::Kind};
-use crate::raw::{self, AtomicOp, RemoteKey, Width};
+use crate::{
+    MemoryKind,
+    raw::{self, AtomicOp, RemoteKey, Width},
+};
 
 /// A peer's [`Region`](crate::Region). The peer need make no call for any access to it.
 ///
@@ -113,6 +116,11 @@ impl<M: Mode> RemoteRegion<M> {
     /// The number of bytes.
     pub fn size(&self) -> u64 {
         self.key.size()
+    }
+
+    /// Its kind of memory.
+    pub fn kind(&self) -> MemoryKind {
+        self.key.kind()
     }
 
     /// Writes `buf` at `offset`. Its end frees the buffer. A flush proves that the bytes have
