@@ -58,7 +58,7 @@ pub unsafe fn release(worker: &Worker, descriptor: Descriptor, status: ucs_statu
     unsafe { descriptor.use_up() }
 }
 
-/// Sends an active message. The header is copied within the call.
+/// Sends an active message. The header lies in host memory, and is copied within the call.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_am_send_nbx(
     ep: ucp_ep_h,

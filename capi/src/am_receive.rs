@@ -145,7 +145,9 @@ fn fetch(worker: ucp_worker_h, message: Box<AmMessage>, id: MessageId) {
         is_coming: true,
     });
     let mut param = ucp_request_param_t::none();
-    param.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA;
+    param.op_attr_mask =
+        UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+    param.memory_type = UCS_MEMORY_TYPE_HOST;
     param.cb.recv_am = Some(fetched);
     param.user_data = worker.to_c();
     // SAFETY: the room is held until `fetched` runs, or until the engine has stopped.

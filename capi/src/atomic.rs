@@ -6,9 +6,9 @@ use ucs::Result;
 
 use crate::{
     abi::*,
-    convert::load,
     datatype::{self, BYTES},
     operation::Options,
+    place::Word,
     progress::block,
     request::Kind,
     rma::implicit,
@@ -43,18 +43,20 @@ unsafe fn run(
     ep: ucp_ep_h,
     (rkey, at): (ucp_rkey_h, u64),
     what: Result<(AtomicOp, Width)>,
-    operand: impl FnOnce(Width) -> u64,
+    operand: impl FnOnce(Width) -> Result<u64>,
     reply: Option<*mut c_void>,
     options: Options,
 ) -> ucs_status_ptr_t {
     let _lock = ep.worker.lock();
     let atomic = what.and_then(|(op, width)| match (op, reply) {
-        (AtomicOp::CompareSwap, Some(new)) => {
-            // SAFETY: the reply buffer brings in the value to store.
-            Ok(Atomic::compare_swap(width, operand(width), unsafe { load(new, width) }))
+        (AtomicOp::CompareSwap, Some(at)) => {
+            // SAFETY: the reply buffer brings in the value to store. As in UCX, a stated memory
+            // type is only the operand's.
+            let new = unsafe { Word { at, width }.load(ep.worker.raw.context(), None) }?;
+            Ok(Atomic::compare_swap(width, operand(width)?, new))
         }
         (AtomicOp::CompareSwap, None) => Err(invalid("compare-and-swap needs a reply buffer")),
-        _ => Ok(Atomic::new(op, width, operand(width))),
+        _ => Ok(Atomic::new(op, width, operand(width)?)),
     });
     let is_forced = options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL);
     match atomic {
@@ -91,8 +93,31 @@ unsafe fn fetch_now<T: Into<u64>>(
     // SAFETY: passed on from the caller.
     unsafe {
         block(ep.worker, ucp_request_param_t::none(), |param| {
-            run(ep, place, what, |_| operand.into(), Some(result.cast()), Options::new(param))
+            run(ep, place, what, |_| Ok(operand.into()), Some(result.cast()), Options::new(param))
         })
+    }
+}
+
+/// The same for compare-and-swap, whose result brings in the value to store.
+///
+/// # Safety
+/// The arguments keep the contract.
+unsafe fn compare_swap_now<T: Into<u64>>(
+    ep: ucp_ep_h,
+    place: (ucp_rkey_h, u64),
+    [compare, swap]: [T; 2],
+    result: *mut T,
+) -> ucs_status_t {
+    let width = if size_of::<T>() == 4 { Width::U32 } else { Width::U64 };
+    // SAFETY: passed on from the caller.
+    unsafe {
+        if let Err(error) =
+            (Word { at: result.cast(), width }).store(ep.worker.raw.context(), swap.into())
+        {
+            let _lock = ep.worker.lock();
+            return ep.worker.failure(&error);
+        }
+        fetch_now(ep, place, UCP_ATOMIC_OP_CSWAP, compare, result)
     }
 }
 
@@ -118,7 +143,10 @@ pub unsafe extern "C" fn ucp_atomic_op_nbx(
             ep,
             (rkey, remote_addr),
             what,
-            |width| load(buffer, width),
+            |width| {
+                Word { at: buffer.cast_mut(), width }
+                    .load(ep.worker.raw.context(), options.memory_type())
+            },
             options.reply_buffer(),
             options,
         )
@@ -140,7 +168,7 @@ pub unsafe extern "C" fn ucp_atomic_fetch_nb(
     let (param, what) =
         (ucp_request_param_t::older_send(BYTES, cb, 0), decode(NUMBERED, opcode, op_size));
     // SAFETY: by the contract.
-    unsafe { run(ep, (rkey, remote_addr), what, |_| value, Some(result), Options::new(&param)) }
+    unsafe { run(ep, (rkey, remote_addr), what, |_| Ok(value), Some(result), Options::new(&param)) }
 }
 
 /// An atomic without a reply or a request. A flush proves that it took effect.
@@ -216,10 +244,7 @@ pub unsafe extern "C" fn ucp_atomic_cswap32(
     result: *mut u32,
 ) -> ucs_status_t {
     // SAFETY: by the contract.
-    unsafe {
-        result.write(swap);
-        fetch_now(ep, (rkey, remote_addr), UCP_ATOMIC_OP_CSWAP, compare, result)
-    }
+    unsafe { compare_swap_now(ep, (rkey, remote_addr), [compare, swap], result) }
 }
 
 /// Posts a 64-bit add.
@@ -271,8 +296,5 @@ pub unsafe extern "C" fn ucp_atomic_cswap64(
     result: *mut u64,
 ) -> ucs_status_t {
     // SAFETY: by the contract.
-    unsafe {
-        result.write(swap);
-        fetch_now(ep, (rkey, remote_addr), UCP_ATOMIC_OP_CSWAP, compare, result)
-    }
+    unsafe { compare_swap_now(ep, (rkey, remote_addr), [compare, swap], result) }
 }

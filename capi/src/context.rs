@@ -9,7 +9,7 @@ use crate::{
     abi::*,
     config::ucp_config_t,
     convert::{self, Name},
-    request,
+    place, request,
     status::{call, required, unsupported},
     worker::Shape,
 };
@@ -115,7 +115,9 @@ pub unsafe extern "C" fn ucp_context_query(
         }
         answer!(attr.request_size, UCP_ATTR_FIELD_REQUEST_SIZE, request::HEADER);
         answer!(attr.thread_mode, UCP_ATTR_FIELD_THREAD_MODE, UCS_THREAD_MODE_MULTI);
-        answer!(attr.memory_types, UCP_ATTR_FIELD_MEMORY_TYPES, 1 << UCS_MEMORY_TYPE_HOST);
+        let kinds = || context.inner.memory_kinds().into_iter();
+        let bit = |kind| 1_u64 << place::type_of(kind);
+        answer!(attr.memory_types, UCP_ATTR_FIELD_MEMORY_TYPES, kinds().map(bit).sum());
         answer!(attr.name, UCP_ATTR_FIELD_NAME, context.name);
         Ok(())
     })

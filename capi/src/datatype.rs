@@ -6,11 +6,15 @@ use std::{
     slice,
 };
 
-use ucp::raw::{Packer, Source, Span, SpanMut, Target, Unpacker};
+use ucp::{
+    Context, MemoryKind,
+    raw::{Packer, Source, Span, SpanMut, Target, Unpacker, gpu::Pieces},
+};
 use ucs::Result;
 
 use crate::{
     abi::*,
+    place::{self, Hints},
     status::{call, invalid, required, unsupported},
 };
 
@@ -127,59 +131,99 @@ unsafe fn layout<'a>(
     }
 }
 
-pub unsafe fn source(
-    datatype: ucp_datatype_t,
-    buffer: *const c_void,
+/// An operation's buffer, once it is known which memory it lies in.
+pub struct Buffer<'a> {
+    start: *mut c_void,
     count: usize,
-) -> Result<(Source, Started)> {
-    // SAFETY: the buffers stay until the operation completes, and the request keeps the state.
-    Ok(unsafe {
-        match layout(datatype, buffer, count)? {
-            Layout::Contiguous(len) => (Source::span(Span::from_raw(buffer.cast(), len)), None),
-            Layout::List(list) => (
-                Source::list(
-                    list.iter().map(|it| Span::from_raw(it.buffer.cast(), it.length)).collect(),
-                ),
-                None,
-            ),
-            Layout::Generic(generic) => {
-                let (state, len) =
-                    generic.start((generic.start_pack)(generic.context, buffer, count));
-                (Source::generic(state, len), Some(state))
-            }
-        }
-    })
+    layout: Layout<'a>,
+    /// All its bytes, if any are on a GPU.
+    pieces: Option<Pieces>,
 }
 
-pub unsafe fn target(
-    datatype: ucp_datatype_t,
-    buffer: *mut c_void,
-    count: usize,
-) -> Result<(Target, Started)> {
-    // SAFETY: as in `source`.
-    Ok(unsafe {
-        match layout(datatype, buffer, count)? {
-            Layout::Contiguous(len) => (Target::span(SpanMut::from_raw(buffer.cast(), len)), None),
-            Layout::List(list) => (
-                Target::list(
-                    list.iter().map(|it| SpanMut::from_raw(it.buffer.cast(), it.length)).collect(),
-                ),
-                None,
-            ),
-            Layout::Generic(generic) => {
-                let (state, len) =
-                    generic.start((generic.start_unpack)(generic.context, buffer, count));
-                (Target::generic(state, len), Some(state))
+impl Buffer<'_> {
+    /// A generic datatype's buffer is not looked at: only the program's own functions touch it.
+    #[inline]
+    pub unsafe fn find(
+        datatype: ucp_datatype_t,
+        (start, count): (*const c_void, usize),
+        hints: Hints,
+    ) -> Result<Self> {
+        // SAFETY: passed on from the caller.
+        let layout = unsafe { layout(datatype, start, count) }?;
+        let is_host = |it: &ucp_dt_iov_t| place::is_surely_host(it.buffer, hints.memory_type);
+        let pieces = match layout {
+            Layout::Contiguous(len) => hints.on_gpu(start, len)?,
+            Layout::List(list) if !list.iter().all(is_host) => {
+                let mut pieces = Pieces::with_capacity(list.len());
+                list.iter().try_for_each(|it| hints.locate(it.buffer, it.length, &mut pieces))?;
+                (place::kind_in(&pieces) != MemoryKind::Host).then_some(pieces)
             }
-        }
-    })
+            _ => None,
+        };
+        Ok(Self { start: start.cast_mut(), count, layout, pieces })
+    }
+
+    pub fn kind(&self) -> MemoryKind {
+        self.pieces.as_deref().map_or(MemoryKind::Host, place::kind_in)
+    }
+
+    /// Its length, if its datatype is contiguous.
+    pub fn contiguous(&self) -> Option<usize> {
+        if let Layout::Contiguous(len) = self.layout { Some(len) } else { None }
+    }
+
+    #[inline]
+    pub unsafe fn source(self, context: &Context) -> Result<(Source, Started)> {
+        let Self { start, count, layout, pieces } = self;
+        // SAFETY: the buffers stay until the operation completes, and the request keeps the state.
+        Ok(unsafe {
+            let span = |start: *mut c_void, len| Span::from_raw(start.cast(), len);
+            match (pieces, layout) {
+                (Some(pieces), _) => (Source::pieces(context, pieces)?, None),
+                (_, Layout::Contiguous(len)) => (Source::span(span(start, len)), None),
+                (_, Layout::List(list)) => {
+                    (Source::list(list.iter().map(|it| span(it.buffer, it.length)).collect()), None)
+                }
+                (_, Layout::Generic(generic)) => {
+                    let (state, len) =
+                        generic.start((generic.start_pack)(generic.context, start, count));
+                    (Source::generic(state, len), Some(state))
+                }
+            }
+        })
+    }
+
+    #[inline]
+    pub unsafe fn target(self, context: &Context) -> Result<(Target, Started)> {
+        let Self { start, count, layout, pieces } = self;
+        // SAFETY: as in `source`.
+        Ok(unsafe {
+            let span = |start: *mut c_void, len| SpanMut::from_raw(start.cast(), len);
+            match (pieces, layout) {
+                (Some(pieces), _) => (Target::pieces(context, pieces)?, None),
+                (_, Layout::Contiguous(len)) => (Target::span(span(start, len)), None),
+                (_, Layout::List(list)) => {
+                    (Target::list(list.iter().map(|it| span(it.buffer, it.length)).collect()), None)
+                }
+                (_, Layout::Generic(generic)) => {
+                    let (state, len) =
+                        generic.start((generic.start_unpack)(generic.context, start, count));
+                    (Target::generic(state, len), Some(state))
+                }
+            }
+        })
+    }
 }
 
 /// The bytes that a receive into the buffer could take.
-pub unsafe fn room(datatype: ucp_datatype_t, buffer: *mut c_void, count: usize) -> Result<usize> {
-    // SAFETY: as in `source`, and the target is not used.
+pub unsafe fn room(
+    context: &Context,
+    datatype: ucp_datatype_t,
+    buffer: (*const c_void, usize),
+) -> Result<usize> {
+    // SAFETY: passed on from the caller. The target is not used, so its memory does not matter.
     unsafe {
-        let (target, started) = target(datatype, buffer, count)?;
+        let (target, started) = Buffer::find(datatype, buffer, Hints::HOST)?.target(context)?;
         if let Some(started) = started {
             finish(started, UCS_ERR_CANCELED);
         }

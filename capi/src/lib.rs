@@ -34,6 +34,7 @@ mod listener;
 mod memory;
 mod nesting;
 mod operation;
+mod place;
 mod progress;
 mod report;
 mod request;

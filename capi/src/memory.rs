@@ -1,12 +1,14 @@
 //! Mapped memory, and the keys to it.
 #![allow(unsafe_code)]
 
-use ucp::raw::{Access, Mapping, Placement};
-use ucs::Result;
+use ucp::{
+    MemoryKind,
+    raw::{Access, Mapping, Placement},
+};
 
 use crate::{
     abi::*,
-    convert,
+    convert, place,
     status::{call, invalid, required, unsupported},
 };
 
@@ -14,24 +16,6 @@ use crate::{
 const FIELD_EXPORTED_BUFFER: u64 = 1 << 5;
 /// Asks a device to pin the memory at once, which is the only way that rucx registers it.
 const FLAG_LOCK: u32 = 1 << 4;
-
-/// The number that means "unknown" differs between UCX releases, so only those count that mean a
-/// GPU in every release that has them.
-#[inline(always)]
-pub fn is_gpu(memory_type: ucs_memory_type_t) -> bool {
-    const LEVEL_ZERO_DEVICE: u32 = 7;
-    const LEVEL_ZERO_MANAGED: u32 = 8;
-    matches!(
-        memory_type,
-        UCS_MEMORY_TYPE_CUDA
-            ..=UCS_MEMORY_TYPE_ROCM_MANAGED | LEVEL_ZERO_DEVICE | LEVEL_ZERO_MANAGED
-    )
-}
-
-#[inline(always)]
-pub fn check_type(memory_type: ucs_memory_type_t) -> Result<()> {
-    if is_gpu(memory_type) { Err(unsupported("GPU memory")) } else { Ok(()) }
-}
 
 fn access(prot: ucp_mem_map_prot) -> Access {
     let grant = |bit, access| if prot & bit != 0 { access } else { Access::empty() };
@@ -45,6 +29,7 @@ fn access(prot: ucp_mem_map_prot) -> Access {
 /// Lets peers with the key reach memory, or with `UCP_MEM_MAP_ALLOCATE` allocates memory that
 /// local peers reach by plain loads and stores. Allocated memory lies at the given address if that
 /// is free, and with `UCP_MEM_MAP_FIXED` replaces what was mapped there. An empty mapping lies at NULL.
+/// With a CUDA `memory_type` it allocates in the thread's current CUDA context, at any address.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_mem_map(
     context: ucp_context_h,
@@ -56,8 +41,8 @@ pub unsafe extern "C" fn ucp_mem_map(
         if (*params).field_mask & FIELD_EXPORTED_BUFFER != 0 {
             return Err(unsupported("exported memory handles"));
         }
-        flagged!(params.memory_type, UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE)
-            .map_or(Ok(()), check_type)?;
+        let stated = flagged!(params.memory_type, UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE);
+        let kind = stated.map_or(Ok(None), place::kind_of)?.unwrap_or_default();
         let len = required(flagged!(params.length, UCP_MEM_MAP_PARAM_FIELD_LENGTH), "length")?;
         let address = flagged!(params.address, UCP_MEM_MAP_PARAM_FIELD_ADDRESS).unwrap_or_default();
         let flags = flagged!(params.flags, UCP_MEM_MAP_PARAM_FIELD_FLAGS).unwrap_or(0);
@@ -79,6 +64,10 @@ pub unsafe extern "C" fn ucp_mem_map(
             Err(invalid("UCP_MEM_MAP_LOCK and UCP_MEM_MAP_NONBLOCK exclude each other"))
         } else if !allocates {
             Mapping::new(&context.inner, address.cast(), len, access)
+        } else if kind != MemoryKind::Host && fixed {
+            Err(unsupported("UCP_MEM_MAP_FIXED for GPU memory"))
+        } else if kind != MemoryKind::Host {
+            Mapping::allocate_on(&context.inner, kind, None, len, access)
         } else if fixed {
             allocate(Some(Placement::over(address.addr())))
         } else if address.addr() >= page {
@@ -107,7 +96,7 @@ pub unsafe extern "C" fn ucp_mem_query(memh: ucp_mem_h, attr: *mut ucp_mem_attr_
     unsafe {
         answer!(attr.address, UCP_MEM_ATTR_FIELD_ADDRESS, memh.address().cast());
         answer!(attr.length, UCP_MEM_ATTR_FIELD_LENGTH, memh.size());
-        answer!(attr.mem_type, UCP_MEM_ATTR_FIELD_MEM_TYPE, UCS_MEMORY_TYPE_HOST);
+        answer!(attr.mem_type, UCP_MEM_ATTR_FIELD_MEM_TYPE, place::type_of(memh.kind()));
     }
     UCS_OK
 }
@@ -203,7 +192,7 @@ pub unsafe extern "C" fn ucp_ep_rkey_unpack(
     })
 }
 
-/// Gives a pointer to a peer's address, if that memory is mapped into this process.
+/// Gives a pointer to a peer's address, if that is host memory and is mapped into this process.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_rkey_ptr(
     rkey: ucp_rkey_h,
@@ -211,7 +200,8 @@ pub unsafe extern "C" fn ucp_rkey_ptr(
     addr_p: *mut *mut c_void,
 ) -> ucs_status_t {
     let Some(local) = rkey.locate(raddr) else {
-        return UCS_ERR_INVALID_ADDR;
+        let is_host = rkey.kind() == MemoryKind::Host;
+        return if is_host { UCS_ERR_INVALID_ADDR } else { UCS_ERR_UNREACHABLE };
     };
     // SAFETY: by the contract.
     unsafe { addr_p.write(local.cast()) };

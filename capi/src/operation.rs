@@ -3,16 +3,22 @@
 
 use std::{mem, ptr};
 
-use ucp::raw::{Label, Posted, Source, Span, SpanMut, Target, Ticket};
+use ucp::{
+    MemoryKind,
+    raw::{Label, Posted, Source, Span, SpanMut, Target, Ticket},
+};
 use ucs::{Result, Status};
 
 use crate::{
     abi::*,
-    datatype::{self, Started},
-    memory,
+    datatype::{self, Buffer, Started},
+    place::{self, Hints},
     request::{Kind, Request, Start},
     status,
 };
+
+/// The longest GPU buffer that is copied to the host for a send that must end within its call.
+const MAX_FORCED_FROM_GPU: usize = 8 << 10;
 
 /// The options of one call.
 #[derive(Clone, Copy)]
@@ -62,23 +68,32 @@ impl Options {
         option!(self.reply_buffer, UCP_OP_ATTR_FIELD_REPLY_BUFFER)
     }
 
-    /// The length of `count` elements, if they lie in one piece of host memory and none of the
-    /// flags in `without` is set.
     #[inline(always)]
-    pub fn contiguous(self, count: usize, without: u32) -> Option<usize> {
+    pub fn memory_type(self) -> Option<ucs_memory_type_t> {
+        option!(self.memory_type, UCP_OP_ATTR_FIELD_MEMORY_TYPE)
+    }
+
+    /// The length of `count` elements, if they lie in one piece that is surely host memory, and none
+    /// of the flags in `without` is set.
+    #[inline(always)]
+    pub fn contiguous(self, buffer: *const c_void, count: usize, without: u32) -> Option<usize> {
         if !self.has(without | UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_MEMORY_TYPE) {
-            return Some(count);
+            return place::is_surely_host(buffer, None).then_some(count);
         }
-        let memory = option!(self.memory_type, UCP_OP_ATTR_FIELD_MEMORY_TYPE);
-        if self.has(without) || memory.is_some_and(memory::is_gpu) {
+        if self.has(without) || !place::is_surely_host(buffer, self.memory_type()) {
             return None;
         }
         datatype::contiguous(self.datatype(), count)
     }
 
+    /// # Safety
+    /// The buffer keeps the contract.
     #[inline(always)]
-    fn check_memory(self) -> Result<()> {
-        option!(self.memory_type, UCP_OP_ATTR_FIELD_MEMORY_TYPE).map_or(Ok(()), memory::check_type)
+    unsafe fn find<'a>(self, buffer: (*const c_void, usize)) -> Result<Buffer<'a>> {
+        let memh = option!(self.memh, UCP_OP_ATTR_FIELD_MEMH);
+        let hints = Hints { memory_type: self.memory_type(), memh };
+        // SAFETY: passed on from the caller.
+        unsafe { Buffer::find(self.datatype(), buffer, hints) }
     }
 
     /// The bytes to send, if they may leave without a request.
@@ -87,13 +102,13 @@ impl Options {
     /// The buffer keeps the contract.
     #[inline(always)]
     pub unsafe fn span(self, buffer: *const c_void, count: usize) -> Option<Span<'static>> {
-        let len = self.contiguous(count, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)?;
+        let len = self.contiguous(buffer, count, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)?;
         // SAFETY: passed on from the caller.
         Some(unsafe { Span::from_raw(buffer.cast(), len) })
     }
 
-    /// Posts an operation that reads a buffer. With `UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL` it is only
-    /// tried, `now`.
+    /// Posts an operation that reads a buffer. `now` takes host bytes without a request if it can,
+    /// and is told whether the program will try again, as with `UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL`.
     ///
     /// # Safety
     /// The buffer keeps the contract.
@@ -102,10 +117,10 @@ impl Options {
         self,
         worker: ucp_worker_h,
         (buffer, count): (*const c_void, usize),
-        now: impl FnOnce(Span<'static>) -> Result<bool>,
+        now: impl FnOnce(Span<'_>, bool) -> Result<bool>,
         post: impl FnOnce(Source, Ticket) -> Result<Posted>,
     ) -> ucs_status_ptr_t {
-        let Some(len) = self.contiguous(count, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) else {
+        let Some(len) = self.contiguous(buffer, count, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) else {
             // SAFETY: passed on from the caller.
             return unsafe { self.send_any(worker, (buffer, count), now, post) };
         };
@@ -127,29 +142,36 @@ impl Options {
         self,
         worker: ucp_worker_h,
         (buffer, count): (*const c_void, usize),
-        now: impl FnOnce(Span<'static>) -> Result<bool>,
+        now: impl FnOnce(Span<'_>, bool) -> Result<bool>,
         post: impl FnOnce(Source, Ticket) -> Result<Posted>,
     ) -> ucs_status_ptr_t {
+        let (context, is_forced) =
+            (worker.raw.context(), self.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL));
         // SAFETY: passed on from the caller.
-        let source = unsafe {
-            match self
-                .has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
-                .then(|| self.span(buffer, count).map(now))
-            {
-                None => self
-                    .check_memory()
-                    .and_then(|()| datatype::source(self.datatype(), buffer, count)),
-                Some(Some(Ok(true))) => return ptr::null_mut(),
-                Some(Some(Err(error))) if error.status() != Status::ExceedsLimit => Err(error),
-                Some(_) => return status::pointer(UCS_ERR_NO_RESOURCE),
+        let attempt = || unsafe {
+            let found = self.find((buffer, count))?;
+            let memory = found.kind();
+            let len = found.contiguous().filter(|_| !self.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL));
+            let has_left = match len {
+                Some(len) if memory == MemoryKind::Host => {
+                    now(Span::from_raw(buffer.cast(), len), is_forced)?
+                }
+                Some(..=MAX_FORCED_FROM_GPU) if is_forced => {
+                    let bytes = found.source(context)?.0.to_vec()?;
+                    return now(bytes[..].into(), true).map(at_once);
+                }
+                _ => false,
+            };
+            if has_left || is_forced {
+                return Ok(at_once(has_left));
             }
+            let (source, started) = found.source(context)?;
+            Ok(self.launch(worker, Kind::Plain, started, |it| post(source, noting(it, memory))))
         };
-        match source {
-            Ok((source, started)) => {
-                self.launch(worker, Kind::Plain, started, |it| post(source, it))
-            }
-            Err(error) => self.refuse(worker, Kind::Plain, error),
-        }
+        attempt().unwrap_or_else(|error| match error.status() {
+            Status::ExceedsLimit if is_forced => at_once(false),
+            _ => self.refuse(worker, Kind::Plain, error),
+        })
     }
 
     /// Posts an operation that fills a buffer. Its `kind` is made where it is used, since a copy
@@ -165,7 +187,7 @@ impl Options {
         (buffer, count): (*mut c_void, usize),
         post: impl FnOnce(Target, Ticket) -> Result<Posted>,
     ) -> ucs_status_ptr_t {
-        let Some(len) = self.contiguous(count, 0) else {
+        let Some(len) = self.contiguous(buffer, count, 0) else {
             // SAFETY: passed on from the caller.
             return unsafe { self.receive_any(worker, kind(), (buffer, count), post) };
         };
@@ -191,9 +213,14 @@ impl Options {
         post: impl FnOnce(Target, Ticket) -> Result<Posted>,
     ) -> ucs_status_ptr_t {
         // SAFETY: passed on from the caller.
-        let target = |()| unsafe { datatype::target(self.datatype(), buffer, count) };
-        match self.check_memory().and_then(target) {
-            Ok((target, started)) => self.launch(worker, kind, started, |it| post(target, it)),
+        let target = unsafe {
+            self.find((buffer, count))
+                .and_then(|it| Ok((it.kind(), it.target(worker.raw.context())?)))
+        };
+        match target {
+            Ok((memory, (target, started))) => {
+                self.launch(worker, kind, started, |it| post(target, noting(it, memory)))
+            }
             Err(error) => self.refuse(worker, kind, error),
         }
     }
@@ -305,6 +332,20 @@ impl Options {
     }
 }
 
+/// What a call returns that may not give a request.
+fn at_once(has_left: bool) -> ucs_status_ptr_t {
+    if has_left { ptr::null_mut() } else { status::pointer(UCS_ERR_NO_RESOURCE) }
+}
+
+/// Tells the request of a new ticket what memory its buffer lies in.
+fn noting(ticket: Ticket, memory: MemoryKind) -> Ticket {
+    if let Some(request) = ticket.as_ptr() {
+        // SAFETY: every ticket that `launch` gives out is of one of our requests.
+        unsafe { Request::from_raw(request) }.set_memory(memory);
+    }
+    ticket
+}
+
 /// The one way of every message that has not left at once.
 ///
 /// # Safety
@@ -318,7 +359,10 @@ pub unsafe fn post_send(
     options: Options,
 ) -> ucs_status_ptr_t {
     let raw = &ep.worker.raw;
-    let now = move |data| raw.try_send(ep.id, label, header, data);
+    let now = move |data: Span<'_>, is_forced| match is_forced {
+        true => raw.try_send(ep.id, label, header, data),
+        false => Ok(raw.send_now(ep.id, label, header, data)),
+    };
     // SAFETY: passed on from the caller.
     unsafe {
         options.send(

@@ -14,13 +14,17 @@ use std::{
     ptr::{self, NonNull},
 };
 
-use ucp::raw::{self, Canceled, Done, Extras, Posted, Ticket, Want, Width};
+use ucp::{
+    MemoryKind,
+    raw::{self, Canceled, Done, Extras, Posted, Ticket, Want, Width},
+};
 
 use crate::{
     abi::*,
     convert,
     datatype::{self, Started},
     endpoint::Endpoint,
+    place::{self, Word},
     status::{call, required},
     worker::Shape,
 };
@@ -58,6 +62,7 @@ struct Own {
     is_released: Cell<bool>,
     /// Its final status, unless there is something to [absorb](Request::absorb) first.
     outcome: Cell<ucs_status_t>,
+    memory: Cell<MemoryKind>,
     worker: ucp_worker_h,
     callback: Cell<ucp_request_callback_t>,
     user_data: *mut c_void,
@@ -126,6 +131,7 @@ impl Request {
                 is_held: Cell::new(is_held),
                 is_released: Cell::new(false),
                 outcome: Cell::new(if has_more { UCS_INPROGRESS } else { UCS_OK }),
+                memory: Cell::new(MemoryKind::Host),
                 worker,
                 callback: Cell::new(callback),
                 user_data,
@@ -192,6 +198,11 @@ impl Request {
         self.own().kind
     }
 
+    /// Notes what memory its buffer lies in, for `ucp_request_query`.
+    pub fn set_memory(self, memory: MemoryKind) {
+        self.own().memory.set(memory);
+    }
+
     /// Gives it the result of a call that has failed.
     #[cold]
     pub fn fail(self, error: ucs::Error) {
@@ -223,8 +234,11 @@ impl Request {
         // let go of the datatype.
         unsafe {
             match own.kind {
-                Kind::Fetch(reply, width) if status == UCS_OK => {
-                    convert::store(reply, width, value)
+                Kind::Fetch(at, width) if status == UCS_OK => {
+                    if let Err(error) = (Word { at, width }).store(own.worker.raw.context(), value)
+                    {
+                        status = own.worker.failure(&error);
+                    }
                 }
                 Kind::Stream(ep) => Endpoint::receive_has_ended(&ep),
                 _ => {}
@@ -441,7 +455,8 @@ pub unsafe extern "C" fn ucp_request_query(
     call("ucp_request_query", || unsafe {
         let request = Request::from_c(request);
         answer!(attr.status, UCP_REQUEST_ATTR_FIELD_STATUS, request.status());
-        answer!(attr.mem_type, UCP_REQUEST_ATTR_FIELD_MEM_TYPE, UCS_MEMORY_TYPE_HOST);
+        let memory_type = place::type_of(request.own().memory.get());
+        answer!(attr.mem_type, UCP_REQUEST_ATTR_FIELD_MEM_TYPE, memory_type);
         if let Some(room) = flagged!(attr.debug_string, UCP_REQUEST_ATTR_FIELD_INFO_STRING) {
             let size = flagged!(attr.debug_string_size, UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE);
             let text = match request.kind() {

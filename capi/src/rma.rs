@@ -7,7 +7,13 @@ use ucp::raw::{EndpointId, Posted, Source, Span, SpanMut, Target, Ticket};
 use ucs::Result;
 
 use crate::{
-    abi::*, datatype::BYTES, operation::Options, progress::block, request::Kind, status,
+    abi::*,
+    datatype::{BYTES, Buffer},
+    operation::Options,
+    place::{Hints, is_surely_host},
+    progress::block,
+    request::Kind,
+    status,
     worker::Worker,
 };
 
@@ -48,7 +54,10 @@ pub unsafe extern "C" fn ucp_put_nbx(
         {
             return ptr::null_mut();
         }
-        let now = |data| raw.try_put(ep.id, &rkey, remote_addr, data);
+        let now = |data: Span<'_>, is_forced| match is_forced {
+            true => raw.try_put(ep.id, &rkey, remote_addr, data),
+            false => Ok(raw.put_now(ep.id, &rkey, remote_addr, data)),
+        };
         options.send(ep.worker, (buffer, count), now, |source, ticket| {
             raw.put(ep.id, &rkey, remote_addr, source, ticket)
         })
@@ -93,13 +102,46 @@ pub unsafe extern "C" fn ucp_put_nbi(
     remote_addr: u64,
     rkey: ucp_rkey_h,
 ) -> ucs_status_t {
-    let (_lock, raw) = (ep.worker.lock(), &ep.worker.raw);
+    let _lock = ep.worker.lock();
     // SAFETY: by the contract.
-    let data = unsafe { Span::from_raw(buffer.cast(), length) };
-    if length == 0 || raw.put_now(ep.id, &rkey, remote_addr, data) {
+    unsafe {
+        match is_surely_host(buffer, None) {
+            true => put_span(ep, Span::from_raw(buffer.cast(), length), remote_addr, rkey),
+            false => put_any(ep, buffer, length, remote_addr, rkey),
+        }
+    }
+}
+
+#[inline(always)]
+fn put_span(ep: ucp_ep_h, data: Span<'static>, to: u64, rkey: ucp_rkey_h) -> ucs_status_t {
+    let raw = &ep.worker.raw;
+    if data.is_empty() || raw.put_now(ep.id, &rkey, to, data) {
         return UCS_OK;
     }
-    implicit(&ep.worker, raw.put(ep.id, &rkey, remote_addr, Source::span(data), Ticket::NONE))
+    implicit(&ep.worker, raw.put(ep.id, &rkey, to, Source::span(data), Ticket::NONE))
+}
+
+/// # Safety
+/// The arguments keep the contract.
+#[cold]
+unsafe fn put_any(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    length: usize,
+    to: u64,
+    rkey: ucp_rkey_h,
+) -> ucs_status_t {
+    let raw = &ep.worker.raw;
+    // SAFETY: passed on from the caller.
+    let posted = unsafe {
+        match Hints::default().on_gpu(buffer, length) {
+            Ok(None) => return put_span(ep, Span::from_raw(buffer.cast(), length), to, rkey),
+            Ok(Some(pieces)) => Source::pieces(raw.context(), pieces)
+                .and_then(|source| raw.put(ep.id, &rkey, to, source, Ticket::NONE)),
+            Err(error) => Err(error),
+        }
+    };
+    implicit(&ep.worker, posted)
 }
 
 /// A get without a request. After `UCS_INPROGRESS` the data is there after a flush.
@@ -116,8 +158,33 @@ pub unsafe extern "C" fn ucp_get_nbi(
     }
     let _lock = ep.worker.lock();
     // SAFETY: by the contract.
-    let target = Target::span(unsafe { SpanMut::from_raw(buffer.cast(), length) });
+    let target = unsafe {
+        if !is_surely_host(buffer, None) {
+            return get_any(ep, buffer, length, remote_addr, rkey);
+        }
+        Target::span(SpanMut::from_raw(buffer.cast(), length))
+    };
     implicit(&ep.worker, ep.worker.raw.get(ep.id, &rkey, remote_addr, target, Ticket::NONE))
+}
+
+/// # Safety
+/// The arguments keep the contract.
+#[cold]
+unsafe fn get_any(
+    ep: ucp_ep_h,
+    buffer: *mut c_void,
+    length: usize,
+    from: u64,
+    rkey: ucp_rkey_h,
+) -> ucs_status_t {
+    let raw = &ep.worker.raw;
+    // SAFETY: passed on from the caller.
+    let target = unsafe {
+        Buffer::find(BYTES, (buffer, length), Hints::default())
+            .and_then(|found| found.target(raw.context()))
+    };
+    let posted = target.and_then(|(target, _)| raw.get(ep.id, &rkey, from, target, Ticket::NONE));
+    implicit(&ep.worker, posted)
 }
 
 /// The older form of `ucp_put_nbx`.

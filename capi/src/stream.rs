@@ -79,7 +79,7 @@ pub unsafe extern "C" fn ucp_stream_recv_nbx(
         };
         let (raw, is_behind) = (&ep.worker.raw, ep.receives.get() > 0);
         if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
-            let len = datatype::room(options.datatype(), buffer, count);
+            let len = datatype::room(raw.context(), options.datatype(), (buffer, count));
             if len.is_ok_and(|len| !raw.stream_is_ready(ep.id, unit(len)) || is_behind) {
                 return status::pointer(UCS_ERR_NO_RESOURCE);
             }

@@ -79,7 +79,7 @@ unsafe fn receive(
                 request = started.to_c();
                 Some(started.ticket())
             };
-            match options.contiguous(count, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+            match options.contiguous(buffer, count, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
                 Some(len)
                     if worker.raw.tag_post(want, SpanMut::from_raw(buffer.cast(), len), start) =>
                 {

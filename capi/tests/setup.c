@@ -133,7 +133,7 @@ CASE(what_is_not_offered_says_so)
     ucs_status_t (*components)(void **, unsigned *) = dlsym(RTLD_DEFAULT, "uct_query_components");
     ucs_status_t (*open_md)(void) = dlsym(RTLD_DEFAULT, "uct_md_open");
     void (*get)(void) = dlsym(RTLD_DEFAULT, "ucs_mpool_get");
-    ucp_request_param_t gpu = {UCP_OP_ATTR_FIELD_MEMORY_TYPE, .memory_type = UCS_MEMORY_TYPE_CUDA};
+    ucp_request_param_t gpu = {UCP_OP_ATTR_FIELD_MEMORY_TYPE, .memory_type = UCS_MEMORY_TYPE_ROCM};
     ucp_request_param_t strided = {UCP_OP_ATTR_FIELD_DATATYPE, .datatype = UCP_DATATYPE_STRIDED};
     unsigned count = 1;
     void *list;

@@ -43,6 +43,12 @@ impl Worker {
         Ok(Self { engine, signal, context: context.clone(), linger: Linger::default() })
     }
 
+    /// The context that it was made from.
+    #[inline]
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
     /// Its descriptor, for sleeping and waking.
     pub fn signal(&self) -> &Arc<Signal> {
         &self.signal
