@@ -55,7 +55,7 @@ impl Pause {
             PAUSES.fetch_sub((!is_clear).into(), SeqCst);
             is_clear
         };
-        if !wait_until(enter) {
+        if !enter() && !wait_until(enter) {
             PAUSES.fetch_add(1, SeqCst);
         }
         Self(process)

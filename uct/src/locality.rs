@@ -2,7 +2,8 @@
 //!
 //! Faster devices come first, and one on another socket counts as half as fast. Then those of the
 //! worker's own NUMA node do. Among equals, each context starts at another device, so that the ranks
-//! of a host spread out with no help from a launcher.
+//! of a host spread out with no help from a launcher. For a thread that has a current GPU context,
+//! that GPU's place counts instead of the thread's own.
 
 use std::{cmp::Reverse, path::PathBuf};
 
@@ -13,7 +14,10 @@ use nix::{
 use socket2::{Domain, SockAddr, Socket, Type};
 use ucs::Fd;
 
-use crate::Found;
+use crate::{
+    Found,
+    gpu::{self, Distance, GpuInfo},
+};
 
 /// More contexts than this on one host take their turns by process id.
 const MOST_TURNS: usize = 4096;
@@ -72,6 +76,28 @@ fn own_cpus() -> Vec<usize> {
     (0..CpuSet::count()).filter(|&cpu| set.is_set(cpu) == Ok(true)).collect()
 }
 
+/// What a worker's devices should lie near to.
+struct Home {
+    cpus: Vec<usize>,
+    gpu: Option<GpuInfo>,
+}
+
+impl Home {
+    /// That of the calling thread. A driver is asked only if there are `devices` to choose from.
+    fn current(devices: &[(&str, &Place)]) -> Self {
+        Self { cpus: own_cpus(), gpu: (devices.len() > 1).then(gpu::current_device).flatten() }
+    }
+
+    /// Lower is better.
+    fn class(&self, place: &Place) -> (Reverse<u32>, Distance, bool) {
+        let cpus = &self.cpus;
+        let distance = (self.gpu.as_ref().and_then(|gpu| gpu.distance(place)))
+            .unwrap_or(if place.is_near_to(cpus) { Distance::Node } else { Distance::Far });
+        let speed = place.bandwidth_mib_s >> u8::from(distance == Distance::Far);
+        (Reverse(speed), distance, !place.is_local_to(cpus))
+    }
+}
+
 /// A context's turn among those on its host that want the same devices.
 pub struct Locality {
     turn: usize,
@@ -84,9 +110,10 @@ impl Locality {
     /// Takes the first free turn, for workers that use up to `rails` devices. It notes the
     /// calling thread's order in `all`, for [`fit`](crate::fit).
     pub fn claim(all: &mut [Found], rails: u8) -> Self {
-        let (cpus, devices) = (own_cpus(), placed(all.iter()));
-        let best = devices.iter().map(|(_, place)| class(place, &cpus)).min();
-        let mut equals = devices.iter().filter(|(_, place)| Some(class(place, &cpus)) == best);
+        let devices = placed(all.iter());
+        let home = Home::current(&devices);
+        let best = devices.iter().map(|(_, place)| home.class(place)).min();
+        let mut equals = devices.iter().filter(|(_, place)| Some(home.class(place)) == best);
         let claim = equals.next().filter(|_| equals.next().is_some()).map(|it| first_free(it.0));
         let (turn, claim) = match claim {
             Some(Some((turn, socket))) => (turn, Some(socket)),
@@ -109,17 +136,19 @@ impl Locality {
     /// The indices of `all`, as the calling thread wants them. Those with no place come first, as
     /// they are listed.
     pub fn order<'a>(&self, all: impl Iterator<Item = &'a Found> + Clone) -> Vec<usize> {
-        let wanted = self.sort(placed(all.clone()), &own_cpus());
+        let devices = placed(all.clone());
+        let wanted = self.sort(&devices, &Home::current(&devices));
         let rank = |found: &Found| wanted.iter().position(|device| *device == found.device);
         let mut order: Vec<_> = all.map(rank).zip(0..).collect();
         order.sort_unstable();
         order.into_iter().map(|(_, index)| index).collect()
     }
 
-    fn sort<'a>(&self, mut devices: Vec<(&'a str, &Place)>, cpus: &[usize]) -> Vec<&'a str> {
-        devices.sort_by_key(|(_, place)| class(place, cpus));
+    fn sort<'a>(&self, devices: &[(&'a str, &Place)], home: &Home) -> Vec<&'a str> {
+        let mut devices: Vec<_> = devices.iter().map(|it| (it.0, home.class(it.1))).collect();
+        devices.sort_by_key(|(_, class)| *class);
         let mut sorted = Vec::new();
-        for equals in devices.chunk_by(|a, b| class(a.1, cpus) == class(b.1, cpus)) {
+        for equals in devices.chunk_by(|a, b| a.1 == b.1) {
             // Neighbours share a PCI switch, so a worker's rails lie as far apart as they can.
             let stride = (equals.len() / self.rails).max(1);
             let steps = (0..stride).flat_map(|first| (first..equals.len()).step_by(stride));
@@ -137,12 +166,6 @@ fn placed<'a>(all: impl Iterator<Item = &'a Found>) -> Vec<(&'a str, &'a Place)>
         devices.extend(found.place.as_ref().filter(|_| is_new).map(|it| (&*found.device, it)));
     }
     devices
-}
-
-/// Lower is better.
-fn class(place: &Place, cpus: &[usize]) -> (Reverse<u32>, bool, bool) {
-    let is_far = !place.is_near_to(cpus);
-    (Reverse(place.bandwidth_mib_s >> u8::from(is_far)), is_far, !place.is_local_to(cpus))
 }
 
 fn first_free(device: &str) -> Option<(usize, Fd<Socket>)> {
@@ -171,8 +194,9 @@ mod tests {
             })
             .collect();
         let names = ["a", "b", "c", "d", "e", "f", "g", "h"];
-        let devices = names.into_iter().zip(&places).collect();
-        Locality { turn, rails: 2, _claim: None }.sort(devices, cpus).concat()
+        let devices: Vec<_> = names.into_iter().zip(&places).collect();
+        let home = Home { cpus: cpus.into(), gpu: None };
+        Locality { turn, rails: 2, _claim: None }.sort(&devices, &home).concat()
     }
 
     #[test]

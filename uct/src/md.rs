@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ucs::{Error, Result, Settings, Status, engine::Seat};
 
-use crate::{Access, Identity, Iface, Medium, Memory, Place, Placement, Rkey};
+use crate::{Access, Identity, Iface, Medium, Memory, Place, Placement, Rkey, gpu::DmaBuf};
 
 /// A transport.
 ///
@@ -104,6 +104,22 @@ pub trait Md: Send + Sync {
     unsafe fn register(&self, address: *mut u8, len: usize, access: Access) -> Result<Memory> {
         let _ = (address, len, access);
         Err(Error::new(Status::Unsupported, "this transport registers no memory"))
+    }
+
+    /// Registers `len` bytes at a GPU's `address`: from the dma-buf if there is one, and otherwise
+    /// as peer memory. Call it through [`Gpus::register`](crate::gpu::Gpus::register).
+    ///
+    /// # Safety
+    /// As for [`register`](Self::register).
+    unsafe fn register_gpu(
+        &self,
+        address: usize,
+        len: usize,
+        dmabuf: Option<DmaBuf<'_>>,
+        access: Access,
+    ) -> Result<Memory> {
+        let _ = (address, len, dmabuf, access);
+        Err(Error::new(Status::Unsupported, "this transport reaches no GPU memory"))
     }
 
     /// Opens `len` bytes at `address` to [`Iface::put_guarded`], in a domain that does not check

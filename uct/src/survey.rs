@@ -21,6 +21,9 @@ bitflags::bitflags! {
     }
 }
 
+/// The [ways to move GPU memory](crate::gpu::Allowed). They serve other transports' lanes.
+const GPU: [&str; 2] = ["cuda_copy", "cuda_ipc"];
+
 /// Names that stand for other transports. UCX's accelerated ones map to our nearest.
 const ALIASES: &[(&[&str], &[&str])] = &[
     (&["sm", "shm"], &["posix", "cma"]),
@@ -29,6 +32,7 @@ const ALIASES: &[(&[&str], &[&str])] = &[
     (&["rc", "rc_v", "rc_x", "rc_mlx5", "dc", "dc_x", "dc_mlx5"], &["rc_verbs", "ud_verbs:aux"]),
     (&["ud", "ud_v", "ud_x", "ud_mlx5"], &["ud_verbs"]),
     (&["efa"], &["srd"]),
+    (&["cuda"], &GPU),
 ];
 
 /// The aliases above that in UCX name only transports that we lack.
@@ -36,7 +40,7 @@ const STOOD_IN_FOR: &[&str] =
     &["sysv", "xpmem", "rc_x", "rc_mlx5", "dc", "dc_x", "dc_mlx5", "ud_x", "ud_mlx5"];
 
 /// UCX's transports and aliases that have no counterpart here, and are passed over in silence.
-const FOREIGN: &str = "cuda cuda_copy cuda_ipc gdr_copy rocm rocm_copy rocm_ipc rocm_gdr ze ze_copy \
+const FOREIGN: &str = "gdr_copy rocm rocm_copy rocm_ipc rocm_gdr ze ze_copy \
     ze_ipc ze_gdr gaudi gaudi_gdr knem ugni ugni_smsg ugni_udt ugni_rdma gga gga_mlx5 rc_gda \
     rdmacm sockcm cm";
 
@@ -199,7 +203,7 @@ fn of_transport(all: &[Found], settings: &Settings, entry: &str) -> Option<Error
     let name = entry.trim_start_matches('\\').trim_end_matches(":aux");
     let ours = || all.iter().map(|found| found.component.name()).chain(["all"]);
     let aliases = ALIASES.iter().flat_map(|(aliases, _)| aliases.iter().copied());
-    let known = || ours().chain(aliases.clone()).chain(FOREIGN.split(' '));
+    let known = || ours().chain(aliases.clone()).chain(GPU).chain(FOREIGN.split(' '));
     if !known().any(|it| it == name) {
         let mut transports: Vec<_> = ours().collect();
         transports.dedup();

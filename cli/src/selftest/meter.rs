@@ -156,6 +156,17 @@ impl Md for Meter<Arc<dyn Md>> {
         memory
     }
 
+    unsafe fn register_gpu(
+        &self,
+        address: usize,
+        len: usize,
+        dmabuf: Option<uct::gpu::DmaBuf<'_>>,
+        access: Access,
+    ) -> Result<Memory> {
+        // SAFETY: as above.
+        unsafe { self.real.register_gpu(address, len, dmabuf, access) }
+    }
+
     unsafe fn guard(&self, address: *mut u8, len: usize) -> Option<Memory> {
         // SAFETY: as above.
         unsafe { self.real.guard(address, len) }

@@ -23,8 +23,8 @@ pub use biased::{BiasedGuard, BiasedLock};
 pub use control::{Alarm, Control, Seat};
 pub(crate) use exit::forget as forget_engines;
 pub use lock::Entered;
-pub use thread::Task;
 pub(crate) use thread::forget as forget_thread;
+pub use thread::{Task, Thread};
 pub use watch::watch;
 
 use crate::{Error, Poller, Result};

@@ -160,12 +160,13 @@ fn grow_descriptor_table() -> nix::Result<()> {
 ///
 /// One of the standard library takes a global lock as it starts and as it ends. A child that was
 /// forked at such a moment would wait for that lock in vain.
-struct Thread(libc::pthread_t);
+pub struct Thread(libc::pthread_t);
 
 type Start = (&'static CStr, Box<dyn FnOnce() + Send>);
 
 impl Thread {
-    fn spawn(name: &'static CStr, work: impl FnOnce() + Send + 'static) -> Result<Self> {
+    /// Starts a thread with that name.
+    pub fn spawn(name: &'static CStr, work: impl FnOnce() + Send + 'static) -> Result<Self> {
         /// Returns the kernel's id of the thread.
         extern "C" fn run(start: *mut c_void) -> *mut c_void {
             // SAFETY: `spawn` has given this thread the box.
@@ -184,7 +185,8 @@ impl Thread {
         if errno != 0 {
             // SAFETY: no thread has taken the box.
             drop(unsafe { Box::from_raw(start) });
-            return Err(Error::os("start the async thread", io::Error::from_raw_os_error(errno))
+            let action = format!("start the thread {}", name.to_string_lossy());
+            return Err(Error::os(action, io::Error::from_raw_os_error(errno))
                 .with_remedy("raise `ulimit -u` or the pids limit"));
         }
         // SAFETY: the call has succeeded.

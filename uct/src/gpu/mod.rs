@@ -1,13 +1,46 @@
 //! Memory that the processor must not touch: finding out which it is, copying it, and opening it to
 //! a local peer or an adapter. A GPU's driver is loaded at run time.
-#![allow(unsafe_code, unused_variables, clippy::missing_safety_doc)]
+//!
+//! `cuda` implements the `driver` trait, and nothing else here names a vendor's call. [`locate`]
+//! tells the pieces of a buffer, and [`Gpus`] works on them.
+#![allow(unsafe_code)]
 
-use std::{any::Any, sync::Arc};
+mod broker;
+mod cache;
+mod context;
+mod copy;
+mod cuda;
+mod detect;
+mod driver;
+mod export;
+mod import;
+mod info;
+mod memory;
+mod register;
+mod sweep;
+pub(crate) mod wire;
+
+use std::{
+    fmt,
+    sync::{Arc, Weak},
+};
 
 use smallvec::SmallVec;
-use ucs::{Error, Result, Settings, Status};
+use ucs::{PerProcess, Settings};
 
-use crate::{Access, Md, Memory};
+pub use context::Owner;
+pub use copy::{Pending, Queue, Transfer};
+pub use detect::{is_installed, is_surely_host, locate};
+pub use export::{Export, MAX_EXPORT};
+pub use import::Import;
+pub(crate) use info::current_device;
+pub use info::{Distance, DriverInfo, GpuInfo, devices, driver, has_peer_memory};
+pub use register::{DmaBuf, Registrations};
+
+use crate::{Usage, usage};
+
+/// The one vendor that there is a driver for.
+const VENDOR: &driver::Vendor = &cuda::VENDOR;
 
 /// Where a buffer's bytes lie.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -22,9 +55,29 @@ pub enum MemoryKind {
     CudaManaged,
 }
 
-/// The context of a driver in which an allocation is worked on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Owner(u64);
+/// The name that UCX's tools have for it.
+impl fmt::Display for MemoryKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Host => "host",
+            Self::Cuda => "cuda",
+            Self::CudaManaged => "cuda-managed",
+        })
+    }
+}
+
+/// How GPU memory was allocated, which decides how it is shared.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Origin {
+    /// In a context.
+    Ordinary,
+    /// In a context, to be moved between the host and the devices.
+    Managed,
+    /// From a pool, in stream order.
+    Pooled,
+    /// As one mapping in a range of addresses that the application has reserved.
+    Virtual,
+}
 
 /// Contiguous GPU memory that is freed, exported and registered as one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +95,7 @@ pub struct Allocation {
     pub len: usize,
     /// No later allocation of this process has it again.
     pub id: u64,
+    pub(crate) origin: Origin,
 }
 
 /// Contiguous bytes in one allocation, or on the host.
@@ -58,84 +112,6 @@ pub struct Piece {
 /// Pieces, laid end to end.
 pub type Pieces = SmallVec<[Piece; 1]>;
 
-/// True if `address` is known to be the host's without asking a driver.
-#[inline(always)]
-pub fn is_surely_host(address: usize) -> bool {
-    true
-}
-
-/// Appends the pieces of `len` bytes at `address`: none if `len` is 0. It fails if the bytes start
-/// in GPU memory and run past its end.
-pub fn locate(address: usize, len: usize, pieces: &mut Pieces) -> Result<()> {
-    pieces.extend((len > 0).then_some(Piece { address, len, allocation: None }));
-    Ok(())
-}
-
-/// One copy. Either address may be the host's.
-#[derive(Clone, Copy, Debug)]
-pub struct Transfer {
-    /// The first byte that is written.
-    pub to: usize,
-    /// The first byte that is read.
-    pub from: usize,
-    /// The number of bytes, above 0.
-    pub len: usize,
-}
-
-/// One of a context's queues of copies. Each runs in order, and beside the others.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Queue {
-    /// Into pinned memory.
-    ToHost,
-    /// Out of it.
-    FromHost,
-    /// Between devices, or within one. Successive batches may run at the same time.
-    Peer,
-}
-
-/// Copies that have started. Dropping it waits for their end.
-pub struct Pending(());
-
-impl Pending {
-    /// Their outcome, if they have ended.
-    pub fn poll(&mut self) -> Option<Result<()>> {
-        Some(Err(absent()))
-    }
-
-    /// Waits for that.
-    pub fn wait(self) -> Result<()> {
-        Err(absent())
-    }
-}
-
-/// The most bytes of an [`Export`].
-pub const MAX_EXPORT: usize = 200;
-
-/// An allocation, opened to the processes of this host for as long as this lives.
-pub struct Export(Vec<u8>);
-
-impl Export {
-    /// What a peer hands to [`Gpus::import`].
-    pub fn bytes(&self) -> &[u8] {
-        &self.0
-    }
-}
-
-/// A peer's allocation, mapped into a context of this process.
-pub struct Import(());
-
-impl Import {
-    /// Where `len` bytes at the peer's `address` lie here, if they are within the allocation.
-    pub fn locate(&self, address: u64, len: usize) -> Option<usize> {
-        None
-    }
-}
-
-/// A number that processes share if they might import each other's allocations.
-pub fn host_id() -> u64 {
-    crate::host::Host::current().id
-}
-
 /// What `UCX_TLS` allows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Allowed {
@@ -148,104 +124,67 @@ pub struct Allowed {
 impl Allowed {
     /// Reads the settings.
     pub fn new(settings: &Settings) -> Self {
-        Self { copy: true, ipc: true }
+        let allows = |name| usage(&settings.tls, name).contains(Usage::DATA);
+        let copy = !settings.tls.negated || allows("cuda_copy");
+        Self { copy, ipc: copy && allows("cuda_ipc") }
     }
 }
 
 /// The process's queues and caches for GPUs. They are made on demand, and end with the last clone.
-pub struct Gpus(());
-
-fn absent() -> Error {
-    Error::new(Status::NoDevice, "no GPU driver is loaded")
+///
+/// A call that takes an [`Owner`] needs that of an allocation that has not been freed.
+pub struct Gpus {
+    /// The first to be dropped, so that its thread has let go of the caches.
+    sweeper: sweep::Sweeper,
+    exports: Arc<export::Exports>,
+    imports: Arc<import::Imports>,
+    contexts: Arc<context::Contexts>,
 }
 
 impl Gpus {
     /// The one that the process has, or a new one. This loads no driver, and calls none.
     pub fn shared() -> Arc<Self> {
-        Arc::new(Self(()))
+        static SHARED: PerProcess<Weak<Gpus>> = PerProcess::new();
+        detect::probe();
+        let mut known = SHARED.lock();
+        known.upgrade().unwrap_or_else(|| {
+            let fresh = Arc::new(Self {
+                sweeper: sweep::Sweeper::default(),
+                exports: Arc::default(),
+                imports: Arc::default(),
+                contexts: Arc::default(),
+            });
+            *known = Arc::downgrade(&fresh);
+            fresh
+        })
     }
 
     /// The kinds of GPU memory that this host has a driver for.
     pub fn kinds(&self) -> Vec<MemoryKind> {
-        Vec::new()
-    }
-
-    /// Allocates `len` zeroed bytes, with `len` above 0: on that device, or else in the thread's
-    /// current context.
-    pub fn allocate(&self, kind: MemoryKind, device: Option<u32>, len: usize) -> Result<Memory> {
-        Err(absent())
-    }
-
-    /// Pins host pages for copies with any device, until the result is dropped.
-    pub unsafe fn pin(
-        &self,
-        owner: Owner,
-        address: usize,
-        len: usize,
-    ) -> Result<Box<dyn Any + Send + Sync>> {
-        Err(absent())
-    }
-
-    /// Copies, and waits for that. Host memory need not be pinned.
-    pub unsafe fn copy(&self, owner: Owner, transfers: &[Transfer]) -> Result<()> {
-        Err(absent())
-    }
-
-    /// Starts copies that do not depend on each other. Host memory is pinned. After an error, none
-    /// is under way.
-    pub unsafe fn start(
-        &self,
-        owner: Owner,
-        queue: Queue,
-        transfers: &[Transfer],
-    ) -> Result<Pending> {
-        Err(absent())
-    }
-
-    /// Waits for all that has been started in a context's queues to and from the host.
-    pub fn drain(&self, owner: Owner) {}
-
-    /// Opens an allocation to local peers. This is cheap after the first time, also if it fails.
-    pub fn export(&self, allocation: &Allocation) -> Result<Arc<Export>> {
-        Err(absent())
-    }
-
-    /// Maps what a peer or this process has exported, for copies in `owner`. The bytes are
-    /// untrusted. This is cheap after the first time, also if it fails.
-    pub fn import(&self, owner: Owner, export: &[u8]) -> Result<Arc<Import>> {
-        Err(absent())
-    }
-
-    /// Registers GPU memory with a domain that [reaches it](crate::MdAttr::reaches_gpus). The
-    /// result names bytes by their addresses on the device, and covers at least those asked for.
-    pub unsafe fn register(
-        &self,
-        md: &dyn Md,
-        (address, len): (usize, usize),
-        allocation: &Allocation,
-        access: Access,
-    ) -> Result<Memory> {
-        Err(absent())
+        if is_installed() { VENDOR.kinds.into() } else { Vec::new() }
     }
 }
 
-/// A domain's registrations for single transfers. Each lasts until its allocation is freed.
-pub struct Registrations(());
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-impl Registrations {
-    /// An empty cache that holds up to `max_bytes`.
-    pub fn new(gpus: &Arc<Gpus>, md: &Arc<dyn Md>, max_bytes: usize) -> Self {
-        Self(())
-    }
-
-    /// Like [`Gpus::register`], but cheap after the first time, also if it fails. `access` lets no
-    /// peer write.
-    pub unsafe fn get(
-        &self,
-        (address, len): (usize, usize),
-        allocation: &Allocation,
-        access: Access,
-    ) -> Result<Arc<Memory>> {
-        Err(absent())
+    #[test]
+    fn ucx_tls_decides_on_copies_and_ipc() {
+        for (tls, copy, ipc) in [
+            ("all", true, true),
+            ("tcp,sm", true, false),
+            ("tcp,cuda", true, true),
+            ("tcp,cuda_copy,gdr_copy", true, false),
+            ("rc,CUDA_IPC", true, true),
+            ("^tcp,gdr_copy", true, true),
+            ("^cuda_ipc", true, false),
+            ("^cuda_copy", false, false),
+            ("^cuda", false, false),
+        ] {
+            let mut settings = Settings::default();
+            settings.set("TLS", tls).unwrap();
+            assert_eq!(Allowed::new(&settings), Allowed { copy, ipc }, "{tls}");
+        }
     }
 }

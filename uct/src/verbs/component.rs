@@ -13,7 +13,8 @@ use super::{
     sysfs::{self, PortFiles},
 };
 use crate::{
-    Access, Component, Device, Identity, Iface, Md, MdAttr, Medium, Memory, Rkey, survey::excluded,
+    Access, Component, Device, Identity, Iface, Md, MdAttr, Medium, Memory, Rkey, gpu::DmaBuf,
+    survey::excluded,
 };
 
 /// What one queue pair is taken to carry. UCX gives reads 38 GB/s on NDR and 35 GB/s on XDR.
@@ -153,12 +154,14 @@ unsafe impl Component for Listed {
     fn open(&self, device: &str, settings: &Settings) -> Result<Arc<dyn Md>> {
         let settings = self.transport.own(settings);
         let port = Port::open(device, &settings)?;
-        let Transport { check, open_iface, .. } = self.transport;
+        let Transport { name, check, open_iface, .. } = self.transport;
         check(&port)?;
         let members = PortFiles::new(&port.hca.sysfs, port.number).bond_members();
         let for_rate = port.bandwidth_mib_s().div_ceil(PATH_MIB_S) as u8;
         let paths = settings.ib_num_paths.unwrap_or(members.max(for_rate)).max(1);
-        Ok(Arc::new(Domain { port, settings, open_iface, paths }))
+        let transfers = Access::REMOTE_READ | Access::REMOTE_WRITE;
+        let has_rdma = name != "ud_verbs" && memory::remote_flags(&port.hca, transfers) != 0;
+        Ok(Arc::new(Domain { port, settings, open_iface, paths, has_rdma }))
     }
 }
 
@@ -191,12 +194,14 @@ struct Domain {
     settings: Settings,
     open_iface: OpenIface,
     paths: u8,
+    /// Whether its interfaces read or write memory by themselves.
+    has_rdma: bool,
 }
 
 impl Md for Domain {
     fn attr(&self) -> MdAttr {
         MdAttr {
-            reaches_gpus: true,
+            reaches_gpus: self.has_rdma,
             registers: true,
             allocates: false,
             pins: true,
@@ -217,9 +222,21 @@ impl Md for Domain {
     }
 
     unsafe fn register(&self, address: *mut u8, len: usize, access: Access) -> Result<Memory> {
+        // SAFETY: the caller's promise. Peer memory is registered just as the host's is.
+        unsafe { self.register_gpu(address.expose_provenance(), len, None, access) }
+    }
+
+    unsafe fn register_gpu(
+        &self,
+        address: usize,
+        len: usize,
+        dmabuf: Option<DmaBuf<'_>>,
+        access: Access,
+    ) -> Result<Memory> {
         let Port { hca, relaxes, .. } = &*self.port;
+        let address = std::ptr::with_exposed_provenance_mut(address);
         // SAFETY: the caller's promise.
-        Ok(unsafe { Region::ordered(hca, address, len, access, *relaxes) }?
+        Ok(unsafe { Region::ordered(hca, address, len, dmabuf, access, *relaxes) }?
             .into_memory(address, len))
     }
 

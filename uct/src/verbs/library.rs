@@ -73,6 +73,7 @@ library! {
     } optional {
         ibv_is_fork_initialized() -> u32;
         ibv_reg_mr_iova2(*mut Pd, *mut c_void, usize, u64, u32) -> *mut Mr;
+        ibv_reg_dmabuf_mr(*mut Pd, u64, usize, u64, c_int, c_int) -> *mut Mr;
         ibv_qp_to_qp_ex(*mut Qp) -> *mut QpEx;
         _ibv_query_gid_table(*mut Context, *mut GidEntry, usize, u32, usize) -> isize;
     }

@@ -4,6 +4,7 @@
 use std::{
     ffi::c_void,
     num::NonZeroUsize,
+    os::fd::AsRawFd,
     ptr::NonNull,
     sync::{Arc, atomic::Ordering::Relaxed},
 };
@@ -12,7 +13,7 @@ use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use ucs::{Error, Result, Status, fork::Process};
 
 use super::{Hca, Object, explain, sys};
-use crate::{Access, LocalKey, Memory, Remote, Rkey};
+use crate::{Access, LocalKey, Memory, Remote, Rkey, gpu::DmaBuf};
 
 /// A registration.
 pub(crate) struct Region {
@@ -40,12 +41,13 @@ impl Region {
         access: Access,
     ) -> Result<Self> {
         // SAFETY: the caller's promise.
-        unsafe { Self::ordered(hca, address, len, access, false) }
+        unsafe { Self::ordered(hca, address, len, None, access, false) }
     }
 
     /// The same, with relaxed ordering on PCIe if it `may_relax` and no peer can write the memory.
     /// A completion still comes after the data. But a peer's writes could land in any order, and a
-    /// fence promises that they do not.
+    /// fence promises that they do not. With a `dmabuf` the memory comes from there, and `address`
+    /// only names it.
     ///
     /// # Safety
     /// As for [`new`](Self::new).
@@ -53,6 +55,7 @@ impl Region {
         hca: &Arc<Hca>,
         address: *mut u8,
         len: usize,
+        dmabuf: Option<DmaBuf<'_>>,
         access: Access,
         may_relax: bool,
     ) -> Result<Self> {
@@ -67,13 +70,19 @@ impl Region {
         let verbs = hca.verbs;
         // SAFETY: the protection domain outlives the registration; the caller vouches for the rest.
         unsafe {
-            // Only this call drops the flag where the kernel does not know it.
-            let raw = match verbs.ibv_reg_mr_iova2.filter(|_| relaxes) {
-                Some(register) => {
-                    let flags = flags | sys::ACCESS_RELAXED_ORDERING;
-                    register(hca.pd(), address.cast(), len, address.addr() as u64, flags)
+            let iova = address.addr() as u64;
+            let relaxed = flags | if relaxes { sys::ACCESS_RELAXED_ORDERING } else { 0 };
+            let raw = match (dmabuf, verbs.ibv_reg_mr_iova2.filter(|_| relaxes)) {
+                (Some(DmaBuf { descriptor, offset }), _) => {
+                    let register = verbs.ibv_reg_dmabuf_mr.ok_or_else(|| {
+                        Error::new(Status::Unsupported, "libibverbs is older than rdma-core 34")
+                    })?;
+                    let descriptor = descriptor.as_raw_fd();
+                    register(hca.pd(), offset as u64, len, iova, descriptor, relaxed as _)
                 }
-                None => (verbs.ibv_reg_mr)(hca.pd(), address.cast(), len, flags),
+                // Unlike the next call, this drops the flag where the kernel does not know it.
+                (None, Some(register)) => register(hca.pd(), address.cast(), len, iova, relaxed),
+                (None, None) => (verbs.ibv_reg_mr)(hca.pd(), address.cast(), len, flags),
             };
             let object = Object::new(raw, verbs.ibv_dereg_mr)
                 .map_err(|error| explain::not_registered(hca, len, error))?;

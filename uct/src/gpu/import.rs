@@ -1,0 +1,254 @@
+//! Peers' allocations, mapped into our contexts.
+//!
+//! A mapping keeps its memory alive after the peer has freed it, so one that is idle is closed.
+
+use std::{
+    os::fd::AsFd,
+    sync::{Arc, Mutex, Weak},
+};
+
+use ucs::{Error, Result, Status};
+
+use super::{
+    Gpus, Origin, Owner, broker,
+    cache::{Cache, IDLE_SWEEPS},
+    context::{Context, lock},
+    detect,
+    driver::{Driver, Pool, Shared},
+    sweep::Sweep,
+    wire::{Record, Signer},
+};
+
+/// A peer's allocation, mapped into a context of this process.
+pub struct Import {
+    /// Its first byte at the peer.
+    start: u64,
+    len: usize,
+    /// Its first byte here.
+    local: usize,
+    mapping: Mapping,
+}
+
+enum Mapping {
+    /// The memory is our own.
+    None,
+    Ordinary(Arc<Context>),
+    Pooled(Arc<ImportedPool>),
+    Virtual(Arc<Context>),
+}
+
+impl Import {
+    /// Where `len` bytes at the peer's `address` lie here, if they are within the allocation.
+    pub fn locate(&self, address: u64, len: usize) -> Option<usize> {
+        let offset = usize::try_from(address.checked_sub(self.start)?).ok()?;
+        (len <= self.len.checked_sub(offset)?).then(|| self.local + offset)
+    }
+
+    fn new(record: &Record, local: usize, mapping: Mapping) -> Self {
+        Self { start: record.start.get(), len: record.len.get() as usize, local, mapping }
+    }
+}
+
+impl Drop for Import {
+    fn drop(&mut self) {
+        let Self { local, len, .. } = *self;
+        // SAFETY: each is closed as it was opened. Only an ordinary one needs its context, and the
+        // others outlive it.
+        unsafe {
+            match &self.mapping {
+                Mapping::None => {}
+                Mapping::Ordinary(context) => context.release(|it| it.close_ordinary(local)),
+                Mapping::Pooled(pool) => pool.context.release_anyway(|it| it.free(local)),
+                Mapping::Virtual(context) => {
+                    context.release_anyway(|it| it.close_virtual(local, len))
+                }
+            }
+        }
+    }
+}
+
+struct ImportedPool {
+    context: Arc<Context>,
+    pool: Pool,
+}
+
+impl Drop for ImportedPool {
+    fn drop(&mut self) {
+        // SAFETY: we have opened it, and nothing from it is left.
+        self.context.release_anyway(|driver| unsafe { driver.close_pool(self.pool) });
+    }
+}
+
+/// With the tag, only a peer that has seen an export gets its mapping.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Key {
+    process: u64,
+    start: u64,
+    end: u64,
+    id: u64,
+    tag: u64,
+    context: u64,
+}
+
+/// The context, the exporter, and its name for a pool.
+type PoolKey = (u64, u64, u32);
+
+#[derive(Default)]
+pub(super) struct Imports {
+    cache: Cache<Key, Import>,
+    pools: Mutex<Vec<(PoolKey, Weak<ImportedPool>)>>,
+    /// The brokers that have not answered, so that a stopped peer costs one wait.
+    silent: Cache<u64, ()>,
+}
+
+impl Imports {
+    #[cold]
+    fn make(&self, context: &Arc<Context>, record: &Record, key: Key) -> Result<Import> {
+        let of_peer = Key { process: key.process, ..Key::default() }..Key {
+            process: key.process,
+            start: u64::MAX,
+            ..Key::default()
+        };
+        // The peer has freed what lay there before, and the driver may refuse to map both.
+        let overlaps = |it: &Key| it.start < key.end && key.start < it.end;
+        self.cache.remove(of_peer.clone(), |it, _| overlaps(it) && it.id != key.id);
+        if !context.is_alive() {
+            return Err(Error::new(Status::InvalidParam, "the GPU context has been destroyed"));
+        }
+        check_peer_access(context, record)?;
+        self.open(context, record).or_else(|error| {
+            // Small allocations share a block, which another stale mapping may still hold.
+            let may_help = matches!(error.status(), Status::Busy | Status::NoMemory)
+                && self.cache.remove(of_peer, |_, it| it.value.is_ok() && !it.is_held());
+            if may_help { self.open(context, record) } else { Err(error) }
+        })
+    }
+
+    fn open(&self, context: &Arc<Context>, record: &Record) -> Result<Import> {
+        let (len, device) = (record.len.get() as usize, context.device);
+        // SAFETY: the context is current for each call, and the driver checks the peer's handles.
+        let (local, mapping) = unsafe {
+            match record.origin() {
+                Origin::Virtual => (
+                    self.open_shared(context, record, |it, from| {
+                        it.open_virtual(from, len, device)
+                    })?,
+                    Mapping::Virtual(Arc::clone(context)),
+                ),
+                Origin::Pooled => {
+                    let pool = self.pool(context, record)?;
+                    let local = context.run(|it| it.open_pooled(pool.pool, &record.place, len))?;
+                    (local, Mapping::Pooled(pool))
+                }
+                Origin::Ordinary | Origin::Managed => (
+                    context.run(|it| it.open_ordinary(&record.handle, len))?,
+                    Mapping::Ordinary(Arc::clone(context)),
+                ),
+            }
+        };
+        Ok(Import::new(record, local, mapping))
+    }
+
+    fn pool(&self, context: &Arc<Context>, record: &Record) -> Result<Arc<ImportedPool>> {
+        let key = (context.serial, record.process.get(), record.pool.get());
+        let known = lock(&self.pools).iter().filter(|it| it.0 == key).find_map(|it| it.1.upgrade());
+        if let Some(known) = known {
+            return Ok(known);
+        }
+        // SAFETY: the context is current, and the driver checks the peer's handle.
+        let open =
+            |it: &dyn Driver, from: Shared<'_>| unsafe { it.open_pool(from, context.device) };
+        let pool = self.open_shared(context, record, open)?;
+        let pool = Arc::new(ImportedPool { context: Arc::clone(context), pool });
+        let mut pools = lock(&self.pools);
+        pools.retain(|it| it.1.strong_count() > 0);
+        pools.push((key, Arc::downgrade(&pool)));
+        Ok(pool)
+    }
+
+    /// Runs `open` in the context, on the export's fabric handle or on a descriptor for it.
+    fn open_shared<T>(
+        &self,
+        context: &Context,
+        record: &Record,
+        open: impl FnOnce(&dyn Driver, Shared<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let Some(name) = record.broker() else {
+            return context.run(|driver| open(driver, Shared::Fabric(&record.handle)));
+        };
+        self.silent.get(&name).transpose()?;
+        let descriptor = broker::fetch(name, record).inspect_err(|error| {
+            if error.status() == Status::TimedOut {
+                let _the_same = self.silent.insert(name, Err(error.clone()));
+            }
+        })?;
+        context.run(|driver| open(driver, Shared::Descriptor(descriptor.as_fd())))
+    }
+}
+
+/// A device that this process cannot see may still be within reach, which only a try can tell.
+fn check_peer_access(context: &Context, record: &Record) -> Result<()> {
+    let Context { driver, device, .. } = *context;
+    let is_theirs = |number: &u32| driver.uuid(*number).is_ok_and(|it| it == record.device);
+    match (0..driver.device_count()?).find(is_theirs) {
+        Some(peer) if peer != device && !driver.reaches(device, peer) => {
+            let cause = format!("GPU {device} has no peer access to GPU {peer}");
+            Err(Error::new(Status::Unsupported, cause)
+                .with_remedy("use GPUs that `nvidia-smi topo -p2p r` shows as joined"))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// An export of this process, which a peer or our own worker has sent back.
+fn in_place(signer: &Signer, record: &Record) -> Result<Import> {
+    let start = record.start.get() as usize;
+    if !signer.has_signed(record) {
+        return Err(Error::new(Status::RemoteAccess, "this process has made no such export"));
+    }
+    if detect::find(start, record.id.get()).is_none() {
+        return Err(Error::new(Status::RemoteAccess, "it has been freed"));
+    }
+    Ok(Import::new(record, start, Mapping::None))
+}
+
+impl Sweep for Imports {
+    fn sweep(&self) -> bool {
+        self.silent.age();
+        self.cache.age();
+        self.cache.remove(.., |_, it| it.age > IDLE_SWEEPS && !it.is_held());
+        !self.cache.is_empty() || !self.silent.is_empty()
+    }
+}
+
+impl Gpus {
+    /// Maps what a peer or this process has exported, for copies in `owner`. The bytes are
+    /// untrusted. This is cheap after the first time, also if it fails.
+    pub fn import(&self, owner: Owner, export: &[u8]) -> Result<Arc<Import>> {
+        let (record, signer) = (Record::parse(export)?, Signer::current()?);
+        let start = record.start.get();
+        let explain =
+            |it: Error| it.context(format_args!("cannot map the peer's GPU memory at {start:#x}"));
+        if record.host != signer.host {
+            return Err(explain(Error::new(Status::Unreachable, "it is on another host")));
+        }
+        if record.process == signer.process {
+            return in_place(&signer, &record).map(Arc::new).map_err(explain);
+        }
+        let context = self.contexts.of(owner).map_err(explain)?;
+        let key = Key {
+            process: record.process.get(),
+            start,
+            end: start + record.len.get(),
+            id: record.id.get(),
+            tag: record.tag.get(),
+            context: context.serial,
+        };
+        self.imports.cache.get(&key).unwrap_or_else(|| {
+            let made = self.imports.make(&context, &record, key).map_err(explain);
+            let import = self.imports.cache.insert(key, made);
+            self.sweeper.watch(&self.imports);
+            import
+        })
+    }
+}
