@@ -132,8 +132,8 @@ pub struct Flags {
     /// The target of puts, gets and atomics makes no progress call
     #[arg(short)]
     pub one_sided: bool,
-    /// Memory type: only host
-    #[arg(short, value_name = "TYPE[,TYPE]")]
+    /// Memory of the send and receive buffers of UCP tests: host, cuda or cuda-managed [default: host]
+    #[arg(short, value_name = "SEND[,RECV]")]
     pub memory: Option<String>,
 
     /// Transport, or an alias as in UCX_TLS [default: the first in UCX_TLS that can run the test]

@@ -1,13 +1,18 @@
 //! The memory of a test. Peers and devices write it at any time, and as in `ucx_perftest` every
 //! operation in flight uses the same bytes, so there is never a reference to it.
+//!
+//! A buffer on a GPU has a mirror on the host. Its spans, flag and words are the mirror's, and
+//! [`Buffer::upload`] and [`Buffer::download`] copy between the two.
 #![allow(unsafe_code)]
 
 use std::{
     alloc::{self, Layout},
     any::Any,
-    sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::Acquire},
+    ops::Range,
+    sync::{Arc, atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::{Acquire, Relaxed}}},
 };
 
+use ucp::{Part, Region};
 use ucs::{Error, Result, Span, SpanMut, Status};
 
 use crate::params::Params;
@@ -47,6 +52,8 @@ pub struct Buffer {
     /// The offset in its slot and the length of each piece of a message.
     pieces: Vec<(usize, usize)>,
     size: usize,
+    /// The bytes that operations use, if those are on a GPU.
+    pub gpu: Option<Arc<Region>>,
     _owner: Box<dyn Any>,
 }
 
@@ -75,7 +82,8 @@ impl Buffers {
             // SAFETY: the bytes are new and ours. Writing gives each page memory of its own, where
             // reading alone would measure one shared page of zeros.
             unsafe { start.write_bytes(std::hint::black_box(0), len) };
-            Ok::<_, Error>(Buffer { start, pitch, slots, pieces, size: params.size, _owner })
+            let size = params.size;
+            Ok::<_, Error>(Buffer { start, pitch, slots, pieces, size, gpu: None, _owner })
         };
         Ok(Self { local: buffer(0)?, exposed: buffer(1)? })
     }
@@ -92,6 +100,28 @@ fn fitting(len: usize) -> Result<usize> {
             Err(Error::new(Status::NoMemory, cause).with_remedy("use a smaller size"))
         }
         _ => Ok(len),
+    }
+}
+
+/// One byte of a buffer.
+#[derive(Clone, Copy)]
+pub struct Flag<'a> {
+    byte: &'a AtomicU8,
+    on_gpu: Option<(&'a Region, usize)>,
+}
+
+impl Flag<'_> {
+    #[inline(always)]
+    pub fn set(self, value: u8) -> Result<()> {
+        self.byte.store(value, Relaxed);
+        self.on_gpu.map_or(Ok(()), |(gpu, offset)| gpu.write(offset, &[value]))
+    }
+
+    #[inline(always)]
+    pub fn get(self) -> Result<u8> {
+        let Some((gpu, offset)) = self.on_gpu else { return Ok(self.byte.load(Acquire)) };
+        let mut byte = [0];
+        gpu.read(offset, &mut byte).map(|()| byte[0])
     }
 }
 
@@ -131,12 +161,59 @@ impl Buffer {
         })
     }
 
+    /// The same pieces on the GPU, if it is on one.
+    pub fn parts(&self, slot: usize) -> Option<impl Iterator<Item = Part<Arc<Region>>>> {
+        let (region, slot) = (self.gpu.as_ref()?, self.offset(slot));
+        let part = move |&(at, len)| Part::new(Arc::clone(region), slot + at..slot + at + len);
+        Some(self.pieces.iter().map(part))
+    }
+
+    /// The offsets of all of `slot`.
+    pub fn extent(&self, slot: usize) -> Range<usize> {
+        self.offset(slot)..self.offset(slot) + self.pitch
+    }
+
+    /// Copies these offsets from the mirror to the GPU, if there is one.
+    #[inline(always)]
+    pub fn upload(&self, range: Range<usize>) -> Result<()> {
+        #[cold]
+        fn upload(gpu: &Region, offset: usize, mirror: SpanMut<'_>) -> Result<()> {
+            // SAFETY: what can be written can be read.
+            gpu.write(offset, &unsafe { Span::from_raw(mirror.as_ptr(), mirror.len()) }.to_vec())
+        }
+        self.gpu.as_ref().map_or(Ok(()), |gpu| upload(gpu, range.start, self.mirror(range)))
+    }
+
+    /// Copies them the other way.
+    #[inline(always)]
+    pub fn download(&self, range: Range<usize>) -> Result<()> {
+        #[cold]
+        fn download(gpu: &Region, offset: usize, mut mirror: SpanMut<'_>) -> Result<()> {
+            let mut bytes = vec![0; mirror.len()];
+            gpu.read(offset, &mut bytes).map(|()| _ = mirror.copy_from(bytes[..].into()))
+        }
+        self.gpu.as_ref().map_or(Ok(()), |gpu| download(gpu, range.start, self.mirror(range)))
+    }
+
+    fn mirror(&self, range: Range<usize>) -> SpanMut<'_> {
+        // SAFETY: these are all its bytes, and no reference to them is ever made.
+        let all = unsafe { SpanMut::from_raw(self.start, self.pitch * self.slots) };
+        all.skip(range.start).take(range.len())
+    }
+
     /// The last byte of the first message, by which a ping-pong of puts sees an arrival.
     #[inline(always)]
-    pub fn flag(&self) -> &AtomicU8 {
+    pub fn flag(&self) -> Flag<'_> {
         let end = self.pieces.iter().rfind(|piece| piece.1 > 0).map_or(1, |(at, len)| at + len);
         // SAFETY: the byte is in the first slot.
-        unsafe { AtomicU8::from_ptr(self.start.add(end - 1)) }
+        let byte = unsafe { AtomicU8::from_ptr(self.start.add(end - 1)) };
+        Flag { byte, on_gpu: self.gpu.as_deref().map(|gpu| (gpu, end - 1)) }
+    }
+
+    /// The word that the other end's atomics count in.
+    #[inline(always)]
+    pub fn counter(&self) -> Result<u64> {
+        self.download(0..8).map(|()| self.word(0))
     }
 
     /// The word at the start of `slot`, as wide as the test's atomics.

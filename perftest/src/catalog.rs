@@ -27,7 +27,7 @@ impl Layer {
         match self {
             Self::Uct => crate::uct::run(job),
             Self::Direct => crate::direct::run(job).map(Ok),
-            Self::Ucp => crate::ucp::run(job).map(Ok),
+            Self::Ucp => crate::ucp::run(job),
         }
     }
 }

@@ -14,6 +14,7 @@ mod direct;
 mod drive;
 mod link;
 mod meet;
+mod memory;
 mod meter;
 mod numbers;
 mod params;

@@ -2,11 +2,13 @@
 
 use std::{mem::take, time::Duration};
 
+use ucp::MemoryKind;
 use ucs::{Error, Result, Status};
 
 use crate::{
     args::{Flags, Wait},
     catalog::{self, Layer, Op, Shape, Test},
+    memory,
     numbers::MAX_LIST,
 };
 
@@ -57,6 +59,10 @@ pub struct Params {
     pub layout: Option<Layout>,
     /// Whether the sender's and the receiver's buffers are lists of pieces.
     pub iov: [bool; 2],
+    /// What memory they lie in.
+    pub memory: [MemoryKind; 2],
+    /// Whether each is one piece of host memory.
+    pub simple: [bool; 2],
 }
 
 /// An error that exits with the status for wrong usage.
@@ -80,6 +86,12 @@ impl Params {
             test.layer == Layer::Ucp || flags.threads.as_ref().is_none_or(|it| it == "1"),
             || format!("-T cannot apply to {name}: it is for UCP tests"),
         )?;
+        let memory = memory::parse(flags.memory.as_deref())?;
+        if test.layer != Layer::Ucp && memory != [MemoryKind::Host; 2] {
+            let given = flags.memory.unwrap_or_default();
+            let cause = format!("-m {given} cannot apply to {name}: only UCP tests move GPU memory");
+            return Err(usage(cause).with_remedy("use one such as tag_bw or ucp_put_bw"));
+        }
         let (layout, iov) = layouts(&flags, test)?;
         let size = size(&flags, test, iov)?;
 
@@ -120,6 +132,8 @@ impl Params {
             sleep: flags.wait == Some(Wait::Sleep),
             layout,
             iov,
+            memory,
+            simple: [0, 1].map(|end| !iov[end] && memory[end] == MemoryKind::Host),
             flags,
         })
     }
@@ -142,11 +156,7 @@ pub fn refuse_missing_features(flags: &Flags) -> Result<()> {
     if let Some((flag, why)) = flags.foreign.given() {
         return refuse(flag, why);
     }
-    if let Some(types) = &flags.memory
-        && !types.split(',').all(|name| name.trim().eq_ignore_ascii_case("host"))
-    {
-        return refuse(&format!("-m {types}"), "rucx moves only host memory");
-    }
+    memory::parse(flags.memory.as_deref())?;
     if let Some(mode) = &flags.async_mode
         && !["thread", "thread_spinlock", "thread_mutex", "signal"].contains(&&*mode.to_lowercase())
     {

@@ -20,7 +20,7 @@ fn generate(seed: u64, offset: usize, len: usize, room: &mut [[u8; 8]; BLOCK / 8
 }
 
 /// Writes the first `len` bytes of the message `seed` to `slot`.
-pub fn fill(buffer: &Buffer, slot: usize, len: usize, seed: u64) {
+pub fn fill(buffer: &Buffer, slot: usize, len: usize, seed: u64) -> Result<()> {
     let (mut offset, mut room) = (0, [[0; 8]; _]);
     for (_, mut piece) in buffer.pieces(slot) {
         while let count @ 1.. = piece.len().min(len - offset).min(BLOCK) {
@@ -28,10 +28,12 @@ pub fn fill(buffer: &Buffer, slot: usize, len: usize, seed: u64) {
             offset += count;
         }
     }
+    buffer.upload(buffer.extent(slot))
 }
 
 /// Fails unless `slot` starts with `len` bytes of the message `seed`.
 pub fn check(buffer: &Buffer, slot: usize, len: usize, seed: u64) -> Result<()> {
+    buffer.download(buffer.extent(slot))?;
     let (mut offset, mut room, mut found) = (0, [[0; 8]; _], [0; BLOCK]);
     for (mut piece, _) in buffer.pieces(slot) {
         while let count @ 1.. = SpanMut::from(&mut found[..]).copy_from(piece.take(len - offset)) {
@@ -77,7 +79,7 @@ mod tests {
         let allocate = |len| Pages::new(len).map(|pages| (pages.start(), Box::new(pages) as _));
         // SAFETY: the pages have the length asked for, and no worker is involved.
         let buffers = unsafe { Buffers::new(&params.unwrap(), allocate) }.unwrap();
-        fill(&buffers.local, 0, 5013, 7);
+        fill(&buffers.local, 0, 5013, 7).unwrap();
         let sent: Vec<u8> = buffers.local.pieces(0).flat_map(|(piece, _)| piece.to_vec()).collect();
         let arrives = |bytes: &[u8], seed| {
             buffers.exposed.span_mut(0).put(bytes.into());

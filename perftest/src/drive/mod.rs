@@ -14,7 +14,7 @@ use std::{
     time::Duration,
 };
 
-use ucs::{Result, Settings};
+use ucs::{Error, Result, Settings, Status, log::one_line};
 
 use crate::{
     buffer::Buffers,
@@ -108,12 +108,22 @@ struct Driver<'a, S> {
 }
 
 impl Job<'_> {
+    /// `ours`, unless the same step has failed at the other end.
+    pub fn at_both_ends<T>(&self, ours: Result<T>) -> Result<Result<T>> {
+        let theirs = self.link.swap(self.thread, ours.as_ref().err().map(Error::to_string))?;
+        let failure = theirs.map(|reason| {
+            let tidy = reason.lines().map(one_line).collect::<Vec<_>>().join("\n");
+            Error::new(Status::Unsupported, tidy).context("at the other end")
+        });
+        Ok(ours.and_then(|ours| failure.map_or(Ok(ours), Err)))
+    }
+
     /// Runs the test on `side`. The server's result is empty.
     pub fn drive(&self, side: &mut impl Side, buffers: &Buffers) -> Result<Measured> {
         let (meter, pace) = (Meter::new(self), Pace::new(self.link));
         let mut driver = Driver { side, buffers, job: self, meter, pace, next: 0, audited: 0 };
-        driver.prepare();
-        let result = if self.end == End::Server { driver.follow() } else { driver.lead() };
+        let result = (driver.prepare())
+            .and_then(|()| if self.end == End::Server { driver.follow() } else { driver.lead() });
         // The other end must hear the cause before it sees the worker go.
         result.map_err(|error| self.link.fail(error))
     }

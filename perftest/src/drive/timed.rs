@@ -1,9 +1,6 @@
 //! The measuring loops. Their order of calls is that of `ucx_perftest`.
 
-use std::{
-    ops::Range,
-    sync::atomic::Ordering::{Acquire, Relaxed},
-};
+use std::ops::Range;
 
 use ucs::Result;
 
@@ -35,7 +32,7 @@ impl<S: Side> Driver<'_, S> {
                 if serves {
                     self.watch(n)?;
                 }
-                last.store(flag(n), Relaxed);
+                last.set(flag(n))?;
                 self.side.send(0, n)?;
                 if serves { Ok(()) } else { self.meter.tick().and_then(|()| self.watch(n)) }
             }),
@@ -49,10 +46,10 @@ impl<S: Side> Driver<'_, S> {
         let (params, exposed) = (self.job.params, &self.buffers.exposed);
         let (last, adds) = (exposed.flag(), params.test.op == Op::Add);
         let landed = || match adds {
-            true => exposed.word(0) == exposed.narrow(n + 1),
-            false => last.load(Acquire) == flag(n),
+            true => exposed.counter().map(|word| word == exposed.narrow(n + 1)),
+            false => last.get().map(|byte| byte == flag(n)),
         };
-        while !landed() {
+        while !landed()? {
             let found = !params.flags.one_sided && self.side.progress()?;
             self.pace.polled(found)?;
         }

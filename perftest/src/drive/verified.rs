@@ -1,7 +1,7 @@
 //! The loops of `--verify`. A flood goes in batches of one message for each slot, and each batch
 //! is checked before the next may overwrite it.
 
-use std::{ops::Range, sync::atomic::Ordering::Relaxed};
+use std::ops::Range;
 
 use ucs::Result;
 
@@ -14,12 +14,13 @@ use crate::{
 
 impl<S: Side> Driver<'_, S> {
     /// Gives gets something to find.
-    pub(super) fn prepare(&self) {
+    pub(super) fn prepare(&self) -> Result<()> {
         let params = self.job.params;
         if params.flags.verify && params.test.op == Op::Get {
             let exposed = &self.buffers.exposed;
-            (0..params.slots).for_each(|slot| fill(exposed, slot, params.size, slot as u64));
+            (0..params.slots).try_for_each(|slot| fill(exposed, slot, params.size, slot as u64))?;
         }
+        Ok(())
     }
 
     pub(super) fn verified_ping_pong(&mut self, range: Range<u64>) -> Result<()> {
@@ -43,14 +44,14 @@ impl<S: Side> Driver<'_, S> {
         self.side.await_sends()?;
         if params.test.op == Op::Put {
             // The bytes of one put land in any order, so the flag changes only in a second put.
-            fill(local, 0, params.size - 1, seed);
+            fill(local, 0, params.size - 1, seed)?;
             self.side.send(0, n)?;
             self.side.flush()?;
-            local.flag().store(flag(n), Relaxed);
+            local.flag().set(flag(n))?;
             self.side.send(0, n)?;
             return self.side.flush();
         }
-        fill(local, 0, params.size, seed);
+        fill(local, 0, params.size, seed)?;
         self.side.send(0, n)
     }
 
@@ -77,7 +78,7 @@ impl<S: Side> Driver<'_, S> {
         for n in range.clone() {
             if end != End::Server {
                 // What a get or an atomic must replace is something that it will not fetch.
-                fill(local, slot(n), size, if op == Op::Get { n | 1 << 62 } else { n });
+                fill(local, slot(n), size, if op == Op::Get { n | 1 << 62 } else { n })?;
                 self.side.send(slot(n), n)?;
                 self.meter.tick()?;
             }
@@ -111,7 +112,7 @@ impl<S: Side> Driver<'_, S> {
     pub(super) fn audit(&mut self, end: u64) -> Result<()> {
         let (params, exposed) = (self.job.params, &self.buffers.exposed);
         if params.test.op.is_atomic() {
-            return expect("the word that atomics count in", exposed.word(0), exposed.narrow(end));
+            return expect("the word that atomics count in", exposed.counter()?, exposed.narrow(end));
         }
         let start = std::mem::replace(&mut self.audited, end);
         if end.wrapping_sub(start) > params.slots as u64 {

@@ -11,14 +11,14 @@ use std::{
 use ucp::{AmId, AmMessage, Fits, Iov, Local, Mode, Request, Shared, Worker};
 use ucs::{Error, Result, Status};
 
-use super::Piece;
+use super::{Entry, Piece};
 use crate::{buffer::Buffer, catalog::Op, params::Params};
 
 pub const AM: AmId = AmId(1);
 
 enum Fetch<M: Mode> {
     Whole(Request<usize, Piece, M>),
-    List(Request<usize, Iov<Piece>, M>),
+    List(Request<usize, Iov<Entry>, M>),
 }
 
 /// One thread uses it. It is `Sync` only because the handlers of a shared worker must be `Send`.
@@ -31,7 +31,7 @@ pub struct Inbox<M: Mode> {
     fetching: AtomicBool,
     fetches: Mutex<VecDeque<Fetch<M>>>,
     /// The pieces of each slot.
-    slots: Vec<Iov<Piece>>,
+    slots: Vec<Iov<Entry>>,
     /// Whether a payload that came with its header is copied out.
     copies: bool,
     verifies: bool,
@@ -58,7 +58,7 @@ handles!(Local, Shared);
 impl<M: Mode> Inbox<M>
 where
     Piece: Fits<M>,
-    Iov<Piece>: Fits<M>,
+    Iov<Entry>: Fits<M>,
 {
     pub fn new(params: &Params, exposed: &Buffer) -> Self {
         let slots = if params.test.op == Op::Am { params.slots } else { 0 };
@@ -68,7 +68,7 @@ where
             arrived: AtomicU64::new(0),
             fetching: AtomicBool::new(false),
             fetches: Mutex::default(),
-            slots: (0..slots).map(|slot| Piece::list(exposed, slot)).collect(),
+            slots: (0..slots).map(|slot| Entry::list(exposed, slot)).collect(),
             copies: params.flags.am_copy || params.flags.verify,
             verifies: params.flags.verify,
         }
@@ -95,9 +95,9 @@ where
             _ = self.failure.set(Error::new(Status::Protocol, cause));
         }
         let Some(slot) = n.checked_rem(self.slots.len() as u64) else { return };
-        let fetch = match &self.slots[slot as usize] {
-            Iov(pieces) if pieces.len() == 1 => Fetch::Whole(message.receive(pieces[0])),
-            list => Fetch::List(message.receive(list.clone())),
+        let fetch = match &self.slots[slot as usize].0[..] {
+            &[Entry::Host(piece)] => Fetch::Whole(message.receive(piece)),
+            list => Fetch::List(message.receive(Iov(list.to_vec()))),
         };
         self.fetches().push_back(fetch);
         self.fetching.store(true, Relaxed);

@@ -3,13 +3,13 @@
 use std::ops::Range;
 
 use ucp::{
-    Atomic, Endpoint, Fits, Iov, Mode, RecvBuf, RemoteRegion, Request, SendBuf, Tag, TagInfo,
+    Atomic, Endpoint, Fits, Iov, MemoryKind, Mode, RecvBuf, RemoteRegion, Request, SendBuf, Tag, TagInfo,
     TagMatch, Word, Worker,
 };
 use ucs::Result;
 
 use super::{
-    Piece,
+    Entry, Piece,
     inbox::{AM, Inbox},
     window::Window,
 };
@@ -28,7 +28,7 @@ const ACK: Tag = Tag(2);
 pub struct Ucp<'a, M: Mode> {
     op: Op,
     window: usize,
-    /// Whether both buffers are contiguous, and receives need nothing before them.
+    /// Whether both buffers are contiguous host memory, and receives need nothing before them.
     plain: bool,
     sleeps: bool,
     want: TagMatch,
@@ -50,7 +50,7 @@ pub struct Ucp<'a, M: Mode> {
 impl<'a, M: Mode> Ucp<'a, M>
 where
     Piece: Fits<M>,
-    Iov<Piece>: Fits<M>,
+    Iov<Entry>: Fits<M>,
 {
     pub fn new(
         job: &'a Job<'a>,
@@ -63,7 +63,7 @@ where
         Self {
             op: params.test.op,
             window: params.window,
-            plain: params.iov == [false; 2] && !params.flags.unexpected,
+            plain: params.simple == [true; 2] && !params.flags.unexpected,
             sleeps: params.sleep,
             want: if params.flags.wildcard { TagMatch::ANY } else { DATA.into() },
             sends: Window::new(),
@@ -131,11 +131,11 @@ where
     #[inline(never)]
     fn send_other(&mut self, slot: usize, n: u64) -> Result<()> {
         let local = &self.buffers.local;
-        if !self.job.params.iov[0] {
+        if self.job.params.simple[0] || self.op.is_atomic() {
             return self.post(self.op, Piece::whole(local, slot), slot, n);
         }
         self.shrink_sends(self.window)?;
-        self.sends.add_other(self.transfer(self.op, slot, Piece::list(local, slot)), drop)
+        self.sends.add_other(self.transfer(self.op, slot, Entry::list(local, slot)), drop)
     }
 
     #[inline(always)]
@@ -185,8 +185,8 @@ where
         if params.flags.unexpected {
             self.until(|side| Ok(side.worker.tag_probe(side.want).is_some()))?;
         }
-        let (whole, list) = (|| Piece::whole(exposed, slot), || Piece::list(exposed, slot));
-        match (self.op, params.iov[1]) {
+        let (whole, list) = (|| Piece::whole(exposed, slot), || Entry::list(exposed, slot));
+        match (self.op, !params.simple[1]) {
             // A stream is read one message at a time, whatever the window.
             (Op::Stream, false) => self.finish(self.endpoint.stream_recv_all(whole())),
             (Op::Stream, true) => self.finish(self.endpoint.stream_recv_all(list())),
@@ -213,7 +213,8 @@ where
                 (self.taken.1, room) = (self.taken.1 + count, room.skip(count));
             }
         }
-        Ok(())
+        let exposed = &self.buffers.exposed;
+        if self.job.params.flags.verify { exposed.upload(exposed.extent(slot)) } else { Ok(()) }
     }
 
     fn nothing(&self) -> Piece {
@@ -224,7 +225,7 @@ where
 impl<M: Mode> Side for Ucp<'_, M>
 where
     Piece: Fits<M>,
-    Iov<Piece>: Fits<M>,
+    Iov<Entry>: Fits<M>,
 {
     #[inline(always)]
     fn send(&mut self, slot: usize, n: u64) -> Result<()> {
@@ -244,7 +245,7 @@ where
         macro_rules! one_loop_each {
             ($($op:ident)*) => {
                 match self.op {
-                    _ if self.job.params.iov[0] => meter.repeat(range, |n| self.send_other(0, n)),
+                    _ if !self.job.params.simple[0] => meter.repeat(range, |n| self.send_other(0, n)),
                     $(Op::$op => meter.repeat(range, move |n| self.post(Op::$op, piece, 0, n)),)*
                 }
             };
@@ -356,7 +357,12 @@ where
             transport: lane.transport,
             device: lane.device,
         });
-        let range = info.protocols.iter().rfind(|range| range.from <= size);
+        let protocols = match self.job.params.memory {
+            [MemoryKind::Host, MemoryKind::Host] => &info.protocols[..],
+            [MemoryKind::Cuda, MemoryKind::Cuda] => &info.gpu_protocols,
+            _ => &[],
+        };
+        let range = protocols.iter().rfind(|range| range.from <= size);
         let protocol = range.filter(|_| self.op == Op::Tag && !self.job.params.iov[0]);
         let protocol = protocol.map(|range| range.protocol.to_string()).unwrap_or_default();
         Ok(Route { lanes: lanes.collect(), protocol })

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ucs::{Error, Result, Status, log::one_line};
+use ucs::{Error, Result, Status};
 use uct::{Caps, Component, Found, Identity, IfaceAttr, Md, Medium, Usage};
 
 use crate::{
@@ -23,22 +23,13 @@ pub struct Choice {
 pub fn agree(job: &Job<'_>) -> Result<Result<Choice>> {
     if job.end == End::Server {
         return match job.link.swap(job.thread, None::<String>)? {
-            Some(name) => at_both_ends(job, choose(job, Some(&name))),
+            Some(name) => job.at_both_ends(choose(job, Some(&name))),
             None => Ok(Err(unfit("the client has no transport for it"))),
         };
     }
     let choice = choose(job, job.params.flags.transport.as_deref());
     job.link.swap(job.thread, choice.as_ref().ok().map(|it| it.transport.to_owned()))?;
-    if choice.is_ok() { at_both_ends(job, choice) } else { Ok(choice) }
-}
-
-/// `ours`, unless the same step has failed at the other end.
-pub fn at_both_ends<T>(job: &Job<'_>, ours: Result<T>) -> Result<Result<T>> {
-    let theirs = job.link.swap(job.thread, ours.as_ref().err().map(Error::to_string))?;
-    let tidy = |reason: String| reason.lines().map(one_line).collect::<Vec<_>>().join("\n");
-    Ok(ours.and_then(|ours| {
-        theirs.map_or(Ok(ours), |reason| Err(unfit(tidy(reason)).context("at the other end")))
-    }))
+    if choice.is_ok() { job.at_both_ends(choice) } else { Ok(choice) }
 }
 
 fn choose(job: &Job<'_>, transport: Option<&str>) -> Result<Choice> {

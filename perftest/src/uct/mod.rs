@@ -57,7 +57,7 @@ pub fn run(job: &Job<'_>) -> Result<Result<Measured>> {
     let theirs = job.link.swap(job.thread, ours)?;
     let identity = &Identity { id: theirs.id, secret: theirs.secret };
     let peer = Peer { identity, address: &theirs.iface, name: &theirs.name };
-    if let Err(reason) = choose::at_both_ends(job, side.with(|iface| iface.reach(peer))?)? {
+    if let Err(reason) = job.at_both_ends(side.with(|iface| iface.reach(peer))?)? {
         return Ok(Err(reason));
     }
     let endpoint = match endpoint {
