@@ -2,6 +2,7 @@
 
 mod common;
 mod endpoints;
+mod gpu;
 mod ownership;
 mod pair;
 mod panics;

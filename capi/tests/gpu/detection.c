@@ -1,0 +1,183 @@
+/* How the type of a buffer is found, and what that costs. */
+#include "cuda.h"
+
+#include <sys/mman.h>
+
+#define QUESTIONS driver_count("cuPointerGetAttributes")
+
+static void message(const void *from, void *to, size_t length, const ucp_request_param_t *param)
+{
+    ucs_status_ptr_t receive = ucp_tag_recv_nbx(b.worker, to, length, 1, ALL_BITS, param);
+    OK(finish(ucp_tag_send_nbx(a.ep, from, length, 1, param)));
+    OK(finish(receive));
+}
+
+static char *pages(void *at, size_t length)
+{
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | (at ? MAP_FIXED_NOREPLACE : 0);
+    char *start = mmap(at, length, PROT_READ | PROT_WRITE, flags, -1, 0);
+    CHECK(start != MAP_FAILED && (!at || start == at));
+    return start;
+}
+
+static uint64_t memory_types(void)
+{
+    ucp_context_attr_t attr = {UCP_ATTR_FIELD_MEMORY_TYPES};
+    OK(ucp_context_query(a.context, &attr));
+    return attr.memory_types;
+}
+
+CASE(a_program_without_cuda_never_maps_the_driver)
+{
+    char *mapped = pages(NULL, LARGE), on_stack[8] = "1234567";
+    open_pair();
+    message(on_stack, mapped, 8, &plain);
+    message(pattern(LARGE, 1), mapped, LARGE, &plain);
+    struct region it = expose(mapped, LARGE, UNKNOWN);
+    EQUAL(it.attr.mem_type, HOST);
+    OK(ucp_get(a.ep, on_stack, 8, it.address, it.key));
+    withdraw(it);
+    CHECK(!has_driver());
+    load_driver();
+    CHECK(has_driver());
+}
+
+CASE(a_driver_that_comes_after_the_first_messages_is_noticed)
+{
+    char got[8], *mapped = pages(NULL, 4096);
+    open_pair();
+    for (int i = 0; i < 100; i++)
+        message(mapped, got, 8, &plain);
+    char *device = placed(CUDA, "1234567", 8);
+    message(device, got, 8, &plain);
+    CHECK(!memcmp(got, "1234567", 8));
+}
+
+CASE(the_queries_name_gpu_memory)
+{
+    ucp_request_attr_t attr = {UCP_REQUEST_ATTR_FIELD_MEM_TYPE};
+    open_pair();
+    EQUAL(memory_types(), 1 << HOST | 1 << CUDA | 1 << MANAGED);
+    for (ucs_memory_type_t type = HOST; type <= MANAGED; type++) {
+        char *room = placed(type, "1234567", 8);
+        ucs_status_ptr_t receive = ucp_tag_recv_nbx(b.worker, room, 8, 1, ALL_BITS, &plain);
+        OK(ucp_request_query(receive, &attr));
+        EQUAL(attr.mem_type, type);
+        ucp_request_cancel(b.worker, receive);
+        EQUAL(finish(receive), UCS_ERR_CANCELED);
+        release(type, room);
+    }
+}
+
+CASE(settings_that_forbid_gpu_memory_give_an_error)
+{
+    setenv("UCX_TLS", "^cuda,ib", 1);
+    char *device = placed(CUDA, "1234567", 8);
+    open_pair();
+    EQUAL(memory_types(), 1 << HOST);
+    EQUAL(finish(ucp_tag_send_nbx(a.ep, device, 8, 1, &plain)), UCS_ERR_UNSUPPORTED);
+    EQUAL(finish(ucp_tag_recv_nbx(b.worker, device, 8, 1, ALL_BITS, &plain)), UCS_ERR_UNSUPPORTED);
+}
+
+CASE(a_stated_host_type_or_a_memh_spares_the_driver)
+{
+    ucp_request_param_t host = {UCP_OP_ATTR_FIELD_MEMORY_TYPE, .memory_type = HOST};
+    char *device = placed(CUDA, "1234567.......x", 16), *mapped = pages(NULL, 4096);
+    open_pair();
+    struct region on_gpu = expose(device, 16, UNKNOWN), on_host = expose(mapped, 4096, UNKNOWN);
+    OK(ucp_ep_flush(b.ep));
+
+    long long before = QUESTIONS;
+    message(mapped, mapped + 8, 8, &host);
+    for (int i = 0; i < 2; i++) {
+        ucp_request_param_t known = {UCP_OP_ATTR_FIELD_MEMH, .memh = i ? on_gpu.memh : on_host.memh};
+        char *buffer = i ? device : mapped;
+        OK(finish(ucp_tag_send_nbx(b.ep, buffer, 8, 2, &known)));
+        OK(finish(ucp_tag_recv_nbx(a.worker, mapped + 8, 8, 2, ALL_BITS, &host)));
+    }
+    EQUAL(QUESTIONS, before);
+    CHECK(!memcmp(mapped + 8, "1234567.", 8));
+
+    /* Otherwise a host buffer costs one question at most, and still leaves without a request. */
+    OK(ucp_ep_flush(a.ep));
+    CHECK(ucp_tag_send_nbx(a.ep, mapped, 8, 3, &plain) == NULL);
+    CHECK(QUESTIONS <= before + 1);
+    OK(finish(ucp_tag_recv_nbx(b.worker, device, 8, 3, ALL_BITS, &plain)));
+    CHECK(QUESTIONS > before);
+    withdraw(on_gpu), withdraw(on_host);
+}
+
+/* "Unknown" has a number of its own in each of several releases of UCX. */
+CASE(any_other_stated_type_leaves_it_to_the_driver)
+{
+    const ucs_memory_type_t types[] = {CUDA, MANAGED, UNKNOWN, 9, 10};
+    char *data = pattern(16, 1), *device = placed(CUDA, data, 16);
+    open_pair();
+    for (int i = 0; i < 5; i++) {
+        char got = 0;
+        message(device + i, &got, 1, &(ucp_request_param_t){UCP_OP_ATTR_FIELD_MEMORY_TYPE, .memory_type = types[i]});
+        EQUAL(got, data[i]);
+    }
+}
+
+CASE(a_buffer_that_runs_past_its_allocation_is_refused)
+{
+    char *device = placed(CUDA, pattern(4096, 1), 4096);
+    open_pair();
+    EQUAL(finish(ucp_tag_send_nbx(a.ep, device, 64 << 20, 1, &plain)), UCS_ERR_INVALID_PARAM);
+    EQUAL(finish(ucp_tag_recv_nbx(b.worker, device, 64 << 20, 1, ALL_BITS, &plain)), UCS_ERR_INVALID_PARAM);
+}
+
+CASE(a_freed_device_address_may_become_host_memory)
+{
+    char *first = pattern(LARGE, 1), *second = pattern(LARGE, 2), *got = pattern(LARGE, 3);
+    open_pair();
+    load_driver();
+    driver_faults("reuse=host");
+    char *device = placed(CUDA, first, LARGE);
+    message(device, got, LARGE, &plain);
+    CHECK(!memcmp(got, first, LARGE));
+    release(CUDA, device);
+
+    char *host = memcpy(pages(device, LARGE), second, LARGE);
+    long long copies = driver_count("cuMemcpyAsync");
+    message(host, got, 8, &plain);
+    message(host, got, LARGE, &plain);
+    CHECK(!memcmp(got, second, LARGE));
+    EQUAL(driver_count("cuMemcpyAsync"), copies);
+}
+
+static void *start_pack(void *context, const void *buffer, size_t count)
+{
+    (void)count;
+    CHECK(buffer == context);
+    return context;
+}
+
+static void *start_unpack(void *context, void *buffer, size_t count) { return start_pack(context, buffer, count); }
+static size_t packed_size(void *state) { return (void)state, 1; }
+static void end(void *state) { (void)state; }
+
+static size_t pack(void *state, size_t offset, void *room, size_t most)
+{
+    (void)offset, (void)most;
+    *(char *)room = holds(CUDA, state, "1234567", 8) ? 'y' : 'n';
+    return 1;
+}
+
+static ucs_status_t unpack(void *state, size_t offset, const void *bytes, size_t length)
+{
+    (void)state, (void)offset;
+    return length == 1 && *(const char *)bytes == 'y' ? UCS_OK : UCS_ERR_IO_ERROR;
+}
+
+CASE(a_generic_datatype_is_left_to_reach_its_own_gpu_buffer)
+{
+    ucp_generic_dt_ops_t ops = {start_pack, start_unpack, packed_size, pack, unpack, end};
+    ucp_request_param_t param = {UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_MEMORY_TYPE, .memory_type = CUDA};
+    char *device = placed(CUDA, "1234567", 8);
+    open_pair();
+    OK(ucp_dt_create_generic(&ops, device, &param.datatype));
+    message(device, device, 1 << 30, &param);
+    ucp_dt_destroy(param.datatype);
+}
