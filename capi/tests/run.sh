@@ -28,6 +28,22 @@ says() {
     [[ $status = "$1" && $output =~ $2 ]]
 }
 
+# build_cases PROGRAM SOURCE...
+build_cases() {
+    "$cc" -O1 -g -Wall -Wextra -Werror -Wno-missing-field-initializers -pthread -I"$prefix/include" "${@:2}" \
+        -o "$scratch/$1" -L"$prefix/lib" -Wl,-rpath,"$prefix/lib" -lucp -lucs -ldl
+}
+
+# run_cases PROGRAM TRANSPORTS [PART_OF_A_CASE_NAME]: a name that only the other program has is no failure.
+run_cases() {
+    local transports=$2
+    [[ $transports != *posix* ]] || transports+=,cuda
+    if [ $# = 3 ] && ! grep -qF "$3" "$scratch/$1" && grep -qF "$3" "$scratch"/*cases; then
+        return
+    fi
+    UCX_TLS=$transports UCX_NET_DEVICES=lo "${wrap[@]}" "$scratch/$1" "${@:3}"
+}
+
 # Builds programs against stand-ins for UCX and for an MPI without it, with the RPATH of conda's.
 build_strangers() {
     mkdir "$scratch/other" && cd "$scratch/other" || return
@@ -55,10 +71,13 @@ build_awkward() {
 }
 
 check "make install" make install-core PREFIX="$prefix" PROFILE=dev || exit 1
-check "build the cases" "$cc" -O1 -g -Wall -Wextra -Werror -Wno-missing-field-initializers -pthread \
-    -I"$prefix/include" capi/tests/*.c -o "$scratch/cases" -L"$prefix/lib" -Wl,-rpath,"$prefix/lib" -lucp -lucs -ldl || exit 1
+check "build the cases" build_cases cases capi/tests/*.c || exit 1
+check "build the GPU cases" build_cases gpu-cases capi/tests/harness.c capi/tests/gpu/*.c || exit 1
+check "install the mock GPU driver" make install-cumock PREFIX="$prefix" PROFILE=dev || exit 1
 for transports in ${TRANSPORTS:-self,posix,cma tcp}; do
-    check "cases on $transports" env UCX_TLS="$transports" UCX_NET_DEVICES=lo "${wrap[@]}" "$scratch/cases" "$@"
+    check "cases on $transports" run_cases cases "$transports" "$@"
+    LD_LIBRARY_PATH=$prefix/lib/rucx/cumock CUMOCK_MISUSE=abort \
+        check "GPU cases on $transports" run_cases gpu-cases "$transports" "$@"
 done
 
 other=$scratch/other

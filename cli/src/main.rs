@@ -1,6 +1,7 @@
 //! The `rucx` command. Invoked as `ucx_perftest` or `ucx_info`, it is that one subcommand.
 
 mod doctor;
+mod gpus;
 mod info;
 mod link;
 mod manual;

@@ -8,22 +8,14 @@ use crate::{
     params::usage,
 };
 
-const NAMES: [(&str, MemoryKind); 3] = [
-    ("host", MemoryKind::Host),
-    ("cuda", MemoryKind::Cuda),
-    ("cuda-managed", MemoryKind::CudaManaged),
-];
-
-pub fn name(kind: MemoryKind) -> &'static str {
-    NAMES.iter().find(|it| it.1 == kind).map_or("unknown", |it| it.0)
-}
+const KINDS: [MemoryKind; 3] = [MemoryKind::Host, MemoryKind::Cuda, MemoryKind::CudaManaged];
 
 /// The sender's and the receiver's kind. One name stands for both.
 pub fn parse(given: Option<&str>) -> Result<[MemoryKind; 2]> {
     let given = given.unwrap_or("host");
     let kind = |name: &str| {
-        let found = NAMES.iter().find(|it| it.0.eq_ignore_ascii_case(name.trim()));
-        found.map(|it| it.1).ok_or_else(|| {
+        let found = KINDS.into_iter().find(|it| it.to_string().eq_ignore_ascii_case(name.trim()));
+        found.ok_or_else(|| {
             usage(format!("-m {given} cannot apply: `{name}` is not a memory type of rucx"))
                 .with_remedy("give SEND or SEND,RECV, each host, cuda or cuda-managed")
         })

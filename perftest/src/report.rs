@@ -15,7 +15,6 @@ use ucs::{Error, Result};
 use crate::{
     args::Output,
     catalog::{Layer, Shape},
-    memory,
     meter::{Measured, Route},
     numbers::brief,
     params::Params,
@@ -42,8 +41,8 @@ pub fn describe(params: &Params) -> Result<()> {
         ("API:", &params.test.layer.about()),
         ("Test:", &params.test.about),
         ("Data layout:", &layout),
-        ("Send memory:", &memory::name(params.memory[0])),
-        ("Recv memory:", &memory::name(params.memory[1])),
+        ("Send memory:", &params.memory[0]),
+        ("Recv memory:", &params.memory[1]),
         ("Message size:", &params.size),
         ("Window size:", &params.window),
     ];
@@ -176,7 +175,7 @@ impl Report {
             let mut object = json!({
                 "test": params.test.name,
                 "size": params.size,
-                "memory": params.memory.map(memory::name),
+                "memory": params.memory.map(|kind| kind.to_string()),
                 "iterations": measured.iterations,
                 "latency_us": { "p50": measured.p50, "mean": measured.mean, "p99": measured.p99 },
                 "bandwidth_mib_s": mib_per_s(params.size, measured.rate),

@@ -231,6 +231,20 @@ CASE(the_operand_and_reply_of_an_atomic_may_be_on_the_gpu)
     withdraw(it);
 }
 
+CASE(a_failed_copy_fails_its_call)
+{
+    uint64_t word = 0;
+    open_pair();
+    struct region it = expose(&word, 8, HOST);
+    char *device = placed(CUDA, &word, 8);
+    OK(finish(arrive("1234567", 8, 1)));
+    driver_faults("cuMemcpyAsync=LAUNCH_FAILED");
+    CHECK(finish(ucp_tag_recv_nbx(b.worker, device, 8, 1, ALL_BITS, &plain)) < UCS_OK);
+    CHECK(ucp_atomic_fadd64(a.ep, 1, it.address, it.key, (uint64_t *)device) < UCS_OK);
+    CHECK(finish(ucp_tag_send_nbx(a.ep, device, 8, 1, &plain)) < UCS_OK);
+    withdraw(it);
+}
+
 CASE(a_short_gpu_buffer_can_be_forced_to_end_within_its_call)
 {
     ucp_request_param_t forced = {UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL};

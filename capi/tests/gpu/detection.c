@@ -37,6 +37,7 @@ CASE(a_program_without_cuda_never_maps_the_driver)
     EQUAL(it.attr.mem_type, HOST);
     OK(ucp_get(a.ep, on_stack, 8, it.address, it.key));
     withdraw(it);
+    CHECK(memory_types() & 1 << CUDA);
     CHECK(!has_driver());
     load_driver();
     CHECK(has_driver());
@@ -132,19 +133,17 @@ CASE(a_freed_device_address_may_become_host_memory)
 {
     char *first = pattern(LARGE, 1), *second = pattern(LARGE, 2), *got = pattern(LARGE, 3);
     open_pair();
-    load_driver();
-    driver_faults("reuse=host");
     char *device = placed(CUDA, first, LARGE);
     message(device, got, LARGE, &plain);
     CHECK(!memcmp(got, first, LARGE));
     release(CUDA, device);
 
     char *host = memcpy(pages(device, LARGE), second, LARGE);
-    long long copies = driver_count("cuMemcpyAsync");
+    long long copies = driver_count("copies");
     message(host, got, 8, &plain);
     message(host, got, LARGE, &plain);
     CHECK(!memcmp(got, second, LARGE));
-    EQUAL(driver_count("cuMemcpyAsync"), copies);
+    EQUAL(driver_count("copies"), copies);
 }
 
 static void *start_pack(void *context, const void *buffer, size_t count)

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 use ucp::{Config, Context, Endpoint, Request, Tag, Worker};
 use ucs::{Error, Result, Settings, Status};
 
-use super::{Finding, Level, Link, Report};
+use super::{Finding, Level, Link, Report, gpu::Sample};
 use crate::opened::name;
 
-pub fn check(settings: Settings, link: &Link, report: &mut Report) -> Result<()> {
+pub fn check(settings: Settings, gpu: Option<u32>, link: &Link, report: &mut Report) -> Result<()> {
     let mut config = Config::new(settings);
     config.settings.close_timeout = Duration::from_millis(200);
     let mut worker = Context::new(config).and_then(|context| Worker::new(&context));
@@ -23,13 +23,34 @@ pub fn check(settings: Settings, link: &Link, report: &mut Report) -> Result<()>
         (Ok(worker), Some(address)) => exchange(worker, &address, link.limit() / 2),
     };
     // The peer may still need this worker, which its stand-in serves.
-    link.swap::<()>(&())?;
+    let sample = gpu.filter(|_| outcome.is_ok()).map(Sample::new);
+    let is_ready = matches!(sample, Some(Ok(_))).then_some(true);
+    let both_are = link.swap::<Option<bool>>(&is_ready)?.and(is_ready).is_some();
+    let on_gpu = match (sample, &mut worker, &outcome) {
+        (Some(Ok(sample)), Ok(worker), Ok((endpoint, _))) if both_are => {
+            let exchanged = sample.exchange(worker, endpoint, link.limit() / 2);
+            link.swap::<()>(&())?;
+            Some(exchanged)
+        }
+        (sample, ..) => sample.and_then(Result::err).map(Err),
+    };
     report.add(match outcome {
         Ok((_, lanes)) => {
             Finding::new(Level::Ok, "job", format!("a job reaches {} over {lanes}", link.name))
         }
         Err(error) => Finding::of(Level::Failure, "job", &error.context("a job would fail")),
     });
+    match on_gpu {
+        Some(Ok(())) => {
+            let cause = format!("a job moves GPU memory to and from {}", link.name);
+            report.add(Finding::new(Level::Ok, "gpu", cause));
+        }
+        Some(Err(error)) => {
+            let error = error.context("a job with GPU buffers would fail");
+            report.add(Finding::of(Level::Warning, "gpu", &error));
+        }
+        None => {}
+    }
     Ok(())
 }
 
@@ -52,11 +73,7 @@ fn exchange(worker: &mut Worker, address: &[u8], limit: Duration) -> Result<(End
     Ok((endpoint, lanes.join(", ")))
 }
 
-fn finish<T>(
-    worker: &mut Worker,
-    mut request: Request<T, Vec<u8>>,
-    end: Instant,
-) -> Result<Vec<u8>> {
+pub fn finish<T, B>(worker: &mut Worker, mut request: Request<T, B>, end: Instant) -> Result<B> {
     let done = worker.wait_timeout(&mut request, end.saturating_duration_since(Instant::now()));
     let stalled = || {
         Error::new(Status::TimedOut, "a large message stalls")

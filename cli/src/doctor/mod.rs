@@ -4,6 +4,7 @@
 //! side by side, and compare notes over a [`Link`].
 
 pub mod fabric;
+mod gpu;
 mod host;
 mod job;
 mod mpi;
@@ -85,12 +86,14 @@ fn examine(args: &Args, report: &mut Report) -> Result<()> {
     ucs::log::configure(&settings);
     host::check_settings(&settings, report);
     let mut site = host::open(settings, report)?;
+    let patience = Duration::from_secs(args.timeout.into());
+    let mut gpus = gpu::find(&site.settings, report);
     if !args.partner {
         host::check_features(&site, report);
+        gpu::check_each(&mut gpus, &site.settings, patience * 10, report)?;
         host::check_descriptors(args.ranks, report)?;
         mpi::check(args.program.as_deref(), report)?;
     }
-    let patience = Duration::from_secs(args.timeout.into());
     let link = match &args.host {
         Some(host) => Link::dial(Tool::DOCTOR, host, args.port, patience)?,
         None if args.listen => Link::accept(Tool::DOCTOR, args.port, patience)?,
@@ -103,7 +106,11 @@ fn examine(args: &Args, report: &mut Report) -> Result<()> {
     if paths::check(&mut site, &link, report)? {
         // Under a tight limit on locked memory, the job needs what these interfaces hold.
         site.opened.clear();
-        job::check(site.settings, &link, report)?;
+        let gpu = gpu::own(&gpus, &link);
+        if !link.remote {
+            gpu::check_ipc(gpu, &site.settings, &link, report)?;
+        }
+        job::check(site.settings, gpu, &link, report)?;
     }
     Ok(())
 }

@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 use ucs::{Error, Result, Settings, Status, settings::Bytes};
 use uct::{Caps, Identity, Medium, Place};
 
-use super::Page;
+use super::{Page, gpus};
 use crate::{
     opened::{Opened, name},
     text::{apart_from, grouped, rate, wrapped},
@@ -17,8 +17,11 @@ pub fn describe(page: &mut Page, settings: &Settings, only: Option<&str>) -> Res
     let mut settings = settings.clone();
     ["TLS", "NET_DEVICES", "SHM_DEVICES"].iter().try_for_each(|name| settings.set(name, "all"))?;
     let mut components = uct::components();
-    let names: Vec<_> = components.iter().map(|it| it.name()).collect();
-    components.retain(|it| only.is_none_or(|only| it.name().eq_ignore_ascii_case(only)));
+    let names = components.iter().map(|it| it.name());
+    let names: Vec<_> = names.chain(gpus::TRANSPORTS.map(|it| it.0)).collect();
+    let is_shown = |name: &str| only.is_none_or(|only| name.eq_ignore_ascii_case(only));
+    let is_for_gpus = only.is_some_and(gpus::is_transport);
+    components.retain(|it| is_shown(it.name()) || (is_for_gpus && it.medium() == Medium::Rdma));
     if let Some(only) = only.filter(|_| components.is_empty()) {
         let near = ucs::settings::nearest(only, names.iter().copied());
         let list = || format!("use one of {}", names.join(", "));
@@ -26,15 +29,17 @@ pub fn describe(page: &mut Page, settings: &Settings, only: Option<&str>) -> Res
             .with_remedy(near.map_or_else(list, |near| format!("did you mean {near}?"))));
     }
     let (identity, mut usable, mut unusable) = (Identity::random()?, Vec::new(), Vec::new());
-    let mut adapters = Vec::new();
-    for found in uct::survey(&components, &settings)? {
-        match Opened::new(&found, &settings, &identity) {
+    let (all, mut adapters, mut working) = (uct::survey(&components, &settings)?, Vec::new(), Vec::new());
+    for found in &all {
+        match Opened::new(found, &settings, &identity) {
+            opened if is_for_gpus => working.extend(opened.map(|_| found)),
             Ok(opened) => {
+                working.push(found);
                 usable.push(one(page, &opened, found.place.as_ref()));
                 let row = found.place.iter().map(|place| (row(&opened, place), opened.transport));
                 adapters.extend(row);
             }
-            Err(error) => unusable.push((found.component.name(), found.device, error)),
+            Err(error) => unusable.push((found.component.name(), found.device.clone(), error)),
         }
     }
     page.line("#");
@@ -48,6 +53,7 @@ pub fn describe(page: &mut Page, settings: &Settings, only: Option<&str>) -> Res
         }
         page.line("#");
     }
+    unusable.extend(gpus::describe(page, &working, only).map(|error| ("cuda", String::new(), error)));
     let reasons = unusable.iter().map(|it| ((it.0, apart_from(&it.1, &it.2.to_string())), it));
     for (_, alike) in grouped(reasons) {
         let (each, rest) = alike.split_at(if alike.len() > FEW { 1 } else { alike.len() });

@@ -17,7 +17,7 @@ pub fn version(page: &mut Page) {
     page.line(format_args!("# Library version: {LIBRARY_VERSION}\n# Library path: {path}"));
     page.line(format_args!("# API headers version: {API_VERSION}\n# rucx version: {VERSION}"));
     // Build scripts look for these words to learn what a UCX can do.
-    page.line("# Configured with: --enable-mt --enable-cma --with-verbs --with-efa --without-cuda");
+    page.line("# Configured with: --enable-mt --enable-cma --with-verbs --with-efa --with-cuda");
     page.member(
         "version",
         json!({ "rucx": VERSION, "library": LIBRARY_VERSION, "api": API_VERSION, "path": path }),
@@ -36,6 +36,7 @@ pub fn build(page: &mut Page) {
         ("HAVE_TL_RC", json!(1)),
         ("HAVE_TL_UD", json!(1)),
         ("HAVE_EFA", json!(1)),
+        ("HAVE_CUDA", json!(1)),
         ("TRANSPORTS", json!(transports.join(","))),
     ];
     for (name, value) in &defines {

@@ -2,6 +2,7 @@
 
 mod config;
 mod devices;
+mod gpus;
 mod host;
 mod objects;
 mod offers;
@@ -30,7 +31,7 @@ pub struct Args {
     /// Show the processor and the kernel
     #[arg(short, group = "what")]
     system: bool,
-    /// Show every transport and device, whatever UCX_TLS and UCX_NET_DEVICES say
+    /// Show every transport, device and GPU, whatever UCX_TLS and UCX_NET_DEVICES say
     #[arg(short, group = "what")]
     devices: bool,
     /// Show each setting, with its value and where that came from

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use ucp::{Config, Context, EndpointInfo, Resource, Role, Worker};
+use ucp::{Config, Context, EndpointInfo, ProtocolRange, Resource, Role, Worker};
 use ucs::{Result, Settings, settings::Bytes};
 use uct::Medium;
 
@@ -47,7 +47,11 @@ pub fn describe(page: &mut Page, settings: Settings, args: &Args) -> Result<()> 
         }
         let endpoint = worker.connect_timeout(&address, Duration::from_secs(30))?;
         worker.wait(endpoint.flush()).result?;
-        describe_endpoint(page, &endpoint.info()?, &args.features);
+        let mut info = endpoint.info()?;
+        if context.memory_kinds().len() == 1 {
+            info.gpu_protocols.clear();
+        }
+        describe_endpoint(page, &info, &args.features);
         worker.wait(endpoint.close()).result?;
     }
     Ok(())
@@ -70,6 +74,16 @@ fn list<'a>(resources: impl IntoIterator<Item = &'a Resource>) -> Vec<Value> {
     resources.into_iter().map(one).collect()
 }
 
+fn by_size(page: &mut Page, memory: &str, ranges: &[ProtocolRange]) -> Vec<Value> {
+    let row = |(n, range): (usize, &ProtocolRange)| {
+        let to = ranges.get(n + 1).map(|next| next.from - 1);
+        let sizes = format!("{memory}{}..{}", Bytes(range.from), Bytes(to.unwrap_or(usize::MAX)));
+        page.field(sizes, range.protocol);
+        json!({ "from": range.from, "to": to, "protocol": range.protocol.to_string() })
+    };
+    ranges.iter().enumerate().map(row).collect()
+}
+
 fn describe_endpoint(page: &mut Page, info: &EndpointInfo, features: &str) {
     let wanted = |role| match role {
         Role::Rndv => features.contains(['t', 'm']),
@@ -87,14 +101,8 @@ fn describe_endpoint(page: &mut Page, info: &EndpointInfo, features: &str) {
         page.field(format!("lane[{n}]"), format!(" {n}:{transport}/{device} {}", names.join(" ")));
     }
     page.line("#");
-    let mut protocols = Vec::new();
-    for (n, range) in info.protocols.iter().enumerate().filter(|_| wanted(Role::Rndv)) {
-        let to = info.protocols.get(n + 1).map(|next| next.from - 1);
-        let sizes = format!("{}..{}", Bytes(range.from), Bytes(to.unwrap_or(usize::MAX)));
-        page.field(sizes, range.protocol);
-        protocols
-            .push(json!({ "from": range.from, "to": to, "protocol": range.protocol.to_string() }));
-    }
+    let [protocols, gpu_protocols] = [("", &info.protocols), ("cuda ", &info.gpu_protocols)]
+        .map(|(memory, ranges)| by_size(page, memory, if wanted(Role::Rndv) { ranges } else { &[] }));
     page.line("#");
     info.rejected.iter().for_each(|reason| page.field("not used", reason));
     let lanes: Vec<_> = (lanes.iter())
@@ -102,6 +110,6 @@ fn describe_endpoint(page: &mut Page, info: &EndpointInfo, features: &str) {
         .collect();
     page.member(
         "endpoint",
-        json!({ "lanes": lanes, "protocols": protocols, "rejected": info.rejected }),
+        json!({ "lanes": lanes, "protocols": protocols, "gpu_protocols": gpu_protocols, "rejected": info.rejected }),
     );
 }

@@ -205,7 +205,7 @@ impl<'a> GpuSpan<'a> {
 impl fmt::Debug for GpuSpan<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Located { kind, device, .. } = self.of;
-        write!(f, "{} bytes at {:#x}, {kind:?} on device {device}", self.len, self.start)
+        write!(f, "{} bytes at {:#x}, {kind} on device {device}", self.len, self.start)
     }
 }
 
