@@ -20,10 +20,12 @@ INSTALLED := bin/rucx bin/ucx_perftest bin/ucx_info lib/pkgconfig/ucx.pc \
 	lib/rucx/audit.so lib/rucx/ibmock/libibverbs.so.1 lib/rucx/ibmock/libefa.so.1 \
 	lib/rucx/cumock/libcuda.so.1 lib/rucx/cumock/libnvidia-ml.so.1
 
-.PHONY: install install-core uninstall no-other-ucx header test-capi
+.PHONY: install install-core install-cumock uninstall no-other-ucx header test-capi
 
-install: install-core
+install: install-core install-cumock
 	IBMOCK_CARGO_PROFILE=$(PROFILE) contrib/ibmock/link.sh "$(ROOT)/lib/rucx/ibmock"
+
+install-cumock: no-other-ucx
 	$(CARGO) build --profile $(PROFILE) $(PACKAGES) -p rucx-cumock
 	install -D "$(BUILT)/libcumock.so" "$(ROOT)/lib/rucx/cumock/libcuda.so.1"
 	ln -sf libcuda.so.1 "$(ROOT)/lib/rucx/cumock/libnvidia-ml.so.1"

@@ -106,7 +106,7 @@ fn examine(args: &Args, report: &mut Report) -> Result<()> {
     if paths::check(&mut site, &link, report)? {
         // Under a tight limit on locked memory, the job needs what these interfaces hold.
         site.opened.clear();
-        let gpu = gpu::own(&gpus, &link);
+        let gpu = gpu::own(&gpus, &link).filter(|_| link.other_version.is_none());
         if !link.remote {
             gpu::check_ipc(gpu, &site.settings, &link, report)?;
         }

@@ -3,6 +3,7 @@
 
 mod doctor;
 mod fabric;
+mod gpu;
 mod info;
 mod pair;
 mod selftest;
@@ -18,6 +19,7 @@ fn main() -> std::process::ExitCode {
         ("doctor", doctor::CASES),
         ("pair", pair::CASES),
         ("fabric", fabric::CASES),
+        ("gpu", gpu::CASES),
         ("selftest", selftest::CASES),
     ];
     let trials = groups.into_iter().flat_map(|(group, cases)| {

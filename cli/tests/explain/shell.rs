@@ -18,6 +18,7 @@ const PRELUDE: &str = r#"
 set -e
 exec 2>&1
 mock() { export LD_LIBRARY_PATH=$PWD/mock IBMOCK_DIR=$(mktemp -d) IBMOCK_PROFILE=$1 IBMOCK_FAULTS=$2; trap 'rm -rf "$IBMOCK_DIR"' EXIT; }
+gpus() { export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$PWD/gpus CUMOCK_FAULTS=$1; }
 need() { "$@" >/dev/null 2>&1 || { echo "this host cannot run: $*"; exit 77; }; }
 doctor() { rucx doctor --timeout 30 "$@"; }
 selftest() { rucx selftest --timeout 40 "$@" 2>/dev/null; }
@@ -54,6 +55,8 @@ impl Case {
         }
         symlink(&mock, home.join("mock/libibverbs.so.1"))?;
         symlink(&mock, home.join("mock/libefa.so.1"))?;
+        fs::create_dir(home.join("gpus"))?;
+        symlink(mock.with_file_name("libcumock.so"), home.join("gpus/libcuda.so.1"))?;
         symlink(RUCX, home.join("rucx"))?;
         symlink(RUCX, home.join("ucx_info"))?;
 
@@ -88,7 +91,7 @@ impl Case {
             None => appears(text, &output),
         };
         let mut unmet =
-            self.says.iter().copied().chain(["!ibmock: ", "!panicked"]).filter(|it| !holds(it));
+            self.says.iter().copied().chain(["!ibmock: ", "!cumock: ", "!panicked"]).filter(|it| !holds(it));
         match (ended.status.code(), unmet.next()) {
             (_, Some(text)) => Err(format!("expected `{text}` of:\n{output}").into()),
             (Some(status), None) if status == self.status => Ok(Completion::Completed),

@@ -17,7 +17,8 @@ fn wrong_usage_is_refused_by_name() {
     for (words, message) in [
         ("-l", "no test is named"),
         ("-l -t tag_latt", "similar value exists"),
-        ("-l -t tag_lat -m host,cuda", "-m host,cuda cannot apply"),
+        ("-l -t tag_lat -m host,rocm", "-m host,rocm cannot apply"),
+        ("-l -t put_bw -m cuda", "-m cuda cannot apply to put_bw"),
         ("-l -t tag_lat -a cuda", "-a cannot apply"),
         ("-l -t tag_lat --daemon-local 127.0.0.1", "-g cannot apply"),
         ("-l -t tag_lat -T 2:4", "-T 2:4 cannot apply"),
@@ -46,7 +47,7 @@ fn wrong_usage_is_refused_by_name() {
 #[test]
 fn a_line_that_cannot_run_is_skipped_with_its_reason() {
     let lines = [
-        ("gpu -t tag_lat -m cuda", "Skipped gpu: mixed line 1: -m cuda cannot apply"),
+        ("gpu -t am_lat -m cuda", "Skipped gpu: mixed line 1: -m cuda cannot apply"),
         ("later -t tag_warp", "Skipped later: mixed line 2: invalid value 'tag_warp'"),
         ("long -t am_lat -x posix -D short -s 1M", "am_short takes 8 to"),
         ("first -t am_lat -x posix", ""),

@@ -2,6 +2,7 @@
 
 mod command;
 mod failures;
+mod gpu;
 mod output;
 mod transfers;
 mod verbs;
