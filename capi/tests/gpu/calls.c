@@ -1,4 +1,5 @@
-/* Each call that takes a buffer, in each of its forms, between each two types of memory. */
+/* Each call that takes a buffer, in each of its forms, between each two types of memory.
+   These cases need nothing of the mock, so the GPU kit runs them on a real driver. */
 #include "cuda.h"
 
 #define BYTES ucp_dt_make_contig(1)
@@ -228,20 +229,6 @@ CASE(the_operand_and_reply_of_an_atomic_may_be_on_the_gpu)
     it = expose(operand, 8, UNKNOWN);
     EQUAL(ucp_atomic_fadd64(a.ep, 1, it.address, it.key, &word), UCS_ERR_UNSUPPORTED);
     CHECK(holds(CUDA, operand, &three, 8));
-    withdraw(it);
-}
-
-CASE(a_failed_copy_fails_its_call)
-{
-    uint64_t word = 0;
-    open_pair();
-    struct region it = expose(&word, 8, HOST);
-    char *device = placed(CUDA, &word, 8);
-    OK(finish(arrive("1234567", 8, 1)));
-    driver_faults("cuMemcpyAsync=LAUNCH_FAILED");
-    CHECK(finish(ucp_tag_recv_nbx(b.worker, device, 8, 1, ALL_BITS, &plain)) < UCS_OK);
-    CHECK(ucp_atomic_fadd64(a.ep, 1, it.address, it.key, (uint64_t *)device) < UCS_OK);
-    CHECK(finish(ucp_tag_send_nbx(a.ep, device, 8, 1, &plain)) < UCS_OK);
     withdraw(it);
 }
 

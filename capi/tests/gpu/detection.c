@@ -1,4 +1,4 @@
-/* How the type of a buffer is found, and what that costs. */
+/* How the type of a buffer is found, what that costs, and what a failing driver does. */
 #include "cuda.h"
 
 #include <sys/mman.h>
@@ -144,6 +144,20 @@ CASE(a_freed_device_address_may_become_host_memory)
     message(host, got, LARGE, &plain);
     CHECK(!memcmp(got, second, LARGE));
     EQUAL(driver_count("copies"), copies);
+}
+
+CASE(a_failed_copy_fails_its_call)
+{
+    uint64_t word = 0;
+    open_pair();
+    struct region it = expose(&word, 8, HOST);
+    char *device = placed(CUDA, &word, 8);
+    OK(finish(arrive("1234567", 8, 1)));
+    driver_faults("cuMemcpyAsync=LAUNCH_FAILED");
+    CHECK(finish(ucp_tag_recv_nbx(b.worker, device, 8, 1, ALL_BITS, &plain)) < UCS_OK);
+    CHECK(ucp_atomic_fadd64(a.ep, 1, it.address, it.key, (uint64_t *)device) < UCS_OK);
+    CHECK(finish(ucp_tag_send_nbx(a.ep, device, 8, 1, &plain)) < UCS_OK);
+    withdraw(it);
 }
 
 static void *start_pack(void *context, const void *buffer, size_t count)
