@@ -76,6 +76,10 @@ check "build the GPU cases" build_cases gpu-cases capi/tests/harness.c capi/test
 check "install the mock GPU driver" make install-cumock PREFIX="$prefix" PROFILE=dev || exit 1
 for transports in ${TRANSPORTS:-self,posix,cma tcp}; do
     check "cases on $transports" run_cases cases "$transports" "$@"
+    if [ ${#wrap[@]} != 0 ] && [ $# = 0 ]; then
+        echo "skipped the GPU cases: under a tool they are slow, and run only when named"
+        continue
+    fi
     LD_LIBRARY_PATH=$prefix/lib/rucx/cumock CUMOCK_MISUSE=abort \
         check "GPU cases on $transports" run_cases gpu-cases "$transports" "$@"
 done

@@ -9,7 +9,13 @@ use std::{
     alloc::{self, Layout},
     any::Any,
     ops::Range,
-    sync::{Arc, atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::{Acquire, Relaxed}}},
+    sync::{
+        Arc,
+        atomic::{
+            AtomicU8, AtomicU32, AtomicU64,
+            Ordering::{Acquire, Relaxed},
+        },
+    },
 };
 
 use ucp::{Part, Region};

@@ -89,7 +89,8 @@ impl Params {
         let memory = memory::parse(flags.memory.as_deref())?;
         if test.layer != Layer::Ucp && memory != [MemoryKind::Host; 2] {
             let given = flags.memory.unwrap_or_default();
-            let cause = format!("-m {given} cannot apply to {name}: only UCP tests move GPU memory");
+            let cause =
+                format!("-m {given} cannot apply to {name}: only UCP tests move GPU memory");
             return Err(usage(cause).with_remedy("use one such as tag_bw or ucp_put_bw"));
         }
         let (layout, iov) = layouts(&flags, test)?;

@@ -80,31 +80,39 @@ CASE(settings_that_forbid_gpu_memory_give_an_error)
     EQUAL(finish(ucp_tag_recv_nbx(b.worker, device, 8, 1, ALL_BITS, &plain)), UCS_ERR_UNSUPPORTED);
 }
 
+/* The questions that a short send from `b` takes. It must need no request. */
+static long long questions(const char *buffer, ucp_request_param_t param)
+{
+    ucp_request_param_t all = {UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_STREAM_RECV_FLAG_WAITALL};
+    char got[8];
+    size_t length;
+    OK(ucp_ep_flush(b.ep));
+    long long before = QUESTIONS;
+    CHECK(ucp_stream_send_nbx(b.ep, buffer, 8, &param) == NULL);
+    long long asked = QUESTIONS - before;
+    OK(finish(ucp_stream_recv_nbx(a.ep, got, 8, &length, &all)));
+    CHECK(!memcmp(got, "1234567", 8));
+    return asked;
+}
+
 CASE(a_stated_host_type_or_a_memh_spares_the_driver)
 {
-    ucp_request_param_t host = {UCP_OP_ATTR_FIELD_MEMORY_TYPE, .memory_type = HOST};
-    char *device = placed(CUDA, "1234567.......x", 16), *mapped = pages(NULL, 4096);
+    char *device = placed(CUDA, "1234567", 8), *mapped = strcpy(pages(NULL, 4096), "1234567");
     open_pair();
-    struct region on_gpu = expose(device, 16, UNKNOWN), on_host = expose(mapped, 4096, UNKNOWN);
-    OK(ucp_ep_flush(b.ep));
+    struct region on_gpu = expose(device, 8, UNKNOWN), on_host = expose(mapped, 4096, UNKNOWN);
+    ucp_request_param_t host = {UCP_OP_ATTR_FIELD_MEMORY_TYPE, .memory_type = HOST},
+                        gpu_memh = {UCP_OP_ATTR_FIELD_MEMH, .memh = on_gpu.memh},
+                        host_memh = {UCP_OP_ATTR_FIELD_MEMH, .memh = on_host.memh};
 
-    long long before = QUESTIONS;
-    message(mapped, mapped + 8, 8, &host);
-    for (int i = 0; i < 2; i++) {
-        ucp_request_param_t known = {UCP_OP_ATTR_FIELD_MEMH, .memh = i ? on_gpu.memh : on_host.memh};
-        char *buffer = i ? device : mapped;
-        OK(finish(ucp_tag_send_nbx(b.ep, buffer, 8, 2, &known)));
-        OK(finish(ucp_tag_recv_nbx(a.worker, mapped + 8, 8, 2, ALL_BITS, &host)));
-    }
-    EQUAL(QUESTIONS, before);
-    CHECK(!memcmp(mapped + 8, "1234567.", 8));
-
-    /* Otherwise a host buffer costs one question at most, and still leaves without a request. */
-    OK(ucp_ep_flush(a.ep));
-    CHECK(ucp_tag_send_nbx(a.ep, mapped, 8, 3, &plain) == NULL);
-    CHECK(QUESTIONS <= before + 1);
-    OK(finish(ucp_tag_recv_nbx(b.worker, device, 8, 3, ALL_BITS, &plain)));
-    CHECK(QUESTIONS > before);
+    EQUAL(questions(mapped, plain), 1);
+    EQUAL(questions(mapped, host), 0);
+    EQUAL(questions(mapped, host_memh), 0);
+    /* A copy may ask whether its context still lives, and the first one sets that context up. */
+    questions(device, plain);
+    long long for_the_copy = questions(device, gpu_memh);
+    EQUAL(questions(device, plain), for_the_copy + 1);
+    /* A handle that does not hold the buffer tells nothing of it. */
+    EQUAL(questions(device, host_memh), for_the_copy + 1);
     withdraw(on_gpu), withdraw(on_host);
 }
 
@@ -156,7 +164,7 @@ CASE(a_failed_copy_fails_its_call)
     driver_faults("cuMemcpyAsync=LAUNCH_FAILED");
     CHECK(finish(ucp_tag_recv_nbx(b.worker, device, 8, 1, ALL_BITS, &plain)) < UCS_OK);
     CHECK(ucp_atomic_fadd64(a.ep, 1, it.address, it.key, (uint64_t *)device) < UCS_OK);
-    CHECK(finish(ucp_tag_send_nbx(a.ep, device, 8, 1, &plain)) < UCS_OK);
+    CHECK(finish(ucp_stream_send_nbx(a.ep, device, 8, &plain)) < UCS_OK);
     withdraw(it);
 }
 

@@ -140,7 +140,10 @@ fn check_adapter(
             Finding::new(Level::Ok, "gpudirect", cause)
         }
         Err(error) => {
-            let cause = format!("{path} registers memory of GPU {number}, but cannot move it: {}", error.cause());
+            let cause = format!(
+                "{path} registers memory of GPU {number}, but cannot move it: {}",
+                error.cause()
+            );
             Finding::new(Level::Warning, "gpudirect", cause).fix(
                 "if the path works for host memory, turn off ACS on the PCIe switches between the \
                  two (`lspci -vvv` shows ACSCtl), or boot with iommu=pt",
@@ -160,9 +163,14 @@ fn loop_back(
     let mut config = Config::new(settings.clone());
     config.settings.close_timeout = Duration::from_millis(200);
     let transports = format!("{transport},posix:aux");
-    [("TLS", &*transports), ("NET_DEVICES", device), ("SHM_DEVICES", "all"), ("RNDV_THRESH", "auto")]
-        .into_iter()
-        .try_for_each(|(name, value)| config.settings.set(name, value))?;
+    [
+        ("TLS", &*transports),
+        ("NET_DEVICES", device),
+        ("SHM_DEVICES", "all"),
+        ("RNDV_THRESH", "auto"),
+    ]
+    .into_iter()
+    .try_for_each(|(name, value)| config.settings.set(name, value))?;
     let mut worker = Worker::new(&Context::new(config)?)?;
     let peer = worker.connect_timeout(&worker.address()?, limit)?;
     sample.exchange(&mut worker, &peer, limit)
@@ -178,8 +186,15 @@ pub fn own(gpus: &[GpuInfo], link: &Link) -> Option<u32> {
 type Offer = Result<(Vec<u8>, u64), (String, Option<String>)>;
 
 /// Has each of two local processes copy from the other's GPU memory.
-pub fn check_ipc(device: Option<u32>, settings: &Settings, link: &Link, report: &mut Report) -> Result<()> {
-    let (Some(ours), Some(theirs)) = (device, link.swap::<Option<u32>>(&device)?) else { return Ok(()) };
+pub fn check_ipc(
+    device: Option<u32>,
+    settings: &Settings,
+    link: &Link,
+    report: &mut Report,
+) -> Result<()> {
+    let (Some(ours), Some(theirs)) = (device, link.swap::<Option<u32>>(&device)?) else {
+        return Ok(());
+    };
     if !Allowed::new(settings).ipc {
         let cause = "UCX_TLS leaves out cuda_ipc, so GPU memory passes through the host between local processes";
         report.add(Finding::new(Level::Note, "cuda_ipc", cause).fix("allow cuda in UCX_TLS"));
@@ -202,7 +217,8 @@ pub fn check_ipc(device: Option<u32>, settings: &Settings, link: &Link, report: 
     report.add(match outcome {
         Ok(()) => Finding::new(Level::Ok, "cuda_ipc", format!("cuda_ipc: copied 1 MiB {between}")),
         Err((cause, remedy)) => {
-            let cause = format!("cuda_ipc cannot copy {between}, so messages will be staged: {cause}");
+            let cause =
+                format!("cuda_ipc cannot copy {between}, so messages will be staged: {cause}");
             Finding { remedy, ..Finding::new(Level::Warning, "cuda_ipc", cause) }
         }
     });

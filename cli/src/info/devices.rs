@@ -29,7 +29,8 @@ pub fn describe(page: &mut Page, settings: &Settings, only: Option<&str>) -> Res
             .with_remedy(near.map_or_else(list, |near| format!("did you mean {near}?"))));
     }
     let (identity, mut usable, mut unusable) = (Identity::random()?, Vec::new(), Vec::new());
-    let (all, mut adapters, mut working) = (uct::survey(&components, &settings)?, Vec::new(), Vec::new());
+    let (all, mut adapters, mut working) =
+        (uct::survey(&components, &settings)?, Vec::new(), Vec::new());
     for found in &all {
         match Opened::new(found, &settings, &identity) {
             opened if is_for_gpus => working.extend(opened.map(|_| found)),
@@ -53,7 +54,8 @@ pub fn describe(page: &mut Page, settings: &Settings, only: Option<&str>) -> Res
         }
         page.line("#");
     }
-    unusable.extend(gpus::describe(page, &working, only).map(|error| ("cuda", String::new(), error)));
+    unusable
+        .extend(gpus::describe(page, &working, only).map(|error| ("cuda", String::new(), error)));
     let reasons = unusable.iter().map(|it| ((it.0, apart_from(&it.1, &it.2.to_string())), it));
     for (_, alike) in grouped(reasons) {
         let (each, rest) = alike.split_at(if alike.len() > FEW { 1 } else { alike.len() });

@@ -101,8 +101,10 @@ fn describe_endpoint(page: &mut Page, info: &EndpointInfo, features: &str) {
         page.field(format!("lane[{n}]"), format!(" {n}:{transport}/{device} {}", names.join(" ")));
     }
     page.line("#");
-    let [protocols, gpu_protocols] = [("", &info.protocols), ("cuda ", &info.gpu_protocols)]
-        .map(|(memory, ranges)| by_size(page, memory, if wanted(Role::Rndv) { ranges } else { &[] }));
+    let [protocols, gpu_protocols] =
+        [("", &info.protocols), ("cuda ", &info.gpu_protocols)].map(|(memory, ranges)| {
+            by_size(page, memory, if wanted(Role::Rndv) { ranges } else { &[] })
+        });
     page.line("#");
     info.rejected.iter().for_each(|reason| page.field("not used", reason));
     let lanes: Vec<_> = (lanes.iter())

@@ -14,7 +14,7 @@ pub const CASES: &[Case] = &[
     Case {
         name: "info_lists_each_gpu_with_its_nearest_adapters",
         script: "mock efa-p5; gpus; CUMOCK_DEVICES=8 rucx info -d -t cuda_copy
-            mock mlx5-ib; rucx info -d --json | tr -d ' \\n' | grep -o '\"gpus\":.*'
+            mock mlx5-ib; gpus; rucx info -d -t cuda_ipc --json | tr -d ' \\n' | grep -o '\"gpus\":.*'
             CUDA_VISIBLE_DEVICES= rucx info -d | grep 'use cuda'",
         says: &[
             "Transport: cuda_copy",
@@ -29,7 +29,7 @@ pub const CASES: &[Case] = &[
         name: "info_shows_the_way_of_each_size",
         script: "mock ib; gpus; way() { echo $* $(rucx info -e \"$@\" | grep 'cuda .*inf:'); }
             way -P intra; way -P inter; UCX_TLS=tcp way -P intra -D net; UCX_TLS=^cuda way -P self
-            rucx info -e; rucx info -e --json | tr -d ' \\n'",
+            rucx info -e -P inter; rucx info -e -P inter --json | tr -d ' \\n'",
         says: &[
             "^-P intra # cuda *..inf: *(cuda_ipc)$",
             "^-P inter # cuda *..inf: *straight from the adapter$",

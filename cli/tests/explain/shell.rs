@@ -90,8 +90,12 @@ impl Case {
             Some(unwanted) => !appears(unwanted, &output),
             None => appears(text, &output),
         };
-        let mut unmet =
-            self.says.iter().copied().chain(["!ibmock: ", "!cumock: ", "!panicked"]).filter(|it| !holds(it));
+        let mut unmet = self
+            .says
+            .iter()
+            .copied()
+            .chain(["!ibmock: ", "!cumock: ", "!panicked"])
+            .filter(|it| !holds(it));
         match (ended.status.code(), unmet.next()) {
             (_, Some(text)) => Err(format!("expected `{text}` of:\n{output}").into()),
             (Some(status), None) if status == self.status => Ok(Completion::Completed),

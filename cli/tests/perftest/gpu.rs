@@ -64,7 +64,10 @@ fn the_bytes_really_cross_between_the_gpus() {
     assert!(out.last().unwrap().contains("cuda_ipc"), "{out:#?}");
     assert!(server.wait().succeeds().iter().any(|line| line.contains("Recv memory:  cuda ")));
     let stats = fs::read_to_string(stats).unwrap();
-    assert!(stats.lines().any(|it| it.contains("bytes_ipc") && it.ends_with("10485760")), "{stats}");
+    assert!(
+        stats.lines().any(|it| it.contains("bytes_ipc") && it.ends_with("10485760")),
+        "{stats}"
+    );
 }
 
 #[test]

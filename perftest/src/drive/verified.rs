@@ -112,7 +112,11 @@ impl<S: Side> Driver<'_, S> {
     pub(super) fn audit(&mut self, end: u64) -> Result<()> {
         let (params, exposed) = (self.job.params, &self.buffers.exposed);
         if params.test.op.is_atomic() {
-            return expect("the word that atomics count in", exposed.counter()?, exposed.narrow(end));
+            return expect(
+                "the word that atomics count in",
+                exposed.counter()?,
+                exposed.narrow(end),
+            );
         }
         let start = std::mem::replace(&mut self.audited, end);
         if end.wrapping_sub(start) > params.slots as u64 {

@@ -7,7 +7,10 @@ mod window;
 
 use std::{any::Any, sync::Arc};
 
-use ucp::{Buf, BufMut, Config, Context, Fits, GpuSpan, Iov, Local, MemoryKind, Part, Region, Rights, Shared, Worker};
+use ucp::{
+    Buf, BufMut, Config, Context, Fits, GpuSpan, Iov, Local, MemoryKind, Part, Region, Rights,
+    Shared, Worker,
+};
 use ucs::Result;
 
 use crate::{
@@ -55,7 +58,6 @@ impl Piece {
     fn whole(buffer: &Buffer, slot: usize) -> Self {
         Self::new(buffer.span_mut(slot))
     }
-
 }
 
 /// A piece of a message that is not [simple](crate::params::Params::simple).

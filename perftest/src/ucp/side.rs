@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use ucp::{
-    Atomic, Endpoint, Fits, Iov, MemoryKind, Mode, RecvBuf, RemoteRegion, Request, SendBuf, Tag, TagInfo,
-    TagMatch, Word, Worker,
+    Atomic, Endpoint, Fits, Iov, MemoryKind, Mode, RecvBuf, RemoteRegion, Request, SendBuf, Tag,
+    TagInfo, TagMatch, Word, Worker,
 };
 use ucs::Result;
 

@@ -25,7 +25,8 @@ fn on_the_mock(test: impl FnOnce(&Context)) {
     if env::var_os(INSIDE).is_some() {
         return on("posix,cuda", test);
     }
-    let (program, name) = (env::current_exe().unwrap(), thread::current().name().unwrap().to_owned());
+    let (program, name) =
+        (env::current_exe().unwrap(), thread::current().name().unwrap().to_owned());
     let mock = program.parent().unwrap().with_file_name("libcumock.so");
     assert!(mock.exists(), "the mock driver is missing; run `cargo build --workspace`");
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name.replace("::", "-"));
@@ -36,7 +37,8 @@ fn on_the_mock(test: impl FnOnce(&Context)) {
     command.args(["--exact", &name]).env(INSIDE, "y").env("LD_LIBRARY_PATH", folder);
     let ended = command.output().unwrap();
     let said = String::from_utf8_lossy(&[ended.stdout, ended.stderr].concat()).into_owned();
-    let is_clean = ended.status.success() && said.contains(" 1 passed") && !said.contains("cumock: ");
+    let is_clean =
+        ended.status.success() && said.contains(" 1 passed") && !said.contains("cumock: ");
     assert!(is_clean, "{}: {said}", ended.status);
 }
 
@@ -56,15 +58,21 @@ fn copies_are_checked_against_the_buffer() {
             assert_eq!((buf.kind(), buf.device(), buf.len()), (kind, device, 6));
             buf.write(2, b"abc").unwrap();
             for (offset, len) in [(4, 3), (7, 0), (usize::MAX, 2)] {
-                let errors = [buf.write(offset, &vec![9; len]), buf.read(offset, &mut vec![0; len])];
+                let errors =
+                    [buf.write(offset, &vec![9; len]), buf.read(offset, &mut vec![0; len])];
                 assert_eq!(errors.map(|it| it.unwrap_err().status()), [Status::InvalidParam; 2]);
             }
             assert_eq!(buf.to_vec().unwrap(), b"\0\0abc\0");
             let empty = GpuBuf::from_slice(kind, device, &[]).unwrap();
-            assert_eq!((empty.kind(), empty.device(), empty.to_vec().unwrap()), (kind, device, vec![]));
+            assert_eq!(
+                (empty.kind(), empty.device(), empty.to_vec().unwrap()),
+                (kind, device, vec![])
+            );
         }
         assert_eq!(GpuBuf::allocate(Host, 0, 1).unwrap_err().status(), Status::InvalidParam);
-        assert!(GpuBuf::allocate(Cuda, 99, 1).is_err() && GpuBuf::allocate(Cuda, 0, 1 << 50).is_err());
+        assert!(
+            GpuBuf::allocate(Cuda, 99, 1).is_err() && GpuBuf::allocate(Cuda, 0, 1 << 50).is_err()
+        );
     });
 }
 
@@ -77,7 +85,9 @@ fn wrapped_memory_must_be_a_gpus_and_keeps_its_owner_until_the_operation_ends() 
         // SAFETY: the owner keeps the bytes of each range that is accepted.
         let wrap = |start, len| unsafe { GpuBuf::from_raw(start, len, Arc::clone(&owner)) };
         assert!(wrap(data.as_ptr().cast_mut(), 8).is_err(), "host memory");
-        assert!(wrap(owner.as_ptr(), 1 << 30).is_err() && wrap(owner.as_ptr(), usize::MAX).is_err());
+        assert!(
+            wrap(owner.as_ptr(), 1 << 30).is_err() && wrap(owner.as_ptr(), usize::MAX).is_err()
+        );
 
         let tail = wrap(owner.as_ptr().wrapping_add(5), data.len() - 5).unwrap();
         drop(pair.to_b.tag_send(Tag(1), tail));
@@ -94,7 +104,8 @@ fn each_holder_is_a_buffer() {
         let mut pair = Pair::new(context);
         for len in [2, 100, 100_000] {
             let (data, half) = (pattern(len), len / 2);
-            let (from, to) = (Rc::new(GpuBuf::from_slice(Cuda, 0, &data).unwrap()), zeros(Cuda, len));
+            let (from, to) =
+                (Rc::new(GpuBuf::from_slice(Cuda, 0, &data).unwrap()), zeros(Cuda, len));
             let swapped = [half..len, 0..half].map(|range| Part::new(Rc::clone(&from), range));
             let sent = pair.to_b.tag_send(Tag(1), Iov(swapped.into()));
             pair.b.scope(|scope| {

@@ -973,7 +973,7 @@ ucs_status_ptr_t ucp_tag_msg_recv_nbx(ucp_worker_h worker, void *buffer, size_t 
 // The older form of `ucp_tag_msg_recv_nbx`. It always gives a request, and may call back at once.
 ucs_status_ptr_t ucp_tag_msg_recv_nb(ucp_worker_h worker, void *buffer, size_t count, ucp_datatype_t datatype, ucp_tag_message_h message, ucp_tag_recv_callback_t cb);
 
-// Sends an active message. The header is copied within the call.
+// Sends an active message. The header lies in host memory, and is copied within the call.
 ucs_status_ptr_t ucp_am_send_nbx(ucp_ep_h ep, unsigned int id, const void *header, size_t header_length, const void *buffer, size_t count, const struct ucp_request_param *param);
 
 // The older form of `ucp_am_send_nbx`, which has no header and is eager.
@@ -1017,6 +1017,7 @@ ssize_t ucp_stream_worker_poll(ucp_worker_h worker, struct ucp_stream_poll_ep *p
 // Lets peers with the key reach memory, or with `UCP_MEM_MAP_ALLOCATE` allocates memory that
 // local peers reach by plain loads and stores. Allocated memory lies at the given address if that
 // is free, and with `UCP_MEM_MAP_FIXED` replaces what was mapped there. An empty mapping lies at NULL.
+// With a CUDA `memory_type` it allocates in the thread's current CUDA context, at any address.
 ucs_status_t ucp_mem_map(ucp_context_h context, const struct ucp_mem_map_params *params, ucp_mem_h *memh_p);
 
 // Ends peers' access to memory, and frees it if it was allocated.
@@ -1043,7 +1044,7 @@ void ucp_memh_buffer_release(void *buffer, const struct ucp_memh_buffer_release_
 // Unpacks a key from the endpoint's peer.
 ucs_status_t ucp_ep_rkey_unpack(ucp_ep_h ep, const void *rkey_buffer, ucp_rkey_h *rkey_p);
 
-// Gives a pointer to a peer's address, if that memory is mapped into this process.
+// Gives a pointer to a peer's address, if that is host memory and is mapped into this process.
 ucs_status_t ucp_rkey_ptr(ucp_rkey_h rkey, uint64_t raddr, void **addr_p);
 
 // Orders two keys. They are equal only if they are to the same mapping.
