@@ -12,6 +12,7 @@ use crate::error::{OPERATING_SYSTEM, OUT_OF_MEMORY, Result};
 use crate::space::Mapping;
 use nix::fcntl::{FallocateFlags, FcntlArg, fallocate, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use std::collections::VecDeque;
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::io::{Seek, SeekFrom};
@@ -40,7 +41,7 @@ pub struct Heap {
     file: Option<(File, u64)>,
     used: u64,
     spare: Vec<Store>,
-    lingering: Vec<(u64, usize)>,
+    lingering: VecDeque<(u64, usize)>,
 }
 
 fn lock_of(kind: i32, offset: u64) -> libc::flock {
@@ -78,8 +79,9 @@ impl Heap {
             return;
         }
         if store.shared {
-            self.lingering.push((store.offset, store.view.len()));
-            return self.sweep();
+            self.lingering.push_front((store.offset, store.view.len()));
+            // Each look walks the kernel's list of all the locks.
+            return self.sweep(4);
         }
         self.spare.push(store);
         while self.spare.len() > 64
@@ -98,21 +100,23 @@ impl Heap {
         }
     }
 
-    fn sweep(&mut self) {
+    /// Looks at so many lingering stores, in turn, and erases those that nobody holds.
+    fn sweep(&mut self, looks: usize) {
         let Some((file, _)) = &self.file else { return };
-        for (offset, len) in std::mem::take(&mut self.lingering) {
+        for _ in 0..looks.min(self.lingering.len()) {
+            let Some((offset, len)) = self.lingering.pop_front() else { return };
             let mut lock = lock_of(libc::F_WRLCK, offset);
             let _ = fcntl(file, FcntlArg::F_OFD_GETLK(&mut lock));
             if i32::from(lock.l_type) == libc::F_UNLCK {
                 self.erase(offset, len);
             } else {
-                self.lingering.push((offset, len));
+                self.lingering.push_back((offset, len));
             }
         }
     }
 
     pub fn lingering_bytes(&mut self) -> usize {
-        self.sweep();
+        self.sweep(usize::MAX);
         self.lingering.iter().map(|(_, len)| len).sum()
     }
 

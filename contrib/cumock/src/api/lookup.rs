@@ -47,19 +47,20 @@ entries! {
         cuFlushGPUDirectRDMAWrites 11030;
     event: cuEventCreate 2000, cuEventDestroy_v2 4000, cuEventRecord 2000, cuEventQuery 2000,
         cuEventSynchronize 2000, cuEventElapsedTime 2000, cuEventElapsedTime_v2 12080;
+    hookable: cuMemAlloc_v2 3020, cuMemAllocManaged 6000, cuMemFree_v2 3020, cuMemFreeHost 2000,
+        cuMemAllocAsync 11020, cuMemAllocFromPoolAsync 11020, cuMemFreeAsync 11020, cuMemMap 10020,
+        cuMemUnmap 10020;
     ipc: cuIpcGetMemHandle 4010, cuIpcOpenMemHandle_v2 11000, cuIpcCloseMemHandle 4010,
         cuMemGetHandleForAddressRange 11070;
     lookup: cuGetProcAddress 11030, cuGetProcAddress_v2 12000;
-    memory: cuMemAlloc_v2 3020, cuMemAllocManaged 6000, cuMemFree_v2 3020, cuMemGetInfo_v2 3020,
-        cuMemGetAddressRange_v2 3020, cuMemHostAlloc 2020, cuMemAllocHost_v2 3020,
-        cuMemFreeHost 2000, cuMemHostRegister_v2 6050, cuMemHostUnregister 4000,
+    memory: cuMemGetInfo_v2 3020, cuMemGetAddressRange_v2 3020, cuMemHostAlloc 2020,
+        cuMemAllocHost_v2 3020, cuMemHostRegister_v2 6050, cuMemHostUnregister 4000,
         cuMemHostGetDevicePointer_v2 3020;
     pointer: cuPointerGetAttribute 4000, cuPointerGetAttributes 7000, cuPointerSetAttribute 6000,
         cuMemRangeGetAttribute 8000;
     pool: cuDeviceGetDefaultMemPool 11020, cuDeviceGetMemPool 11020, cuDeviceSetMemPool 11020,
         cuMemPoolCreate 11020, cuMemPoolDestroy 11020, cuMemPoolSetAttribute 11020,
         cuMemPoolTrimTo 11020, cuMemPoolSetAccess 11020, cuMemPoolGetAccess 11020,
-        cuMemAllocAsync 11020, cuMemAllocFromPoolAsync 11020, cuMemFreeAsync 11020,
         cuMemPoolExportToShareableHandle 11020, cuMemPoolImportFromShareableHandle 11020,
         cuMemPoolExportPointer 11020, cuMemPoolImportPointer 11020;
     stream: cuStreamCreate 2000, cuStreamCreateWithPriority 5050, cuStreamDestroy_v2 4000,
@@ -69,8 +70,8 @@ entries! {
         cuStreamIsCapturing 10000, cuStreamEndCapture 10000, cuGraphDestroy 10000;
     vmm: cuMemGetAllocationGranularity 10020, cuMemCreate 10020, cuMemRelease 10020,
         cuMemRetainAllocationHandle 11000, cuMemGetAllocationPropertiesFromHandle 10020,
-        cuMemAddressReserve 10020, cuMemAddressFree 10020, cuMemMap 10020, cuMemUnmap 10020,
-        cuMemSetAccess 10020, cuMemGetAccess 10020, cuMemExportToShareableHandle 10020,
+        cuMemAddressReserve 10020, cuMemAddressFree 10020, cuMemSetAccess 10020,
+        cuMemGetAccess 10020, cuMemExportToShareableHandle 10020,
         cuMemImportFromShareableHandle 10020;
 }
 

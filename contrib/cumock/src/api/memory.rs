@@ -34,7 +34,7 @@ pub fn starting_at(driver: &Locked, addr: usize) -> Option<&Allocation> {
     driver.memory.find(addr).filter(|it| it.addr == addr)
 }
 
-#[unsafe(no_mangle)]
+#[cfg_attr(not(target_arch = "x86_64"), unsafe(no_mangle))]
 pub extern "C" fn cuMemAlloc_v2(out: Out<CUdeviceptr>, len: usize) -> CUresult {
     call("cuMemAlloc_v2", |driver| {
         let Current { context, device } = begin(driver)?;
@@ -44,7 +44,7 @@ pub extern "C" fn cuMemAlloc_v2(out: Out<CUdeviceptr>, len: usize) -> CUresult {
     })
 }
 
-#[unsafe(no_mangle)]
+#[cfg_attr(not(target_arch = "x86_64"), unsafe(no_mangle))]
 pub extern "C" fn cuMemAllocManaged(out: Out<CUdeviceptr>, len: usize, flags: c_uint) -> CUresult {
     call("cuMemAllocManaged", |driver| {
         let Current { context, device } = begin(driver)?;
@@ -54,7 +54,7 @@ pub extern "C" fn cuMemAllocManaged(out: Out<CUdeviceptr>, len: usize, flags: c_
     })
 }
 
-#[unsafe(no_mangle)]
+#[cfg_attr(not(target_arch = "x86_64"), unsafe(no_mangle))]
 pub extern "C" fn cuMemFree_v2(addr: CUdeviceptr) -> CUresult {
     call("cuMemFree_v2", |driver| {
         let current = begin(driver)?;
@@ -109,7 +109,7 @@ pub extern "C" fn cuMemAllocHost_v2(out: Out<Address>, len: usize) -> CUresult {
     call("cuMemAllocHost_v2", |driver| allocate_host(driver, out, len, 0))
 }
 
-#[unsafe(no_mangle)]
+#[cfg_attr(not(target_arch = "x86_64"), unsafe(no_mangle))]
 pub extern "C" fn cuMemFreeHost(addr: Address) -> CUresult {
     call("cuMemFreeHost", |driver| {
         let current = begin(driver)?;

@@ -6,6 +6,7 @@ pub mod control;
 pub mod copy;
 pub mod device;
 pub mod event;
+mod hookable;
 pub mod ipc;
 pub mod lookup;
 pub mod memory;
@@ -13,6 +14,8 @@ pub mod nvml;
 pub mod pointer;
 pub mod pool;
 pub mod stream;
+#[cfg(test)]
+mod tests;
 pub mod vmm;
 
 use crate::abi::Text;

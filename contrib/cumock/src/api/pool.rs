@@ -138,7 +138,7 @@ fn allocate(driver: &mut Driver, out: Out<CUdeviceptr>, len: usize, pool: CUmemo
     out.set(if len == 0 { 0 } else { driver.memory.allocate(0, Some(pool), device, len, total)? })
 }
 
-#[unsafe(no_mangle)]
+#[cfg_attr(not(target_arch = "x86_64"), unsafe(no_mangle))]
 pub extern "C" fn cuMemAllocAsync(out: Out<CUdeviceptr>, len: usize, stream: CUstream) -> CUresult {
     call("cuMemAllocAsync", |driver| {
         let device = driver.stream(stream)?.1.device;
@@ -147,7 +147,7 @@ pub extern "C" fn cuMemAllocAsync(out: Out<CUdeviceptr>, len: usize, stream: CUs
     })
 }
 
-#[unsafe(no_mangle)]
+#[cfg_attr(not(target_arch = "x86_64"), unsafe(no_mangle))]
 pub extern "C" fn cuMemAllocFromPoolAsync(
     out: Out<CUdeviceptr>,
     len: usize,
@@ -160,7 +160,7 @@ pub extern "C" fn cuMemAllocFromPoolAsync(
     })
 }
 
-#[unsafe(no_mangle)]
+#[cfg_attr(not(target_arch = "x86_64"), unsafe(no_mangle))]
 pub extern "C" fn cuMemFreeAsync(addr: CUdeviceptr, stream: CUstream) -> CUresult {
     call("cuMemFreeAsync", |driver| {
         let (stream, _) = driver.stream(stream)?;

@@ -164,7 +164,7 @@ pub extern "C" fn cuMemAddressFree(addr: CUdeviceptr, len: usize) -> CUresult {
 }
 
 /// As the driver does, it maps only the whole of a handle's memory.
-#[unsafe(no_mangle)]
+#[cfg_attr(not(target_arch = "x86_64"), unsafe(no_mangle))]
 pub extern "C" fn cuMemMap(
     addr: CUdeviceptr,
     len: usize,
@@ -196,7 +196,7 @@ pub extern "C" fn cuMemMap(
     })
 }
 
-#[unsafe(no_mangle)]
+#[cfg_attr(not(target_arch = "x86_64"), unsafe(no_mangle))]
 pub extern "C" fn cuMemUnmap(addr: CUdeviceptr, len: usize) -> CUresult {
     call("cuMemUnmap", |driver| {
         whole_mappings(driver, addr, len)?.into_iter().for_each(|start| driver.release(start));
