@@ -34,6 +34,9 @@ part_make() {
     check "and so does the self-test" away "$path"'
         LD_LIBRARY_PATH=$outside/prefix/lib/rucx/ibmock UCX_TLS=srd UCX_NET_DEVICES=rdmap0 rucx selftest >report
         grep "srd/rdmap0:1: contract .*; transfers" report; man -M prefix/share/man rucx-selftest | grep -e --listen'
+    check "the main job runs on the installed mock GPU" away "$path"'
+        export LD_LIBRARY_PATH=$outside/prefix/lib/rucx/cumock CUMOCK_STATS=counts.%p
+        '"$job"' -m cuda; grep "^copies [1-9][0-9][0-9]" counts.*'
     check "man and bash read their files" away '
         man -M prefix/share/man rucx-doctor | grep -e --listen
         bash -ec ". prefix/share/bash-completion/completions/rucx; COMP_WORDS=(rucx doc) COMP_CWORD=1
