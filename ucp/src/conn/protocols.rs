@@ -168,18 +168,18 @@ impl Protocols {
 
     /// Changes the thresholds to those of a payload in a GPU's own memory. A rendezvous that need
     /// not stage it spares two copies of several microseconds each. So it pays from the first length
-    /// that UCX would not send eagerly.
+    /// that UCX would not send eagerly, which for a tagged message that `is_exported` is any.
     #[cold]
-    pub fn suit_gpu(&mut self) {
+    pub fn suit_gpu(&mut self, is_exported: bool) {
         if self.is_automatic && (self.has_ipc || self.has_gpu_direct) {
-            self.rendezvous = SHORT + 1;
-            self.packed_buffered_below = if self.has_ipc { 0 } else { UCX_EAGER_READ };
+            self.rendezvous = if is_exported && self.has_ipc { 1 } else { SHORT + 1 };
+            self.packed_buffered_below = if self.has_ipc { SHORT + 1 } else { UCX_EAGER_READ };
         }
     }
 
     /// `reaches` is false once the main lane's device has refused GPU memory.
     pub fn gpu_ranges(mut self, reaches: bool) -> Vec<ProtocolRange> {
-        self.suit_gpu();
+        self.suit_gpu(true);
         let protocol = match () {
             () if self.has_ipc => Protocol::RendezvousIpc,
             () if self.has_gpu_direct && reaches => Protocol::RendezvousGpuDirect,

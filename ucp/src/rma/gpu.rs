@@ -15,7 +15,7 @@ use crate::{
 
 /// The ranges that one connection's accesses may have staged. They are posted in order, and end
 /// without their target's owner, so waiting for one is safe.
-const MAX_STAGED: usize = 24;
+const MAX_STAGED: usize = 16;
 
 /// Refuses an atomic on a key to GPU memory, unless an adapter runs it.
 #[cold]

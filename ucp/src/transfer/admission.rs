@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// The longest range of such a receive.
-pub const GPU_RANGE: usize = 2 * LONGEST_CHUNK;
+pub const GPU_RANGE: usize = LONGEST_CHUNK;
 /// What one connection may have staged. It leaves a context room for traffic in both directions.
 const BUDGET: usize = 24 << 20;
 

@@ -14,7 +14,7 @@ use super::{
     send_piece,
 };
 use crate::{
-    conn::{Halt, Kind, Net, Op, OpId, Ops, Ports, Scheme, Step, Task},
+    conn::{Halt, Kind, Net, Op, OpId, Ops, Ports, Protocols, Scheme, Step, Task},
     flow::{Part, SHORT},
     memory::{Context, PIECE, Source},
     request::{Done, canceled},
@@ -32,6 +32,15 @@ struct Send {
     /// The code with which the receiver has refused it, or 0.
     refusal: u8,
     rendezvous: Option<Box<Rendezvous>>,
+}
+
+/// Whether a payload that fits a frame is prepared whole, and has no better way.
+fn is_packed_at_once(source: &mut Source, label: Label, protocols: &Protocols) -> bool {
+    let (len, may_ipc) = (source.len(), protocols.has_ipc && label.ends().is_some());
+    match source.as_gpu() {
+        Some(reader) => len <= SHORT && !(may_ipc && reader.layout.is_resident()),
+        None => source.is_generic() && len <= PIECE,
+    }
 }
 
 impl Send {
@@ -57,9 +66,7 @@ impl Send {
         }
         let data = match self.source.whole() {
             Some(data) => data,
-            None if self.source.is_packed()
-                && len <= if self.source.is_generic() { PIECE } else { SHORT } =>
-            {
+            None if is_packed_at_once(&mut self.source, self.label, lane.conn.protocols()) => {
                 self.source.prepare(0, len, lane.events.owner_is_here())?.ok_or(Halt::Owner)?;
                 self.source.piece(0)
             }
@@ -79,8 +86,10 @@ impl Send {
     fn begin(&mut self, context: &Context, mut lane: Lane<'_>) -> Result<bool, Halt> {
         let (len, mut protocols, link) =
             (self.source.len(), *lane.conn.protocols(), lane.conn.main());
-        if self.source.as_gpu().is_some_and(|it| it.layout.is_resident()) {
-            protocols.suit_gpu();
+        if let Some(reader) = self.source.as_gpu().filter(|it| it.layout.is_resident()) {
+            // A handler may not expect a short message to come by rendezvous.
+            let may_ipc = protocols.has_ipc && self.label.ends().is_some() && len <= SHORT;
+            protocols.suit_gpu(may_ipc && context.0.gpu.export(&reader.layout).is_some());
         }
         let (is_rts, is_buffered) = match self.label.ends() {
             None if self.label.is_stream() => return self.go_on(lane),

@@ -6,7 +6,11 @@ use std::{ops::Range, sync::Arc};
 use ucs::{Result, Span};
 use uct::{Access, gpu::Queue};
 
-use super::{Gpu, LONGEST_CHUNK, Layout, Reachable, layout::Started, staging::Stage};
+use super::{
+    Gpu, LONGEST_CHUNK, Layout, Reachable,
+    layout::Started,
+    staging::{SHORT_CHUNK, Stage},
+};
 use crate::memory::Context;
 
 /// The chunks that are copied while the lane has one.
@@ -35,11 +39,15 @@ impl Reader {
         self.chunks.iter().position(|chunk| chunk.range.contains(&offset))
     }
 
-    /// The chunk at the start of `wanted`. In a short buffer they are short, so that its first
-    /// bytes leave sooner.
+    /// The chunk at the start of `wanted`. The first is short, and so are all of a short buffer's,
+    /// so that the lane can start sooner.
     fn cut(&self, wanted: Range<usize>) -> Range<usize> {
-        let is_short = self.layout.len() <= 2 * LONGEST_CHUNK;
-        let len = if is_short { LONGEST_CHUNK / 4 } else { LONGEST_CHUNK };
+        let len = match self.layout.len() / LONGEST_CHUNK {
+            _ if wanted.start == 0 => SHORT_CHUNK,
+            0..2 => SHORT_CHUNK,
+            2..8 => LONGEST_CHUNK / 2,
+            _ => LONGEST_CHUNK,
+        };
         wanted.start..wanted.end.min(wanted.start + len)
     }
 

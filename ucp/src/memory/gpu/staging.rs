@@ -19,10 +19,12 @@ use crate::memory::{Context, mapping::private_pages, register_once};
 
 const SLAB: usize = 4 << 20;
 const MAX_SLABS: usize = 16;
-/// Starting a copy and hearing of its end then cost about a tenth of its time on PCIe 5.
-pub const LONGEST_CHUNK: usize = 1 << 20;
+/// Starting a copy and hearing of its end then cost about a twentieth of its time on PCIe 5.
+pub const LONGEST_CHUNK: usize = 2 << 20;
+/// At the ends of a pipeline, where nothing overlaps a copy.
+pub const SHORT_CHUNK: usize = 256 << 10;
 /// A slab has at most 64 slots.
-const SLOTS: [usize; 3] = [64 << 10, 256 << 10, LONGEST_CHUNK];
+const SLOTS: [usize; 4] = [64 << 10, SHORT_CHUNK, LONGEST_CHUNK / 2, LONGEST_CHUNK];
 
 /// The pinned memory that a chunk of `len` bytes takes.
 pub fn slot_size(len: usize) -> usize {

@@ -6,9 +6,15 @@ use std::{collections::VecDeque, ops::Range, sync::Arc};
 use ucs::{Error, Result, Span};
 use uct::{Access, gpu::Queue};
 
-use super::{Gpu, LONGEST_CHUNK, Layout, Reachable, layout::Started, staging::Stage};
+use super::{
+    Gpu, LONGEST_CHUNK, Layout, Reachable,
+    layout::Started,
+    staging::{SHORT_CHUNK, Stage},
+};
 use crate::memory::Context;
 
+/// Nothing overlaps the copy of the last one, and a writer does not know which that is.
+const CHUNK: usize = LONGEST_CHUNK / 2;
 /// The chunks that may be on their way to the GPU at once.
 const BEHIND: usize = 3;
 /// A first write of up to this length needs no stage: a driver sends so few bytes with the command.
@@ -72,7 +78,7 @@ impl Writer {
     /// Room for the chunk at `offset`. The first ones are short, so that little is left to copy
     /// when a short message ends.
     fn stage(&self, offset: usize, end: usize) -> Stage {
-        let most = if self.written < LONGEST_CHUNK { LONGEST_CHUNK / 4 } else { LONGEST_CHUNK };
+        let most = if self.written < CHUNK { SHORT_CHUNK } else { CHUNK };
         self.gpu.staging.any(&self.gpu.gpus, self.layout.owner(), most.min(end - offset))
     }
 
