@@ -169,20 +169,21 @@ impl Protocols {
     /// Changes the thresholds to those of a payload in a GPU's own memory. A rendezvous that need
     /// not stage it spares two copies of several microseconds each. So it pays from the first length
     /// that UCX would not send eagerly, which for a tagged message that `is_exported` is any.
+    /// `reaches` is false once the main lane's device has refused GPU memory.
     #[cold]
-    pub fn suit_gpu(&mut self, is_exported: bool) {
+    pub fn suit_gpu(&mut self, is_exported: bool, reaches: bool) {
+        self.has_gpu_direct &= reaches;
         if self.is_automatic && (self.has_ipc || self.has_gpu_direct) {
             self.rendezvous = if is_exported && self.has_ipc { 1 } else { SHORT + 1 };
             self.packed_buffered_below = if self.has_ipc { SHORT + 1 } else { UCX_EAGER_READ };
         }
     }
 
-    /// `reaches` is false once the main lane's device has refused GPU memory.
     pub fn gpu_ranges(mut self, reaches: bool) -> Vec<ProtocolRange> {
-        self.suit_gpu(true);
+        self.suit_gpu(true, reaches);
         let protocol = match () {
             () if self.has_ipc => Protocol::RendezvousIpc,
-            () if self.has_gpu_direct && reaches => Protocol::RendezvousGpuDirect,
+            () if self.has_gpu_direct => Protocol::RendezvousGpuDirect,
             () => Protocol::RendezvousStaged,
         };
         let all = [(0, Protocol::EagerStaged), (self.rendezvous, protocol)];

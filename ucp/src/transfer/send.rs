@@ -89,7 +89,11 @@ impl Send {
         if let Some(reader) = self.source.as_gpu().filter(|it| it.layout.is_resident()) {
             // A handler may not expect a short message to come by rendezvous.
             let may_ipc = protocols.has_ipc && self.label.ends().is_some() && len <= SHORT;
-            protocols.suit_gpu(may_ipc && context.0.gpu.export(&reader.layout).is_some());
+            let is_exported = may_ipc && context.0.gpu.export(&reader.layout).is_some();
+            protocols.suit_gpu(
+                is_exported,
+                context.0.domains[usize::from(link.iface)].seems_to_reach_gpus(),
+            );
         }
         let (is_rts, is_buffered) = match self.label.ends() {
             None if self.label.is_stream() => return self.go_on(lane),
