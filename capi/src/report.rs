@@ -10,6 +10,7 @@ use ucs::{Result, settings::Bytes};
 use crate::{
     abi::*,
     convert::{print, shown, string},
+    status::invalid,
 };
 
 /// # Safety
@@ -83,22 +84,22 @@ pub unsafe extern "C" fn ucp_ep_print_info(ep: ucp_ep_h, stream: *mut FILE) {
     unsafe { section(stream, "endpoint", lines) }
 }
 
-/// Allocates and maps memory of a size such as `64K`, prints the outcome, and frees it again.
+/// Allocates and maps memory of a size such as `64K` or `64K,cuda`, prints the outcome, and frees it again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_mem_print_info(
     mem_size: *const c_char,
     context: ucp_context_h,
     stream: *mut FILE,
 ) {
-    let describe = |size: String| {
-        let mapping = Mapping::allocate(
-            &context.inner,
-            size.parse::<Bytes>().map_err(crate::status::invalid)?.0,
-            None,
-            Access::all(),
-        )?;
+    let describe = |asked: String| {
+        let (size, name) = asked.split_once(',').unwrap_or((&asked, "host"));
+        let kind = context.inner.memory_kinds().into_iter().find(|it| it.to_string() == name);
+        let kind = kind.ok_or_else(|| invalid(format!("this context has no {name} memory")))?;
+        let Bytes(size) = size.parse().map_err(invalid)?;
+        let mapping = Mapping::allocate_on(&context.inner, kind, None, size, Access::all())?;
         Ok(vec![
             format!("size: {} bytes", mapping.size()),
+            format!("type: {}", mapping.kind()),
             format!("key: {} bytes", mapping.key().len()),
         ])
     };

@@ -68,6 +68,12 @@ CASE(the_queries_name_gpu_memory)
         EQUAL(finish(receive), UCS_ERR_CANCELED);
         release(type, room);
     }
+    char printed[512];
+    FILE *stream = fmemopen(printed, sizeof printed, "w");
+    ucp_mem_print_info("4K,cuda-managed", a.context, stream);
+    ucp_mem_print_info("4K,rocm", a.context, stream);
+    fclose(stream);
+    CHECK(strstr(printed, "type: cuda-managed") && strstr(printed, "no rocm memory"));
 }
 
 CASE(settings_that_forbid_gpu_memory_give_an_error)

@@ -896,7 +896,7 @@ void ucp_worker_print_info(ucp_worker_h worker, FILE *stream);
 // Prints an endpoint's state, lanes and protocols, and why it has no other lanes.
 void ucp_ep_print_info(ucp_ep_h ep, FILE *stream);
 
-// Allocates and maps memory of a size such as `64K`, prints the outcome, and frees it again.
+// Allocates and maps memory of a size such as `64K` or `64K,cuda`, prints the outcome, and frees it again.
 void ucp_mem_print_info(const char *mem_size, ucp_context_h context, FILE *stream);
 
 // Gives storage for `UCP_OP_ATTR_FIELD_REQUEST`, until `ucp_request_free`.
