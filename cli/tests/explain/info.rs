@@ -161,7 +161,7 @@ pub const CASES: &[Case] = &[
             "not used: rc_verbs: not in UCX_TLS",
             " 100K..inf: rendezvous pipelined copy",
             "from   102400 bytes: rendezvous",
-            "^{\"endpoint\":{\"lanes\":[{\"device\":\"lo\",\"role\":\"am\"*\"from\":102400",
+            "^{\"endpoint\":{\"gpu_protocols\":[],\"lanes\":[{\"device\":\"lo\",\"role\":\"am\"*\"from\":102400",
         ],
         ..CASE
     },
