@@ -7,6 +7,8 @@ use std::{fs, os::unix::fs::MetadataExt};
 pub(crate) struct Host {
     /// The running kernel and the host name: containers with names of their own count as hosts.
     pub id: u64,
+    /// The running kernel alone.
+    pub kernel: u64,
     /// The running kernel and the network namespace.
     pub network: u64,
     /// The pid namespace on this host, or 0 without `/proc`.
@@ -21,6 +23,7 @@ impl Host {
         let inode = |path| fs::metadata(path).map_or(0, |namespace| namespace.ino());
         Self {
             id: digest([0; 16], &[boot, name.as_bytes()]),
+            kernel: digest([0; 16], &[boot]),
             network: digest([0; 16], &[boot, &inode("/proc/thread-self/ns/net").to_le_bytes()]),
             pids: inode("/proc/self/ns/pid"),
         }

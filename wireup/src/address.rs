@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! prefix | worker u64 | secret [u8; 16] | context u64 | process u32 | crowded u8 | host str
+//! kernel u64
 //! then to the end, for each interface, in the order in which its worker prefers them:
 //!   index u8 | transport str | device str | flags u8 | caps u32 | MiB/s u32 | address bytes...
 //! flags, from the lowest bit: usage 2 | affinity 2 | paths less one 3 | checks keys 1
@@ -34,6 +35,8 @@ pub struct Address {
     pub is_crowded: bool,
     /// Its host's name.
     pub host: String,
+    /// Its [running kernel](uct::gpu::host_id), which the containers of one machine share.
+    pub kernel: u64,
     /// Its interfaces.
     pub ifaces: Vec<IfaceEntry>,
 }
@@ -85,6 +88,7 @@ impl Address {
         let mut out = Writer::new(Kind::Address);
         out.u64(self.identity.id).raw(&self.identity.secret);
         out.u64(self.context).u32(self.process).u8(self.is_crowded.into()).str(&self.host);
+        out.u64(self.kernel);
         for iface in &self.ifaces {
             out.u8(iface.index).str(&iface.transport).str(&iface.device);
             let suits = (iface.affinity as u8) << 2 | (iface.paths.clamp(1, 8) - 1) << 4;
@@ -105,6 +109,7 @@ impl Address {
             process: bytes.u32()?,
             is_crowded: bytes.u8()? != 0,
             host: bytes.str()?,
+            kernel: bytes.u64()?,
             ifaces: Vec::new(),
         };
         while !bytes.is_empty() {

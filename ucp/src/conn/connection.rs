@@ -159,7 +159,10 @@ impl Conn {
         self.main = rails[0].link.expect("the main lane carries messages");
         let (attr, settings) = (ports.attr(self.main.iface), context.settings());
         let md = context.0.domains[usize::from(self.main.iface)].attr;
-        let allows = (memory::unmaps_are_reported(), context.0.gpu.allowed);
+        let gpu = &context.0.gpu;
+        let may_ipc =
+            gpu.allowed.ipc && self.peer.as_ref().is_some_and(|it| it.1.kernel == gpu.host_id);
+        let allows = (memory::unmaps_are_reported(), may_ipc);
         let same_host = self.peer.as_ref().is_some_and(|it| it.1.host == ucs::log::host_name());
         self.protocols = Protocols::new(attr, md, &rails, settings, allows, same_host);
         self.batch_mask = if attr.caps.contains(Caps::BATCH) { u32::MAX } else { 0 };

@@ -43,6 +43,8 @@ impl Copies {
 
     /// The operation must count each as a token.
     pub(super) fn post(&mut self, id: OpId, copies: Vec<PeerCopy>) {
+        // Nothing keeps our own process's memory for a later start.
+        let is_in_place = copies.iter().any(|it| it.import.is_in_place());
         for PeerCopy { owner, transfer, import } in copies {
             if self.open.as_ref().is_some_and(|batch| batch.owner != owner) {
                 self.start();
@@ -56,7 +58,7 @@ impl Copies {
                 self.start();
             }
         }
-        if self.is_idle() {
+        if self.is_idle() || is_in_place {
             self.start();
         }
     }

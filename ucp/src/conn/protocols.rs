@@ -1,7 +1,7 @@
 //! Which protocol carries which size on a set of lanes, worked out once from their nominal costs.
 
 use ucs::{Settings, settings::RndvScheme};
-use uct::{Caps, IfaceAttr, MdAttr, Medium, gpu::Allowed};
+use uct::{Caps, IfaceAttr, MdAttr, Medium};
 
 use super::Rail;
 use crate::{
@@ -88,7 +88,7 @@ impl Protocols {
         md: MdAttr,
         rails: &[Rail],
         settings: &Settings,
-        (cached, gpu): (bool, Allowed),
+        (cached, may_ipc): (bool, bool),
         same_host: bool,
     ) -> Self {
         // Each side either registers or copies, at the same time as the other. A copy goes in
@@ -159,7 +159,7 @@ impl Protocols {
             rendezvous_zcopy,
             rma_zcopy,
             lends_freely: scheme == Scheme::Put && !md.pins && md.checks_keys,
-            has_ipc: gpu.ipc && same_host && settings.rndv_scheme != RndvScheme::Copy,
+            has_ipc: may_ipc && settings.rndv_scheme != RndvScheme::Copy,
             has_gpu_direct: md.reaches_gpus
                 && scheme != Scheme::Copy
                 && offers(&rails[..1], Scheme::Get),

@@ -49,6 +49,7 @@ impl Rig {
             context: 0,
             process: 0,
             is_crowded: false,
+            kernel: 0,
             host: "peer".into(),
             ifaces,
         });

@@ -14,7 +14,14 @@ use uct::{
     gpu::{self, Export, MemoryKind, Pieces},
 };
 
-use super::{Context, adapter::Adapter, domains::Domain, gpu::Layout, key, regions::Region};
+use super::{
+    Context,
+    adapter::Adapter,
+    domains::Domain,
+    gpu::{Layout, own},
+    key,
+    regions::Region,
+};
 use crate::wire::RegionId;
 
 /// The packed key as it was while so many domains were in use, and the next that was needed.
@@ -180,6 +187,9 @@ impl Mapping {
             exports,
             allocation,
         };
+        if !mapping.exports.is_empty() {
+            own::add(mapping.id);
+        }
         mapping.key = mapping.pack();
         Ok(mapping)
     }
@@ -260,8 +270,11 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         if self.process.is_current() {
             drop(self.context.0.regions.remove(self.id));
-            // Peers' accesses that were served through pinned memory may have copies under way.
-            self.layout.iter().for_each(|layout| layout.drain(&self.context.0.gpu.gpus));
+            if let Some(layout) = &self.layout {
+                // Peers' accesses that were served through pinned memory may have copies under way.
+                layout.drain(&self.context.0.gpu.gpus);
+                own::remove(self.id, &self.context.0.gpu.gpus);
+            }
         }
     }
 }

@@ -20,7 +20,8 @@ pub use context::{Config, Context};
 pub use domains::Resource;
 pub(crate) use domains::Taken;
 pub(crate) use gpu::{
-    LONGEST_CHUNK, Layout, PeerCopy, Reachable, Reader, Writer, registered, slot_size,
+    LONGEST_CHUNK, Layout, PeerCopy, Reachable, Reader, Writer, own::while_mapped, registered,
+    slot_size,
 };
 pub use key::RemoteKey;
 pub use mapping::Mapping;

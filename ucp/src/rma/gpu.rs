@@ -8,7 +8,7 @@ use uct::{Access as Rights, Refused, Width, gpu::MemoryKind};
 use super::What;
 use crate::{
     conn::{Halt, Net, Op, OpId},
-    memory::{Context, Reader, RemoteKey, Writer},
+    memory::{self, Context, Reader, RemoteKey, Writer},
     transfer::Ranges,
     wire::Place,
 };
@@ -37,7 +37,8 @@ pub fn check_atomic(what: &What, key: &RemoteKey) -> Result<()> {
     Err(Error::new(Status::Unsupported, cause).with_remedy(remedy))
 }
 
-/// Posts an access as copies between GPUs. False if the peer's memory cannot be mapped.
+/// Posts an access as copies between GPUs. False if the peer's memory cannot be mapped, or is our
+/// own and has been unmapped.
 #[cold]
 pub fn copy(
     net: &mut Net,
@@ -50,8 +51,15 @@ pub fn copy(
         key.copies(&gpu.gpus, (layout, is_put), address).map_err(|it| gpu.warn_unshared(&it)).ok()
     });
     let Some(copies) = copies else { return false };
-    op.start();
-    net.post_copies((op, id), copies);
+    let is_in_place = copies.iter().any(|it| it.import.is_in_place());
+    let post = || {
+        op.start();
+        net.post_copies((op, id), copies);
+    };
+    if is_in_place {
+        return memory::while_mapped(key.0.region, post);
+    }
+    post();
     true
 }
 

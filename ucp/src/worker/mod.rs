@@ -89,6 +89,7 @@ impl Worker {
             context: context.0.id,
             process,
             is_crowded,
+            kernel: context.0.gpu.host_id,
             host,
             ifaces,
         });

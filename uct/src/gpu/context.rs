@@ -240,6 +240,12 @@ impl Contexts {
         lock(&self.known).iter().rfind(|it| fits(it)).cloned()
     }
 
+    pub fn living(&self) -> Vec<Arc<Context>> {
+        let mut all = self.check_process().map(|()| lock(&self.known).clone()).unwrap_or_default();
+        all.retain(|it| it.is_alive());
+        all
+    }
+
     fn last_of(&self, owner: Owner) -> Option<Arc<Context>> {
         match owner.as_device() {
             Some(device) => self.find(|it| it.device == device && it.serves_device.load(Relaxed)),

@@ -191,13 +191,21 @@ impl Gpus {
     /// Waits for all that has been started in a context's queues to and from the host. The owner's
     /// allocation may have been freed.
     pub fn drain(&self, owner: Owner) {
-        let Some(context) = self.contexts.used_by(owner) else { return };
-        let [to_host, from_host, ..] = lock(&context.streams).queues;
-        let _each_pending_tells_of_its_own = context.run(|driver| {
-            // SAFETY: the streams are of the current context.
-            let wait = |stream| unsafe { driver.wait_for_stream(stream) };
-            to_host.map_or(Ok(()), wait).and(from_host.map_or(Ok(()), wait))
-        });
+        self.contexts.used_by(owner).inspect(|context| wait_for_queues(context, 0..2));
+    }
+
+    /// Waits for all that has been started between devices, in any context.
+    pub fn drain_peers(&self) {
+        self.contexts.living().iter().for_each(|it| wait_for_queues(it, 2..2 + PEER_STREAMS));
+    }
+}
+
+fn wait_for_queues(context: &Context, indices: std::ops::Range<usize>) {
+    let queues = lock(&context.streams).queues;
+    for &stream in queues[indices].iter().flatten() {
+        // SAFETY: the stream is of the current context.
+        let _each_pending_tells_of_its_own =
+            context.run(|it| unsafe { it.wait_for_stream(stream) });
     }
 }
 

@@ -44,6 +44,11 @@ impl Import {
         (len <= self.len.checked_sub(offset)?).then(|| self.local + offset)
     }
 
+    /// Whether the memory is this process's own. Nothing then keeps its owner from freeing it.
+    pub fn is_in_place(&self) -> bool {
+        matches!(self.mapping, Mapping::None)
+    }
+
     fn new(record: &Record, local: usize, mapping: Mapping) -> Self {
         Self { start: record.start.get(), len: record.len.get() as usize, local, mapping }
     }

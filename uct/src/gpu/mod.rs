@@ -112,6 +112,11 @@ pub struct Piece {
 /// Pieces, laid end to end.
 pub type Pieces = SmallVec<[Piece; 1]>;
 
+/// A number that processes share if they may have the same GPUs, also from different containers.
+pub fn host_id() -> u64 {
+    crate::host::Host::current().kernel
+}
+
 /// What `UCX_TLS` allows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Allowed {

@@ -57,7 +57,7 @@ impl Signer {
             Some(signer) => signer,
             None => {
                 let (process, key) = (ucs::random()?, ucs::random()?);
-                *ours.insert(Self { host: crate::host::Host::current().id, process, key })
+                *ours.insert(Self { host: super::host_id(), process, key })
             }
         })
     }

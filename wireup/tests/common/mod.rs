@@ -52,6 +52,7 @@ pub fn address(id: u64, ifaces: &str) -> Address {
         context: id,
         process: 1,
         is_crowded: false,
+        kernel: 0,
         host: format!("host{id}"),
         ifaces: ifaces.collect(),
     }

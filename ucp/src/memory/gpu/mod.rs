@@ -6,6 +6,7 @@
 //! can reach the buffer itself, they hand out its ranges in place.
 
 mod layout;
+pub(crate) mod own;
 mod reach;
 mod reader;
 mod staging;
@@ -29,6 +30,7 @@ pub(crate) use writer::Writer;
 pub(crate) struct Gpu {
     pub gpus: Arc<Gpus>,
     pub allowed: Allowed,
+    pub host_id: u64,
     staging: staging::Staging,
     has_warned: AtomicBool,
 }
@@ -36,7 +38,13 @@ pub(crate) struct Gpu {
 impl Gpu {
     pub fn new(settings: &Settings) -> Self {
         let (gpus, allowed) = (Gpus::shared(), Allowed::new(settings));
-        Self { gpus, allowed, staging: staging::Staging::default(), has_warned: false.into() }
+        Self {
+            gpus,
+            allowed,
+            host_id: uct::gpu::host_id(),
+            staging: staging::Staging::default(),
+            has_warned: false.into(),
+        }
     }
 
     /// Fails if the settings forbid GPU memory.
