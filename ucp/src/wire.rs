@@ -385,6 +385,10 @@ impl Note {
     pub const RANGE_ACK: u64 = 20;
     /// The receive `value` asks for the exports of this send, as a `RANGE_KEY` for each piece.
     pub const EXPORT: u64 = 21;
+    /// The sender's receive `about` has read a payload that nothing but the connection vouches for.
+    pub const PING: u64 = 22;
+    /// The answer: the connection has outlived that, and so has the send.
+    pub const PONG: u64 = 23;
 
     pub fn new(kind: u64, about: u64, value: u64) -> Self {
         Self { kind, about, value }

@@ -132,7 +132,6 @@ impl<'a> Reader<'a> {
     }
 
     /// The error for content that makes no sense.
-    /// The error for a value that makes no sense.
     pub fn damaged(&self) -> Error {
         invalid(format!("the {} is cut short or damaged", self.kind.noun()))
     }

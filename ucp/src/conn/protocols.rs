@@ -77,6 +77,10 @@ pub struct Protocols {
     pub lends_freely: bool,
     /// Both ends may map each other's GPU memory, if this end's settings have a say.
     pub has_ipc: bool,
+    /// A look at the main lane shows at once whether the peer has hung up.
+    pub shows_hang_ups: bool,
+    /// A peer that has hung up can still be read from.
+    pub reads_outlive_peer: bool,
     /// The main lane's device may reach GPU memory.
     has_gpu_direct: bool,
 }
@@ -160,6 +164,8 @@ impl Protocols {
             rma_zcopy,
             lends_freely: scheme == Scheme::Put && !md.pins && md.checks_keys,
             has_ipc: may_ipc && settings.rndv_scheme != RndvScheme::Copy,
+            shows_hang_ups: main.medium <= Medium::Memory,
+            reads_outlive_peer: md.pins && !main.caps.contains(Caps::CONNECT_TO_EP),
             has_gpu_direct: md.reaches_gpus
                 && scheme != Scheme::Copy
                 && offers(&rails[..1], Scheme::Get),

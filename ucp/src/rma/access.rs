@@ -228,9 +228,9 @@ impl Rma {
     }
 
     /// The part of an access that starts at `offset` has ended.
-    pub fn on_range_finished(&mut self, id: OpId, offset: usize) {
+    pub fn on_range_finished(&mut self, id: OpId, offset: usize, is_ok: bool) {
         if let Some((_, access)) = self.accesses.get(id) {
-            access.release(Some(offset));
+            access.release(Some(offset), is_ok);
         }
     }
 
@@ -323,7 +323,7 @@ impl Rma {
         }
         if error.is_none() && access.what.writer().is_some() {
             // A lane may have finished the last ranges within their calls.
-            access.release(None);
+            access.release(None, true);
             error = access.what.writer().and_then(|writer| writer.finish().err());
         }
         // Nothing else would report these, if there is no request.

@@ -146,11 +146,12 @@ impl Access {
     }
 
     /// Lets go of the ranges that the lanes are done with, among them any that starts at `finished`.
-    pub(super) fn release(&mut self, finished: Option<usize>) {
+    /// Staged ones go on to the GPU if they `are_filled`.
+    pub(super) fn release(&mut self, finished: Option<usize>, are_filled: bool) {
         for stripe in self.plan.stripes_mut() {
             if let Local::Ranges(ranges) = &mut stripe.way.local {
                 finished.into_iter().for_each(|offset| ranges.on_finished(offset));
-                ranges.release(stripe.next, self.what.writer(), || ());
+                ranges.release(stripe.next, self.what.writer().filter(|_| are_filled), || ());
             }
         }
     }

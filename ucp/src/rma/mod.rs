@@ -202,6 +202,7 @@ impl Rma {
             (peer.queued, peer.is_fenced) =
                 (peer.queued + old.queued, peer.is_fenced || old.is_fenced);
             peer.is_lane_fenced &= !old.is_fenced;
+            peer.has_striped |= old.has_striped;
         }
     }
 

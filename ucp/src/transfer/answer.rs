@@ -32,6 +32,8 @@ pub struct Receive {
     pub arrival: Key,
     /// It has its share of what its connection may stage.
     pub is_admitted: bool,
+    /// A sender that gives up could reuse the memory that it reads, with nothing here to show that.
+    pub needs_proof: bool,
 }
 
 pub enum Stage {
@@ -43,6 +45,8 @@ pub enum Stage {
     Ranges { pull: Box<Pull>, waits: bool, fault: Option<Error> },
     /// It copies from the sender's GPU.
     Copies { importer: Importer, fault: Option<Error> },
+    /// It has read all, and waits to hear that the send has lasted until then.
+    Pinged,
     /// It has sent an RTR with this window, and perhaps with keys.
     Ready { window: usize, has_keys: bool },
 }
@@ -85,6 +89,7 @@ impl Receive {
                 0
             }
         };
+        self.needs_proof = !net.conns[op.conn()].protocols().shows_hang_ups;
         self.stage = Stage::Copies { importer: Importer { covered, len: self.len }, fault: None };
         true
     }
@@ -152,6 +157,9 @@ impl Receive {
         };
         let turn = Turn { number: id.serial(), among };
         if reads && let Some(pull) = Pull::new(&net.context, it, theirs, (len, is_on_gpu), turn) {
+            // The key of a stage lasts, and its next use may be for another peer.
+            self.needs_proof =
+                rts.is(Envelope::GPU) && theirs.is_empty() && it.protocols().reads_outlive_peer;
             self.stage = Stage::Ranges { pull: pull.into(), waits: is_on_gpu, fault: None };
             if !is_on_gpu {
                 net.queue_bulk(conn, id);

@@ -80,7 +80,7 @@ impl Receives {
         }
         net.begin(conn, Key::NONE);
         let (send, stage, pins, arrival) = (envelope.op, Stage::Eager, Pins::new(), Key::NONE);
-        let is_admitted = false;
+        let (is_admitted, needs_proof) = (false, false);
         let receive = || Receive {
             target,
             word,
@@ -91,6 +91,7 @@ impl Receives {
             stage,
             pins,
             arrival,
+            needs_proof,
             is_admitted,
         };
         let id = self.ops.add(Op::new(ticket, conn, Key::NONE), receive);
@@ -372,15 +373,31 @@ impl Receives {
                 receive.send_rtr(net, op.conn(), id, Vec::new());
                 return Some(error);
             }
-            None if may_succeed => {
-                net.note(op.conn(), Note::ATS, receive.send, 0);
-                if op.release() {
-                    self.complete(net, id);
-                }
+            None if may_succeed && receive.needs_proof => {
+                receive.stage = Stage::Pinged;
+                net.note(op.conn(), Note::PING, id.0, 0);
             }
+            None if may_succeed => self.acknowledge(net, id),
             _ => {}
         }
         None
+    }
+
+    pub fn on_pong(&mut self, net: &mut Net, conn: Key, id: OpId) -> Result<(), Violation> {
+        let is_asked =
+            self.ops.named(conn, id).is_some_and(|it| matches!(it.1.stage, Stage::Pinged));
+        is_asked.then(|| self.acknowledge(net, id)).ok_or("an answer to no receive")
+    }
+
+    /// Ends a receive that has read its payload, and lets the send end.
+    #[inline]
+    fn acknowledge(&mut self, net: &mut Net, id: OpId) {
+        if let Some((op, receive)) = self.ops.get(id) {
+            net.note(op.conn(), Note::ATS, receive.send, 0);
+            if op.release() {
+                self.complete(net, id);
+            }
+        }
     }
 
     /// Reports an operation that has ended.

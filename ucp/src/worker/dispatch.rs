@@ -282,6 +282,8 @@ impl Parts {
             Note::ATP => receives.on_atp(net, conn, op, value)?,
             Note::RANGE_ACK => sends.on_range_ack(conn, op, value),
             Note::EXPORT => sends.on_export_request(net, conn, op, value)?,
+            Note::PING => net.note(conn, Note::PONG, about, 0),
+            Note::PONG => receives.on_pong(net, conn, op)?,
             Note::WINDOW => sends.on_window(net, conn, op, value),
             Note::CANCELED => sends.on_canceled(net, conn, op)?,
             Note::CANCEL => {

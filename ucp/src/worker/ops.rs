@@ -80,7 +80,7 @@ impl Parts {
             id = owner;
             match id.kind() {
                 Kind::Receive => self.receives.on_range_finished(id, offset),
-                _ => self.rma.on_range_finished(id, offset),
+                _ => self.rma.on_range_finished(id, offset, result.is_ok()),
             }
         }
         match result {

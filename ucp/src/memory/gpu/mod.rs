@@ -66,7 +66,8 @@ impl Gpu {
 
     /// Says once that GPU memory could not be shared within the host.
     pub fn warn_unshared(&self, error: &Error) {
-        if !self.has_warned.swap(true, Relaxed) {
+        // The stand-in leaves alone what could keep it waiting, which is no lasting loss.
+        if error.status() != Status::Busy && !self.has_warned.swap(true, Relaxed) {
             ucs::log!(Warn, "cuda_ipc is not used for some memory, which is slower: {error}");
         }
     }
