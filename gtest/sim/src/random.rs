@@ -87,7 +87,7 @@ impl Random {
     /// A value for a field: a small one, one at or near an edge or one of `known`, or any.
     pub fn word(&mut self, known: &[u64]) -> u64 {
         let near = match self.below(8) {
-            0..2 => return self.below(20) as u64,
+            0..2 => return self.below(24) as u64,
             2 => return self.any(),
             3..7 if !known.is_empty() => self.pick(known),
             _ => self.pick(&EDGES),
