@@ -36,9 +36,10 @@ build_cases() {
 
 # run_cases PROGRAM TRANSPORTS [PART_OF_A_CASE_NAME]: a name that only the other program has is no failure.
 run_cases() {
-    local transports=$2
+    local transports=$2 named="^CASE([a-z0-9_]*${3:-}" own=(capi/tests/*.c)
+    [ "$1" = cases ] || own=(capi/tests/gpu/*.c)
     [[ $transports != *posix* ]] || transports+=,cuda
-    if [ $# = 3 ] && ! grep -qF "$3" "$scratch/$1" && grep -qF "$3" "$scratch"/*cases; then
+    if ! grep -q "$named" "${own[@]}" && grep -qr "$named" capi/tests; then
         return
     fi
     UCX_TLS=$transports UCX_NET_DEVICES=lo "${wrap[@]}" "$scratch/$1" "${@:3}"
