@@ -123,8 +123,21 @@ pub fn survey(transports: &[Arc<dyn Component>], settings: &Settings) -> Result<
         first.into_iter().chain(misgivings).for_each(|misgiving| log::once(level, misgiving));
     } else if let Some(slip) = misgivings.find(|it| it.status() == Status::InvalidSetting) {
         return Err(slip);
+    } else if let Some(lack) = only_gpus(&settings.tls) {
+        return Err(lack);
     }
     Ok(all)
+}
+
+/// A list with nothing but the ways to move GPU memory, which carry no message by themselves.
+fn only_gpus(tls: &NameList) -> Option<Error> {
+    let is_gpu = |entry: &String| {
+        expand(entry).iter().all(|(name, _)| GPU.contains(name) || *name == "gdr_copy")
+    };
+    (!tls.negated && !tls.names.is_empty() && tls.names.iter().all(is_gpu)).then(|| {
+        let cause = format!("UCX_TLS={tls} moves GPU memory, but has no transport for messages");
+        Error::new(Status::NoDevice, cause).with_remedy(format!("use UCX_TLS={tls},sm,tcp"))
+    })
 }
 
 /// What the lists name and the [`survey`] does not give: misspelt names, as
@@ -494,6 +507,9 @@ mod tests {
             ("all", "all", ""),
             ("tcp,cuda_copy,knem,xpmem,sysv", "all", ""),
             ("^cuda,rc", "^docker0", ""),
+            ("sm,cuda,cuda_ipc,gdr_copy", "all", ""),
+            ("cuda_copy,cuda_ipc", "all", "for messages; use UCX_TLS=cuda_copy,cuda_ipc,sm,tcp"),
+            ("sm,cuda_icp", "all", "did you mean cuda_ipc?"),
             ("tcp", "eth0,mlx5_0:1", ""),
             ("tcp", "eth0,ib0", "there is no device ib0; the transports in UCX_TLS have eth0, lo"),
             (

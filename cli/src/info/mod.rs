@@ -50,7 +50,7 @@ pub struct Args {
     #[arg(short, group = "what")]
     endpoint: bool,
     /// Show the offers that meet these needs, direct ones first: msg, read, write, rma, tag, order,
-    /// atomic, large
+    /// atomic, large, gpu
     #[arg(long, value_name = "LIST", group = "what")]
     need: Option<uct::direct::Need>,
 

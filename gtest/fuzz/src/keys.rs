@@ -1,8 +1,8 @@
-//! The transports' keys.
+//! The transports' keys, and exports of GPU memory.
 #![allow(unsafe_code)]
 
 use rucx_sim::Random;
-use uct::{Access, Atomic, AtomicOp, Width, Window, direct::RemoteRegion};
+use uct::{Access, Atomic, AtomicOp, Width, Window, direct::RemoteRegion, internals::Parsers};
 
 use crate::{assert_one_line, peer::domain};
 
@@ -32,6 +32,21 @@ pub fn of_transports(mut random: Random) {
     match md.unpack(&key).map(|key| key.window) {
         Ok(Some(window)) => touch(&mut random, &window, memory.address().addr() as u64),
         Ok(None) => {}
+        Err(error) => assert_one_line(error),
+    }
+    export(&mut random);
+}
+
+/// An export of GPU memory that is accepted names some bytes, and their end does not wrap.
+fn export(random: &mut Random) {
+    let mut export = vec![0; 198];
+    export[40] = 1;
+    Parsers::export_range(&export).expect("the export's layout has changed");
+    export[32..40].copy_from_slice(&random.word(&[1 << 63]).to_le_bytes());
+    export[40..48].copy_from_slice(&random.word(&[1 << 63]).to_le_bytes());
+    random.damage(&mut export);
+    match Parsers::export_range(&export) {
+        Ok((start, len)) => assert!(len > 0 && start.checked_add(len).is_some()),
         Err(error) => assert_one_line(error),
     }
 }

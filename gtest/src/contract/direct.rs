@@ -26,7 +26,7 @@ fn open() -> Endpoint {
 }
 
 /// Two endpoints, each with its name for the other.
-fn pair() -> [(Endpoint, PeerId); 2] {
+pub(super) fn pair() -> [(Endpoint, PeerId); 2] {
     let (mut a, mut b) = (open(), open());
     let peers = [a.add_peer(&b.address(), "bee"), b.add_peer(&a.address(), "ay")];
     let [to_b, to_a] = peers.map(Result::unwrap);
@@ -49,7 +49,7 @@ fn wait(endpoint: &mut Endpoint) -> Completion {
 }
 
 #[track_caller]
-fn finish(endpoint: &mut Endpoint, context: u32) -> usize {
+pub(super) fn finish(endpoint: &mut Endpoint, context: u32) -> usize {
     let completion = wait(endpoint);
     assert_eq!(completion.context, context);
     completion.result.unwrap()

@@ -6,6 +6,7 @@ mod adapters;
 mod cma;
 mod datagram;
 mod direct;
+mod gpu;
 mod posix;
 mod rc;
 mod scale;
@@ -39,10 +40,18 @@ pub const SUITE: Suite = Suite {
         ("rc::", rc::CASES),
         ("datagram::", datagram::CASES),
         ("direct::", direct::CASES),
+        ("gpu::", gpu::CASES),
+        ("gpu::ipc::", gpu::ipc::CASES),
+        ("gpu::adapter::", gpu::adapter::CASES),
+        ("gpu::direct::", gpu::direct::CASES),
+        ("gpu::near::", gpu::near::CASES),
     ],
     runs_on: |group, config| match group {
-        _ if config.has_gpu() => group == "gpu::" && config.is_plain_gpu(),
-        "gpu::" => false,
+        "gpu::" | "gpu::ipc::" => config.name == "posix_cuda",
+        "gpu::adapter::" => config.is_plain_gpu() && config.profile.is_some(),
+        "gpu::direct::" => config.name == "srd_cuda",
+        "gpu::near::" => config.has_gpu() && config.vendor,
+        _ if config.has_gpu() => false,
         "socket::" => ["posix", "tcp"].contains(&config.name),
         "posix::" | "cma::" | "tcp::" => group.strip_suffix("::") == Some(config.name),
         // These choose their own faults.

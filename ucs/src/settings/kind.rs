@@ -550,6 +550,9 @@ pub(super) const SWITCH_OR_PATTERN: Choice<bool> =
 /// UCX also takes `try`.
 pub(super) const SWITCH_OR_AUTO: Choice<Option<bool>> =
     Choice(&[(None, "auto"), (Some(true), "y yes on 1 true try"), (Some(false), NO)]);
+/// The same, where trying is all that `y` does.
+pub(super) const SWITCH_OR_TRY: Choice<bool> =
+    Choice(&[(true, "y yes on 1 true try"), (false, NO)]);
 const NO: &str = "n no off 0 false";
 
 pub(super) const LEVEL: Choice<Level> = Choice(&[

@@ -118,6 +118,8 @@ settings! {
     /// Whether PCIe may reorder transfers of memory that no peer can write. By default on ConnectX
     /// with AMD's Zen.
     "IB_PCI_RELAXED_ORDERING" ib_pci_relaxed_ordering: Option<bool> = "auto", SWITCH_OR_AUTO;
+    /// Whether adapters may read and write GPU memory by themselves. Otherwise it is staged.
+    "IB_GPU_DIRECT_RDMA" ib_gpu_direct_rdma: bool = "y", SWITCH_OR_TRY;
 
     /// How long RC waits for an acknowledgement before it resends.
     "RC_TIMEOUT" rc_timeout: Duration = "1s", ANY_TIME;

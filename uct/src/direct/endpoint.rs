@@ -2,7 +2,7 @@
 //! for as long as the device may touch it.
 #![allow(unsafe_code)]
 
-use std::{ffi::c_int, ops::Range, os::fd::BorrowedFd, ptr};
+use std::{ffi::c_int, ops::Range, os::fd::BorrowedFd, ptr, sync::Arc};
 
 use slab::Slab;
 use ucs::{Error, Result, Settings, Span, SpanMut, Status};
@@ -14,6 +14,7 @@ use zerocopy::{
 use super::queue::{Address, BATCH, Destination, Queue, Rdma, Service};
 use crate::{
     Access, Armed, Refused,
+    gpu::{self, Gpus, Pieces},
     verbs::{self, Port, Region, sge, sys},
 };
 
@@ -85,7 +86,9 @@ struct Peer {
 
 struct Registered {
     region: Region,
-    /// Reached only through raw pointers while it is registered.
+    start: usize,
+    len: usize,
+    /// Reached only through raw pointers while it is registered. Empty for GPU memory.
     bytes: Vec<u8>,
     writable: bool,
     operations: usize,
@@ -114,6 +117,8 @@ pub struct Endpoint {
     unread: Range<usize>,
     regions: Slab<Registered>,
     operations: Slab<(Action, RegionId)>,
+    /// `None` if the settings forbid GPU memory.
+    gpus: Option<Arc<Gpus>>,
 }
 
 #[cold]
@@ -136,6 +141,8 @@ impl Endpoint {
             unread: 0..0,
             regions: Slab::new(),
             operations: Slab::new(),
+            gpus: (gpu::Allowed::new(settings).copy && settings.ib_gpu_direct_rdma)
+                .then(Gpus::shared),
         })
     }
 
@@ -165,8 +172,47 @@ impl Endpoint {
 
     /// Registers `bytes`, and keeps them until [`deregister`](Self::deregister).
     pub fn register(&mut self, mut bytes: Vec<u8>, access: Access) -> Result<RegionId> {
+        let (start, len) = (bytes.as_mut_ptr(), bytes.len());
+        self.check_rights(len, access)?;
+        // SAFETY: `Registered` drops the region before the bytes, and makes no reference to them.
+        let region = unsafe { Region::new(&self.queue.port.hca, start, len, access) }?;
+        Ok(self.keep(region, (start, len), bytes, access))
+    }
+
+    /// Registers `len` bytes of a GPU's own memory, which the device then reaches by itself. It
+    /// fails where the device cannot, since nothing is staged. Such a region has no
+    /// [`bytes`](Self::bytes), and [`deregister`](Self::deregister) gives none back.
+    ///
+    /// # Safety
+    /// The memory stays allocated until it is deregistered or the endpoint is dropped, and may be
+    /// read and written as `access` allows.
+    pub unsafe fn register_gpu(
+        &mut self,
+        address: *mut u8,
+        len: usize,
+        access: Access,
+    ) -> Result<RegionId> {
+        self.check_rights(len, access)?;
+        let gpus = self.gpus.as_ref().ok_or_else(|| {
+            Error::new(Status::Unsupported, "the settings keep the adapter from GPU memory")
+                .with_remedy("allow cuda_copy in UCX_TLS, and leave UCX_IB_GPU_DIRECT_RDMA on")
+        })?;
+        let mut pieces = Pieces::new();
+        gpu::locate(address.addr(), len, &mut pieces)?;
+        let allocation = pieces[0].allocation.ok_or_else(|| {
+            Error::new(Status::InvalidParam, format!("{address:p} is no address on a GPU"))
+                .with_remedy("give host memory to `register`")
+        })?;
+        // SAFETY: the caller's promise.
+        let region = gpus.register_with((address.addr(), len), &allocation, |dmabuf| unsafe {
+            Region::on_gpu(&self.queue.port.hca, address, len, dmabuf, access)
+        })?;
+        Ok(self.keep(region, (address, len), Vec::new(), access))
+    }
+
+    fn check_rights(&self, len: usize, access: Access) -> Result<()> {
         let Queue { port, sizes, .. } = &self.queue;
-        if bytes.is_empty() {
+        if len == 0 {
             return Err(Error::new(Status::InvalidParam, "cannot register no bytes"));
         }
         if access.contains(Access::REMOTE_ATOMIC)
@@ -177,10 +223,20 @@ impl Endpoint {
             return Err(Error::new(Status::Unsupported, cause)
                 .with_remedy("ask only for what its offer provides, or use the full path"));
         }
-        // SAFETY: `Registered` drops the region before the bytes, and makes no reference to them.
-        let region = unsafe { Region::new(&port.hca, bytes.as_mut_ptr(), bytes.len(), access) }?;
+        Ok(())
+    }
+
+    fn keep(
+        &mut self,
+        region: Region,
+        (start, len): (*mut u8, usize),
+        bytes: Vec<u8>,
+        access: Access,
+    ) -> RegionId {
         let writable = access.intersects(Access::LOCAL_WRITE | Access::REMOTE_WRITE);
-        Ok(RegionId(self.regions.insert(Registered { region, bytes, writable, operations: 0 })))
+        let start = start.expose_provenance();
+        let registered = Registered { region, start, len, bytes, writable, operations: 0 };
+        RegionId(self.regions.insert(registered))
     }
 
     /// Ends a registration and gives the bytes back. Its id may come to name another region.
@@ -199,8 +255,8 @@ impl Endpoint {
 
     /// What a peer hands to [`RemoteRegion::parse`].
     pub fn key(&self, region: RegionId) -> Result<Vec<u8>> {
-        let Registered { region, bytes, .. } = self.registered(region)?;
-        let (address, len) = (bytes.as_ptr().addr() as u64, bytes.len() as u64);
+        let Registered { region, start, len, .. } = self.registered(region)?;
+        let (address, len) = (*start as u64, *len as u64);
         let key =
             RemoteRegion { address: address.into(), len: len.into(), rkey: region.rkey.into() };
         Ok(key.as_bytes().into())
@@ -308,12 +364,12 @@ impl Endpoint {
             Action::Rdma(Rdma::Write, _) => (sizes.write, false, &mut self.free_sends),
             Action::Rdma(Rdma::Read, _) => (sizes.read, true, &mut self.free_sends),
         };
-        let inside = range.start <= range.end && range.end <= registered.bytes.len();
+        let inside = range.start <= range.end && range.end <= registered.len;
         if !inside || limit == 0 || len > limit || (writes && !registered.writable) {
             return Err(Refused::Invalid);
         }
         let left = free.checked_sub(1).ok_or(Refused::Full)?;
-        let start = registered.bytes.as_mut_ptr().wrapping_add(range.start);
+        let start = ptr::with_exposed_provenance(registered.start + range.start);
         let len = if let Action::Receive = action { len.min(sizes.message) } else { len };
         let mut local = sge(start, len, registered.region.lkey);
         let wr_id = id(context, TRACKED | self.operations.vacant_key() as u32);

@@ -5,7 +5,11 @@ use std::str::FromStr;
 use ucs::{Error, Result, Settings, Status};
 
 use super::queue::{Service, Sizes};
-use crate::{Caps, Found, Identity, Medium, Usage, datagram, verbs::Port};
+use crate::{
+    Caps, Found, Identity, Medium, Usage, datagram,
+    gpu::{self, GpuInfo},
+    verbs::Port,
+};
 
 bitflags::bitflags! {
     /// What an application needs. As text it is a comma-separated list of these names, in any case.
@@ -27,6 +31,9 @@ bitflags::bitflags! {
         const ATOMIC = 1 << 5;
         /// Messages of any size.
         const LARGE = 1 << 6;
+        /// Buffers in a GPU's own memory. Finding that out loads and initialises the GPU's driver,
+        /// so an offer shows it only to those who ask for it.
+        const GPU = 1 << 7;
     }
 }
 
@@ -37,7 +44,7 @@ impl FromStr for Need {
         let one = |name: &str| {
             Self::from_name(&name.trim().to_uppercase()).ok_or_else(|| {
                 Error::new(Status::InvalidParam, format!("{name:?} is not a capability"))
-                    .with_remedy("use msg, read, write, rma, tag, order, atomic or large")
+                    .with_remedy("use msg, read, write, rma, tag, order, atomic, large or gpu")
             })
         };
         text.split(',').map(one).collect()
@@ -80,15 +87,18 @@ pub fn query(need: Need, settings: &Settings) -> Result<Vec<Offer>> {
     found.retain(|it| it.usage.as_ref().is_ok_and(|usage| usage.contains(Usage::DATA)));
     found.retain(|it| it.component.medium() != Medium::Loopback);
     found.sort_by_key(|it| it.component.medium());
+    let wants_gpus = need.contains(Need::GPU) && gpu::Allowed::new(settings).copy;
+    let gpus = if wants_gpus { gpu::devices().unwrap_or_default() } else { Vec::new() };
     let (identity, mut offers) = (Identity::random()?, Vec::new());
     for Found { component, device, .. } in found {
         let transport = component.name();
         if transport == datagram::SRD.name {
-            offers.extend(direct(device.clone(), settings));
+            offers.extend(direct(device.clone(), settings, &gpus));
         }
         let iface = component.open(&device, settings).and_then(|md| md.open_iface(&identity));
         if iface.is_ok_and(|iface| iface.attr().caps.contains(Caps::AM_BCOPY)) {
-            let (provides, max_message, max_rma) = (Need::all(), usize::MAX, usize::MAX);
+            let (mut provides, max_message, max_rma) = (Need::all(), usize::MAX, usize::MAX);
+            provides.set(Need::GPU, !gpus.is_empty());
             offers.push(Offer {
                 path: Path::Full,
                 transport,
@@ -104,11 +114,14 @@ pub fn query(need: Need, settings: &Settings) -> Result<Vec<Offer>> {
     Ok(offers)
 }
 
-fn direct(device: String, settings: &Settings) -> Result<Offer> {
-    let sizes = Sizes::of(&*Port::open(&device, settings)?, Service::Direct)?;
+fn direct(device: String, settings: &Settings, gpus: &[GpuInfo]) -> Result<Offer> {
+    let port = Port::open(&device, settings)?;
+    let sizes = Sizes::of(&port, Service::Direct)?;
     let mut provides = Need::MSG;
     provides.set(Need::READ, sizes.read > 0);
     provides.set(Need::WRITE, sizes.write > 0);
+    let is_reached = |gpu| settings.ib_gpu_direct_rdma && port.hca.reaches(gpu);
+    provides.set(Need::GPU, !gpus.is_empty() && gpus.iter().all(is_reached));
     let (max_message, max_rma) = (sizes.message, sizes.read.max(sizes.write));
     let transport = datagram::SRD.name;
     Ok(Offer { path: Path::Direct, transport, device, provides, max_message, max_rma })

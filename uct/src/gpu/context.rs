@@ -266,8 +266,10 @@ impl Contexts {
             return known.map_or_else(|| unsafe { self.adopt(RawContext(owner.context)) }, Ok);
         };
         // The choice lasts, so that one owner's copies stay in order whichever thread starts them.
-        if let Some(chosen) = self.used_by(owner) {
-            return Ok(chosen);
+        match self.last_of(owner) {
+            Some(chosen) if chosen.is_alive() => return Ok(chosen),
+            Some(dead) => dead.serves_device.store(false, Relaxed),
+            None => self.check_process()?,
         }
         let is_current = detect::driver()?.current_device().is_ok_and(|it| it == device);
         let chosen = if is_current { self.current() } else { self.primary(device) }?;

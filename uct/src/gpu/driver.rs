@@ -16,8 +16,8 @@ pub(super) struct Vendor {
     pub library: &'static CStr,
     /// Files of which one exists if its kernel module runs.
     pub device_files: &'static [&'static str],
-    /// Files of which one exists if adapters can register its memory by address.
-    pub peer_memory_files: &'static [&'static str],
+    /// The kernel modules that let adapters register its memory by address.
+    pub peer_memory_modules: &'static [&'static str],
     pub kinds: &'static [MemoryKind],
     /// What to do if the library is missing.
     pub remedy: &'static str,

@@ -104,6 +104,8 @@ pub(super) struct Imports {
     pools: Mutex<Vec<(PoolKey, Weak<ImportedPool>)>>,
     /// The brokers that have not answered, so that a stopped peer costs one wait.
     silent: Cache<u64, ()>,
+    /// Held while the sweeper closes mappings that have left the cache.
+    closing: Mutex<()>,
 }
 
 impl Imports {
@@ -122,10 +124,13 @@ impl Imports {
         }
         check_peer_access(context, record)?;
         self.open(context, record).or_else(|error| {
-            // Small allocations share a block, which another stale mapping may still hold.
-            let may_help = matches!(error.status(), Status::Busy | Status::NoMemory)
-                && self.cache.remove(of_peer, |_, it| it.value.is_ok() && !it.is_held());
-            if may_help { self.open(context, record) } else { Err(error) }
+            if !matches!(error.status(), Status::Busy | Status::NoMemory) {
+                return Err(error);
+            }
+            // A stale mapping may be on its way out, or hold a block that small allocations share.
+            drop(lock(&self.closing));
+            self.cache.remove(of_peer, |_, it| it.value.is_ok() && !it.is_held());
+            self.open(context, record)
         })
     }
 
@@ -221,6 +226,7 @@ impl Sweep for Imports {
     fn sweep(&self) -> bool {
         self.silent.age();
         self.cache.age();
+        let _closing = lock(&self.closing);
         self.cache.remove(.., |_, it| it.age > IDLE_SWEEPS && !it.is_held());
         !self.cache.is_empty() || !self.silent.is_empty()
     }

@@ -104,7 +104,11 @@ pub fn devices() -> Result<Vec<GpuInfo>> {
 
 /// Whether the kernel has a module by which adapters register GPU memory without a dma-buf.
 pub fn has_peer_memory() -> bool {
-    VENDOR.peer_memory_files.iter().any(|file| Path::new(file).exists())
+    has_peer_memory_in(Path::new("/sys"))
+}
+
+pub(crate) fn has_peer_memory_in(sysfs: &Path) -> bool {
+    VENDOR.peer_memory_modules.iter().any(|name| sysfs.join("module").join(name).exists())
 }
 
 /// The GPU of the calling thread's current context. This loads and starts nothing.

@@ -33,8 +33,8 @@ pub use copy::{Pending, Queue, Transfer};
 pub use detect::{is_installed, is_surely_host, locate};
 pub use export::{Export, MAX_EXPORT};
 pub use import::Import;
-pub(crate) use info::current_device;
 pub use info::{Distance, DriverInfo, GpuInfo, devices, driver, has_peer_memory};
+pub(crate) use info::{current_device, has_peer_memory_in};
 pub use register::{DmaBuf, Registrations};
 
 use crate::{Usage, usage};

@@ -8,10 +8,7 @@ use std::{
 use nix::unistd::{SysconfVar, sysconf};
 use ucs::{Error, Fd, Result, Status};
 
-use super::{
-    Allocation, Gpus, Origin, cache::Cache, detect, export::still_alive, has_peer_memory,
-    sweep::Sweep,
-};
+use super::{Allocation, Gpus, Origin, cache::Cache, detect, export::still_alive, sweep::Sweep};
 use crate::{Access, Md, Memory};
 
 /// A cached registration covers whole windows of its allocation. The first size serves most
@@ -42,35 +39,47 @@ impl Gpus {
         allocation: &Allocation,
         access: Access,
     ) -> Result<Memory> {
+        if !md.attr().reaches_gpus {
+            return Err(Error::new(Status::Unsupported, "this transport reaches no GPU memory"));
+        }
+        // SAFETY: the caller's promise.
+        let register =
+            |dmabuf: Option<DmaBuf<'_>>| unsafe { md.register_gpu(address, len, dmabuf, access) };
+        self.register_with((address, len), allocation, register)
+    }
+
+    /// Calls `register` with a dma-buf for the bytes, and if that fails without one.
+    pub(crate) fn register_with<T>(
+        &self,
+        (address, len): (usize, usize),
+        allocation: &Allocation,
+        register: impl Fn(Option<DmaBuf<'_>>) -> Result<T>,
+    ) -> Result<T> {
         if allocation.origin == Origin::Managed {
             return Err(Error::new(Status::Unsupported, "an adapter cannot reach managed memory")
                 .with_remedy("use device memory or host memory"));
-        }
-        if !md.attr().reaches_gpus {
-            return Err(Error::new(Status::Unsupported, "this transport reaches no GPU memory"));
         }
         still_alive(allocation)?;
         let page = sysconf(SysconfVar::PAGE_SIZE).ok().flatten().map_or(4096, |it| it as usize);
         let offset = address % page;
         let (start, pages) = (address - offset, (offset + len).next_multiple_of(page));
-        // SAFETY: the allocation is alive, and its context is current. The caller vouches for the
-        // rest.
-        self.contexts.of(allocation.owner)?.run(|driver| unsafe {
-            driver.order_allocation(allocation);
-            let dmabuf = Fd::open(|| driver.dmabuf(allocation.device, start, pages));
-            let first = dmabuf.and_then(|dmabuf| {
-                let dmabuf = DmaBuf { descriptor: dmabuf.as_fd(), offset };
-                md.register_gpu(address, len, Some(dmabuf), access)
-            });
-            first.or_else(|first| {
-                md.register_gpu(address, len, None, access).map_err(|it| refused(&first, &it))
-            })
+        self.contexts.of(allocation.owner)?.run(|driver| {
+            // SAFETY: the allocation is alive, and its context is current.
+            let dmabuf = unsafe {
+                driver.order_allocation(allocation);
+                Fd::open(|| driver.dmabuf(allocation.device, start, pages))
+            };
+            dmabuf.and_then(|it| register(Some(DmaBuf { descriptor: it.as_fd(), offset }))).or_else(
+                |first| {
+                    register(None).map_err(|second| refused(allocation.origin, &first, &second))
+                },
+            )
         })
     }
 }
 
 #[cold]
-fn refused(dmabuf: &Error, peer: &Error) -> Error {
+fn refused(origin: Origin, dmabuf: &Error, peer: &Error) -> Error {
     let cause = format!(
         "the adapter cannot reach the GPU's memory, neither as a dma-buf ({}) nor as peer memory \
          ({})",
@@ -82,8 +91,10 @@ fn refused(dmabuf: &Error, peer: &Error) -> Error {
         Some(full) => Error::new(full.status(), cause).with_remedy(
             "register less at a time: `nvidia-smi -q -d MEMORY` shows how much BAR1 memory is free",
         ),
-        None if has_peer_memory() => Error::new(Status::Unsupported, cause)
-            .with_remedy("use memory from cudaMalloc, or virtual memory made gpuDirectRDMACapable"),
+        None if origin == Origin::Pooled => Error::new(Status::Unsupported, cause)
+            .with_remedy("use memory from cudaMalloc, and not from a pool"),
+        None if origin == Origin::Virtual => Error::new(Status::Unsupported, cause)
+            .with_remedy("give cuMemCreate the flag gpuDirectRDMACapable, and see `rucx doctor`"),
         None => Error::new(Status::Unsupported, cause).with_remedy(
             "use NVIDIA's open kernel modules on Linux 5.12 or later, or load nvidia-peermem",
         ),

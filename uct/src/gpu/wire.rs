@@ -29,8 +29,8 @@ pub(crate) struct Record {
     /// A random number, since process ids repeat and differ between namespaces.
     pub(super) process: U64,
     pub(super) device: Uuid,
-    pub(super) start: U64,
-    pub(super) len: U64,
+    pub(crate) start: U64,
+    pub(crate) len: U64,
     pub(super) id: U64,
     origin: u8,
     by_descriptor: u8,

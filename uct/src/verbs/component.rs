@@ -201,7 +201,7 @@ struct Domain {
 impl Md for Domain {
     fn attr(&self) -> MdAttr {
         MdAttr {
-            reaches_gpus: self.has_rdma,
+            reaches_gpus: self.has_rdma && self.settings.ib_gpu_direct_rdma,
             registers: true,
             allocates: false,
             pins: true,

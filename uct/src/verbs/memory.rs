@@ -13,7 +13,10 @@ use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use ucs::{Error, Result, Status, fork::Process};
 
 use super::{Hca, Object, explain, sys};
-use crate::{Access, LocalKey, Memory, Remote, Rkey, gpu::DmaBuf};
+use crate::{
+    Access, LocalKey, Memory, Remote, Rkey,
+    gpu::{self, DmaBuf, GpuInfo},
+};
 
 /// A registration.
 pub(crate) struct Region {
@@ -91,9 +94,40 @@ impl Region {
         }
     }
 
+    /// Registers a GPU's memory: from the dma-buf if there is one, and otherwise as peer memory.
+    ///
+    /// # Safety
+    /// As for [`new`](Self::new).
+    pub unsafe fn on_gpu(
+        hca: &Arc<Hca>,
+        address: *mut u8,
+        len: usize,
+        dmabuf: Option<DmaBuf<'_>>,
+        access: Access,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::ordered(hca, address, len, dmabuf, access, false) }
+    }
+
     /// The registration as the layers above hold it. Its key is the rkey, little-endian.
     pub(super) fn into_memory(self, address: *mut u8, len: usize) -> Memory {
         Memory::new(address, len, LocalKey(self.lkey.into()), &self.rkey.to_le_bytes(), self)
+    }
+}
+
+impl Hca {
+    /// Whether it and the kernel have a way to register the memory of `gpu`.
+    pub fn reaches(&self, gpu: &GpuInfo) -> bool {
+        let takes_dmabufs = || {
+            self.verbs.ibv_reg_dmabuf_mr.is_some_and(|register| {
+                // SAFETY: there is no descriptor -1, so nothing is registered.
+                let raw = unsafe { register(self.pd(), 0, 4096, 0, -1, 0) };
+                // Only a driver that takes dma-bufs gets as far as to look at the descriptor.
+                raw.is_null() && nix::Error::last() == nix::Error::EBADF
+            })
+        };
+        let has_module = || self.sysfs.ancestors().nth(3).is_some_and(gpu::has_peer_memory_in);
+        (gpu.has_dmabuf && takes_dmabufs()) || (gpu.has_gpudirect && has_module())
     }
 }
 

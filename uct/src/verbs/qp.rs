@@ -76,6 +76,8 @@ impl Qp {
             srq: srq.map_or(ptr::null_mut(), |srq| srq.shared.0.as_ptr()),
             cap,
             qp_type: kind,
+            // Otherwise mlx5 puts a short read's data into its completion, and the library copies
+            // it from there, which faults on GPU memory.
             sq_sig_all: 0,
         };
         nix::Error::clear();

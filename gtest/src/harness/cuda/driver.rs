@@ -37,6 +37,11 @@ impl Properties {
         let location = Location::device(device);
         Self { kind: 1, handle_types: shareable.into(), location, windows: 0, rest: [0; 64] }
     }
+
+    /// The same, which only a fabric handle can stand for.
+    pub fn on_fabric(device: u32) -> Self {
+        Self { handle_types: 8, ..Self::new(device, false) }
+    }
 }
 
 /// `CUmemAccessDesc`.
@@ -91,11 +96,17 @@ calls! {
     fn cuDeviceGetAttribute(value: &mut c_int, attribute: c_int, device: u32);
     fn cuDevicePrimaryCtxRetain(context: &mut Handle, device: u32);
     fn cuDevicePrimaryCtxGetState(device: u32, flags: &mut c_uint, is_active: &mut c_int);
+    fn cuDevicePrimaryCtxReset_v2(device: u32);
     fn cuCtxCreate_v2(context: &mut Handle, flags: c_uint, device: u32);
     fn cuCtxDestroy_v2(context: Handle);
     fn cuCtxGetCurrent(context: &mut Handle);
     fn cuCtxPushCurrent_v2(context: Handle);
     fn cuCtxPopCurrent_v2(context: &mut Handle);
+    fn cuStreamCreate(stream: &mut Handle, flags: c_uint);
+    fn cuStreamDestroy_v2(stream: Handle);
+    fn cuStreamBeginCapture_v2(stream: Handle, mode: c_uint);
+    fn cuStreamEndCapture(stream: Handle, graph: &mut Handle);
+    fn cuGraphDestroy(graph: Handle);
     fn cuStreamSynchronize(stream: Handle);
     fn cuLaunchHostFunc(stream: Handle, function: extern "C" fn(*mut c_void), data: *mut c_void);
     fn cuMemGetInfo_v2(free: &mut usize, total: &mut usize);

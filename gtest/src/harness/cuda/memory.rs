@@ -117,6 +117,21 @@ impl Memory {
         memory
     }
 
+    /// One mapping that only a fabric handle can share.
+    pub fn on_fabric(context: Context) -> Self {
+        let (memory, mut block) = (Self::mapped(context, 1, false), 0);
+        let Self { address, len, .. } = memory;
+        // SAFETY: the range is this one's own, and the mapping keeps the block alive.
+        context.with(|| unsafe {
+            cuMemUnmap(address, len);
+            cuMemCreate(&mut block, len, &Properties::on_fabric(context.device), 0);
+            cuMemMap(address, len, 0, block, 0);
+            cuMemRelease(block);
+            cuMemSetAccess(address, len, &Access::read_write(context.device), 1);
+        });
+        memory
+    }
+
     /// Puts new memory in place of one of the mappings.
     pub fn remap(&self, index: usize) {
         self.map(index, true);

@@ -87,6 +87,32 @@ impl Context {
         unsafe { cuCtxDestroy_v2(self.handle()) }
     }
 
+    /// Ends a primary one whose memory has been freed, and starts it again.
+    pub fn reset(self) {
+        // SAFETY: the second call writes one handle.
+        unsafe {
+            cuDevicePrimaryCtxReset_v2(self.device);
+            cuDevicePrimaryCtxRetain(&mut null_mut(), self.device);
+        }
+    }
+
+    /// Captures a graph while `work` runs, in the mode that restricts every thread. It panics if
+    /// any of them has spoilt the graph.
+    pub fn with_capture(self, work: impl FnOnce()) {
+        const NON_BLOCKING: u32 = 1;
+        const GLOBAL: u32 = 0;
+        let (mut stream, mut graph) = (null_mut(), null_mut());
+        // SAFETY: each handle is used between the calls that make and destroy it.
+        self.with(|| unsafe {
+            cuStreamCreate(&mut stream, NON_BLOCKING);
+            cuStreamBeginCapture_v2(stream, GLOBAL);
+            work();
+            cuStreamEndCapture(stream, &mut graph);
+            cuGraphDestroy(graph);
+            cuStreamDestroy_v2(stream);
+        });
+    }
+
     fn handle(self) -> Handle {
         std::ptr::with_exposed_provenance_mut(self.handle)
     }

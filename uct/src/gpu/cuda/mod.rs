@@ -35,11 +35,7 @@ use super::{
 pub(super) const VENDOR: Vendor = Vendor {
     library: c"libcuda.so.1",
     device_files: &["/dev/nvidiactl"],
-    peer_memory_files: &[
-        "/sys/module/nvidia_peermem",
-        "/sys/module/nv_peer_mem",
-        "/sys/module/efa_nv_peermem",
-    ],
+    peer_memory_modules: &["nvidia_peermem", "nv_peer_mem", "efa_nv_peermem"],
     kinds: &[MemoryKind::Cuda, MemoryKind::CudaManaged],
     remedy: "to use GPUs, install NVIDIA's driver; a container needs `--gpus all`",
     bind: |library| match Functions::find(library) {
@@ -228,8 +224,10 @@ impl Driver for Cuda {
         unsafe {
             if (self.api.cuCtxGetFlags)(&mut flags) == CUDA_SUCCESS
                 && flags & CU_CTX_SYNC_MEMOPS == 0
+                && set(flags | CU_CTX_SYNC_MEMOPS) != CUDA_SUCCESS
             {
-                set(flags | CU_CTX_SYNC_MEMOPS);
+                // A context may report flags that can no longer be set.
+                set(CU_CTX_SYNC_MEMOPS);
             }
         }
     }

@@ -114,17 +114,16 @@ impl Cuda {
             .attributes(allocation.start, [CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES]))
         .map_err(|code| self.error("cuPointerGetAttributes", code))?;
         let allows = |kind| kinds & u64::from(kind) != 0;
-        let handle = if allows(CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) {
+        let (handle, _descriptor) = if allows(CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) {
             // A refusal shows here, and a pool must have been exported before its memory is.
-            Fd::open(|| self.export_descriptor(allocation))?;
-            None
+            (None, Some(Fd::open(|| self.export_descriptor(allocation))?))
         } else if allows(CU_MEM_HANDLE_TYPE_FABRIC) {
             let mut handle = CUmemFabricHandle { data: [0; _] };
             // SAFETY: that is the handle of this kind.
             unsafe {
                 self.export(allocation, CU_MEM_HANDLE_TYPE_FABRIC, (&raw mut handle).cast())
             }?;
-            Some(handle.data)
+            (Some(handle.data), None)
         } else {
             return Err(not_shareable(allocation.origin));
         };
