@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! prefix | context u64 | region u64 | secret u64 | address u64 | length u64 | access u8
-//! the domain that runs 64-bit atomics, or 255 for processors u8
+//! the domain that runs 64-bit atomics, or 255 for processors, or 254 if nothing runs any u8
 //! the kind of memory u8 | a count u8, and for so many pieces of GPU memory: length u64 | export bytes
 //! then to the end, for each transport's key: domain u8 | transport str | key bytes
 //! ```
@@ -21,6 +21,7 @@ use super::{Context, Layout, PeerCopy};
 use crate::wire::RegionId;
 
 const NO_ADAPTER: u8 = u8::MAX;
+const NO_ATOMICS: u8 = NO_ADAPTER - 1;
 const KINDS: [MemoryKind; 3] = [MemoryKind::Host, MemoryKind::Cuda, MemoryKind::CudaManaged];
 /// More would not fit a packed key.
 pub(super) const MAX_EXPORTS: usize = 64;
@@ -34,14 +35,14 @@ pub(super) fn too_many_exports() -> Error {
 /// For a local peer's GPU memory: each export, with the offset at which its piece ends.
 type Exports = Box<[(u64, Box<[u8]>)]>;
 
-/// A region's kind, and the length and the export of each of its pieces.
-type OnGpu<'a> = (MemoryKind, &'a [(usize, &'a [u8])]);
+/// A region's kind, whether processors reach it, and the length and the export of each of its pieces.
+type OnGpu<'a> = (MemoryKind, bool, &'a [(usize, &'a [u8])]);
 
 pub(super) fn pack(
     context: &Context,
     region: RegionId,
     (address, len, access): (u64, u64, Access),
-    (adapter, (kind, exports)): (Option<usize>, OnGpu<'_>),
+    (adapter, (kind, admits_processors, exports)): (Option<usize>, OnGpu<'_>),
     keys: &[(usize, Vec<u8>)],
 ) -> Vec<u8> {
     let mut out = Writer::new(Kind::Key);
@@ -51,7 +52,8 @@ pub(super) fn pack(
         .u64(address)
         .u64(len)
         .u8(access.bits())
-        .u8(adapter.map_or(NO_ADAPTER, |domain| domain as u8))
+        .u8(adapter
+            .map_or(if admits_processors { NO_ADAPTER } else { NO_ATOMICS }, |domain| domain as u8))
         .u8(KINDS.iter().take_while(|it| **it != kind).count() as u8)
         .u8(exports.len() as u8);
     for (len, export) in exports {
@@ -74,7 +76,7 @@ pub(crate) struct Unpacked {
     address: u64,
     len: u64,
     access: Access,
-    /// The peer's domain that runs 64-bit atomics.
+    /// The peer's domain that runs 64-bit atomics, or [`NO_ATOMICS`].
     adapter: Option<u8>,
     pub window: Option<Window>,
     kind: MemoryKind,
@@ -179,7 +181,10 @@ impl RemoteKey {
 
     /// Where the peer's `address` lies in this process, if it does.
     pub fn locate(&self, address: u64) -> Option<*mut u8> {
-        if self.0.is_own && self.allows(address, 0, Access::empty()) {
+        if self.0.is_own
+            && self.0.kind == MemoryKind::Host
+            && self.allows(address, 0, Access::empty())
+        {
             return Some(std::ptr::with_exposed_provenance_mut(address as usize));
         }
         self.window()?.locate(address, 0, Access::empty())
@@ -192,6 +197,15 @@ impl RemoteKey {
 
     pub(crate) fn native(&self, remote_domain: u8) -> Option<&Rkey> {
         self.0.native.iter().find(|(domain, _)| *domain == remote_domain).map(|(_, key)| key)
+    }
+
+    /// Whether anything at the peer can run atomics of this width.
+    pub(crate) fn has_atomics(&self, width: Width) -> bool {
+        match self.0.adapter {
+            Some(NO_ATOMICS) => false,
+            Some(_) => width == Width::U64 || self.0.kind == MemoryKind::Host,
+            None => true,
+        }
     }
 
     /// The peer's domain through which every atomic of this width has to go, if there is one.

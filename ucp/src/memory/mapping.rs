@@ -215,7 +215,8 @@ impl Mapping {
         let pieces = self.layout.iter().flat_map(|layout| layout.pieces(0..self.len));
         let exports: Vec<_> =
             pieces.zip(&self.exports).map(|((_, piece), it)| (piece.len, it.bytes())).collect();
-        let gpu = (self.kind(), &exports[..]);
+        let gpu =
+            (self.kind(), self.layout.as_ref().is_none_or(Layout::admits_processors), &exports[..]);
         let bytes = key::pack(&self.context, self.id, range, (self.adapter, gpu), &keys);
         Packed { domains: open.len(), bytes, later: OnceLock::new() }
     }

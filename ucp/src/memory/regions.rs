@@ -35,7 +35,7 @@ pub(super) struct Region {
     start: usize,
     len: usize,
     access: Access,
-    /// It allows nothing if the region is in GPU memory.
+    /// In GPU memory it allows nothing, but atomics where processors can run them.
     window: Window,
     gpu: Option<(Arc<Gpus>, Layout)>,
     registrations: Mutex<Vec<Registration>>,
@@ -51,8 +51,12 @@ impl Region {
         gpu: Option<(Arc<Gpus>, Layout)>,
         secret: u64,
     ) -> Self {
-        let (start, direct) =
-            (address.expose_provenance(), if gpu.is_some() { Access::empty() } else { access });
+        let direct = match &gpu {
+            None => access,
+            Some((_, layout)) if layout.admits_processors() => access & Access::REMOTE_ATOMIC,
+            Some(_) => Access::empty(),
+        };
+        let start = address.expose_provenance();
         // SAFETY: passed on from the caller.
         let window = unsafe { Window::new(start as u64, address.cast_mut(), len, direct, None) };
         let (registrations, atomics) = Default::default();

@@ -17,16 +17,17 @@ use crate::{
 /// without their target's owner, so waiting for one is safe.
 const MAX_STAGED: usize = 16;
 
-/// Refuses an atomic on a key to GPU memory, unless an adapter runs it.
+/// Refuses an atomic on a key to GPU memory, unless the peer can run it.
 #[cold]
 pub fn check_atomic(what: &What, key: &RemoteKey) -> Result<()> {
     let What::Atomic { atomic, .. } = what else { return Ok(()) };
     let (cause, remedy) = match key.kind() {
-        _ if key.adapter_for(atomic.width).is_some() => return Ok(()),
-        MemoryKind::CudaManaged => {
-            ("managed memory has no atomics", "keep the word in host memory")
-        }
-        _ if key.adapter_for(Width::U64).is_some() => {
+        _ if key.has_atomics(atomic.width) => return Ok(()),
+        MemoryKind::CudaManaged => (
+            "the peer's GPU shares no managed memory with processors while it runs, so that has no atomics",
+            "keep the word in host memory",
+        ),
+        _ if key.has_atomics(Width::U64) => {
             ("an adapter has only 64-bit atomics on GPU memory", "use a 64-bit word")
         }
         _ => (

@@ -90,6 +90,8 @@ pub(super) trait Driver: Send + Sync {
     fn uuid(&self, device: u32) -> Result<Uuid>;
     /// Whether `device` can map the memory of `peer`.
     fn reaches(&self, device: u32, peer: u32) -> bool;
+    /// Whether processors may touch managed memory while `device` runs a kernel.
+    fn shares_managed(&self, device: u32) -> bool;
 
     /// The allocation at `address`, or `None` on the host. It needs no context.
     fn query(&self, address: usize) -> Result<Option<Allocation>>;

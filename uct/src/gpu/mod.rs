@@ -98,6 +98,14 @@ pub struct Allocation {
     pub(crate) origin: Origin,
 }
 
+impl Allocation {
+    /// Whether processors may touch it at any time, though slowly.
+    pub fn admits_processors(&self) -> bool {
+        self.kind == MemoryKind::CudaManaged
+            && detect::driver().is_ok_and(|driver| driver.shares_managed(self.device))
+    }
+}
+
 /// Contiguous bytes in one allocation, or on the host.
 #[derive(Clone, Copy, Debug)]
 pub struct Piece {

@@ -71,6 +71,11 @@ impl Layout {
         self.is_resident
     }
 
+    /// Whether processors may run atomics on all of it.
+    pub fn admits_processors(&self) -> bool {
+        self.pieces.iter().all(|it| it.1.allocation.is_none_or(|it| it.admits_processors()))
+    }
+
     /// The bytes in `range`, which lies within it.
     pub fn slice(&self, range: Range<usize>) -> Self {
         Self { base: self.base + range.start, len: range.len(), ..self.clone() }

@@ -159,6 +159,10 @@ impl Driver for Cuda {
         unsafe { call!(self, cuDeviceGetUuid_v2(&mut uuid, device as _)) }.map(|()| uuid.bytes)
     }
 
+    fn shares_managed(&self, device: u32) -> bool {
+        self.has(device, CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS)
+    }
+
     fn reaches(&self, device: u32, peer: u32) -> bool {
         let mut can = 0;
         // SAFETY: the call writes one integer.
