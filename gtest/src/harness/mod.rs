@@ -1,9 +1,8 @@
 //! Runs each case on each configuration, and gives cases their tools.
 
+mod buffer;
 mod config;
-#[allow(dead_code, unused_imports)]
 pub mod cuda;
-#[allow(dead_code)]
 pub mod cumock;
 pub mod mock;
 pub mod netns;
@@ -19,6 +18,7 @@ pub use ::contract::{
     Case, Link, Patience, Process, assert_same, cpu_time, descriptors, edges, pattern, readable,
     wakeups,
 };
+pub use buffer::{Buffer, keep_to_the_host, source, target};
 pub use config::{Config, config, full_scale, is_slow, scaled};
 pub use mock::{address_handles, count, doorbells, set_faults};
 pub use seccomp::{forbid_cma, hide_send_queues};

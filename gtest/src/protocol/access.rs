@@ -1,13 +1,13 @@
 //! What a peer cannot do by changing the keys and the names that pass between workers.
 
 use nix::sched::{CloneFlags, unshare};
-use ucp::{Atomic, Region, Rights};
+use ucp::{Atomic, Part, Region, Rights};
 
 use super::{
     log::Log,
-    site::{needs_peers, pair},
+    site::{blank, needs_peers, pair},
 };
-use crate::harness::{assert_same, config, skip};
+use crate::harness::{assert_same, config, skip, source, target};
 
 cases![a_changed_key_reaches_no_further, a_peers_name_cannot_forge_a_log_line];
 
@@ -33,8 +33,7 @@ fn a_changed_key_reaches_no_further() {
                 continue;
             }
             let (mut site, ab, ba) = pair(&[]);
-            let memory = vec![2_u8; 4096].leak();
-            let (inside, outside) = memory.split_at_mut(64);
+            let inside = Part::new(target(vec![2; 4096]), 0..64);
             let region = Region::map(ba.handle().context(), inside, rights).unwrap();
             let mut key = region.key().to_vec();
             key[place] = if place == RIGHTS { change } else { key[place] ^ change };
@@ -43,12 +42,11 @@ fn a_changed_key_reaches_no_further() {
                 key[3..5].copy_from_slice(&(TRANSPORTS as u16).to_le_bytes());
             }
             let remote = ab.import(&key).unwrap();
-            let put = site.wait(remote.put(offset, vec![1; 8])).result;
+            let put = site.wait(remote.put(offset, source(vec![1; 8]))).result;
             assert!(put.and(site.wait(ab.flush()).result).is_err(), "a put with byte {place}");
             assert!(site.wait(remote.fetch(offset, Atomic::Add(1_u64))).result.is_err());
-            assert!(place == RIGHTS || site.wait(remote.get(offset, vec![0; 8])).result.is_err());
-            assert_same(region.unmap(), &[2; 64], "the region");
-            assert_same(outside, &[2; 4032], "the bytes after it");
+            assert!(place == RIGHTS || site.wait(remote.get(offset, blank(8))).result.is_err());
+            assert_same(&region.unmap().buf, &[2; 4096], "the region and the bytes after it");
         }
     }
 }

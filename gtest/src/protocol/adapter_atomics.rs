@@ -2,13 +2,13 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use ucp::{Atomic, Region, Rights, Status};
+use ucp::{Atomic, MemoryKind, Region, Rights, Status};
 
 use super::{
-    atomic::{computes_in_both_widths, join_owner},
+    atomic::{computes_in_both_widths, join_owner, needs_atomics},
     log::Log,
     rma::Exposed,
-    site::{Site, context, pair},
+    site::{Site, blank, context, mapped, needs_host_memory, pair},
 };
 use crate::harness::{Link, Process, config, count, scaled};
 
@@ -22,24 +22,24 @@ cases![
 
 const DEVICE: &[(&str, &str)] = &[("ATOMIC_MODE", "device")];
 
-fn word(region: &Exposed, offset: usize) -> u64 {
-    u64::from_ne_bytes(region.read(offset, 8).try_into().unwrap())
-}
-
 fn every_operation_computes_in_both_widths() {
     computes_in_both_widths(DEVICE);
 }
 
 fn an_add_needs_no_processor_of_the_target() {
+    needs_atomics();
     for mode in ["device", "guess"] {
         let (mut site, ab, ba) = pair(&[("ATOMIC_MODE", mode), ("ASYNC_PROGRESS", "wireup")]);
         let _idle = site.take(ba.handle());
-        let region = Region::map(ba.handle().context(), vec![0; 16], Rights::all()).unwrap();
+        let region = mapped(ba.handle(), blank(16));
         let remote = ab.import(region.key()).unwrap();
         assert_eq!(site.ok(remote.fetch(0, Atomic::Add(5_u64))).0, 0);
         assert_eq!(site.ok(remote.fetch(0, Atomic::CompareSwap { current: 5_u64, new: 9 })).0, 5);
         assert_eq!(region.atomic_u64(0).unwrap_err().status(), Status::Unsupported);
-        assert_eq!(region.atomic_u32(0).unwrap().load(SeqCst), 9);
+        if region.kind() == MemoryKind::Host {
+            assert_eq!(region.atomic_u32(0).unwrap().load(SeqCst), 9);
+        }
+        assert_eq!(region.unmap()[..8], 9_u64.to_ne_bytes());
     }
 }
 
@@ -47,7 +47,8 @@ fn adds() -> u64 {
     scaled(300) as u64
 }
 
-/// Adds to the first word, flips its own bit of that an odd number of times, and adds to a narrow one.
+/// Adds to the first word, flips its own bit of that an odd number of times, and adds to another,
+/// which on the host is narrow.
 fn party(link: &mut Link) {
     let [tls, devices, bit] = [(); 3].map(|()| String::from_utf8(link.recv()).unwrap());
     let mut site = Site::new(&[("TLS", &tls), ("NET_DEVICES", &devices)]);
@@ -56,7 +57,10 @@ fn party(link: &mut Link) {
         let remote = endpoint.import(&link.recv()).unwrap();
         for turn in 0..adds() {
             site.ok(remote.fetch(0, Atomic::Add(1_u64)));
-            site.ok(remote.update(8, Atomic::Add(1_u32)));
+            site.ok(match remote.kind() {
+                MemoryKind::Host => remote.update(8, Atomic::Add(1_u32)),
+                _ => remote.update(8, Atomic::Add(1_u64)),
+            });
             if turn < 21 {
                 site.ok(remote.update(0, Atomic::Xor(1_u64 << bit.parse::<u32>().unwrap())));
             }
@@ -69,6 +73,7 @@ fn party(link: &mut Link) {
 /// Runs a party on each path to an owner with two adapters. `own` runs beside them for each region,
 /// until it is told to stop, and gives what it has added.
 fn run_parties(mode: &str, own: impl Fn(&Exposed, &AtomicBool) -> u64 + Sync) {
+    needs_atomics();
     let devices = config().devices();
     let [first, second] = [0, 1].map(|it| format!("lo,{}", devices[it]));
     let paths = [
@@ -103,7 +108,7 @@ fn run_parties(mode: &str, own: impl Fn(&Exposed, &AtomicBool) -> u64 + Sync) {
             own.join().unwrap()
         });
         assert_eq!(
-            [word(&region, 0), word(&region, 8)],
+            [region.read_word(0), region.read_word(8)],
             [(0b11111 << 40) + 5 * adds() + added, 5 * adds()]
         );
     }
@@ -117,6 +122,7 @@ fn parties_on_every_path_get_the_exact_sum() {
 }
 
 fn by_default_the_owners_processor_may_be_a_party() {
+    needs_host_memory("no processor reaches GPU memory");
     let default = ucp::Settings::TABLE.iter().find(|it| it.name == "ATOMIC_MODE").unwrap().default;
     run_parties(default, |region, stop| {
         let add = |_: &u64| {
@@ -128,6 +134,7 @@ fn by_default_the_owners_processor_may_be_a_party() {
 }
 
 fn without_such_an_adapter_processors_serve() {
+    needs_host_memory("no processor reaches GPU memory");
     for (mode, warns) in [("guess", false), ("device", true)] {
         let log = Log::new();
         let context = context(

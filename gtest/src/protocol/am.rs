@@ -10,7 +10,7 @@ use ucp::{Am, AmId, AmMessage, Endpoint, Handle, Rights, Status};
 
 use super::{
     rma::Exposed,
-    site::{LARGE, Site, each_protocol, mixed, pair, payload, sizes, status},
+    site::{LARGE, Site, blank, data, each_protocol, mixed, pair, payload, sizes, status},
 };
 use crate::harness::{assert_same, edges, pattern, scaled};
 
@@ -52,7 +52,7 @@ impl Inbox {
         assert_eq!((message.id(), message.data_len()), (ID, len));
         assert_same(message.header(), header, "the header");
         let eager = message.data().map(|data| assert_same(data, &payload(len), "the payload"));
-        let (got, room) = site.ok(message.receive(vec![0; len]));
+        let (got, room) = site.ok(message.receive(blank(len)));
         assert_same(&room[..got], &payload(len), "the fetched payload");
         eager.is_some()
     }
@@ -65,7 +65,7 @@ impl Inbox {
         header: usize,
         len: usize,
     ) -> bool {
-        let sent = from.am_send(how, &pattern(1, header), payload(len));
+        let sent = from.am_send(how, &pattern(1, header), data(len));
         let eager = self.expect(site, &pattern(1, header), len);
         site.ok(sent);
         eager
@@ -108,7 +108,7 @@ fn the_sender_may_choose_the_protocol() {
 fn handlers_run_in_the_order_sent() {
     each_protocol(|site, ab, ba| {
         let (inbox, lengths) = (Inbox::open(site, ba.handle()), mixed(ab, scaled(250)));
-        let post = |(number, &len): (usize, _)| ab.am_send(ID, &number.to_le_bytes(), payload(len));
+        let post = |(number, &len): (usize, _)| ab.am_send(ID, &number.to_le_bytes(), data(len));
         let sends: Vec<_> = lengths.iter().enumerate().map(post).collect();
         for (number, len) in lengths.into_iter().enumerate() {
             inbox.expect(site, &number.to_le_bytes(), len);
@@ -123,14 +123,14 @@ fn a_handler_replies_to_a_stranger() {
     site.worker(&server).on_am(AmId(u16::MAX), |_, message| {
         assert_eq!(message.reply().is_some(), !message.header().is_empty());
         if let Some(client) = message.reply() {
-            drop(client.am_send(ID, message.header(), payload(message.data_len())));
+            drop(client.am_send(ID, message.header(), data(message.data_len())));
         }
     });
     let inbox = Inbox::open(&mut site, &client);
     let endpoint = client.connect(&server.address().unwrap()).unwrap();
     site.ok(endpoint.am_send(AmId(u16::MAX), &[], "no reply"));
     for len in sizes(&endpoint) {
-        let sent = endpoint.am_send(Am::new(AmId(u16::MAX)).with_reply(), b"echo", payload(len));
+        let sent = endpoint.am_send(Am::new(AmId(u16::MAX)).with_reply(), b"echo", data(len));
         inbox.expect(&mut site, b"echo", len);
         site.ok(sent);
     }
@@ -139,12 +139,12 @@ fn a_handler_replies_to_a_stranger() {
 fn a_rendezvous_payload_may_be_dropped_or_cut() {
     each_protocol(|site, ab, ba| {
         let inbox = Inbox::open(site, ba.handle());
-        let sends = [(); 2].map(|()| ab.am_send(Am::new(ID).rendezvous(), &[], payload(200_000)));
+        let sends = [(); 2].map(|()| ab.am_send(Am::new(ID).rendezvous(), &[], data(200_000)));
         let (dropped, cut) = (inbox.next(site), inbox.next(site));
         site.linger();
         assert!(sends.iter().all(|sent| !sent.is_done()));
         drop(dropped);
-        let done = site.wait(cut.receive(vec![0; 70_001]));
+        let done = site.wait(cut.receive(blank(70_001)));
         assert_same(&done.buf, &payload(200_000)[..70_001], "the start of the payload");
         assert_eq!(status(done), Status::Truncated);
         site.all_ok(sends);
@@ -154,7 +154,7 @@ fn a_rendezvous_payload_may_be_dropped_or_cut() {
 fn handlers_run_only_in_progress() {
     let (mut site, ab, ba) = pair(&[]);
     let inbox = Inbox::open(&mut site, ba.handle());
-    let sends: Vec<_> = (0..100).map(|len| ab.am_send(ID, &[], payload(len))).collect();
+    let sends: Vec<_> = (0..100).map(|len| ab.am_send(ID, &[], data(len))).collect();
     std::thread::sleep(10 * ucs::engine::TICK);
     drop((ba.info(), ba.flush(), ba.handle().tag_probe(ucp::Tag(0))));
     assert!(inbox.0.borrow().is_empty());
@@ -165,10 +165,10 @@ fn handlers_run_only_in_progress() {
 fn messages_wait_for_their_handler() {
     let (mut site, ab, ba) = pair(&[]);
     let lengths = [8, LARGE, 0, 50_000];
-    let mut sends: Vec<_> = lengths.map(|len| ab.am_send(ID, b"early", payload(len))).into();
+    let mut sends: Vec<_> = lengths.map(|len| ab.am_send(ID, b"early", data(len))).into();
     site.passes(&ab, &ba);
     let inbox = Inbox::open(&mut site, ba.handle());
-    sends.push(ab.am_send(ID, b"late", payload(9)));
+    sends.push(ab.am_send(ID, b"late", data(9)));
     lengths.into_iter().for_each(|len| _ = inbox.expect(&mut site, b"early", len));
     inbox.expect(&mut site, b"late", 9);
     site.all_ok(sends);
@@ -185,7 +185,7 @@ fn a_fence_holds_a_message_back_until_gets_have_ended() {
             owned.write(0, &vec![0; LARGE]);
             said.set(true);
         });
-        let gets = [(); 4].map(|()| remote.get(0, vec![0; LARGE]));
+        let gets = [(); 4].map(|()| remote.get(0, blank(LARGE)));
         ab.handle().fence();
         site.ok(ab.am_send(ID, b"done", ""));
         site.until("the message", || is_done.get().then_some(()));

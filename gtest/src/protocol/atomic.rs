@@ -1,17 +1,17 @@
 //! Atomics.
 
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::LazyLock;
 
-use ucp::{Atomic, RemoteRegion, Rights, Role, Word};
+use ucp::{Atomic, MemoryKind, RemoteRegion, Result, Rights, Role, Status, Word};
 use uct::{AtomicOp, Width};
 
 use super::{
     rma::{Exposed, assert_refused},
-    site::{Extra, Site, needs_peers, pair},
+    site::{Extra, Site, mapped, needs_peers, pair},
 };
 use crate::{
     contract::{model, trials},
-    harness::{Link, Process, config, scaled},
+    harness::{Buffer, Link, Process, config, scaled, skip},
 };
 
 cases![
@@ -20,6 +20,27 @@ cases![
     a_misplaced_word_is_refused,
     four_processes_on_mixed_transports_get_the_exact_sum,
 ];
+
+/// Whether atomics reach a region of this kind. On a GPU they are those of 64 bits.
+pub fn has_atomics(kind: MemoryKind) -> bool {
+    // Only a trial shows whether a real adapter reaches the GPU.
+    static REAL: LazyLock<bool> = LazyLock::new(|| {
+        let (mut site, ab, ba) = pair(&[]);
+        let region = mapped(ba.handle(), Buffer::new(MemoryKind::Cuda, vec![0; 8]));
+        let added = site.wait(ab.import(region.key()).unwrap().fetch(0, Atomic::Add(1_u64)));
+        !added.result.is_err_and(|error| error.status() == Status::Unsupported)
+    });
+    let adapter = || if config().is_mock() { config().gpu_faults.is_empty() } else { *REAL };
+    kind == MemoryKind::Host
+        || (kind == MemoryKind::Cuda && config().transport == "rc_verbs" && adapter())
+}
+
+/// Skips the case unless atomics reach both of its kinds of memory.
+pub fn needs_atomics() {
+    if !config().kinds.into_iter().all(has_atomics) {
+        skip("only an RC adapter that has registered GPU memory runs atomics on it");
+    }
+}
 
 /// Runs one trial on the word at offset 8, and returns what it fetched.
 fn apply<W: Word>(
@@ -48,10 +69,14 @@ fn every_operation_computes_in_both_widths() {
 }
 
 pub fn computes_in_both_widths(extra: Extra<'_>) {
+    needs_atomics();
     let (mut site, ab, ba) = pair(extra);
     for region in Exposed::both(ba.handle(), 24, Rights::all()) {
         let remote = region.import(&ab);
         for (trial, fetching) in trials() {
+            if trial.atomic.width == Width::U32 && remote.kind() != MemoryKind::Host {
+                continue;
+            }
             let (atomic, operands) = (trial.atomic, [trial.atomic.value, trial.atomic.compare]);
             region.write(0, &trial.image(trial.word));
             let fetched = match atomic.width {
@@ -66,29 +91,47 @@ pub fn computes_in_both_widths(extra: Extra<'_>) {
     }
 }
 
+/// Adds 1 to the narrowest word that the region's memory allows.
+fn add_one(remote: &RemoteRegion, offset: u64) -> Box<dyn FnOnce(&mut Site) -> Result<u64>> {
+    if remote.kind() == MemoryKind::Host {
+        let added = remote.fetch(offset, Atomic::Add(1_u32));
+        return Box::new(|site| site.wait(added).result.map(u64::from));
+    }
+    let added = remote.fetch(offset, Atomic::Add(1_u64));
+    Box::new(|site| site.wait(added).result)
+}
+
 fn fetching_adds_each_see_another_value() {
+    needs_atomics();
     let (mut site, ab, ba) = pair(&[]);
     let (third, count) = (site.add(), scaled(2000));
     let (cb, _bc) = site.join(&third, ba.handle());
     for region in Exposed::both(ba.handle(), 8, Rights::ATOMIC) {
         let remotes = [region.import(&ab), region.import(&cb)];
-        let adds = (0..count).map(|turn| remotes[turn % 2].fetch(0, Atomic::Add(1_u32)));
+        let adds = (0..count).map(|turn| add_one(&remotes[turn % 2], 0));
         let adds: Vec<_> = adds.collect();
-        let mut values: Vec<_> = adds.into_iter().map(|add| site.ok(add).0).collect();
+        let mut values: Vec<_> = adds.into_iter().map(|add| add(&mut site).unwrap()).collect();
         values.sort_unstable();
-        assert!(values.into_iter().eq(0..count as u32));
+        assert!(values.into_iter().eq(0..count as u64));
     }
 }
 
 fn a_misplaced_word_is_refused() {
+    needs_atomics();
     let (mut site, ab, ba) = pair(&[]);
     for region in Exposed::both(ba.handle(), 64, Rights::all()) {
         let remote = region.import(&ab);
-        assert_refused(&mut site, &remote, remote.fetch(64, Atomic::Add(1_u32)));
+        let last = if remote.kind() == MemoryKind::Host {
+            assert_refused(&mut site, &remote, remote.fetch(64, Atomic::Add(1_u32)));
+            60
+        } else {
+            assert_refused(&mut site, &remote, remote.fetch(64, Atomic::Add(1_u64)));
+            56
+        };
         assert!(site.wait(remote.fetch(4, Atomic::Add(1_u64))).result.is_err());
         assert!(site.wait(remote.fetch(2, Atomic::Add(1_u32))).result.is_err());
         assert_eq!(region.read(0, 64), [0; 64]);
-        assert_eq!(site.ok(remote.fetch(60, Atomic::Add(1_u32))).0, 0);
+        assert_eq!(add_one(&remote, last)(&mut site).unwrap(), 0);
     }
 }
 
@@ -128,6 +171,7 @@ fn adder(link: &mut Link) {
 
 fn four_processes_on_mixed_transports_get_the_exact_sum() {
     needs_peers();
+    needs_atomics();
     let choices = [config().tls, "posix", "tcp", config().tls];
     let mut site = Site::new(&[("TLS", &choices.join(","))]);
     let owner = site.add();
@@ -142,7 +186,7 @@ fn four_processes_on_mixed_transports_get_the_exact_sum() {
     for region in Exposed::both(&owner, 8, Rights::all()) {
         peers.iter_mut().for_each(|peer| peer.link.send(region.key()));
         peers.iter_mut().for_each(|peer| drop(peer.link.recv()));
-        assert_eq!(region.word().load(SeqCst), 4 * adds());
+        assert_eq!(region.read_word(0), 4 * adds());
     }
     peers.into_iter().for_each(|peer| peer.join(|| false));
 }

@@ -4,9 +4,9 @@ use ucp::{Canceled, Endpoint, Request, Status, Tag, TagMatch};
 
 use super::{
     am::{ID, Inbox},
-    site::{LARGE, needs_peers, pair, payload, send, status},
+    site::{LARGE, data, needs_peers, pair, payload, send, status},
 };
-use crate::harness::scaled;
+use crate::harness::{Buffer, scaled};
 
 cases![
     a_burst_leaves_with_no_call_at_all,
@@ -20,8 +20,8 @@ cases![
 const COUNT: usize = 40;
 
 /// Sends `0..COUNT` bytes. The payloads are made first, so that the calls come close together.
-fn burst(endpoint: &Endpoint) -> Vec<Request<(), Vec<u8>>> {
-    let payloads: Vec<_> = (0..COUNT).map(payload).collect();
+fn burst(endpoint: &Endpoint) -> Vec<Request<(), Buffer>> {
+    let payloads: Vec<_> = (0..COUNT).map(data).collect();
     payloads.into_iter().map(|it| endpoint.tag_send(Tag(it.len() as u64), it)).collect()
 }
 
@@ -40,13 +40,13 @@ fn a_burst_leaves_with_no_call_at_all() {
 fn other_sends_keep_their_place_in_a_burst() {
     let (mut site, ab, ba) = pair(&[]);
     let (second, _its_pair) = site.join(ab.handle(), ba.handle());
-    let others: [(usize, &dyn Fn(Vec<u8>) -> _); 3] = [
+    let others: [(usize, &dyn Fn(Buffer) -> _); 3] = [
         (LARGE, &|bytes| ab.tag_send(Tag(LARGE as u64), bytes)),
         (50, &|bytes| ab.tag_send_sync(Tag(50), bytes)),
         (60, &|bytes| second.tag_send(Tag(60), bytes)),
     ];
     for (len, other) in others {
-        let bytes = payload(len);
+        let bytes = data(len);
         let (before, between, after) = (burst(&ab), other(bytes), burst(&ab));
         (0..COUNT).chain([len]).chain(0..COUNT).for_each(|len| site.expect(ba.handle(), len));
         site.all_ok(before.into_iter().chain([between]).chain(after));
@@ -57,7 +57,7 @@ fn active_messages_in_a_burst_keep_their_order() {
     let (mut site, ab, ba) = pair(&[]);
     let inbox = Inbox::open(&mut site, ba.handle());
     let header = |len: usize| if len == COUNT / 2 { &b"header"[..] } else { &[] };
-    let payloads: Vec<_> = (0..COUNT).map(payload).collect();
+    let payloads: Vec<_> = (0..COUNT).map(data).collect();
     let sends: Vec<_> =
         payloads.into_iter().map(|it| ab.am_send(ID, header(it.len()), it)).collect();
     (0..COUNT).for_each(|len| assert!(inbox.expect(&mut site, header(len), len)));

@@ -4,7 +4,7 @@ use std::{fs::File, os::unix::fs::FileExt};
 
 use ucp::{Atomic, Endpoint, Region, RemoteRegion, Rights, Status};
 
-use super::site::Site;
+use super::site::{Site, needs_host_memory};
 use crate::harness::{Link, Process, assert_same, pattern};
 
 cases![
@@ -39,6 +39,7 @@ fn watch(link: &mut Link) {
 impl Watched {
     /// A peer whose memory the last put has reached by itself.
     fn new() -> Self {
+        needs_host_memory("the kernel copies only between host buffers");
         let (site, endpoint, mut peer) = Site::with_process(&[], watch);
         let address = u64::from_le_bytes(peer.link.recv().try_into().unwrap());
         let remote = endpoint.import(&peer.link.recv()).unwrap();

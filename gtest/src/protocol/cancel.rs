@@ -4,7 +4,9 @@ use std::time::{Duration, Instant};
 
 use ucp::{Atomic, Canceled, Region, Request, Rights, Status, Tag, TagMatch};
 
-use super::site::{LARGE, Site, each_protocol, needs_peers, pair, payload, send, status};
+use super::site::{
+    LARGE, Site, blank, data, each_protocol, needs_peers, pair, payload, send, status,
+};
 use crate::harness::{Link, Process, assert_same, config, cpu_time, scaled, skip};
 
 cases![
@@ -23,13 +25,12 @@ const SOON: Duration = Duration::from_millis(50);
 
 fn a_cancelled_receive_takes_no_message() {
     let (mut site, ab, ba) = pair(&[]);
-    let mut receives =
-        [Tag(8).into(), TagMatch::ANY].map(|it| ba.handle().tag_recv(it, vec![0; 8]));
-    let mut read = ba.stream_recv(vec![0; 8]);
+    let mut receives = [Tag(8).into(), TagMatch::ANY].map(|it| ba.handle().tag_recv(it, blank(8)));
+    let mut read = ba.stream_recv(blank(8));
     assert_eq!([receives[0].cancel(), receives[1].cancel(), read.cancel()], [Canceled::Now; 3]);
     site.passes(&ab, &ba);
     site.ok(ab.stream_send("hello"));
-    assert_eq!(site.ok(ba.stream_recv_all(vec![0; 5])).1, b"hello");
+    assert_eq!(site.ok(ba.stream_recv_all(blank(5))).1, b"hello");
     assert_eq!(receives.map(|it| status(site.wait(it))), [Status::Canceled; 2]);
     assert_eq!(site.wait(read).buf, [0; 8]);
 }
@@ -48,11 +49,11 @@ fn many_are_cancelled_in_any_order() {
         skip("it lies above the transports");
     }
     let (mut site, ab, ba) = pair(&[]);
-    cancel_all(|| ba.handle().tag_recv(Tag(1), vec![0; 8]));
-    cancel_all(|| ba.stream_recv(vec![0; 8]));
+    cancel_all(|| ba.handle().tag_recv(Tag(1), blank(8)));
+    cancel_all(|| ba.stream_recv(blank(8)));
     // These stay queued behind the first, which uses up the credit.
     let _absent = site.take(ba.handle());
-    let _first = ab.stream_send(payload(2 * LARGE));
+    let _first = ab.stream_send(data(2 * LARGE));
     cancel_all(|| ab.tag_send(Tag(1), "queued"));
     drop(ab.abort());
 }
@@ -61,7 +62,7 @@ fn a_matched_receive_is_too_late() {
     let (mut site, ab, ba) = pair(&[]);
     let sent = send(&ab, LARGE);
     site.until("a probe", || ba.handle().tag_probe(TagMatch::ANY));
-    let mut received = ba.handle().tag_recv(TagMatch::ANY, vec![0; LARGE]);
+    let mut received = ba.handle().tag_recv(TagMatch::ANY, blank(LARGE));
     assert_eq!(received.cancel(), Canceled::TooLate);
     assert_same(&site.ok(received).1, &payload(LARGE), "the message");
     site.ok(sent);
@@ -83,7 +84,7 @@ fn a_cancel_that_races_its_match_has_one_outcome() {
         for round in 0..scaled(40) {
             let mut sent = send(ab, LEN);
             (0..round % 4).for_each(|_| _ = site.step());
-            let post = || ba.handle().tag_recv(TagMatch::ANY, vec![0; LEN]);
+            let post = || ba.handle().tag_recv(TagMatch::ANY, blank(LEN));
             let early = (round % 8 < 4).then(post);
             (0..round / 8).for_each(|_| _ = site.step());
             let answer = sent.cancel();

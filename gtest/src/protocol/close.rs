@@ -6,7 +6,10 @@ use ucp::{Rights, Status, Tag, TagMatch};
 
 use super::{
     rma::Exposed,
-    site::{LARGE, Site, each_protocol, mixed, needs_peers, pair, payload, send, status},
+    site::{
+        LARGE, Site, blank, data, each_protocol, expose, mixed, needs_peers, pair, payload, send,
+        status,
+    },
 };
 use crate::harness::{Process, assert_same, config, descriptors, pattern, scaled};
 
@@ -29,7 +32,7 @@ fn a_flushing_close_finishes_what_was_posted() {
     let regions = Exposed::both(to, 300_000, Rights::all());
     let mut posted: Vec<_> = lengths.iter().map(|&len| send(&ab, len)).collect();
     let remotes = regions.each_ref().map(|region| region.import(&ab));
-    posted.extend(remotes.iter().map(|remote| remote.put(0, payload(300_000))));
+    posted.extend(remotes.iter().map(|remote| remote.put(0, data(300_000))));
     let closed = ab.close();
     lengths.into_iter().for_each(|len| site.expect(to, len));
     site.ok(closed);
@@ -43,8 +46,8 @@ fn a_forced_close_cancels_and_gives_buffers_back() {
         for steps in [0, 1, 2, 5] {
             let (near, _far) = site.join(ab.handle(), ba.handle());
             let tag = Tag(1 << 40 | steps);
-            let mut received = ba.handle().tag_recv(tag, vec![0; LARGE]);
-            let (sent, read) = (near.tag_send(tag, payload(LARGE)), near.stream_recv(vec![0]));
+            let mut received = ba.handle().tag_recv(tag, blank(LARGE));
+            let (sent, read) = (near.tag_send(tag, data(LARGE)), near.stream_recv(blank(1)));
             let unheard = near.tag_send_sync(Tag(2 << 40), "unheard");
             (0..steps).for_each(|_| _ = site.step());
             site.ok(near.abort());
@@ -69,12 +72,12 @@ fn a_forced_close_cancels_and_gives_buffers_back() {
 fn a_forced_close_does_not_wait_for_the_peers_user() {
     let (mut site, ab, ba) = pair(&[]);
     let (near, _far) = site.join(ab.handle(), ba.handle());
-    let sends = [send(&near, LARGE), near.tag_send_sync(Tag(5), payload(5))];
+    let sends = [send(&near, LARGE), near.tag_send_sync(Tag(5), data(5))];
     site.until("a probe", || ba.handle().tag_probe(Tag(5)));
     let claimed = ba.handle().tag_claim(TagMatch::ANY).unwrap();
     site.ok(near.abort());
     assert_eq!(sends.map(|sent| status(site.wait(sent))), [Status::Canceled; 2]);
-    assert_eq!(status(site.wait(claimed.receive(vec![0; LARGE]))), Status::ConnectionReset);
+    assert_eq!(status(site.wait(claimed.receive(blank(LARGE)))), Status::ConnectionReset);
     site.expect(ba.handle(), 5);
     site.passes(&ab, &ba);
 }
@@ -82,11 +85,11 @@ fn a_forced_close_does_not_wait_for_the_peers_user() {
 fn a_close_leaves_other_endpoints_alone() {
     needs_peers();
     let (mut site, ab, ba) = pair(&[]);
-    let unmatched = ba.handle().tag_recv(Tag(1), vec![0]);
+    let unmatched = ba.handle().tag_recv(Tag(1), blank(1));
     for round in 0..scaled(40) {
         let (near, far) = site.join(ab.handle(), ba.handle());
         site.ok(if round % 2 == 0 { near.close() } else { near.abort() });
-        assert_eq!(status(site.wait(far.stream_recv(vec![0]))), Status::ConnectionReset);
+        assert_eq!(status(site.wait(far.stream_recv(blank(1)))), Status::ConnectionReset);
         // Made from an address, it leads to the whole worker, which is still there.
         site.ok(send(&far, 8));
         site.expect(ab.handle(), 8);
@@ -189,8 +192,8 @@ fn nothing_is_left_behind() {
     let footprint = || {
         let (mut site, ab, ba) = pair(&[]);
         site.passes(&ab, &ba);
-        let region = ba.handle().expose(4096).unwrap();
-        site.ok(ab.import(region.key()).unwrap().get(0, vec![0; 8]));
+        let region = expose(ba.handle(), 4096);
+        site.ok(ab.import(region.key()).unwrap().get(0, blank(8)));
         drop((site, ab, ba, region));
         let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
         (descriptors().len(), maps.matches("memfd:").count())

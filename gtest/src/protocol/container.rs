@@ -14,7 +14,7 @@ use ucp::{Endpoint, Role};
 
 use super::{
     host::forked,
-    site::{Extra, LARGE, Site, payload, send},
+    site::{Extra, LARGE, Site, blank, data, expose, payload, send},
 };
 use crate::harness::{Link, Process, assert_same, is_slow, size_in, skip};
 
@@ -61,12 +61,12 @@ fn trade(link: &mut Link) -> String {
     let (own, sent) = (endpoint.handle(), send(&endpoint, LARGE));
     site.expect(own, LARGE);
     site.ok(sent);
-    let region = own.expose(100_000).unwrap();
+    let region = expose(own, 100_000);
     link.send(region.key());
     let remote = endpoint.import(&site.note(link)).unwrap();
-    site.ok(remote.put(0, payload(100_000)));
+    site.ok(remote.put(0, data(100_000)));
     site.ok(endpoint.flush());
-    assert_same(&site.ok(remote.get(0, vec![0; 100_000])).1, &payload(100_000), "the get");
+    assert_same(&site.ok(remote.get(0, blank(100_000))).1, &payload(100_000), "the get");
     let transport = main_lane(&endpoint);
     link.send(b"done");
     site.note(link);

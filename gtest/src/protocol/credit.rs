@@ -8,9 +8,9 @@ use super::{
     am::{ID, Inbox},
     log::Log,
     rma::Exposed,
-    site::{LARGE, Site, is_rendezvous, needs_peers, pair, payload, send},
+    site::{LARGE, Site, blank, data, is_rendezvous, needs_peers, pair, payload, protocols, send},
 };
-use crate::harness::{Process, assert_same, config, heap, patience, readable, skip};
+use crate::harness::{Buffer, Process, assert_same, config, heap, patience, readable, skip};
 
 cases![
     a_flood_of_tags_stays_at_the_sender,
@@ -45,7 +45,7 @@ const BUDGET: &[(&str, &str)] = &[("MAX_UNEXPECTED", "64K")];
 /// The budget, a window as wide, and the message that overdraws each.
 const MOST: usize = (128 << 10) + 3 * LEN;
 
-type Sent = Request<(), Vec<u8>>;
+type Sent = Request<(), Buffer>;
 
 fn held(at: &Endpoint) -> usize {
     at.handle().info().unwrap().unexpected_bytes
@@ -89,8 +89,8 @@ fn a_flood_of_tags_stays_at_the_sender() {
 
 fn a_flood_of_stream_bytes_stays_at_the_sender() {
     let (mut site, ab, ba) = pair(BUDGET);
-    let sends = flood(&mut site, &ba, || ab.stream_send(payload(LEN)));
-    let all = site.ok(ba.stream_recv_all(vec![0; COUNT * LEN])).1;
+    let sends = flood(&mut site, &ba, || ab.stream_send(data(LEN)));
+    let all = site.ok(ba.stream_recv_all(blank(COUNT * LEN))).1;
     assert_same(&all, &payload(LEN).repeat(COUNT), "the stream");
     site.all_ok(sends);
     recovers(&mut site, &ab, &ba);
@@ -100,7 +100,7 @@ fn a_flood_of_active_messages_waits_for_an_absent_owner() {
     let (mut site, ab, ba) = pair(BUDGET);
     let inbox = Inbox::open(&mut site, ba.handle());
     let absent = site.take(ba.handle());
-    let sends = flood(&mut site, &ba, || ab.am_send(ID, &[], payload(LEN)));
+    let sends = flood(&mut site, &ba, || ab.am_send(ID, &[], data(LEN)));
     site.put(absent);
     (0..COUNT).for_each(|_| assert!(inbox.expect(&mut site, &[], LEN), "it is not eager"));
     site.all_ok(sends);
@@ -109,7 +109,7 @@ fn a_flood_of_active_messages_waits_for_an_absent_owner() {
 
 fn a_flood_of_active_messages_waits_for_its_handler() {
     let (mut site, ab, ba) = pair(BUDGET);
-    let sends = flood(&mut site, &ba, || ab.am_send(ID, b"early", payload(LEN)));
+    let sends = flood(&mut site, &ba, || ab.am_send(ID, b"early", data(LEN)));
     let inbox = Inbox::open(&mut site, ba.handle());
     (0..COUNT).for_each(|_| _ = inbox.expect(&mut site, b"early", LEN));
     site.all_ok(sends);
@@ -135,13 +135,13 @@ fn send_then_receive(site: &mut Site, sides: [&Endpoint; 2], count: usize, len: 
     site.until("both sides to finish", || {
         for (side, posted, sent, received) in &mut ranks {
             sent.take_if(|it| it.try_take().map(|done| done.result.unwrap()).is_some());
-            let check = |done: Done<_, Vec<u8>>| assert_same(&done.buf, &payload(len), "a message");
+            let check = |done: Done<_, Buffer>| assert_same(&done.buf, &payload(len), "a message");
             received.take_if(|it: &mut Request<_, _>| it.try_take().map(check).is_some());
             if sent.is_none() && received.is_none() && *posted < 2 * count {
                 *posted += 1;
                 match *posted <= count {
                     true => *sent = Some(send(side, len)),
-                    false => *received = Some(side.handle().tag_recv(TagMatch::ANY, vec![0; len])),
+                    false => *received = Some(side.handle().tag_recv(TagMatch::ANY, blank(len))),
                 }
             }
         }
@@ -163,20 +163,20 @@ fn the_budget_gives_way_to_a_sleeper_a_prober_and_a_reader() {
     let (mut site, ab, ba) = pair(BUDGET);
     for way in ["sleep", "doze", "probe", "read"] {
         let mut sends = flood(&mut site, &ba, || send(&ab, LEN));
-        sends.push(if way == "read" { ab.stream_send(payload(8)) } else { send(&ab, 8) });
+        sends.push(if way == "read" { ab.stream_send(data(8)) } else { send(&ab, 8) });
         match way {
             "probe" => drop(site.until("a probe", || ba.handle().tag_probe(Tag(8)))),
-            "read" => drop(site.ok(ba.stream_recv_all(vec![0; 8]))),
+            "read" => drop(site.ok(ba.stream_recv_all(blank(8)))),
             // The receive is posted by another task, while the worker's driver is asleep.
             "doze" => {
                 let worker = site.worker(ba.handle());
                 while worker.progress() > 0 || !worker.arm().unwrap() {}
-                let received = ba.handle().tag_recv(Tag(8), vec![0; 8]);
+                let received = ba.handle().tag_recv(Tag(8), blank(8));
                 assert!(readable(worker.signal(), patience()), "nothing wakes the driver");
                 site.ok(received);
             }
             // The sender's stand-in does the rest.
-            _ => drop(site.worker(ba.handle()).wait(ba.handle().tag_recv(Tag(8), vec![0; 8]))),
+            _ => drop(site.worker(ba.handle()).wait(ba.handle().tag_recv(Tag(8), blank(8)))),
         }
         (0..COUNT).for_each(|_| site.expect(ba.handle(), LEN));
         (way == "probe").then(|| site.expect(ba.handle(), 8));
@@ -189,7 +189,7 @@ fn an_eager_active_message_gets_past_a_backlog() {
     let inbox = Inbox::open(&mut site, ba.handle());
     let mut sends = flood(&mut site, &ba, || send(&ab, LEN));
     for len in [100, 1 << 20] {
-        sends.push(ab.am_send(Am::new(ID).eager(), &[], payload(len)));
+        sends.push(ab.am_send(Am::new(ID).eager(), &[], data(len)));
         assert!(inbox.expect(&mut site, &[], len), "{len} bytes came as a rendezvous");
     }
     assert_eq!(ba.handle().info().unwrap().unexpected_messages, COUNT, "it has overtaken them");
@@ -223,8 +223,7 @@ const BUFFERED: usize = 500_000;
 
 fn pair_that_offers_what_ucx_buffers() -> (Site, Endpoint, Endpoint) {
     let (site, ab, ba) = pair(&[("MAX_UNEXPECTED", "8M")]);
-    let reads =
-        ab.info().unwrap().protocols.iter().any(|it| it.protocol == Protocol::RendezvousGet);
+    let reads = protocols(&ab).iter().any(|it| it.protocol == Protocol::RendezvousGet);
     if reads || !is_rendezvous(&ab, BUFFERED) {
         skip("such a payload is eager here, or is read by UCX too");
     }
@@ -243,7 +242,7 @@ fn a_send_that_ucx_would_buffer_ends_unreceived() {
     site.until("a probe", || ba.handle().tag_probe(TagMatch::ANY));
     site.expect(ba.handle(), LONG);
     site.ok(sent);
-    let sent = ab.tag_send_sync(Tag(LONG as u64), payload(LONG));
+    let sent = ab.tag_send_sync(Tag(LONG as u64), data(LONG));
     outlast_a_stall(&mut site);
     assert!(!sent.is_done(), "a synchronous send has ended unmatched");
     site.expect(ba.handle(), LONG);
@@ -266,7 +265,7 @@ fn a_receive_on_another_worker_is_a_wait() {
     let (mut site, ab, ba) = pair(BUDGET);
     let control = site.add_in(ba.handle().context());
     let sends = flood(&mut site, &ba, || send(&ab, LEN));
-    let _done = control.tag_recv(TagMatch::ANY, vec![0; 8]);
+    let _done = control.tag_recv(TagMatch::ANY, blank(8));
     site.all_ok(sends);
     (0..COUNT).for_each(|_| site.expect(ba.handle(), LEN));
 }
@@ -292,7 +291,7 @@ fn a_flood_does_not_hold_up_another_peer() {
     let (other, inbox) = (site.add(), Inbox::open(&mut site, ba.handle()));
     let (cb, _bc) = site.join(&other, ba.handle());
     for _ in 0..COUNT {
-        site.ok(cb.am_send(ID, &[], payload(LEN)));
+        site.ok(cb.am_send(ID, &[], data(LEN)));
         inbox.expect(&mut site, &[], LEN);
     }
     assert!(held(&ba) <= MOST, "the budget had to give way");
@@ -303,11 +302,11 @@ fn accesses_pass_a_backlog_unless_a_fence_forbids_it() {
     let messages = || ba.handle().info().unwrap().unexpected_messages;
     for region in Exposed::both(ba.handle(), 8, Rights::all()) {
         let (remote, sends) = (region.import(&ab), flood(&mut site, &ba, || send(&ab, LEN)));
-        site.ok(remote.put(0, payload(8)));
-        site.ok(remote.get(0, vec![0; 8]));
+        site.ok(remote.put(0, data(8)));
+        site.ok(remote.get(0, blank(8)));
         assert!(messages() < COUNT, "the budget had to give way");
         ab.handle().fence();
-        assert_eq!(site.ok(remote.get(0, vec![0; 8])).1, payload(8));
+        assert_eq!(site.ok(remote.get(0, blank(8))).1, payload(8));
         assert!(sends.iter().all(|sent| sent.is_done()), "it has passed the fence");
         (0..COUNT).for_each(|_| site.expect(ba.handle(), LEN));
     }
@@ -350,9 +349,9 @@ fn a_long_active_message_arrives_between_lone_completions() {
     let ((ab, _ba), inbox) = (site.join(&a, &b), Inbox::open(&mut site, &b));
     let own = b.connect(&b.address().unwrap()).unwrap();
     site.ok(own.flush());
-    let sent = ab.am_send(Am::new(ID).eager(), &[], payload(4 << 20));
+    let sent = ab.am_send(Am::new(ID).eager(), &[], data(4 << 20));
     let is_sent = |_| {
-        let received = b.tag_recv(Tag(8), vec![0; 8]);
+        let received = b.tag_recv(Tag(8), blank(8));
         drop(send(&own, 8));
         site.ok(received);
         sent.is_done()
@@ -379,7 +378,7 @@ fn a_peer_that_never_answered_is_owed_no_goodbye() {
 }
 
 fn needs_posix() {
-    if config().name != "posix" {
+    if config().base != "posix" {
         skip("one transport without buffers and timers of its own shows it");
     }
 }
@@ -410,7 +409,7 @@ fn a_flood_that_nobody_waits_for_lets_both_sides_sleep() {
 fn unreceived_messages_are_named_once() {
     let log = Log::new();
     let (mut site, ab, ba) = pair(&log.at("warn"));
-    site.all_ok([send(&ab, 0x1a), send(&ab, 0x1a), ab.am_send(ID, &[], payload(1))]);
+    site.all_ok([send(&ab, 0x1a), send(&ab, 0x1a), ab.am_send(ID, &[], data(1))]);
     site.all_ok([send(&ab, 0x2b), send(&ab, 8)]);
     site.expect_as(ba.handle(), Tag(8).into(), 8);
     let sender = ba.info().unwrap().peer;

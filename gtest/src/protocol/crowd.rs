@@ -7,9 +7,9 @@ use ucp::{Endpoint, Handle, Region, Rights, Role, Status};
 use super::{
     container::main_lane,
     log::Log,
-    site::{Extra, LARGE, Site, context, mixed, payload, send},
+    site::{Extra, LARGE, Site, blank, context, data, mapped, mixed, payload, send},
 };
-use crate::harness::{Process, assert_same, mock, set_faults};
+use crate::harness::{Process, assert_same, mock, set_faults, source};
 
 cases![
     peers_past_the_limit_get_ud_whichever_side_calls,
@@ -116,14 +116,14 @@ fn puts_and_gets_move_a_peer_too() {
         let mut site = Site::new(MANY);
         let (a, b) = (site.add(), site.add());
         let (ab, _ba) = site.join(&a, &b);
-        let region = Region::map(b.context(), payload(LARGE), Rights::all()).unwrap();
+        let region = mapped(&b, data(LARGE));
         let (remote, mut rounds_on_rc) = (ab.import(region.key()).unwrap(), 0);
         for round in 0..10_000 {
             let expected =
                 if is_put { vec![round as u8; 100_000] } else { payload(LARGE)[..100_000].into() };
-            let put = is_put.then(|| remote.put(0, expected.clone()));
+            let put = is_put.then(|| remote.put(0, source(expected.clone())));
             a.fence();
-            assert_same(&site.ok(remote.get(0, vec![0; 100_000])).1, &expected, "the get");
+            assert_same(&site.ok(remote.get(0, blank(100_000))).1, &expected, "the get");
             site.all_ok(put);
             rounds_on_rc += usize::from(has_rc(&ab));
             if rounds_on_rc == 3 {

@@ -9,9 +9,12 @@ use ucp::{
 use super::{
     am::{ID, Inbox},
     rma::Exposed,
-    site::{LARGE, each_protocol, is_lonely, needs_peers, pair, payload, send, sizes, status},
+    site::{
+        LARGE, blank, data, each_protocol, is_lonely, needs_peers, pair, payload, send, sizes,
+        status,
+    },
 };
-use crate::harness::{assert_same, is_slow};
+use crate::harness::{Buffer, assert_same, is_slow, source, target};
 
 cases![
     lists_that_split_differently_carry_tags,
@@ -30,10 +33,10 @@ cases![
 ];
 
 /// `bytes` in pieces of very different lengths, some of them empty.
-fn split(mut bytes: &[u8], seed: usize) -> Iov<Vec<u8>> {
-    let mut pieces = vec![vec![]];
+fn split(mut bytes: &[u8], seed: usize, place: fn(Vec<u8>) -> Buffer) -> Iov<Buffer> {
+    let mut pieces = vec![place(vec![])];
     for len in [1, 0, 7, 4099, 30, 66_000, 0, 900].into_iter().cycle().skip(seed) {
-        pieces.push(bytes.split_off(..len.min(bytes.len())).unwrap().to_vec());
+        pieces.push(place(bytes.split_off(..len.min(bytes.len())).unwrap().to_vec()));
         if bytes.is_empty() {
             break;
         }
@@ -41,8 +44,8 @@ fn split(mut bytes: &[u8], seed: usize) -> Iov<Vec<u8>> {
     Iov(pieces)
 }
 
-fn room(len: usize) -> Iov<Vec<u8>> {
-    split(&vec![0; len], 3)
+fn room(len: usize) -> Iov<Buffer> {
+    split(&vec![0; len], 3, target)
 }
 
 /// Bytes that are stored backwards, and travel forwards.
@@ -178,12 +181,12 @@ macro_rules! carries_the_rest {
     }};
 }
 
-fn list(len: usize) -> Iov<Vec<u8>> {
-    split(&payload(len), 0)
+fn list(len: usize) -> Iov<Buffer> {
+    split(&payload(len), 0, source)
 }
 
-fn joined(list: Iov<Vec<u8>>) -> Vec<u8> {
-    list.0.concat()
+pub fn joined(list: Iov<Buffer>) -> Vec<u8> {
+    list.0.iter().map(|piece| &piece[..]).collect::<Vec<_>>().concat()
 }
 
 fn packed(value: Generic<Mirror>) -> Vec<u8> {
@@ -228,7 +231,7 @@ fn a_ranged_value_waits_for_owners_that_are_away_and_holds_up_no_access() {
         let worker = site.take(away.handle());
         site.linger();
         std::thread::sleep(Duration::from_millis(20));
-        asks.then(|| site.ok(remote.get(0, vec![0; 8])));
+        asks.then(|| site.ok(remote.get(0, blank(8))));
         assert!(!received.is_done());
         site.put(worker);
     }
@@ -257,10 +260,10 @@ fn bytes_that_wait_to_be_unpacked_hold_up_no_other_receive() {
     let ((mut site, ab, ba), len) = (pair(&[]), 5 << 20);
     site.passes(&ab, &ba);
     let ranged = ba.handle().tag_recv(Tag(8), Ranges::room(8));
-    let plain = ba.stream_recv_all(vec![0; len]);
+    let plain = ba.stream_recv_all(blank(len));
     let away = site.take(ba.handle());
     site.ok(send(&ab, 8));
-    site.ok(ab.stream_send(payload(len)));
+    site.ok(ab.stream_send(data(len)));
     site.put(away);
     assert_same(&ranges(site.ok(ranged).1), &payload(8), "the message");
     assert_same(&site.ok(plain).1, &payload(len), "the stream");
@@ -280,7 +283,7 @@ fn a_panic_in_a_ranged_value_fails_its_request() {
     site.passes(&ab, &ba);
 
     // Half of this one has left, so its receiver must not go on waiting for the rest.
-    let received = ba.handle().tag_recv(Tag(2), vec![0; LARGE]);
+    let received = ba.handle().tag_recv(Tag(2), blank(LARGE));
     assert_eq!(
         status(site.wait(ab.tag_send(Tag(2), limited(Ranges::of(LARGE))))),
         Status::Panicked
@@ -293,8 +296,8 @@ fn a_short_list_or_value_is_truncated() {
         for len in [10, 9000, 200_000] {
             let sends = [send(ab, len), send(ab, len)];
             let done = site.wait(ba.handle().tag_recv(Tag(len as u64), room(len / 2)));
-            assert_same(&done.buf.0.concat(), &payload(len)[..len / 2], "the start");
-            assert_eq!(status(done), Status::Truncated);
+            assert_same(&joined(done.buf), &payload(len)[..len / 2], "the start");
+            assert_eq!(done.result.unwrap_err().status(), Status::Truncated);
             let received = ba.handle().tag_recv(Tag(len as u64), Mirror::room(len / 2));
             assert_eq!(status(site.wait(received)), Status::Truncated);
             site.all_ok(sends);

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use ucp::{Atomic, Endpoint, EndpointState, Region, Rights, Status, Tag, TagMatch};
 
-use super::site::{Extra, LARGE, Site, payload, send, two_processes};
-use crate::harness::{Link, Process, assert_same, config, skip};
+use super::site::{Extra, LARGE, Site, blank, data, expose, payload, send, two_processes};
+use crate::harness::{Link, Process, assert_same, config, skip, source};
 
 cases![
     a_death_ends_every_request_of_that_peer_alone,
@@ -45,9 +45,9 @@ fn a_death_ends_every_request_of_that_peer_alone() {
     let (near, far) = site.join(&own, &third);
     let (remote, pid) = (doomed.import(&peer.link.recv()).unwrap(), peer.pid().to_string());
     peer.pause();
-    let unmatched = own.tag_recv(Tag(1), vec![0]);
-    let sends = [send(&doomed, LARGE), doomed.tag_send_sync(Tag(1), vec![1])];
-    let (read, added) = (doomed.stream_recv(vec![0]), remote.fetch(0, Atomic::Add(1_u32)));
+    let unmatched = own.tag_recv(Tag(1), blank(1));
+    let sends = [send(&doomed, LARGE), doomed.tag_send_sync(Tag(1), source(vec![1]))];
+    let (read, added) = (doomed.stream_recv(blank(1)), remote.fetch(0, Atomic::Add(1_u32)));
     let flushed = doomed.flush();
     site.linger();
     peer.kill();
@@ -94,7 +94,7 @@ fn a_goodbye_is_enough_without_a_hang_up() {
 
 fn an_idle_peers_death_wakes_a_sleeper() {
     let (mut site, endpoint, peer) = with_process(&[], idle);
-    let read = endpoint.stream_recv(vec![0]);
+    let read = endpoint.stream_recv(blank(1));
     site.linger();
     std::thread::scope(|scope| {
         scope.spawn(|| {
@@ -113,7 +113,7 @@ const HUGE: usize = 16 * LARGE;
 /// Starts to send more than any queue holds, and makes progress only when told to.
 fn send_slowly(link: &mut Link, extra: Extra<'_>) {
     let (mut site, endpoint) = as_peer(link, extra);
-    let _sent = endpoint.tag_send(Tag(1), vec![1; HUGE]);
+    let _sent = endpoint.tag_send(Tag(1), source(vec![1; HUGE]));
     loop {
         link.recv();
         site.step();
@@ -123,12 +123,14 @@ fn send_slowly(link: &mut Link, extra: Extra<'_>) {
 
 fn dies_inside_a_message(extra: Extra<'_>, role: fn(&mut Link)) {
     let (mut site, endpoint, mut peer) = with_process(extra, role);
-    let room = std::rc::Rc::new(endpoint.handle().expose(HUGE).unwrap());
+    let room = std::rc::Rc::new(expose(endpoint.handle(), HUGE));
     let received = endpoint.handle().tag_recv(Tag(1), room.clone());
     site.until("the first byte", || {
         peer.link.send(b"step");
         peer.link.recv();
-        (room.atomic_u32(0).unwrap().load(std::sync::atomic::Ordering::SeqCst) != 0).then_some(())
+        let mut first = [0];
+        room.read(0, &mut first).unwrap();
+        (first != [0]).then_some(())
     });
     peer.kill();
     assert!(site.wait(received).result.is_err());
@@ -152,12 +154,12 @@ fn an_offer_from_the_dead_is_never_half_received() {
     let own = endpoint.handle();
     let claimed = site.until("a claim", || own.tag_claim(Tag(LARGE as u64 + 1)));
     peer.kill();
-    assert!(site.wait(claimed.receive(vec![0; LARGE + 1])).result.is_err());
+    assert!(site.wait(claimed.receive(blank(LARGE + 1))).result.is_err());
     site.failure(&endpoint);
     site.expect(own, 8);
     // The other RTS is gone, or fails the receive that takes it.
     if own.tag_probe(TagMatch::ANY).is_some() {
-        assert!(site.wait(own.tag_recv(TagMatch::ANY, vec![0; LARGE])).result.is_err());
+        assert!(site.wait(own.tag_recv(TagMatch::ANY, blank(LARGE))).result.is_err());
     }
 }
 
@@ -171,7 +173,7 @@ fn a_death_leaves_no_silent_gap_among_messages() {
     site.until("the last RTS", || own.tag_probe(Tag(LARGE as u64 + 2)));
     peer.kill();
     site.failure(&endpoint);
-    let lost = site.wait(own.tag_recv(TagMatch::ANY, vec![0; LARGE])).result.unwrap_err();
+    let lost = site.wait(own.tag_recv(TagMatch::ANY, blank(LARGE))).result.unwrap_err();
     assert!(lost.cause().contains("peer"), "{lost}");
     site.expect(own, 8);
     assert_eq!(own.tag_probe(TagMatch::ANY), None);
@@ -207,16 +209,16 @@ fn survives(stopped: bool) {
     let (mut site, endpoint, mut peer) = with_process(&[], |link| {
         let (mut site, endpoint) = as_peer(link, &[]);
         link.recv();
-        let got = site.ok(endpoint.stream_recv_all(vec![0; 2 * LARGE])).1;
+        let got = site.ok(endpoint.stream_recv_all(blank(2 * LARGE))).1;
         assert_same(&got, &payload(2 * LARGE), "the stream");
         site.note(link);
     });
     if stopped {
         peer.pause();
     }
-    let sent = endpoint.stream_send(payload(2 * LARGE));
+    let sent = endpoint.stream_send(data(2 * LARGE));
     let (timeout, mut read) =
-        (endpoint.handle().context().settings().ud_timeout, endpoint.stream_recv(vec![0]));
+        (endpoint.handle().context().settings().ud_timeout, endpoint.stream_recv(blank(1)));
     let ended = site.worker(endpoint.handle()).wait_timeout(&mut read, timeout.mul_f32(1.3));
     assert!(ended.is_none(), "{:?}", ended.unwrap().result);
     peer.resume();

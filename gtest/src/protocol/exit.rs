@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use ucp::{Tag, TagMatch};
 
-use super::site::{Site, send, two_processes};
-use crate::harness::{Link, assert_same, config, netns, pattern, scaled, skip};
+use super::site::{Site, blank, send, two_processes};
+use crate::harness::{Link, assert_same, config, netns, pattern, scaled, skip, source};
 
 cases![
     completed_sends_outlive_their_sender,
@@ -33,7 +33,7 @@ fn flood_and(end: fn() -> !, link: &mut Link) {
     link.recv();
     let worker = site.worker(endpoint.handle());
     let completes = |number: &u64| {
-        let mut sent = endpoint.tag_send(Tag(*number), pattern(*number, LEN));
+        let mut sent = endpoint.tag_send(Tag(*number), source(pattern(*number, LEN)));
         let done = worker.wait_timeout(&mut sent, Duration::from_millis(200));
         std::mem::forget(sent);
         done.map(|done| done.result.unwrap()).is_some()
@@ -54,7 +54,7 @@ fn receive<const ANSWERS: bool>(link: &mut Link) {
             // Bytes that reach a closed socket must not make its kernel discard its own.
             drop(send(&endpoint, 8));
         }
-        let (info, got) = site.ok(endpoint.handle().tag_recv(TagMatch::ANY, vec![0; LEN]));
+        let (info, got) = site.ok(endpoint.handle().tag_recv(TagMatch::ANY, blank(LEN)));
         assert_eq!(info.tag, Tag(number));
         assert_same(&got, &pattern(number, LEN), "a completed send");
     }
@@ -80,7 +80,7 @@ fn with_stopped_receiver(sender: fn(&mut Link), receiver: fn(&mut Link), waits: 
 
 fn a_stopped_receiver_gets_every_completed_send() {
     // In a network of its own, a case has every right.
-    let may_filter = config().name != "tcp" || netns::enter().is_ok();
+    let may_filter = config().base != "tcp" || netns::enter().is_ok();
     with_stopped_receiver(
         flood_and_exit,
         receive::<true>,

@@ -2,8 +2,9 @@
 
 use ucp::{Atomic, Region, Rights};
 
-use super::site::{LARGE, Site, pair, payload, send};
-use crate::harness::{Link, assert_same, count, scaled};
+use super::atomic::needs_atomics;
+use super::site::{LARGE, Site, blank, data, mapped, pair, payload, send};
+use crate::harness::{Link, assert_same, count, scaled, source};
 
 cases![
     fenced_operations_all_leave_before_the_peer_answers_one,
@@ -15,9 +16,9 @@ const ONE_PATH: &[(&str, &str)] = &[("IB_NUM_PATHS", "1"), ("ATOMIC_MODE", "devi
 
 /// A stopped process of the mock answers nothing, so whatever leaves has waited for no answer.
 fn fenced_operations_all_leave_before_the_peer_answers_one() {
-    fn target(link: &mut Link) {
+    fn owner(link: &mut Link) {
         let (mut site, endpoint) = Site::over(link, ONE_PATH);
-        let region = Region::map(endpoint.handle().context(), vec![0; 64], Rights::all()).unwrap();
+        let region = mapped(endpoint.handle(), blank(64));
         link.send(region.key());
         site.expect(endpoint.handle(), 8);
         let mut word = [0; 8];
@@ -25,19 +26,20 @@ fn fenced_operations_all_leave_before_the_peer_answers_one() {
         assert_eq!(u64::from_ne_bytes(word), 13);
         site.note(link);
     }
+    needs_atomics();
     let (mut site, endpoint, mut peer) =
-        Site::with_process(&[ONE_PATH[0], ("RC_TIMEOUT", "10s")], target);
+        Site::with_process(&[ONE_PATH[0], ("RC_TIMEOUT", "10s")], owner);
     let (remote, own) = (endpoint.import(&site.note(&mut peer.link)).unwrap(), endpoint.handle());
     site.ok(endpoint.flush());
     peer.pause();
     let put = |value: u64| {
-        let put = remote.put(0, value.to_ne_bytes().to_vec());
+        let put = remote.put(0, source(value.to_ne_bytes().to_vec()));
         own.fence();
         put
     };
     let before = count("work_requests");
     let puts = [put(1), put(2)];
-    let got = remote.get(0, vec![0; 8]);
+    let got = remote.get(0, blank(8));
     site.until("three requests", || (count("work_requests") - before == 3).then_some(()));
     own.fence();
     let last = put(3);
@@ -55,23 +57,24 @@ fn fenced_operations_all_leave_before_the_peer_answers_one() {
 }
 
 fn nothing_overtakes_a_get_or_an_atomic_before_a_fence() {
+    needs_atomics();
     const LEN: usize = 100_000;
     let (mut site, ab, ba) = pair(ONE_PATH);
-    let region = Region::map(ba.handle().context(), vec![0; LEN], Rights::all()).unwrap();
+    let region = mapped(ba.handle(), blank(LEN));
     let (remote, own) = (ab.import(region.key()).unwrap(), ab.handle());
     for round in 0..scaled(100) as u64 {
         let old = [&(2 * round).to_ne_bytes()[..], &[round as u8; LEN - 8]].concat();
         region.write(0, &old).unwrap();
-        let got = remote.get(0, vec![0; LEN]);
+        let got = remote.get(0, blank(LEN));
         own.fence();
         let added = remote.fetch(0, Atomic::Add(1_u64));
         own.fence();
         // This one is a message, which the target serves.
         let swapped = remote.fetch(0, Atomic::Swap(7_u64));
-        let tail = remote.get(8, vec![0; LEN - 8]);
+        let tail = remote.get(8, blank(LEN - 8));
         own.fence();
-        let put = remote.put(8, vec![0xff; 64]);
-        let again = remote.get(72, vec![0; LEN - 72]);
+        let put = remote.put(8, source(vec![0xff; 64]));
+        let again = remote.get(72, blank(LEN - 72));
         own.fence();
         let sent = send(&ab, 8);
         site.expect(ba.handle(), 8);
@@ -86,20 +89,20 @@ fn nothing_overtakes_a_get_or_an_atomic_before_a_fence() {
 
 fn a_fence_beside_a_striped_put_waits_for_every_rail() {
     let (mut site, ab, ba) = pair(&[("IB_NUM_PATHS", "2")]);
-    let region = Region::map(ba.handle().context(), vec![0; LARGE], Rights::all()).unwrap();
+    let region = mapped(ba.handle(), blank(LARGE));
     let (remote, own, end) = (ab.import(region.key()).unwrap(), ab.handle(), LARGE - 8);
     for round in 1..4 {
         // The end of a long access goes on the second rail, and the short ones on the first.
-        let first = remote.put(end as u64, vec![round; 8]);
+        let first = remote.put(end as u64, source(vec![round; 8]));
         own.fence();
-        let early = remote.get(end as u64, vec![0; 8]);
-        let long = remote.get(0, vec![0; LARGE]);
+        let early = remote.get(end as u64, blank(8));
+        let long = remote.get(0, blank(LARGE));
         own.fence();
-        let second = remote.put(0, payload(LARGE));
+        let second = remote.put(0, data(LARGE));
         own.fence();
-        let late = remote.get(end as u64, vec![0; 8]);
-        assert_eq!((site.ok(early).1, &site.ok(long).1[end..]), (vec![round; 8], &[round; 8][..]));
-        assert_eq!(site.ok(late).1, payload(LARGE)[end..]);
+        let late = remote.get(end as u64, blank(8));
+        assert_eq!([&site.ok(early).1, &site.ok(long).1[end..]], [[round; 8]; 2]);
+        assert_eq!(site.ok(late).1, &payload(LARGE)[end..]);
         site.all_ok([first, second]);
     }
 }

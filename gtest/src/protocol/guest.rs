@@ -25,10 +25,10 @@ use uct::{
 
 use super::{
     host::forked,
-    site::{LARGE, Site, context, pair, send},
+    site::{LARGE, Site, blank, context, expose, pair, send},
 };
 use crate::harness::{
-    Link, Process, config, descriptors, is_slow, netns, patience, readable, scaled, skip,
+    Link, Process, config, descriptors, is_slow, netns, patience, readable, scaled, skip, source,
 };
 
 cases![
@@ -124,10 +124,10 @@ fn allow_the_usual_descriptors() {
 fn thousands_of_regions_fit_in_the_usual_descriptors() {
     allow_the_usual_descriptors();
     let (mut site, ab, ba) = pair(&[]);
-    let expose = |number: usize| ba.handle().expose(8 + number % 3 * 4096).unwrap();
-    let regions: Vec<_> = (0..scaled(3000)).map(expose).collect();
+    let make = |number: usize| expose(ba.handle(), 8 + number % 3 * 4096);
+    let regions: Vec<_> = (0..scaled(3000)).map(make).collect();
     for (number, region) in regions.iter().enumerate() {
-        site.ok(ab.import(region.key()).unwrap().put(0, number.to_le_bytes().to_vec()));
+        site.ok(ab.import(region.key()).unwrap().put(0, source(number.to_le_bytes().to_vec())));
     }
     site.ok(ab.flush());
     for (number, region) in regions.iter().enumerate() {
@@ -290,7 +290,7 @@ fn a_panic_of_the_async_thread_fails_every_worker() {
     let culprit = site.add_in(&Context::new(faulty).unwrap());
 
     let sent = send(&ab, LARGE);
-    let receive = |at: &Handle| at.tag_recv(Tag(1), vec![0; 8]);
+    let receive = |at: &Handle| at.tag_recv(Tag(1), blank(8));
     let waiting = [&culprit, ab.handle(), ba.handle()].map(receive);
     let (address, sleeper) = (ba.handle().address().unwrap(), site.add());
     site.linger();

@@ -10,7 +10,7 @@ use std::{
 
 use ucp::Tag;
 
-use super::site::pair;
+use super::site::{needs_host_memory, pair};
 use crate::harness::scaled;
 
 cases![a_short_send_and_its_receive_allocate_nothing];
@@ -49,6 +49,7 @@ fn allocations(work: impl FnOnce()) -> usize {
 }
 
 fn a_short_send_and_its_receive_allocate_nothing() {
+    needs_host_memory("only the path of host memory is promised to allocate nothing");
     assert_eq!(allocations(|| drop(black_box(vec![1]))), 1);
     let (mut site, ab, ba) = pair(&[]);
     let mut room = vec![0; 8];

@@ -13,8 +13,10 @@ use nix::{
 };
 use ucp::Status;
 
-use super::site::{LARGE, Site, mixed, needs_peers, pair, send};
-use crate::harness::{Process, config, descriptors, forbid_cma, is_slow, scaled, skip};
+use super::site::{LARGE, Site, blank, expose, mixed, needs_peers, pair, send};
+use crate::harness::{
+    Process, config, descriptors, forbid_cma, is_slow, keep_to_the_host, scaled, skip,
+};
 
 cases![
     a_fork_leaves_the_parent_unharmed,
@@ -33,6 +35,8 @@ pub fn forked(child: impl FnOnce()) -> Pid {
     match unsafe { fork() }.unwrap() {
         ForkResult::Parent { child } => child,
         ForkResult::Child => {
+            // CUDA does not work in the child of a process that has used it.
+            keep_to_the_host();
             child();
             // SAFETY: it takes no pointer.
             unsafe { libc::_exit(0) }
@@ -90,7 +94,7 @@ fn signals_lose_no_operation() {
     for _ in 0..scaled(5) {
         let (mut site, ab, ba) = pair(&[]);
         for len in mixed(&ab, 50) {
-            let (sent, room) = (send(&ab, len), vec![0; len]);
+            let (sent, room) = (send(&ab, len), blank(len));
             let received = ba.handle().tag_recv(ucp::TagMatch::ANY, room);
             if len % 10 == 0 {
                 site.worker(ba.handle()).wait(received).result.unwrap();
@@ -113,7 +117,7 @@ fn a_program_that_a_child_executes_inherits_nothing() {
     };
     let before = inherited();
     let (mut site, ab, ba) = pair(&[]);
-    let (_region, lengths) = (ba.handle().expose(4096).unwrap(), mixed(&ab, 20));
+    let (_region, lengths) = (expose(ba.handle(), 4096), mixed(&ab, 20));
     let sends: Vec<_> = lengths.iter().map(|&len| send(&ab, len)).collect();
     site.step();
     assert_eq!(inherited(), before);

@@ -8,7 +8,7 @@ use std::{
 
 use ucp::{Endpoint, Handle, Listener, Status};
 
-use super::site::{Site, pair, status};
+use super::site::{Site, blank, pair, status};
 use crate::harness::{config, descriptors, needs_descriptors, pattern, scaled, skip};
 
 cases![
@@ -40,7 +40,7 @@ fn introduce(site: &mut Site, client: &Handle, server: &Handle, at: &Listener) -
     let near = client.dial(at.address()).unwrap();
     let early = near.stream_send("early");
     let far = server.accept(site.until("a client", || at.try_incoming())).unwrap();
-    assert_eq!(site.ok(far.stream_recv_all(vec![0; 5])).1, b"early");
+    assert_eq!(site.ok(far.stream_recv_all(blank(5))).1, b"early");
     site.ok(early);
     site.passes(&near, &far);
     site.passes(&far, &near);
@@ -79,7 +79,7 @@ fn many_clients_are_paired_rightly() {
         far.push((endpoint.stream_send(greeting), endpoint));
     }
     for (id, endpoint) in (0_u64..).zip(&near) {
-        assert_eq!(site.ok(endpoint.stream_recv_all(vec![0; 8])).1, id.to_le_bytes());
+        assert_eq!(site.ok(endpoint.stream_recv_all(blank(8))).1, id.to_le_bytes());
     }
 }
 

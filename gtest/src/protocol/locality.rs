@@ -12,7 +12,7 @@ use ucs::Settings;
 use super::{
     container::main_lane,
     log::Log,
-    site::{Extra, LARGE, Site, context, payload, send},
+    site::{Extra, LARGE, Site, blank, context, data, mapped, payload, send},
 };
 use crate::harness::{Process, assert_same, config, mock, needs_descriptors, set_faults, skip};
 
@@ -138,14 +138,14 @@ fn a_key_from_before_a_worker_covers_its_devices() {
     needs_many();
     let (mut site, allowed) = (site(&[]), allowed());
     bind_to(0, &allowed);
-    let target = context(&[TLS, ("NET_DEVICES", &devices())]);
-    let region = Region::map(&target, payload(LARGE), Rights::all()).unwrap();
+    let owner = context(&[TLS, ("NET_DEVICES", &devices())]);
+    let region = Region::map(&owner, data(LARGE), Rights::all()).unwrap();
     let key = region.key().to_vec();
     bind_to(1, &allowed);
-    let (a, b) = (site.add(), site.add_in(&target));
+    let (a, b) = (site.add(), site.add_in(&owner));
     let (ab, _ba) = site.join(&a, &b);
     let before = mock::count("work_requests");
-    let got = site.ok(ab.import(&key).unwrap().get(0, vec![0; LARGE])).1;
+    let got = site.ok(ab.import(&key).unwrap().get(0, blank(LARGE))).1;
     assert_same(&got, &payload(LARGE), "the get");
     let requests = mock::count("work_requests") - before;
     assert!(requests < 100, "{requests} requests mean that the target has served it");
@@ -155,7 +155,7 @@ fn a_region_is_registered_only_with_the_rails() {
     needs_many();
     let (mut site, _near) = (site(&[]), bind_to(1, &allowed()));
     let (worker, before) = (site.add(), mock::count("reg_mr"));
-    let _region = Region::map(worker.context(), payload(LARGE), Rights::all()).unwrap();
+    let _region = mapped(&worker, data(LARGE));
     assert_eq!(mock::count("reg_mr") - before, 2);
 }
 
@@ -278,8 +278,7 @@ fn each_path_of_a_port_carries_a_share() {
             (paths, 2 * paths as u64)
         );
         site.passes(&ab, &ba);
-        let [there, here] =
-            [&b, &a].map(|it| Region::map(it.context(), payload(LARGE), Rights::all()).unwrap());
+        let [there, here] = [&b, &a].map(|it| mapped(it, data(LARGE)));
         let (remote, before) = (ab.import(there.key()).unwrap(), mock::count("work_requests"));
         site.ok(remote.get(0, here));
         assert_eq!(mock::count("work_requests") - before, paths as u64);

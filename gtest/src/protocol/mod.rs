@@ -95,7 +95,6 @@ pub const SUITE: Suite = Suite {
         ("device::", device::CASES),
     ],
     runs_on: |group, config| match group {
-        _ if config.has_gpu() => false,
         _ if config.is_sampled() && is_left_to_the_soak(group, config) => false,
         "credit::" | "stall::" if config.vendor => true,
         "credit::" => {

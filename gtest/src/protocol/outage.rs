@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use ucp::{Endpoint, Request, Tag};
 
-use super::site::{Extra, Site, send};
-use crate::harness::{Link, assert_same, netns, pattern};
+use super::site::{Extra, Site, blank, send};
+use crate::harness::{Link, assert_same, netns, pattern, source};
 
 cases![endpoints_and_connects_outlast_an_outage];
 
@@ -40,10 +40,10 @@ pub fn far_host(link: &mut Link, extra: Extra<'_>) {
     // The other end is down now, so this one has no carrier.
     let late = own.connect(&link.recv()).unwrap();
     ok(&mut site, &late, send(&late, 3));
-    let (_, got) = ok(&mut site, &busy, busy.stream_recv_all(vec![0; LEN]));
+    let (_, got) = ok(&mut site, &busy, busy.stream_recv_all(blank(LEN)));
     assert_same(&got, &pattern(1, LEN), "the stream");
     for tag in [1, 2] {
-        ok(&mut site, &busy, own.tag_recv(Tag(tag), vec![0; 2]));
+        ok(&mut site, &busy, own.tag_recv(Tag(tag), blank(2)));
     }
     assert!(site.failures.borrow().is_empty(), "{:?}", site.failures.borrow());
     link.send(b"received");
@@ -57,7 +57,7 @@ pub fn outlast(outage: Duration, extra: Extra<'_>, far_host: fn(&mut Link)) {
     let [first, second, caller, called] = [(); 4].map(|()| site.add());
     let (busy, idle) = (site.meet(&first, &mut peer.link), site.meet(&second, &mut peer.link));
     let address = peer.link.recv();
-    let streamed = busy.stream_send(pattern(1, LEN));
+    let streamed = busy.stream_send(source(pattern(1, LEN)));
     site.step();
     netns::ip("link set wire down");
     assert!(!streamed.is_done());

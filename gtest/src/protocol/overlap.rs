@@ -6,9 +6,9 @@ use ucp::{Am, AmId, Endpoint, Handle, Listener, Region, Rights, Status, Tag};
 
 use super::{
     cancel::with_stopped_peer,
-    site::{LARGE, Site, pair, send, status},
+    site::{LARGE, Site, blank, mapped, pair, send, status},
 };
-use crate::harness::{patience, readable};
+use crate::harness::{patience, readable, source};
 
 cases![
     a_dial_that_overlaps_a_disconnect_loses_no_byte,
@@ -48,8 +48,8 @@ fn a_dial_that_overlaps_a_disconnect_loses_no_byte() {
         let far = server.accept(request).unwrap();
         let sent = [far.stream_send("hello"), near.stream_send("howdy")];
         std::thread::sleep(Duration::from_millis(20));
-        assert_eq!(site.ok(near.stream_recv_all(vec![0; 5])).1, b"hello");
-        assert_eq!(site.ok(far.stream_recv_all(vec![0; 5])).1, b"howdy");
+        assert_eq!(site.ok(near.stream_recv_all(blank(5))).1, b"hello");
+        assert_eq!(site.ok(far.stream_recv_all(blank(5))).1, b"howdy");
         site.all_ok(sent);
         site.ok(closed);
     }
@@ -67,7 +67,7 @@ fn a_connect_that_overlaps_a_disconnect_and_a_reply_loses_no_byte() {
     site.all_ok(early);
     site.all_ok([closed, far.flush()]);
     site.ok(near.stream_send("later"));
-    assert_eq!(site.ok(far.stream_recv_all(vec![0; 5])).1, b"first");
+    assert_eq!(site.ok(far.stream_recv_all(blank(5))).1, b"first");
 }
 
 fn a_message_that_comes_between_probe_and_arm_wakes() {
@@ -96,8 +96,8 @@ fn a_flush_after_the_peers_close_fails_if_writes_were_unflushed() {
         let mut site = Site::new(&[]);
         let (client, server) = (site.add(), site.add());
         let (_listener, [near, far]) = introduce(&mut site, &client, &server);
-        let region = Region::map(server.context(), vec![0; 8], Rights::all()).unwrap();
-        site.ok(near.import(region.key()).unwrap().put(0, vec![1; 8]));
+        let region = mapped(&server, blank(8));
+        site.ok(near.import(region.key()).unwrap().put(0, source(vec![1; 8])));
         if is_flushed {
             site.ok(near.flush());
         }
@@ -111,7 +111,7 @@ fn a_flush_after_the_peers_close_fails_if_writes_were_unflushed() {
 fn a_refusal_outlives_a_flush_that_timed_out() {
     let (mut site, endpoint, mut peer) = Site::with_process(&[], |link| {
         let (mut site, endpoint) = Site::over(link, &[]);
-        let region = Region::map(endpoint.handle().context(), vec![0; 8], Rights::all()).unwrap();
+        let region = mapped(endpoint.handle(), blank(8));
         let stale = region.key().to_vec();
         drop(region);
         link.send(&stale);
@@ -119,7 +119,7 @@ fn a_refusal_outlives_a_flush_that_timed_out() {
     });
     let (remote, own) = (endpoint.import(&site.note(&mut peer.link)).unwrap(), endpoint.handle());
     peer.pause();
-    site.ok(remote.put(0, vec![1; 8]));
+    site.ok(remote.put(0, source(vec![1; 8])));
     assert_eq!(status(site.wait(own.flush_timeout(GRACE / 5))), Status::TimedOut);
     peer.resume();
     site.linger();

@@ -4,7 +4,9 @@ use ucp::{Protocol, Tag};
 
 use super::{
     am::{ID, Inbox},
-    site::{LARGE, each_protocol, is_rendezvous, pair, payload, send, sizes},
+    site::{
+        LARGE, blank, data, each_protocol, is_rendezvous, pair, payload, protocols, send, sizes,
+    },
 };
 use crate::harness::{config, skip};
 
@@ -19,7 +21,7 @@ cases![
 
 fn the_protocol_table_is_what_messages_follow() {
     each_protocol(|site, ab, ba| {
-        let table = ab.info().unwrap().protocols;
+        let table = protocols(ab);
         assert_eq!(table[0].from, 0);
         assert!(
             table.windows(2).all(|it| it[0].from < it[1].from && it[0].protocol != it[1].protocol)
@@ -49,13 +51,13 @@ fn counters_add_up() {
     let (mut site, ab, ba) = pair(&[]);
     let (inbox, lengths) = (Inbox::open(&mut site, ba.handle()), sizes(&ab));
     for &len in &lengths {
-        let sends = [send(&ab, len), ab.am_send(ID, b"header", payload(len))];
+        let sends = [send(&ab, len), ab.am_send(ID, b"header", data(len))];
         site.expect(ba.handle(), len);
         inbox.expect(&mut site, b"header", len);
         site.all_ok(sends);
     }
     site.ok(ab.stream_send("hello"));
-    site.ok(ba.stream_recv_all(vec![0; 5]));
+    site.ok(ba.stream_recv_all(blank(5)));
     let want = (2 * lengths.len() as u64, 2 * lengths.iter().sum::<usize>() as u64 + 5);
     let [sender, receiver] = [ab, ba].map(|endpoint| endpoint.info().unwrap().counters);
     assert_eq!((sender.messages_sent, sender.bytes_sent), want);

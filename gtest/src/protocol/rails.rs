@@ -3,10 +3,10 @@
 use ucp::{Endpoint, Protocol, Region, Rights, Role};
 
 use super::{
-    site::{LARGE, Site, context, pair, payload, send, sizes},
+    site::{LARGE, Site, blank, context, data, mapped, pair, payload, send, sizes},
     spy::Spy,
 };
-use crate::harness::{assert_same, config, netns, skip};
+use crate::harness::{assert_same, config, netns, skip, source};
 
 cases![
     two_verbs_devices_share_a_transfer,
@@ -86,11 +86,11 @@ fn long_accesses_on_two_verbs_devices_keep_their_order() {
     let (ab, _ba) = site.join(&a, &b);
     site.ok(ab.flush());
     assert_eq!(rails(&ab).len(), 2);
-    let region = Region::map(b.context(), vec![0; LARGE], Rights::all()).unwrap();
+    let region = mapped(&b, blank(LARGE));
     let (remote, mut seen) = (ab.import(region.key()).unwrap(), vec![0; LARGE]);
     for round in 1..=3 {
         // A message behind a fence proves all of the put, on whichever rail it went.
-        let put = remote.put(0, vec![round; LARGE]);
+        let put = remote.put(0, source(vec![round; LARGE]));
         a.fence();
         let sent = send(&ab, 8);
         site.expect(&b, 8);
@@ -99,9 +99,9 @@ fn long_accesses_on_two_verbs_devices_keep_their_order() {
         site.ok(put);
         site.ok(sent);
 
-        let put = remote.put(0, payload(LARGE));
+        let put = remote.put(0, data(LARGE));
         a.fence();
-        let got = site.wait(remote.get(0, vec![0; LARGE])).into_result().unwrap().1;
+        let got = site.wait(remote.get(0, blank(LARGE))).into_result().unwrap().1;
         assert_same(&got, &payload(LARGE), "the get");
         site.ok(put);
     }
@@ -127,7 +127,7 @@ fn bytes_carried(link: &str) -> usize {
 
 fn two_veth_links_each_carry_a_fair_share() {
     const LEN: usize = 8 * LARGE;
-    if config().name != "tcp" {
+    if config().base != "tcp" {
         skip("the links are for tcp over IPv4");
     }
     let mut peer = netns::second_host(&LINKS.map(|(name, _)| name), |link| {
@@ -152,14 +152,14 @@ fn two_veth_links_each_carry_a_fair_share() {
 fn two_veth_links_share_a_copy_a_put_and_a_get() {
     const LEN: usize = 8 * LARGE;
     const COPYING: &[(&str, &str)] = &[OVER_LINKS[0], ("RNDV_SCHEME", "am")];
-    if config().name != "tcp" {
+    if config().base != "tcp" {
         skip("the links are for tcp over IPv4");
     }
     let mut peer = netns::second_host(&LINKS.map(|(name, _)| name), |link| {
         netns::become_second_host(link);
         raise_links(2);
         let (mut site, endpoint) = Site::over(link, COPYING);
-        let region = Region::map(endpoint.handle().context(), vec![0; LEN], Rights::all()).unwrap();
+        let region = mapped(endpoint.handle(), blank(LEN));
         link.send(region.key());
         site.ok(send(&endpoint, LEN));
         site.note(link);
@@ -177,11 +177,11 @@ fn two_veth_links_share_a_copy_a_put_and_a_get() {
     };
     is_shared("copy", &mut |site| site.expect(endpoint.handle(), LEN));
     is_shared("put", &mut |site| {
-        site.ok(remote.put(0, payload(LEN)));
+        site.ok(remote.put(0, data(LEN)));
         site.ok(endpoint.flush());
     });
     is_shared("get", &mut |site| {
-        let got = site.wait(remote.get(0, vec![0; LEN])).into_result().unwrap().1;
+        let got = site.wait(remote.get(0, blank(LEN))).into_result().unwrap().1;
         assert_same(&got, &payload(LEN), "the get");
     });
     peer.link.send(b"counted");

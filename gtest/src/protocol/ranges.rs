@@ -4,7 +4,7 @@ use ucp::{Iov, Region, Rights, Tag};
 
 use super::{
     registration::{Watched, assert_even, shares},
-    site::{LARGE, Site, payload, send},
+    site::{LARGE, Site, needs_host_memory, payload, send},
     spy::Spy,
 };
 use crate::harness::{Link, Process, assert_same, config};
@@ -28,6 +28,10 @@ cases![
 const WINDOW: usize = 12 << 20;
 const ONE_PATH: &[(&str, &str)] = &[("IB_NUM_PATHS", "1")];
 
+fn needs_ranges() {
+    needs_host_memory("GPU memory is registered by whole allocations");
+}
+
 impl Watched {
     fn message(&mut self, len: usize) {
         let sent = send(&self.ab, len);
@@ -50,6 +54,7 @@ impl Watched {
 }
 
 fn what_is_pinned_does_not_grow_with_the_length() {
+    needs_ranges();
     let (mut it, len) = (Watched::new(ONE_PATH), 3 * WINDOW + 12_345);
     it.message(len);
     assert!((1..=WINDOW).contains(&it.spies[1].account().peak));
@@ -59,6 +64,7 @@ fn what_is_pinned_does_not_grow_with_the_length() {
 }
 
 fn each_byte_is_registered_once_with_the_device_that_carries_it() {
+    needs_ranges();
     let ((mut it, devices), len) = (Watched::on_rails(4), 5 * LARGE + 1);
     assert_even(&shares(&devices, len, || it.message(len)), "a message");
     assert_eq!(it.spies.each_ref().map(|spy| spy.account().total), [len; 2]);
@@ -69,6 +75,7 @@ fn each_byte_is_registered_once_with_the_device_that_carries_it() {
 
 fn messages_that_follow_each_other_take_the_devices_by_turns() {
     const COUNT: usize = 24;
+    needs_ranges();
     let ((mut it, devices), len) = (Watched::on_rails(4), LARGE / 4);
     let b = it.ba.handle().clone();
     let shares = shares(&devices, COUNT * len, || {
@@ -88,6 +95,7 @@ fn messages_that_follow_each_other_take_the_devices_by_turns() {
 }
 
 fn a_range_that_is_refused_is_copied() {
+    needs_ranges();
     let (mut it, len) = (Watched::new(&[("LOG_LEVEL", "error"), ONE_PATH[0]]), 3 * LARGE);
     for refused in [[&[0][..], &[]], [&[], &[1]], [&[1, 2], &[0, 1]]] {
         let before = it.spies.each_ref().map(|spy| spy.account().total);
@@ -107,6 +115,7 @@ fn a_range_that_is_refused_is_copied() {
 }
 
 fn a_copy_is_shared_by_the_devices() {
+    needs_ranges();
     let devices = &config().devices()[..2];
     let mut it = Watched::new(&[
         ("NET_DEVICES", &format!("lo,{}", devices.join(","))),
@@ -119,6 +128,7 @@ fn a_copy_is_shared_by_the_devices() {
 }
 
 fn a_mapped_side_needs_no_ranges_from_the_other() {
+    needs_ranges();
     let mut it = Watched::new(&[("ASYNC_PROGRESS", "wireup")]);
     let (a, b) = (it.ab.handle().clone(), it.ba.handle().clone());
     let from = std::rc::Rc::new(Region::map(a.context(), payload(LARGE), Rights::READ).unwrap());
@@ -143,6 +153,7 @@ fn a_mapped_side_needs_no_ranges_from_the_other() {
 }
 
 fn long_pieces_of_a_list_travel_in_place() {
+    needs_ranges();
     let (mut it, bytes) = (Watched::new(&[]), payload(LARGE));
     let list = |bytes: &[u8], cuts: &[usize]| {
         Iov(cuts.windows(2).map(|it| bytes[it[0]..it[1]].to_vec()).collect())
@@ -156,6 +167,7 @@ fn long_pieces_of_a_list_travel_in_place() {
 }
 
 fn an_unmatched_send_pins_nothing() {
+    needs_ranges();
     let mut it = Watched::new(&[]);
     let (mut sent, b) = (send(&it.ab, 2 * LARGE), it.ba.handle().clone());
     it.site.until("the RTS", || b.tag_probe(Tag(2 * LARGE as u64)).map(drop));
@@ -165,6 +177,7 @@ fn an_unmatched_send_pins_nothing() {
 }
 
 fn many_unmatched_sends_pin_only_a_few() {
+    needs_ranges();
     let (mut it, len) = (Watched::new(ONE_PATH), LARGE / 4);
     for _ in 0..2 {
         let (sent, b): (Vec<_>, _) =
@@ -177,6 +190,7 @@ fn many_unmatched_sends_pin_only_a_few() {
 }
 
 fn the_stand_ins_move_every_range() {
+    needs_ranges();
     let (mut it, len) = (Watched::new(ONE_PATH), WINDOW + LARGE);
     let mut received = it.ba.handle().tag_recv(Tag(len as u64), vec![0; len]);
     let sent = send(&it.ab, len);
@@ -188,6 +202,7 @@ fn the_stand_ins_move_every_range() {
 }
 
 fn a_forced_close_releases_every_range() {
+    needs_ranges();
     for closes in 0..2 {
         let (mut it, len) =
             (Watched::new(&[("ASYNC_PROGRESS", "wireup"), ONE_PATH[0]]), 2 * WINDOW);
@@ -219,6 +234,7 @@ fn a_peers_death_releases_every_range() {
         link.send(b"under way");
         link.recv();
     }
+    needs_ranges();
     let (extra, spy) = ([&config().impatient()[..], ONE_PATH].concat(), Spy::default());
     let (mut site, mut peer) = (Site::new(&extra), Process::spawn(peer));
     let own = site.add_in(&spy.context(&extra));

@@ -7,7 +7,7 @@ use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous};
 use ucp::{Endpoint, Protocol, Tag, raw};
 
 use super::{
-    site::{Extra, Site, send},
+    site::{Extra, Site, needs_host_memory, send},
     spy::Spy,
 };
 use crate::harness::{assert_same, pattern, scaled, set_faults, skip};
@@ -50,6 +50,7 @@ fn map(old: Option<&'static [u8]>, seed: usize) -> &'static [u8] {
 
 impl Rig {
     fn new(reports: bool, extra: Extra<'_>) -> Self {
+        needs_host_memory("GPU memory has a cache of its own, which `gpu::` tests");
         if reports {
             // SAFETY: these cases transfer only pages whose replacement they report.
             unsafe { raw::trust_unmap_reports() };

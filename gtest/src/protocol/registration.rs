@@ -6,10 +6,10 @@ use ucp::{Context, Endpoint, Iov, Part, Region, Rights, Tag};
 
 use super::{
     am::{ID, Inbox},
-    site::{Extra, LARGE, Site, context, payload},
+    site::{Extra, LARGE, Site, blank, context, data, mapped, payload},
     spy::Spy,
 };
-use crate::harness::{assert_same, config, count, scaled, set_faults, skip};
+use crate::harness::{Buffer, assert_same, config, count, scaled, set_faults, skip};
 
 cases![
     the_transports_of_one_device_share_a_registration,
@@ -54,8 +54,8 @@ impl Watched {
     }
 
     /// A region on each side. The first holds a payload.
-    fn regions(&self, len: usize, rights: Rights) -> [Rc<Region<Vec<u8>>>; 2] {
-        [(&self.ab, payload(len)), (&self.ba, vec![0; len])].map(|(own, bytes)| {
+    fn regions(&self, len: usize, rights: Rights) -> [Rc<Region<Buffer>>; 2] {
+        [(&self.ab, data(len)), (&self.ba, blank(len))].map(|(own, bytes)| {
             Rc::new(Region::map(own.handle().context(), bytes, rights).unwrap())
         })
     }
@@ -85,7 +85,7 @@ fn the_transports_of_one_device_share_a_registration() {
     let context: Context = context(&[("TLS", &format!("{},ud_verbs", config().transport))]);
     assert_eq!(context.resources().count(), 2);
     let before = count("reg_mr");
-    let region = Region::map(&context, vec![0; LARGE], Rights::all()).unwrap();
+    let region = Region::map(&context, blank(LARGE), Rights::all()).unwrap();
     assert!(!region.key().is_empty());
     assert_eq!(count("reg_mr") - before, 1);
 }
@@ -95,7 +95,7 @@ fn a_device_that_opens_later_registers_a_region_when_it_is_needed() {
     let list = format!("lo,{}", devices.join(","));
     let extra = [("NET_DEVICES", &*list), ("MAX_RNDV_RAILS", "1"), ("LOG_LEVEL", "error")];
     let context = spy.context(&extra);
-    let region = Region::map(&context, payload(LARGE), Rights::all()).unwrap();
+    let region = Region::map(&context, data(LARGE), Rights::all()).unwrap();
     let (old_key, early) = (region.key(), spy.account().made);
     if early.len() == devices.len() {
         skip("every device is open from the start");
@@ -109,7 +109,7 @@ fn a_device_that_opens_later_registers_a_region_when_it_is_needed() {
     let (_ab, ba) = site.join(&a, &b);
     assert_eq!(spy.account().made, early, "opening registers nothing");
     for key in [old_key, region.key(), region.key()] {
-        let got = site.ok(ba.import(key).unwrap().get(0, vec![0; LARGE])).1;
+        let got = site.ok(ba.import(key).unwrap().get(0, blank(LARGE))).1;
         assert_same(&got, &payload(LARGE), "the region");
     }
     let mut made = spy.account().made;
@@ -139,9 +139,9 @@ fn no_use_of_a_mapped_buffer_registers_it_again() {
     for rights in [Rights::all(), Rights::READ, Rights::empty()] {
         let mut it = Watched::new(&[]);
         let [from, to] = it.regions(LEN, rights);
-        let target = Region::map(it.ba.handle().context(), vec![0; LEN], Rights::all()).unwrap();
+        let sink = mapped(it.ba.handle(), blank(LEN));
         let (remote, inbox) =
-            (it.ab.import(target.key()).unwrap(), Inbox::open(&mut it.site, it.ba.handle()));
+            (it.ab.import(sink.key()).unwrap(), Inbox::open(&mut it.site, it.ba.handle()));
         let (made, range) = (it.made(), 1001..LEN - 77);
         let inner = |region: &Rc<Region<_>>| Part::new(region.clone(), range.clone());
         let pieces = |region: &Rc<Region<_>>, cut: usize| {

@@ -4,8 +4,9 @@ use std::rc::Rc;
 
 use ucp::{Atomic, Endpoint, Handle, Part, Region, RemoteRegion, Request, Rights, Status};
 
-use super::site::{Site, is_lonely, pair, payload, sizes};
-use crate::harness::{assert_same, config, edges, pattern, scaled};
+use super::atomic::has_atomics;
+use super::site::{Site, allocated, blank, data, expose, is_lonely, mapped, pair, payload, sizes};
+use crate::harness::{Buffer, assert_same, config, edges, pattern, scaled, source, target};
 
 cases![
     put_and_get_move_every_size,
@@ -23,7 +24,7 @@ cases![
 /// A region of either kind.
 pub enum Exposed {
     Allocated(Region),
-    Mapped(Region<Vec<u8>>),
+    Mapped(Region<Buffer>),
 }
 
 macro_rules! either {
@@ -39,8 +40,8 @@ impl Exposed {
     /// Memory that rucx allocates, and ordinary memory.
     pub fn both(owner: &Handle, len: usize, rights: Rights) -> [Self; 2] {
         [
-            Self::Allocated(Region::allocate(owner.context(), len, rights).unwrap()),
-            Self::Mapped(Region::map(owner.context(), vec![0; len], rights).unwrap()),
+            Self::Allocated(allocated(owner.context(), len, rights)),
+            Self::Mapped(Region::map(owner.context(), blank(len), rights).unwrap()),
         ]
     }
 
@@ -62,6 +63,11 @@ impl Exposed {
         either!(self, region => region.write(offset, bytes)).unwrap();
     }
 
+    /// The word at `offset`, which nobody changes meanwhile.
+    pub fn read_word(&self, offset: usize) -> u64 {
+        u64::from_ne_bytes(self.read(offset, 8).try_into().unwrap())
+    }
+
     pub fn word(&self) -> &std::sync::atomic::AtomicU64 {
         either!(self, region => region.atomic_u64(0)).unwrap()
     }
@@ -80,11 +86,11 @@ fn put_and_get_move_every_size() {
             for &len in &lengths {
                 let (offset, mut want) = (len % 7 + 1, vec![0xee; len + 16]);
                 region.write(0, &want);
-                site.ok(remote.put(offset as u64, payload(len))).1.fill(0);
+                site.ok(remote.put(offset as u64, data(len))).1.fill(0);
                 site.ok(ab.flush());
                 want[offset..offset + len].copy_from_slice(&payload(len));
                 assert_same(&region.read(0, len + 16), &want, format_args!("a put of {len}"));
-                let room = Part::new(vec![0xee; len + 16], offset..offset + len);
+                let room = Part::new(target(vec![0xee; len + 16]), offset..offset + len);
                 let got = site.ok(remote.get(offset as u64, room)).1.buf;
                 assert_same(&got, &want, format_args!("a get of {len}"));
             }
@@ -95,7 +101,7 @@ fn put_and_get_move_every_size() {
 fn a_region_serves_as_the_local_buffer() {
     const LEN: usize = 500_000;
     let (mut site, ab, ba) = pair(&[]);
-    let local = Rc::new(ab.handle().expose(2 * LEN).unwrap());
+    let local = Rc::new(expose(ab.handle(), 2 * LEN));
     for (seed, region) in (0..).zip(Exposed::both(ba.handle(), LEN, Rights::all())) {
         let (remote, mut back) = (region.import(&ab), vec![0; LEN]);
         local.write(0, &pattern(seed, LEN)).unwrap();
@@ -119,7 +125,7 @@ fn flush_proves_arrival() {
         let len = |slot: usize| (slot * slot * 31 + usize::from(whole_worker)) % SLOT;
         let mut puts = Vec::new();
         for slot in 0..count {
-            puts.extend(remotes.iter().map(|it| it.put((slot * SLOT) as u64, payload(len(slot)))));
+            puts.extend(remotes.iter().map(|it| it.put((slot * SLOT) as u64, data(len(slot)))));
         }
         site.all_ok(if whole_worker {
             vec![ab.handle().flush()]
@@ -139,20 +145,23 @@ fn a_fence_orders_accesses() {
     for region in Exposed::both(ba.handle(), LEN, Rights::all()) {
         let (remote, own) = (region.import(&ab), ab.handle());
         let round = |seed| {
-            let long = remote.put(0, pattern(seed, LEN));
+            let long = remote.put(0, source(pattern(seed, LEN)));
             own.fence();
-            let short = remote.put(0, seed.to_ne_bytes().to_vec());
+            let short = remote.put(0, source(seed.to_ne_bytes().to_vec()));
             own.fence();
-            let added = remote.fetch(0, Atomic::Add(1000_u64));
+            let added = has_atomics(remote.kind()).then(|| remote.fetch(0, Atomic::Add(1000_u64)));
             own.fence();
-            let read = remote.get(0, vec![0; LEN]);
+            let read = remote.get(0, blank(LEN));
             own.fence();
             (seed, [long, short], added, read)
         };
         for (seed, puts, added, read) in (0..scaled(30) as u64).map(round).collect::<Vec<_>>() {
             site.all_ok(puts);
-            assert_eq!(site.ok(added).0, seed);
-            let want = [&(seed + 1000).to_ne_bytes(), &pattern(seed, LEN)[8..]].concat();
+            let word = added.map_or(seed, |added| {
+                assert_eq!(site.ok(added).0, seed);
+                seed + 1000
+            });
+            let want = [&word.to_ne_bytes(), &pattern(seed, LEN)[8..]].concat();
             assert_same(&site.ok(read).1, &want, format_args!("round {seed}"));
         }
     }
@@ -172,10 +181,14 @@ fn the_target_makes_no_call() {
     });
     for _ in 0..2 {
         let remote = endpoint.import(&site.note(&mut peer.link)).unwrap();
-        assert_same(&site.ok(remote.get(8, vec![0; LEN - 8])).1, &pattern(1, LEN - 8), "a get");
-        site.ok(remote.put(8, pattern(2, LEN - 8)));
-        assert_eq!(site.ok(remote.fetch(0, Atomic::Add(2_u64))).0, 0);
-        site.ok(remote.update(0, Atomic::Xor(7_u64)));
+        assert_same(&site.ok(remote.get(8, blank(LEN - 8))).1, &pattern(1, LEN - 8), "a get");
+        site.ok(remote.put(8, source(pattern(2, LEN - 8))));
+        if has_atomics(remote.kind()) {
+            assert_eq!(site.ok(remote.fetch(0, Atomic::Add(2_u64))).0, 0);
+            site.ok(remote.update(0, Atomic::Xor(7_u64)));
+        } else {
+            site.ok(remote.put(0, source(5_u64.to_ne_bytes().to_vec())));
+        }
         site.ok(endpoint.flush());
         peer.link.send(b"look now");
     }
@@ -188,11 +201,13 @@ fn accesses_wait_for_wireup() {
     for region in Exposed::both(&owner, 100_008, Rights::all()) {
         let endpoint = site.add().connect(&owner.address().unwrap()).unwrap();
         let remote = region.import(&endpoint);
-        let posted = (remote.put(8, payload(100_000)), remote.fetch(0, Atomic::Swap(3_u64)));
+        let swaps = has_atomics(remote.kind());
+        let put = remote.put(8, data(100_000));
+        let swapped = swaps.then(|| remote.fetch(0, Atomic::Swap(3_u64)));
         site.ok(endpoint.flush());
-        let want = [&3_u64.to_ne_bytes()[..], &payload(100_000)].concat();
+        let want = [&(3 * u64::from(swaps)).to_ne_bytes()[..], &payload(100_000)].concat();
         assert_same(&region.read(0, 100_008), &want, "the target");
-        assert!(posted.0.is_done() && posted.1.is_done());
+        assert!(put.is_done() && swapped.is_none_or(|it| it.is_done()));
     }
 }
 
@@ -209,20 +224,22 @@ fn bounds_and_rights_are_checked() {
     for region in Exposed::both(ba.handle(), 64, Rights::all()) {
         let remote = region.import(&ab);
         for (offset, len) in [(57, 8), (64, 1), (u64::MAX, 8), (0, 100_000)] {
-            assert_refused(&mut site, &remote, remote.put(offset, vec![1; len]));
-            assert_refused(&mut site, &remote, remote.get(offset, vec![1; len]));
+            assert_refused(&mut site, &remote, remote.put(offset, source(vec![1; len])));
+            assert_refused(&mut site, &remote, remote.get(offset, target(vec![1; len])));
         }
         assert_eq!(region.read(0, 64), [0; 64]);
     }
     for region in Exposed::both(ba.handle(), 64, Rights::READ) {
         let remote = region.import(&ab);
-        assert_refused(&mut site, &remote, remote.put(0, vec![1; 8]));
-        assert_refused(&mut site, &remote, remote.update(0, Atomic::Add(1_u64)));
-        assert_eq!(site.ok(remote.get(0, vec![1; 64])).1, [0; 64]);
+        assert_refused(&mut site, &remote, remote.put(0, source(vec![1; 8])));
+        if has_atomics(remote.kind()) {
+            assert_refused(&mut site, &remote, remote.update(0, Atomic::Add(1_u64)));
+        }
+        assert_eq!(site.ok(remote.get(0, target(vec![1; 64]))).1, [0; 64]);
     }
     for region in Exposed::both(ba.handle(), 64, Rights::WRITE) {
         let remote = region.import(&ab);
-        assert_refused(&mut site, &remote, remote.get(0, vec![1; 8]));
+        assert_refused(&mut site, &remote, remote.get(0, target(vec![1; 8])));
         site.ok(remote.put(0, "allowed"));
         site.ok(ab.flush());
         assert_eq!(region.read(0, 7), b"allowed");
@@ -232,15 +249,15 @@ fn bounds_and_rights_are_checked() {
 fn a_stale_key_reaches_nothing() {
     for (len, writes) in [(8, true), (8, false), (200_000, true), (200_000, false)] {
         let (mut site, ab, ba) = pair(&[]);
-        let region = Region::map(ba.handle().context(), vec![2; len], Rights::all()).unwrap();
+        let region = mapped(ba.handle(), target(vec![2; len]));
         let remote = ab.import(region.key()).unwrap();
-        site.ok(remote.get(0, vec![0; len]));
+        site.ok(remote.get(0, blank(len)));
         // The same bytes under a new key must not revive the old one.
-        let again = Region::map(ba.handle().context(), region.unmap(), Rights::all()).unwrap();
+        let again = mapped(ba.handle(), region.unmap());
         if writes {
-            assert_refused(&mut site, &remote, remote.put(0, vec![1; len]));
+            assert_refused(&mut site, &remote, remote.put(0, source(vec![1; len])));
         } else {
-            assert_refused(&mut site, &remote, remote.get(0, vec![1; len]));
+            assert_refused(&mut site, &remote, remote.get(0, target(vec![1; len])));
         }
         assert_same(&again.unmap(), &vec![2; len], "memory behind a stale key");
         // A device that refuses an access takes its connection down.
@@ -258,7 +275,7 @@ fn a_key_is_checked_on_import() {
         }
     }
     if !is_lonely() {
-        let strangers = site.add().expose(64).unwrap();
+        let strangers = expose(&site.add(), 64);
         assert!(ab.import(strangers.key()).is_err(), "another context's key was taken");
     }
 }
@@ -267,7 +284,7 @@ fn an_empty_region_works() {
     let (mut site, ab, ba) = pair(&[]);
     for region in Exposed::both(ba.handle(), 0, Rights::all()) {
         let remote = region.import(&ab);
-        site.all_ok([remote.put(0, vec![]), remote.get(0, vec![])]);
+        site.all_ok([remote.put(0, source(vec![])), remote.get(0, target(vec![]))]);
         assert_refused(&mut site, &remote, remote.put(0, "x"));
     }
 }

@@ -8,11 +8,14 @@ use std::{
 };
 
 use ucp::{
-    Config, Context, Done, Endpoint, Error, Handle, Protocol, Request, Settings, Status, Tag,
-    TagMatch, Worker,
+    Config, Context, Done, Endpoint, Error, Handle, MemoryKind, Protocol, ProtocolRange, Region,
+    Request, Rights, Settings, Status, Tag, TagMatch, Worker,
 };
 
-use crate::harness::{Link, Patience, Process, assert_same, config, edges, is_slow, pattern, skip};
+use crate::harness::{
+    Buffer, Link, Patience, Process, assert_same, config, edges, is_slow, pattern, skip, source,
+    target,
+};
 
 /// Settings on top of the configuration's, without their `UCX_` prefix.
 pub type Extra<'a> = &'a [(&'a str, &'a str)];
@@ -40,6 +43,13 @@ pub fn is_lonely() -> bool {
 pub fn needs_peers() {
     if is_lonely() {
         skip("reaches only its own worker");
+    }
+}
+
+/// Skips the case unless all of its buffers lie on the host.
+pub fn needs_host_memory(reason: &str) {
+    if config().has_gpu() {
+        skip(reason);
     }
 }
 
@@ -76,7 +86,7 @@ pub fn each_protocol(case: impl Fn(&mut Site, &Endpoint, &Endpoint)) {
         &[("RNDV_THRESH", "1"), ("RNDV_SCHEME", "put_zcopy")],
     ] {
         let (mut site, ab, ba) = pair(extra);
-        let table = ab.info().unwrap().protocols;
+        let table = protocols(&ab);
         if !tables.contains(&table) {
             println!("{extra:?}: {table:?}");
             case(&mut site, &ab, &ba);
@@ -85,17 +95,31 @@ pub fn each_protocol(case: impl Fn(&mut Site, &Endpoint, &Endpoint)) {
     }
 }
 
+/// The table that messages from [`data`] follow.
+pub fn protocols(endpoint: &Endpoint) -> Vec<ProtocolRange> {
+    let info = endpoint.info().unwrap();
+    if config().kinds[0] == MemoryKind::Host { info.protocols } else { info.gpu_protocols }
+}
+
 /// Both sides of each change of protocol on `endpoint`, and of the sizes that buffers often have.
 pub fn sizes(endpoint: &Endpoint) -> Vec<usize> {
-    let table = endpoint.info().unwrap().protocols;
+    let table = protocols(endpoint);
     let common = [1, 32, 4096, 1 << 16, if is_slow() { 1 << 17 } else { 600_000 }];
     edges(table.iter().map(|range| range.from).chain(common), 2 * LARGE)
 }
 
 pub fn is_rendezvous(endpoint: &Endpoint, len: usize) -> bool {
-    let table = endpoint.info().unwrap().protocols;
+    let table = protocols(endpoint);
     let protocol = table.iter().rfind(|range| range.from <= len).unwrap().protocol;
-    matches!(protocol, Protocol::RendezvousCopy | Protocol::RendezvousGet | Protocol::RendezvousPut)
+    matches!(
+        protocol,
+        Protocol::RendezvousCopy
+            | Protocol::RendezvousGet
+            | Protocol::RendezvousPut
+            | Protocol::RendezvousStaged
+            | Protocol::RendezvousIpc
+            | Protocol::RendezvousGpuDirect
+    )
 }
 
 /// The status of an operation that must have failed.
@@ -245,7 +269,7 @@ impl Site {
     /// Checks that what `want` takes next at `to` is the message that [`send`] made of `len`.
     #[track_caller]
     pub fn expect_as(&mut self, to: &Handle, want: TagMatch, len: usize) {
-        let (info, room) = self.ok(to.tag_recv(want, vec![0xee; len + 1]));
+        let (info, room) = self.ok(to.tag_recv(want, target(vec![0xee; len + 1])));
         assert_eq!((info.tag, info.len, room[len]), (Tag(len as u64), len, 0xee));
         assert_same(&room[..len], &payload(len), "a tagged message");
     }
@@ -272,9 +296,37 @@ pub fn payload(len: usize) -> Vec<u8> {
     pattern(len as u64, len)
 }
 
+/// Those bytes, in a buffer to send from.
+pub fn data(len: usize) -> Buffer {
+    source(payload(len))
+}
+
+/// Zeros, in a buffer to receive into.
+pub fn blank(len: usize) -> Buffer {
+    target(vec![0; len])
+}
+
+/// A region that rucx allocates where the buffers lie that cases send from.
+pub fn allocated(context: &Context, len: usize, rights: Rights) -> Region {
+    match config().kinds[0] {
+        MemoryKind::Host => Region::allocate(context, len, rights).unwrap(),
+        kind => Region::allocate_on(context, kind, 0, len, rights).unwrap(),
+    }
+}
+
+/// The same, with all rights.
+pub fn expose(owner: &Handle, len: usize) -> Region {
+    allocated(owner.context(), len, Rights::all())
+}
+
+/// A buffer, opened to peers with all rights.
+pub fn mapped(owner: &Handle, buffer: Buffer) -> Region<Buffer> {
+    Region::map(owner.context(), buffer, Rights::all()).unwrap()
+}
+
 /// Sends `len` bytes, tagged with that length.
-pub fn send(endpoint: &Endpoint, len: usize) -> Request<(), Vec<u8>> {
-    endpoint.tag_send(Tag(len as u64), payload(len))
+pub fn send(endpoint: &Endpoint, len: usize) -> Request<(), Buffer> {
+    endpoint.tag_send(Tag(len as u64), data(len))
 }
 
 /// `count` lengths that hop between the protocols of `endpoint`, most of them short.

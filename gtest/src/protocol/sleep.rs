@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use ucp::{Endpoint, Request, Tag, Worker};
 
-use super::site::{LARGE, Site, needs_peers, pair, payload, send};
+use super::site::{LARGE, Site, blank, needs_peers, pair, payload, send};
 use crate::harness::{
     Link, assert_same, config, cpu_time, full_scale, is_slow, patience, readable, scaled, skip,
     wakeups,
@@ -49,7 +49,7 @@ fn ping_pong(link: &mut Link, first: bool) {
             if first {
                 doze(worker, endpoint.tag_send(tag, b"ping"), jitter);
             }
-            doze(worker, endpoint.handle().tag_recv(tag, vec![0; 4]), jitter);
+            doze(worker, endpoint.handle().tag_recv(tag, blank(4)), jitter);
             (0..round * 11 % 300).for_each(|_| std::hint::spin_loop());
             if !first {
                 doze(worker, endpoint.tag_send(tag, b"pong"), jitter);
@@ -74,7 +74,7 @@ fn trade(site: &mut Site, endpoint: &Endpoint, link: &mut Link) {
     let sends: Vec<_> = lengths().map(|len| send(endpoint, len)).collect();
     let worker = site.worker(endpoint.handle());
     for len in lengths() {
-        let received = endpoint.handle().tag_recv(Tag(len as u64), vec![0; len]);
+        let received = endpoint.handle().tag_recv(Tag(len as u64), blank(len));
         assert_same(&doze(worker, received, 0).1, &payload(len), "a message");
     }
     sends.into_iter().for_each(|sent| drop(doze(worker, sent, 0)));
@@ -98,7 +98,7 @@ fn an_arrival_makes_the_descriptor_readable() {
     let mut sleeper = site.take(ba.handle());
     // After the longer pauses the stand-in has met the message first.
     for pause in [0, 0, 20, 100, 0] {
-        let received = sleeper.tag_recv(Tag(8), vec![0; 8]);
+        let received = sleeper.tag_recv(Tag(8), blank(8));
         site.until("a quiet worker", || {
             (sleeper.progress() == 0 && sleeper.arm().unwrap()).then_some(())
         });

@@ -2,7 +2,7 @@
 
 use ucp::Tag;
 
-use super::site::{LARGE, Site, payload};
+use super::site::{LARGE, Site, blank, data, payload};
 use crate::harness::{Link, Process, config};
 
 cases![stopped_peers_do_not_hold_up_a_healthy_one];
@@ -14,7 +14,7 @@ const FLOOD: usize = 1000;
 fn receive_a_flood(link: &mut Link) {
     let (mut site, endpoint) = Site::over(link, &[]);
     for count in [WARM_UP, FLOOD] {
-        let receives = (0..count).map(|_| endpoint.handle().tag_recv(Tag(1), vec![0; 8]));
+        let receives = (0..count).map(|_| endpoint.handle().tag_recv(Tag(1), blank(8)));
         site.all_ok(receives.collect::<Vec<_>>());
         link.send(b"received");
         link.recv();
@@ -30,10 +30,10 @@ fn stopped_peers_do_not_hold_up_a_healthy_one() {
     let mut sends = Vec::new();
     for (peer, endpoint) in peers.iter_mut().zip(&endpoints) {
         // This opens any window that starts small.
-        site.all_ok((0..WARM_UP).map(|_| endpoint.tag_send(Tag(1), payload(8))));
+        site.all_ok((0..WARM_UP).map(|_| endpoint.tag_send(Tag(1), data(8))));
         site.note(&mut peer.link);
         peer.pause();
-        sends.extend((0..FLOOD).map(|_| endpoint.tag_send(Tag(1), payload(8))));
+        sends.extend((0..FLOOD).map(|_| endpoint.tag_send(Tag(1), data(8))));
     }
     site.linger();
 
@@ -41,7 +41,7 @@ fn stopped_peers_do_not_hold_up_a_healthy_one() {
     let (near, far) = site.join(&own, &healthy);
     site.passes(&near, &far);
     site.passes(&far, &near);
-    let sent = near.tag_send(Tag(LARGE as u64), payload(LARGE));
+    let sent = near.tag_send(Tag(LARGE as u64), data(LARGE));
     site.expect(&healthy, LARGE);
     site.ok(sent);
 

@@ -2,8 +2,10 @@
 
 use ucp::{Status, Tag, TagMatch, TrySendError};
 
-use super::site::{Site, each_protocol, is_rendezvous, mixed, pair, payload, send, sizes};
-use crate::harness::{assert_same, pattern, scaled};
+use super::site::{
+    Site, blank, data, each_protocol, is_rendezvous, mixed, pair, payload, send, sizes,
+};
+use crate::harness::{assert_same, pattern, scaled, source, target};
 
 cases![
     an_expected_message_arrives_at_every_size,
@@ -22,8 +24,8 @@ fn an_expected_message_arrives_at_every_size() {
     each_protocol(|site, ab, ba| {
         for len in sizes(ab) {
             let tag = Tag(u64::MAX - len as u64);
-            let received = ba.handle().tag_recv(tag, vec![0; len]);
-            site.ok(ab.tag_send(tag, payload(len))).1.fill(0);
+            let received = ba.handle().tag_recv(tag, blank(len));
+            site.ok(ab.tag_send(tag, data(len))).1.fill(0);
             let (info, room) = site.ok(received);
             assert_eq!((info.tag, info.len), (tag, len));
             assert_same(&room, &payload(len), "the message");
@@ -54,7 +56,7 @@ fn a_long_message_is_truncated_at_every_size() {
             if turn % 2 == 0 {
                 site.until("a probe", || ba.handle().tag_probe(TagMatch::ANY));
             }
-            let part = ucp::Part::new(vec![0xee; len], 0..room);
+            let part = ucp::Part::new(target(vec![0xee; len]), 0..room);
             let done = site.wait(ba.handle().tag_recv(TagMatch::ANY, part));
             assert_eq!(done.result.unwrap_err().status(), Status::Truncated);
             assert_eq!(done.partial.unwrap().len, len);
@@ -69,7 +71,7 @@ fn a_long_message_is_truncated_at_every_size() {
 fn order_holds_across_protocols_both_ways() {
     each_protocol(|site, ab, ba| {
         let lengths = mixed(ab, scaled(250));
-        let post = |len: &usize| ba.handle().tag_recv(TagMatch::ANY, vec![0; *len]);
+        let post = |len: &usize| ba.handle().tag_recv(TagMatch::ANY, blank(*len));
         let expected: Vec<_> = lengths.iter().map(post).collect();
         let sends: Vec<_> = [ab, ba].map(|it| lengths.iter().map(|&len| send(it, len))).into();
         let sends: Vec<_> = sends.into_iter().flatten().collect();
@@ -91,14 +93,14 @@ fn masks_match_as_a_plain_list_does() {
         let tag = u64::from(dice[0] & 15) | u64::from(dice[0] >> 7) << 63;
         let (request, want) = if dice[1] & 8 == 0 {
             let mask = MASKS[usize::from(dice[1] & 7)];
-            let request = ba.handle().tag_recv(TagMatch::masked(Tag(tag), mask), vec![0; 8]);
+            let request = ba.handle().tag_recv(TagMatch::masked(Tag(tag), mask), blank(8));
             let Some(at) = unexpected.iter().position(|&(sent, _)| (sent ^ tag) & mask == 0) else {
                 posted.push((tag, mask, request));
                 continue;
             };
             (request, unexpected.remove(at))
         } else {
-            site.ok(ab.tag_send(Tag(tag), number.to_le_bytes().to_vec()));
+            site.ok(ab.tag_send(Tag(tag), source(number.to_le_bytes().to_vec())));
             arrived += 1;
             let count = || ba.info().unwrap().counters.messages_received;
             site.until("an arrival", || (count() == arrived).then_some(()));
@@ -110,7 +112,7 @@ fn masks_match_as_a_plain_list_does() {
             (posted.remove(at).2, (tag, number))
         };
         let (info, room) = site.ok(request);
-        assert_eq!((info.tag.0, usize::from_le_bytes(room.try_into().unwrap())), want);
+        assert_eq!((info.tag.0, usize::from_le_bytes(room[..].try_into().unwrap())), want);
     }
     assert!(posted.iter().all(|(.., request)| !request.is_done()));
     assert_eq!(ba.handle().info().unwrap().unexpected_messages, unexpected.len());
@@ -126,12 +128,12 @@ fn senders_are_ordered_each_by_itself() {
     let mut sends = Vec::new();
     for &len in &lengths {
         let tagged = (0..).zip(&senders);
-        sends.extend(tagged.map(|(tag, sender)| sender.tag_send(Tag(tag), payload(len))));
+        sends.extend(tagged.map(|(tag, sender)| sender.tag_send(Tag(tag), data(len))));
     }
     let mut next = [0; 4];
     for _ in 0..sends.len() {
         let message = site.until("a message", || ba.handle().tag_claim(TagMatch::ANY));
-        let (info, room) = (message.info(), vec![0; message.info().len]);
+        let (info, room) = (message.info(), blank(message.info().len));
         let turn = &mut next[info.tag.0 as usize];
         assert_same(&site.ok(message.receive(room)).1, &payload(lengths[*turn]), *turn);
         *turn += 1;
@@ -141,7 +143,7 @@ fn senders_are_ordered_each_by_itself() {
 
 fn a_synchronous_send_waits_for_its_match() {
     each_protocol(|site, ab, ba| {
-        let post = |&len: &usize| ab.tag_send_sync(Tag(len as u64), payload(len));
+        let post = |&len: &usize| ab.tag_send_sync(Tag(len as u64), data(len));
         let lengths = sizes(ab);
         let mut sends: Vec<_> = lengths.iter().map(post).collect();
         let last = Tag(lengths[lengths.len() - 1] as u64);
@@ -153,7 +155,7 @@ fn a_synchronous_send_waits_for_its_match() {
             site.ok(sends.pop().unwrap());
         }
         for len in lengths {
-            let received = ba.handle().tag_recv(TagMatch::ANY, vec![0; len]);
+            let received = ba.handle().tag_recv(TagMatch::ANY, blank(len));
             site.ok(post(&len));
             assert_same(&site.ok(received).1, &payload(len), "the message");
         }
@@ -169,7 +171,7 @@ fn a_claimed_message_is_out_of_matching() {
             site.expect(ba.handle(), 5);
             drop(dropped);
             assert_eq!(kept.info().len, len);
-            assert_same(&site.ok(kept.receive(vec![0; len])).1, &payload(len), "a claimed message");
+            assert_same(&site.ok(kept.receive(blank(len))).1, &payload(len), "a claimed message");
             site.all_ok(sends);
         }
     });

@@ -11,8 +11,8 @@ use std::{
 use ucp::{AmId, Atomic, Context, Endpoint, Request, Shared, Tag, Worker};
 use ucs::engine::TICK;
 
-use super::site::{context, is_lonely, payload};
-use crate::harness::{assert_same, patience, readable, scaled};
+use super::site::{blank, context, data, is_lonely, payload};
+use crate::harness::{assert_same, patience, readable, scaled, target};
 
 cases![
     threads_share_a_worker,
@@ -46,6 +46,7 @@ fn threads_share_a_worker() {
     let (handled, rounds) = (Arc::new(AtomicUsize::new(0)), scaled(200));
     let count = handled.clone();
     b.on_am(AmId(0), move |_, message| _ = count.fetch_add(message.data_len(), SeqCst));
+    // Few lanes have atomics on GPU memory, so this is on the host whatever the buffers.
     let counter = b.expose(8).unwrap();
     let remote = ab.import(counter.key()).unwrap();
     thread::scope(|scope| {
@@ -55,13 +56,13 @@ fn threads_share_a_worker() {
                 for round in 0..rounds {
                     ok(&mut a, ab.am_send(AmId(0), &[], "1"));
                     ok(&mut a, remote.fetch(0, Atomic::Add(1_u64)));
-                    ok(&mut a, ab.tag_send(Tag(id), payload(length(round))));
+                    ok(&mut a, ab.tag_send(Tag(id), data(length(round))));
                 }
-                ok(&mut a, ab.handle().tag_recv(Tag(THREADS + id), vec![]));
+                ok(&mut a, ab.handle().tag_recv(Tag(THREADS + id), target(vec![])));
             });
             scope.spawn(move || {
                 for len in (0..rounds).map(length) {
-                    let (_, room) = ok(&mut b, ba.handle().tag_recv(Tag(id), vec![0; len]));
+                    let (_, room) = ok(&mut b, ba.handle().tag_recv(Tag(id), blank(len)));
                     assert_same(&room, &payload(len), "a message");
                 }
                 ok(&mut b, ba.tag_send(Tag(THREADS + id), ""));
@@ -78,7 +79,7 @@ fn another_threads_progress_leaves_a_sleeper_armed() {
     let [(mut a, ab), (mut sleeper, ba)] = shared_pair(&context(&[]));
     ok(&mut a, ab.flush());
     ok(&mut sleeper, ba.flush());
-    let (received, mut other) = (sleeper.tag_recv(Tag(1), vec![0; 4]), sleeper.clone());
+    let (received, mut other) = (sleeper.tag_recv(Tag(1), blank(4)), sleeper.clone());
     // Lets the last of wireup pass, which would wake the sleeper too.
     thread::sleep(25 * TICK);
     while sleeper.progress() > 0 || !sleeper.arm().unwrap() || other.progress() > 0 {}
@@ -92,7 +93,7 @@ fn another_threads_progress_leaves_a_sleeper_armed() {
 fn a_worker_moves_between_threads() {
     let [(mut a, ab), (mut b, _ba)] = shared_pair(&context(&[]));
     for len in (0..scaled(50)).map(|round| length(round * 3 + 1)) {
-        let post = || (ab.tag_send(Tag(1), payload(len)), b.tag_recv(Tag(1), vec![0; len]));
+        let post = || (ab.tag_send(Tag(1), data(len)), b.tag_recv(Tag(1), blank(len)));
         let (sent, received) = thread::scope(|scope| scope.spawn(post).join().unwrap());
         thread::scope(|scope| {
             scope.spawn(|| ok(&mut a, sent));
@@ -111,8 +112,8 @@ fn each_thread_has_a_worker_of_one_context() {
         let next = if is_lonely() { index } else { (index + 1) % addresses.len() };
         let endpoint = worker.connect(addresses[next].wait()).unwrap();
         for len in (0..rounds).map(length) {
-            let sent = endpoint.tag_send(Tag(1), payload(len));
-            let received = worker.tag_recv(Tag(1), vec![0; len]);
+            let sent = endpoint.tag_send(Tag(1), data(len));
+            let received = worker.tag_recv(Tag(1), blank(len));
             assert_same(&ok(&mut worker, received).1, &payload(len), "a message");
             ok(&mut worker, sent);
         }

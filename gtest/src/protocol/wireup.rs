@@ -2,8 +2,8 @@
 
 use ucp::{Config, Context, EndpointState, Role, Status, Tag, Worker};
 
-use super::site::{Site, context, mixed, needs_peers, pair, send, status};
-use crate::harness::{Process, config, patience, scaled, set_faults, skip};
+use super::site::{Site, blank, context, mixed, needs_peers, pair, send, status};
+use crate::harness::{Process, config, patience, scaled, set_faults, skip, source, target};
 
 cases![
     the_lanes_are_those_asked_for,
@@ -132,8 +132,8 @@ fn crossed_connects_share_one_connection() {
         (0..lead).for_each(|_| _ = site.step());
         let ba = b.connect(&a.address().unwrap()).unwrap();
         let sends = [ab.stream_send("ping"), ba.stream_send("pong")];
-        assert_eq!(site.ok(ba.stream_recv_all(vec![0; 4])).1, b"ping");
-        assert_eq!(site.ok(ab.stream_recv_all(vec![0; 4])).1, b"pong");
+        assert_eq!(site.ok(ba.stream_recv_all(blank(4))).1, b"ping");
+        assert_eq!(site.ok(ab.stream_recv_all(blank(4))).1, b"pong");
         site.all_ok(sends);
         assert_eq!([a, b].map(|it| it.info().unwrap().connections), [1, 1]);
     }
@@ -148,10 +148,13 @@ fn everybody_connects_to_everybody_at_once() {
     // Without `self`, a worker reaches itself as it does any peer.
     for (from, to) in pairs() {
         let endpoint = workers[from].connect(&workers[to].address().unwrap()).unwrap();
-        endpoints.push((endpoint.tag_send(tag(from, to), vec![from as u8]), endpoint));
+        endpoints.push((endpoint.tag_send(tag(from, to), source(vec![from as u8])), endpoint));
     }
     for (from, to) in pairs() {
-        assert_eq!(site.ok(workers[to].tag_recv(tag(from, to), vec![0xff])).1, [from as u8]);
+        assert_eq!(
+            site.ok(workers[to].tag_recv(tag(from, to), target(vec![0xff]))).1,
+            [from as u8]
+        );
     }
     site.all_ok(endpoints.into_iter().map(|(sent, _)| sent));
 }
