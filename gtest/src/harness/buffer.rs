@@ -99,6 +99,12 @@ impl Buffer {
     }
 }
 
+impl Default for Buffer {
+    fn default() -> Self {
+        Self::Host(Vec::new())
+    }
+}
+
 impl Deref for Buffer {
     type Target = [u8];
 

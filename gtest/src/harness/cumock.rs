@@ -16,6 +16,11 @@ fn function(name: &CStr) -> *mut c_void {
     cuda::symbol(name)
 }
 
+/// Skips the case on a real driver, before it does any work.
+pub fn needed() {
+    function(c"cumock_count");
+}
+
 /// Replaces the faults of this process.
 pub fn set_faults(faults: &str) {
     type SetFaults = unsafe extern "C" fn(*const c_char) -> c_int;

@@ -16,6 +16,7 @@ mod death;
 mod device;
 mod exit;
 mod fence;
+mod gpu;
 mod guest;
 mod heap;
 mod host;
@@ -40,6 +41,8 @@ mod tag;
 mod threads;
 mod wireup;
 
+use ucp::MemoryKind;
+
 use crate::harness::{Config, Suite};
 
 /// The groups that `make test` spares a vendor's profile, since the device makes little difference to them.
@@ -50,6 +53,15 @@ fn is_left_to_the_soak(group: &str, config: &Config) -> bool {
         | "threads" => true,
         // Over UD all of these are only sends.
         "atomic" | "burst" | "rails" | "rma" | "tag" | "wireup" => config.transport == "ud_verbs",
+        _ => false,
+    }
+}
+
+/// The groups that `make test` runs on a sampled configuration with GPU buffers.
+fn is_in_the_gpu_sample(group: &str, config: &Config) -> bool {
+    match group.trim_end_matches(':') {
+        "gpu" => config.name == "rc_verbs_cuda_staged",
+        "rma" | "stream" => true,
         _ => false,
     }
 }
@@ -93,9 +105,25 @@ pub const SUITE: Suite = Suite {
         ("container::", container::CASES),
         ("network::", network::CASES),
         ("device::", device::CASES),
+        ("gpu::", gpu::ways::CASES),
+        ("gpu::", gpu::kinds::CASES),
+        ("gpu::", gpu::allocations::CASES),
+        ("gpu::", gpu::contexts::CASES),
+        ("gpu::", gpu::order::CASES),
+        ("gpu::", gpu::pending::CASES),
+        ("gpu::", gpu::faults::CASES),
+        ("gpu::", gpu::deaths::CASES),
+        ("gpu::", gpu::settings::CASES),
+        ("gpu::", gpu::resources::CASES),
     ],
     runs_on: |group, config| match group {
-        _ if config.is_sampled() && is_left_to_the_soak(group, config) => false,
+        _ if config.is_sampled() && config.has_gpu() && !is_in_the_gpu_sample(group, config) => {
+            false
+        }
+        _ if config.is_sampled() && !config.has_gpu() && is_left_to_the_soak(group, config) => {
+            false
+        }
+        "gpu::" => config.kinds == [MemoryKind::Cuda; 2] && config.transport != "self",
         "credit::" | "stall::" if config.vendor => true,
         "credit::" => {
             ["self", "posix", "tcp", "rc_verbs", "ud_verbs", "srd"].contains(&config.base)

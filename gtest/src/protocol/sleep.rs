@@ -20,7 +20,7 @@ cases![
 
 /// Waits without ever polling, so that each wait goes through `arm`.
 #[track_caller]
-fn doze<T, B>(worker: &mut Worker, mut request: Request<T, B>, jitter: usize) -> (T, B) {
+pub fn doze<T, B>(worker: &mut Worker, mut request: Request<T, B>, jitter: usize) -> (T, B) {
     loop {
         if let Some(done) = request.try_take() {
             return done.into_result().unwrap();
@@ -33,7 +33,7 @@ fn doze<T, B>(worker: &mut Worker, mut request: Request<T, B>, jitter: usize) ->
 }
 
 /// With the stand-in off, nothing makes up for a wakeup that a transport loses.
-const ALONE: &[(&str, &str)] = &[("ASYNC_PROGRESS", "wireup")];
+pub const ALONE: &[(&str, &str)] = &[("ASYNC_PROGRESS", "wireup")];
 
 fn rounds() -> usize {
     if full_scale() { 1_000_000 } else { scaled(2000) }

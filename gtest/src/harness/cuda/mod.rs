@@ -18,7 +18,7 @@ pub(super) use driver::symbol;
 use driver::*;
 pub use memory::{Memory, Pool};
 
-use super::skip;
+use super::{patience, skip};
 
 fn start() {
     static STARTED: Once = Once::new();
@@ -155,18 +155,20 @@ impl Context {
         free
     }
 
-    /// Keeps the default stream busy while `work` runs, as a long kernel would.
+    /// Keeps the default stream busy while `work` runs, as a long kernel would, and checks that
+    /// `work` does not wait for that.
     pub fn with_busy_default_stream(self, work: impl FnOnce()) {
         extern "C" fn wait(ended: *mut c_void) {
             // SAFETY: it is the box below, and the driver calls this once.
-            let _hung_up = unsafe { Box::from_raw(ended.cast::<mpsc::Receiver<()>>()) }.recv();
+            let ended = unsafe { Box::from_raw(ended.cast::<mpsc::Receiver<()>>()) };
+            let _told_or_timed_out = ended.recv_timeout(patience() / 2);
         }
         let (going_on, ended) = mpsc::channel::<()>();
         let ended = Box::into_raw(Box::new(ended)).cast();
         // SAFETY: the function makes no call of the driver.
         self.with(|| unsafe { cuLaunchHostFunc(DEFAULT_STREAM, wait, ended) });
         work();
-        drop(going_on);
+        assert!(going_on.send(()).is_ok(), "something has waited for the default stream");
         // SAFETY: it takes no pointer.
         self.with(|| unsafe { cuStreamSynchronize(DEFAULT_STREAM) });
     }
