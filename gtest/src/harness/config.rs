@@ -112,7 +112,7 @@ pub(super) const ALL: &[Config] = &[
     gpu(RC, "rc_verbs_cuda", [Cuda; 2]),
     gpu(SRD, "srd_cuda", [Cuda; 2]),
     gpu(POSIX, "posix_cuda_staged", [Cuda; 2]),
-    Config { gpu_faults: "dmabuf=no,peermem=no", ..gpu(RC, "rc_verbs_cuda_staged", [Cuda; 2]) },
+    Config { gpu_faults: "dmabuf=none", ..gpu(RC, "rc_verbs_cuda_staged", [Cuda; 2]) },
     gpu(IPC, "posix_managed", [CudaManaged; 2]),
     gpu(IPC, "posix_to_host", [Cuda, Host]),
     gpu(IPC, "posix_from_host", [Host, Cuda]),
@@ -223,6 +223,12 @@ impl Config {
 
     pub fn has_mock_gpu(&self) -> bool {
         self.has_gpu() && !real_gpu()
+    }
+
+    /// What the mock driver is given: the least that CUDA promises of copies, this one's faults,
+    /// and `more`.
+    pub fn all_gpu_faults(&self, more: &str) -> String {
+        format!("sync=late,pageable=late,{},{more}", self.gpu_faults)
     }
 
     /// Whether it is the first with device buffers on `posix`, `tcp`, `rc_verbs` or `srd`.

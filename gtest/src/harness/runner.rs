@@ -98,7 +98,8 @@ fn use_mock(command: &mut Command, config: &Config, scratch: &Path) -> Result<()
 
 fn use_mock_gpu(command: &mut Command, config: &Config, scratch: &Path) -> Result<(), Failed> {
     symlink(built("libcumock.so")?, scratch.join("libcuda.so.1"))?;
-    command.env("LD_LIBRARY_PATH", scratch).env("CUMOCK_FAULTS", config.gpu_faults);
+    command.env("LD_LIBRARY_PATH", scratch).env("CUMOCK_MISUSE", "abort");
+    command.env("CUMOCK_FAULTS", config.all_gpu_faults(""));
     Ok(())
 }
 

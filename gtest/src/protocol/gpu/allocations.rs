@@ -6,12 +6,12 @@ use std::sync::Arc;
 use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous};
 use ucp::{MemoryKind, Part, Region, Rights, Tag};
 
-use super::{LONG, Way, inject, lane_way, partner::Partner, way};
+use super::{LONG, Way, lane_way, partner::Partner, way};
 use crate::{
     harness::{
         Buffer, assert_same, config,
         cuda::{Context, Memory, Pool},
-        pattern, scaled,
+        pattern, scaled, skip,
     },
     protocol::{
         log::Log,
@@ -142,7 +142,6 @@ fn a_new_allocation_at_an_old_address_is_not_taken_for_the_old() {
 
 fn a_freed_address_may_become_host_memory() {
     const LEN: usize = 2 << 20;
-    inject("release=yes");
     let mut partner = Partner::new(&[]);
     let memory = Arc::new(Memory::device(Context::primary(0), LEN));
     partner.trade_by(way(), 1, || Buffer::over(&memory));
@@ -152,7 +151,11 @@ fn a_freed_address_may_become_host_memory() {
     let rights = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
     // SAFETY: the pages are new, and are never unmapped.
     let pages: &'static mut [u8] = unsafe {
-        let start = mmap_anonymous(address, LEN.try_into().unwrap(), rights, flags).unwrap();
+        let start = mmap_anonymous(address, LEN.try_into().unwrap(), rights, flags);
+        let start = start.unwrap_or_else(|errno| {
+            assert!(!config().has_mock_gpu(), "{errno}");
+            skip("the driver keeps the address reserved")
+        });
         std::slice::from_raw_parts_mut(start.as_ptr().cast(), LEN)
     };
     pages.copy_from_slice(&pattern(2, LEN));

@@ -26,7 +26,7 @@ fn settings() -> Vec<(&'static str, &'static str)> {
 /// The copies of IPC need nobody's steps, so on the mock they are made to outlast the kill.
 fn hold_copies_with_peers() {
     if way() == Way::Ipc && config().has_mock_gpu() {
-        inject("delay=300ms");
+        inject("copies=held");
     }
 }
 
@@ -52,6 +52,9 @@ fn kill_midway(site: &mut Site, mut peer: Process, is_open: impl Fn() -> bool) {
     peer.pause();
     assert!(is_open() || !config().has_mock_gpu(), "the transfer has ended before the kill");
     peer.kill();
+    if config().has_mock_gpu() {
+        inject("");
+    }
 }
 
 /// A copy from the peer's memory may still succeed, but never with other bytes.
@@ -65,9 +68,6 @@ fn assert_whole_or_failed<T>(site: &mut Site, request: Request<T, Buffer>) {
 
 /// The death is reported, and GPU memory still moves to others.
 fn assert_survives(site: &mut Site, endpoint: &Endpoint) {
-    if config().has_mock_gpu() {
-        inject("");
-    }
     site.failure(endpoint);
     let third = site.add();
     let (near, far) = site.join(endpoint.handle(), &third);

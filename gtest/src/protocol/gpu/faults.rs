@@ -1,15 +1,15 @@
 //! A driver that refuses something, or whose copies fail.
 
-use std::sync::Arc;
+use std::{mem::ManuallyDrop, sync::Arc};
 
 use ucp::{Status, Tag};
 
-use super::{LONG, Way, inject, lane_way, needs, partner::Partner, way};
+use super::{LONG, Way, carry, inject, lane_way, needs, partner::Partner, way};
 use crate::{
     harness::{
         Buffer, assert_same,
         cuda::{Context, Memory},
-        skip,
+        set_faults, skip,
     },
     protocol::{
         log::Log,
@@ -22,7 +22,7 @@ cases![
     a_refused_import_leaves_the_lane_with_one_warning,
     refused_pinning_leaves_ordinary_memory_with_one_warning,
     a_refused_registration_leaves_staging_with_one_warning,
-    an_adapter_needs_only_one_of_dma_buf_and_peer_memory,
+    without_dma_buf_an_adapter_takes_peer_memory,
     one_side_may_stage_while_the_other_does_not,
     a_copy_that_is_refused_fails_a_request_and_hangs_none,
     a_copy_that_fails_late_fails_a_request_and_hangs_none,
@@ -48,34 +48,36 @@ fn assert_one(warnings: &str, topic: &str) {
 
 fn a_refused_export_leaves_the_lane_with_one_warning() {
     needs(Way::Ipc);
-    assert_one(&trade_with("export=no", lane_way()), "cuda_ipc");
+    assert_one(&trade_with("cuIpcGetMemHandle=NOT_SUPPORTED", lane_way()), "cuda_ipc");
 }
 
 fn a_refused_import_leaves_the_lane_with_one_warning() {
     needs(Way::Ipc);
-    assert_one(&trade_with("import=no", lane_way()), "cuda_ipc");
+    assert_one(&trade_with("cuIpcOpenMemHandle=MAP_FAILED", lane_way()), "cuda_ipc");
 }
 
 fn refused_pinning_leaves_ordinary_memory_with_one_warning() {
     needs(Way::Staged);
-    let warnings = trade_with("pin=no", Way::Staged);
+    let warnings = trade_with("cuMemHostRegister=OUT_OF_MEMORY", Way::Staged);
     assert_eq!(warnings.matches("unpinned").count(), 1, "{warnings}");
 }
 
 fn a_refused_registration_leaves_staging_with_one_warning() {
     needs(Way::Direct);
-    assert_one(&trade_with("dmabuf=no,peermem=no", Way::Staged), "GPU");
+    assert_one(&trade_with("dmabuf=none", Way::Staged), "GPU");
 }
 
-fn an_adapter_needs_only_one_of_dma_buf_and_peer_memory() {
+fn without_dma_buf_an_adapter_takes_peer_memory() {
     needs(Way::Direct);
-    assert_eq!(trade_with("dmabuf=no", Way::Direct), "");
-    assert_eq!(trade_with("peermem=no", Way::Direct), "");
+    set_faults("peermem=loaded");
+    inject("dmabuf=none");
+    let (mut site, ab, ba) = pair(&[]);
+    carry(&mut site, [&ab, &ba], data(LONG), blank(LONG)).assert_is(Way::Direct, LONG, "a message");
 }
 
 fn one_side_may_stage_while_the_other_does_not() {
     needs(Way::Direct);
-    inject("dmabuf=no,peermem=no");
+    inject("dmabuf=none");
     let mut partner = Partner::new(&[("LOG_LEVEL", "error")]);
     let memory = Arc::new(Memory::device(Context::primary(0), LONG));
     let [received, sent, ..] = partner.trade(1, || Buffer::over(&memory));
@@ -83,9 +85,8 @@ fn one_side_may_stage_while_the_other_does_not() {
     assert_eq!([sent.to_host, sent.from_host], [LONG as u64, 0]);
 }
 
-/// Makes each copy of a message, a put and a get fail in its turn, with a fault that takes the
-/// copy's number.
-fn copies_fail(fault: &str) {
+/// Makes each copy of a message, a put and a get fail in its turn, by the faults for its number.
+fn copies_fail(faults: fn(usize) -> String) {
     if way() == Way::Direct {
         skip("its long transfers take no copy; `rc_verbs_cuda_staged` has this on an adapter");
     }
@@ -110,15 +111,21 @@ fn copies_fail(fault: &str) {
     for (name, operation) in [("message", message), ("put", put), ("get", get)] {
         for (len, number) in [(100, 1), (100, 2), (LONG, 1), (LONG, 2), (LONG, 5)] {
             let (mut site, ab, ba) = pair(&[("LOG_LEVEL", "fatal")]);
-            let buffers = [data(len), blank(len)];
-            inject(&format!("{fault}={number}"));
+            // A failure may spoil the context, and then only its end frees the memory.
+            let context = Context::create(0);
+            let buffers = [payload(len), vec![0; len]].map(|bytes| {
+                let memory = ManuallyDrop::new(Arc::new(Memory::device(context, len)));
+                memory.write(&bytes);
+                Buffer::over(&memory)
+            });
+            inject(&faults(number));
             let outcome = operation(&mut site, [&ab, &ba], buffers);
             inject("");
             println!("a {name} of {len} with copy {number}: {:?}", outcome.as_ref().map(drop));
             match outcome {
                 // It has taken fewer copies, or another way.
                 Ok(got) => {
-                    assert!(number > 1 || way() == Way::Ipc, "a {name} has hidden the failure");
+                    assert!(number > 1, "a {name} has hidden the failure");
                     assert_same(&got, &payload(len), name);
                 }
                 Err(error) => assert_ne!(error.status(), Status::Canceled, "{error}"),
@@ -126,14 +133,18 @@ fn copies_fail(fault: &str) {
             let third = site.add();
             let (near, far) = site.join(ab.handle(), &third);
             site.passes(&near, &far);
+            drop((site, ab, ba, near, far, third));
+            context.destroy();
         }
     }
 }
 
 fn a_copy_that_is_refused_fails_a_request_and_hangs_none() {
-    copies_fail("refuse_copy");
+    copies_fail(|number| {
+        format!("cuMemcpyAsync=UNKNOWN@{number},cuMemcpyBatchAsync=UNKNOWN@{number}")
+    });
 }
 
 fn a_copy_that_fails_late_fails_a_request_and_hangs_none() {
-    copies_fail("fail_copy");
+    copies_fail(|number| format!("sticky=ILLEGAL_ADDRESS@{number}"));
 }

@@ -63,7 +63,7 @@ impl Copied {
     /// What this process copies while `work` runs. A real driver does not tell.
     fn during<R>(work: impl FnOnce() -> R) -> (R, Self) {
         let count = |name| if config().has_mock_gpu() { cumock::count(name) } else { 0 };
-        let counts = || ["bytes_to_host", "bytes_from_host", "bytes_on_devices"].map(count);
+        let counts = || ["bytes_d2h", "bytes_h2d", "bytes_d2d"].map(count);
         let (before, value, after) = (counts(), work(), counts());
         let [to_host, from_host, on_devices] = [0, 1, 2].map(|it| after[it] - before[it]);
         (value, Self { to_host, from_host, on_devices })
@@ -96,14 +96,13 @@ impl Add for Copied {
 
 /// Adds to the configuration's faults. The case is skipped on a real driver.
 fn inject(faults: &str) {
-    let both = [config().gpu_faults, faults].into_iter().filter(|it| !it.is_empty());
-    cumock::set_faults(&both.collect::<Vec<_>>().join(","));
+    cumock::set_faults(&config().all_gpu_faults(faults));
 }
 
 /// On the mock, makes each copy take long enough that whatever does not wait for it overtakes it.
 fn slow_copies() {
     if config().has_mock_gpu() {
-        inject("delay=3ms");
+        inject("delay=20");
     }
 }
 

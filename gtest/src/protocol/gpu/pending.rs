@@ -115,7 +115,7 @@ fn given_up(end: impl Fn(&mut Site, &Endpoint)) {
         site.linger();
     }
     assert!(interrupted > 0, "everything had ended before");
-    assert!(!config().has_mock_gpu() || cumock::count("pending") == 0);
+    assert!(!config().has_mock_gpu() || cumock::count("pending_copies") == 0);
 }
 
 fn whole_or_failed<T>(site: &mut Site, mut received: Request<T, Buffer>) {
