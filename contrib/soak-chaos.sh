@@ -6,9 +6,10 @@
 . contrib/suite.sh
 
 # A run may outlast a rebuild.
-cp "${CARGO_TARGET_DIR:-target}"/debug/{chaos,libibmock.so} "$scratch" || exit 1
+cp "${CARGO_TARGET_DIR:-target}"/debug/{chaos,libibmock.so,libcumock.so} "$scratch" || exit 1
 ln -s libibmock.so "$scratch/libibverbs.so.1"
 ln -s libibmock.so "$scratch/libefa.so.1"
+ln -s libcumock.so "$scratch/libcuda.so.1"
 quick=
 # CI shares its machine: there a limit only tells a hang from an answer.
 # shellcheck disable=SC2034
@@ -42,7 +43,7 @@ collect() {
         else
             # A victim that failed just before its death, or a warning that a death has caused.
             ! grep -qE ' panicked at |address handles|which is slower.* died' "$scratch/$index" || status=1
-            check "${runs[index]#* }" sh -c "grep '^ibmock: ' '$scratch/$index'; exit $status"
+            check "${runs[index]#* }" sh -c "grep -E '^(ib|cu)mock: ' '$scratch/$index'; exit $status"
             sed 's/^/        /' "$scratch/$index"
         fi
     done

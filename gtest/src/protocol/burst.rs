@@ -4,7 +4,7 @@ use ucp::{Canceled, Endpoint, Request, Status, Tag, TagMatch};
 
 use super::{
     am::{ID, Inbox},
-    site::{LARGE, data, needs_peers, pair, payload, send, status},
+    site::{LARGE, data, needs_peers, pair, send, status},
 };
 use crate::harness::{Buffer, scaled};
 

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use ucp::{Endpoint, Handle, Region, Rights, Role, Status};
+use ucp::{Endpoint, Handle, Role, Status};
 
 use super::{
     container::main_lane,

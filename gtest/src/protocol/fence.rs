@@ -1,6 +1,6 @@
 //! Fences on a lane that has its own, and so waits no round trip for them.
 
-use ucp::{Atomic, Region, Rights};
+use ucp::Atomic;
 
 use super::atomic::needs_atomics;
 use super::site::{LARGE, Site, blank, data, mapped, pair, payload, send};

@@ -158,7 +158,7 @@ fn a_freed_region_gives_its_memory_back() {
     let with_other_rights = allocate(8, Rights::READ);
     assert_eq!(segments().len(), 2);
     drop((kept, with_other_rights));
-    assert_eq!(segments(), []);
+    assert_eq!(segments(), [0_u64; 0]);
 }
 
 fn a_destroyed_worker_gives_its_pool_back() {

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use ucp::{Am, AmId, Endpoint, Handle, Listener, Region, Rights, Status, Tag};
+use ucp::{Am, AmId, Endpoint, Handle, Listener, Status, Tag};
 
 use super::{
     cancel::with_stopped_peer,

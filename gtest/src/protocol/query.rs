@@ -4,9 +4,7 @@ use ucp::{Protocol, Tag};
 
 use super::{
     am::{ID, Inbox},
-    site::{
-        LARGE, blank, data, each_protocol, is_rendezvous, pair, payload, protocols, send, sizes,
-    },
+    site::{LARGE, blank, data, each_protocol, is_rendezvous, pair, protocols, send, sizes},
 };
 use crate::harness::{config, skip};
 

@@ -1,6 +1,6 @@
 //! Striping over several devices.
 
-use ucp::{Endpoint, Protocol, Region, Rights, Role};
+use ucp::{Endpoint, Protocol, Role};
 
 use super::{
     site::{LARGE, Site, blank, context, data, mapped, pair, payload, send, sizes},

@@ -4,7 +4,9 @@
 use std::sync::{Arc, Mutex};
 
 use ucp::{Config, Context, Error, Result, Settings, Status};
-use uct::{Access, Component, Device, Identity, Iface, Md, MdAttr, Medium, Memory, Rkey};
+use uct::{
+    Access, Component, Device, Identity, Iface, Md, MdAttr, Medium, Memory, Rkey, gpu::DmaBuf,
+};
 
 use super::site::Extra;
 use crate::harness::config;
@@ -81,7 +83,28 @@ impl Md for Spied<(Arc<dyn Md>, String)> {
 
     unsafe fn register(&self, address: *mut u8, len: usize, access: Access) -> Result<Memory> {
         // SAFETY: the caller's duties are the same.
-        let memory = unsafe { self.0.0.register(address, len, access) }?;
+        self.enter(unsafe { self.0.0.register(address, len, access) }?)
+    }
+
+    unsafe fn register_gpu(
+        &self,
+        address: usize,
+        len: usize,
+        dmabuf: Option<DmaBuf<'_>>,
+        access: Access,
+    ) -> Result<Memory> {
+        // SAFETY: as above.
+        self.enter(unsafe { self.0.0.register_gpu(address, len, dmabuf, access) }?)
+    }
+
+    fn unpack(&self, key: &[u8]) -> Result<Rkey> {
+        self.0.0.unpack(key)
+    }
+}
+
+impl Spied<(Arc<dyn Md>, String)> {
+    fn enter(&self, memory: Memory) -> Result<Memory> {
+        let (address, len) = (memory.address(), memory.size());
         let mut account = self.1.0.lock().unwrap();
         account.made.push(self.0.1.clone());
         if account.refused.contains(&(account.made.len() - 1)) {
@@ -91,10 +114,6 @@ impl Md for Spied<(Arc<dyn Md>, String)> {
         account.peak = account.peak.max(account.bytes);
         let (local, key) = (memory.local_key(), memory.key().to_vec());
         Ok(Memory::new(address, len, local, &key, Entry(memory, self.1.clone())))
-    }
-
-    fn unpack(&self, key: &[u8]) -> Result<Rkey> {
-        self.0.0.unpack(key)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use ucp::Tag;
 
-use super::site::{LARGE, Site, blank, data, payload};
+use super::site::{LARGE, Site, blank, data};
 use crate::harness::{Link, Process, config};
 
 cases![stopped_peers_do_not_hold_up_a_healthy_one];

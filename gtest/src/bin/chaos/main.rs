@@ -26,10 +26,12 @@ mod tally;
 mod team;
 mod transport;
 
-use std::{env, panic, process::ExitCode, str::FromStr, time::Duration};
+use std::{env, panic, process::ExitCode, str::FromStr, sync::LazyLock, time::Duration};
 
+use harness::Buffer;
 use nix::time::ClockId;
 use random::Random;
+use ucp::MemoryKind;
 
 fn main() -> ExitCode {
     let arguments: Vec<_> = env::args().skip(1).collect();
@@ -40,7 +42,9 @@ fn main() -> ExitCode {
         Some("mixed") => mixed::mixed,
         Some("node") => node::node,
         _ => {
-            eprintln!("run this through contrib/soak.sh, with the row kills, stop or mixed");
+            eprintln!(
+                "run this through contrib/soak.sh, with the row kills, gpu-kills, stop or mixed"
+            );
             return ExitCode::from(2);
         }
     };
@@ -53,6 +57,17 @@ fn main() -> ExitCode {
     }));
     run(&arguments[1..]);
     ExitCode::SUCCESS
+}
+
+/// Where the buffers of rounds lie. The row `gpu-kills` sets `SOAK_MEMORY=cuda`.
+fn memory() -> MemoryKind {
+    static ON_GPU: LazyLock<bool> =
+        LazyLock::new(|| env::var("SOAK_MEMORY").is_ok_and(|it| it == "cuda"));
+    if *ON_GPU { MemoryKind::Cuda } else { MemoryKind::Host }
+}
+
+fn buffer(bytes: Vec<u8>) -> Buffer {
+    Buffer::new(memory(), bytes)
 }
 
 /// The time, which is the same in every process.

@@ -4,9 +4,12 @@
 use std::{future::poll_fn, pin::Pin, task::Poll};
 
 use serde::{Deserialize, Serialize};
-use ucp::{Am, AmId, Atomic, Generic, Iov, Pack, RemoteRegion, Result, Status, Tag, TrySendError};
+use ucp::{
+    Am, AmId, Atomic, Generic, Iov, MemoryKind, Pack, RemoteRegion, Result, Status, Tag,
+    TrySendError,
+};
 
-use super::{Random, session::Session, spread};
+use super::{Random, buffer, session::Session, spread};
 use crate::harness::{assert_same, pattern};
 
 pub const HANDLER: AmId = AmId(1);
@@ -124,23 +127,25 @@ impl Plan {
                 Kind::Tag if message.len < 64 => match endpoint.try_tag_send(tag, &bytes) {
                     Ok(()) => {}
                     Err(TrySendError::Failed(error)) => add(Box::pin(async { Err(error) })),
-                    Err(_) => add(ended(endpoint.tag_send(tag, bytes))),
+                    Err(_) => add(ended(endpoint.tag_send(tag, buffer(bytes)))),
                 },
-                Kind::Tag => add(ended(endpoint.tag_send(tag, bytes))),
-                Kind::Synchronous => add(ended(endpoint.tag_send_sync(tag, bytes))),
+                Kind::Tag => add(ended(endpoint.tag_send(tag, buffer(bytes)))),
+                Kind::Synchronous => add(ended(endpoint.tag_send_sync(tag, buffer(bytes)))),
                 Kind::Pieces => {
                     let tail = bytes.split_off(message.len / 3);
-                    add(ended(endpoint.tag_send(tag, Iov(vec![bytes, tail]))));
+                    add(ended(endpoint.tag_send(tag, Iov(vec![buffer(bytes), buffer(tail)]))));
                 }
                 Kind::Packed => add(ended(endpoint.tag_send(tag, Generic(Packed(bytes))))),
-                Kind::Active(how) => add(ended(endpoint.am_send(how, &tag.0.to_le_bytes(), bytes))),
-                Kind::Stream => add(ended(endpoint.stream_send(bytes))),
+                Kind::Active(how) => {
+                    add(ended(endpoint.am_send(how, &tag.0.to_le_bytes(), buffer(bytes))))
+                }
+                Kind::Stream => add(ended(endpoint.stream_send(buffer(bytes)))),
             }
         }
         if let Some((place, len, seed)) = self.write {
-            let put = remote.put(place as u64, pattern(seed, len));
+            let put = remote.put(place as u64, buffer(pattern(seed, len)));
             endpoint.handle().fence();
-            let get = remote.get(place as u64, vec![0; len]);
+            let get = remote.get(place as u64, buffer(vec![0; len]));
             steps.push((format!("a put of {len}"), ended(put)));
             let got = async move {
                 assert_same(&get.await.into_result()?.1, &pattern(seed, len), "a get");
@@ -154,7 +159,9 @@ impl Plan {
 
     async fn run_atomics(&self, session: &Session, remote: &RemoteRegion) -> Result<()> {
         const WORD: u64 = 2 * WINDOW as u64;
-        for (index, &atomic) in self.atomics.iter().enumerate() {
+        // Few lanes have atomics on GPU memory.
+        let atomics = if remote.kind() == MemoryKind::Host { &self.atomics[..] } else { &[] };
+        for (index, &atomic) in atomics.iter().enumerate() {
             let old = session.word.get();
             let (atomic, new) = match atomic {
                 Atomic::Add(value) => (atomic, old.wrapping_add(value)),
@@ -184,7 +191,7 @@ impl Plan {
             match message.kind {
                 Kind::Active(_) => Vec::push(&mut active, (session.tag(index), message)),
                 Kind::Stream => {
-                    let received = remote.endpoint().stream_recv_all(vec![0; message.len]);
+                    let received = remote.endpoint().stream_recv_all(buffer(vec![0; message.len]));
                     add(Box::pin(async move {
                         message.check(&received.await.into_result()?.1);
                         Ok(())
@@ -245,7 +252,7 @@ async fn receive_active(session: &Session, expected: Vec<(Tag, Message)>) -> Res
         });
         let arrived = next.await?;
         assert_eq!(arrived.header(), tag.0.to_le_bytes(), "the order of active messages");
-        let room = vec![0; arrived.data_len()];
+        let room = buffer(vec![0; arrived.data_len()]);
         message.check(&arrived.receive(room).await.into_result()?.1);
     }
     Ok(())

@@ -17,7 +17,7 @@ use ucp::{
 };
 
 use super::{
-    Random,
+    Random, buffer,
     note::{Meeting, Outcome, Phase, Way},
     now,
     round::{LONG, Plan, REGION, Step},
@@ -163,7 +163,8 @@ impl Session {
             allocated = self.handle.expose(REGION).unwrap();
             (allocated.key(), &|place, room| allocated.read(place, room).unwrap())
         } else {
-            mapped = Region::map(self.handle.context(), vec![0; REGION], Rights::all()).unwrap();
+            mapped =
+                Region::map(self.handle.context(), buffer(vec![0; REGION]), Rights::all()).unwrap();
             (mapped.key(), &|place, room| mapped.read(place, room).unwrap())
         };
         let remote = endpoint.import(&self.swap(endpoint, key.to_vec()).await?)?;
@@ -224,17 +225,19 @@ impl Session {
         want: TagMatch,
         room: usize,
     ) -> impl Future<Output = Result<(Tag, Vec<u8>)>> {
-        let mut request = self.handle.tag_recv(want, vec![0; room]);
+        let mut request = self.handle.tag_recv(want, buffer(vec![0; room]));
         until(move || {
             if let Some(error) = self.heard.get()
                 && request.cancel() == ucp::Canceled::Now
             {
                 return Some(Err(error.clone()));
             }
-            Some(request.try_take()?.into_result().map(|(info, mut bytes)| {
-                bytes.truncate(info.len);
-                (info.tag, bytes)
-            }))
+            Some(
+                request
+                    .try_take()?
+                    .into_result()
+                    .map(|(info, bytes)| (info.tag, bytes[..info.len].to_vec())),
+            )
         })
     }
 

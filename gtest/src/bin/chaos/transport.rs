@@ -39,6 +39,7 @@ const ALL: &[Transport] = &[
         ..plain("posix")
     },
     Transport { name: "posix_dir", settings: &[("UCX_POSIX_DIR", ".")], ..plain("posix") },
+    Transport { name: "posix_ipc", tls: "posix,cuda", ..plain("posix") },
     plain("tcp"),
     Transport { tls: "rc_verbs,tcp:aux", ..plain("rc_verbs") },
     plain("ud_verbs"),

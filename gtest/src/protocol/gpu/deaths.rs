@@ -115,7 +115,7 @@ fn an_owner_is_killed_inside_a_put_and_a_get() {
     let (get, put) = (remote.get(0, to), remote.put(0, from));
     kill_midway(&mut site, peer, || !get.is_done() || !put.is_done());
     assert_whole_or_failed(&mut site, get);
-    site.wait(put);
+    drop(site.wait(put));
     assert_survives(&mut site, &endpoint);
     assert!(site.wait(remote.get(0, blank(100_000))).result.is_err(), "the dead have answered");
 }

@@ -111,7 +111,7 @@ fn given_up(end: impl Fn(&mut Site, &Endpoint)) {
         whole_or_failed(&mut site, far.1);
         let mut sent = far.0;
         sent.cancel();
-        site.wait(sent);
+        drop(site.wait(sent));
         site.linger();
     }
     assert!(interrupted > 0, "everything had ended before");
