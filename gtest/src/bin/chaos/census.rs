@@ -45,7 +45,10 @@ impl Census {
             let rest = status.lines().find_map(|line| line.strip_prefix(name)).unwrap();
             rest.split_whitespace().next().unwrap().parse().unwrap()
         };
-        let is_shared = |line: &&str| line.split(' ').nth(1).is_some_and(|it| it.ends_with('s'));
+        // The mock GPU keeps freed memory for later.
+        let is_shared = |line: &&str| {
+            line.split(' ').nth(1).is_some_and(|it| it.ends_with('s')) && !line.contains("cumock")
+        };
         let info = worker.info().unwrap();
         let things = Things {
             descriptors: kinds,

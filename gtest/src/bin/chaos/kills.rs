@@ -2,8 +2,10 @@
 
 use std::{collections::VecDeque, time::Duration};
 
+use ucp::MemoryKind;
+
 use super::{
-    argument, fate::Blow, note::Phase, round::Load, tally::check_growth, team::Team,
+    argument, fate::Blow, memory, note::Phase, round::Load, tally::check_growth, team::Team,
     transport::Transport,
 };
 
@@ -53,6 +55,7 @@ fn run(arguments: &[String], blow: fn(&Transport) -> Blow, phases: &[Phase]) {
         counts.push(team.count(Some(&counts[0])));
     }
     let tally = team.disband();
-    check_growth(&counts, total < 4 * STAGE);
+    // The mock GPU's memory counts as the process's own.
+    check_growth(&counts, total < 4 * STAGE || memory() != MemoryKind::Host);
     tally.conclude();
 }
