@@ -5,7 +5,7 @@ use ucp::{Atomic, Part, Region, Rights};
 
 use super::{
     log::Log,
-    site::{blank, needs_peers, pair},
+    site::{blank, has_ipc, needs_peers, pair},
 };
 use crate::harness::{assert_same, config, skip, source, target};
 
@@ -15,7 +15,8 @@ cases![a_changed_key_reaches_no_further, a_peers_name_cannot_forge_a_log_line];
 const SECRET: usize = 21;
 const LENGTH: usize = 37;
 const RIGHTS: usize = 45;
-const TRANSPORTS: usize = 47;
+const EXPORTS: usize = 48;
+const TRANSPORTS: usize = 49;
 
 /// The holder's own checks go by what the key says, so here only the owner's can refuse.
 fn a_changed_key_reaches_no_further() {
@@ -33,12 +34,16 @@ fn a_changed_key_reaches_no_further() {
                 continue;
             }
             let (mut site, ab, ba) = pair(&[]);
+            if whole && has_ipc(&ab) {
+                continue;
+            }
             let inside = Part::new(target(vec![2; 4096]), 0..64);
             let region = Region::map(ba.handle().context(), inside, rights).unwrap();
             let mut key = region.key().to_vec();
             key[place] = if place == RIGHTS { change } else { key[place] ^ change };
             if !whole {
                 key.truncate(TRANSPORTS);
+                key[EXPORTS] = 0;
                 key[3..5].copy_from_slice(&(TRANSPORTS as u16).to_le_bytes());
             }
             let remote = ab.import(&key).unwrap();

@@ -196,7 +196,8 @@ fn nothing_is_left_behind() {
         site.ok(ab.import(region.key()).unwrap().get(0, blank(8)));
         drop((site, ab, ba, region));
         let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-        (descriptors().len(), maps.matches("memfd:").count())
+        let is_ours = |line: &&str| line.contains("memfd:") && !line.contains("cumock");
+        (descriptors().len(), maps.lines().filter(is_ours).count())
     };
     let first = footprint();
     assert_eq!([(); 3].map(|()| footprint())[2], first, "descriptors and shared mappings");

@@ -223,7 +223,8 @@ const BUFFERED: usize = 500_000;
 
 fn pair_that_offers_what_ucx_buffers() -> (Site, Endpoint, Endpoint) {
     let (site, ab, ba) = pair(&[("MAX_UNEXPECTED", "8M")]);
-    let reads = protocols(&ab).iter().any(|it| it.protocol == Protocol::RendezvousGet);
+    let reading = [Protocol::RendezvousGet, Protocol::RendezvousIpc, Protocol::RendezvousGpuDirect];
+    let reads = protocols(&ab).iter().any(|it| reading.contains(&it.protocol));
     if reads || !is_rendezvous(&ab, BUFFERED) {
         skip("such a payload is eager here, or is read by UCX too");
     }

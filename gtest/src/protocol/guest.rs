@@ -25,7 +25,7 @@ use uct::{
 
 use super::{
     host::forked,
-    site::{LARGE, Site, blank, context, expose, pair, send},
+    site::{LARGE, Site, blank, context, expose, needs_host_memory, pair, send},
 };
 use crate::harness::{
     Link, Process, config, descriptors, is_slow, netns, patience, readable, scaled, skip, source,
@@ -147,6 +147,7 @@ fn segments() -> Vec<u64> {
 
 fn a_freed_region_gives_its_memory_back() {
     const LEN: usize = 16 << 20;
+    needs_host_memory("its regions are in shared memory");
     needs_shared_memory();
     let context = context(&[]);
     let allocate = |len, rights| Region::allocate(&context, len, rights).unwrap();
@@ -162,6 +163,7 @@ fn a_freed_region_gives_its_memory_back() {
 }
 
 fn a_destroyed_worker_gives_its_pool_back() {
+    needs_host_memory("it measures shared memory, of which the mock GPU has some too");
     needs_shared_memory();
     let (mut site, ab, ba) = pair(&[]);
     let sent = send(&ab, LARGE);

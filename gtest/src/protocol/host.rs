@@ -174,6 +174,8 @@ fn running_out_of_descriptors_fails_one_connection() {
         site.expect(&own, 8);
     });
     let (third, address) = (site.add(), peer.link.recv());
+    // Loading a GPU's driver takes descriptors too.
+    drop(blank(8));
     let ceiling = getrlimit(Resource::RLIMIT_NOFILE).unwrap().1;
     setrlimit(Resource::RLIMIT_NOFILE, descriptors().len() as u64 + 20, ceiling).unwrap();
     let hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();

@@ -8,7 +8,7 @@ use super::{
     cancel::with_stopped_peer,
     site::{LARGE, Site, blank, mapped, pair, send, status},
 };
-use crate::harness::{patience, readable, source};
+use crate::harness::{Buffer, patience, readable, source};
 
 cases![
     a_dial_that_overlaps_a_disconnect_loses_no_byte,
@@ -96,7 +96,8 @@ fn a_flush_after_the_peers_close_fails_if_writes_were_unflushed() {
         let mut site = Site::new(&[]);
         let (client, server) = (site.add(), site.add());
         let (_listener, [near, far]) = introduce(&mut site, &client, &server);
-        let region = mapped(&server, blank(8));
+        // A put by IPC would have arrived when it ends.
+        let region = mapped(&server, Buffer::Host(vec![0; 8]));
         site.ok(near.import(region.key()).unwrap().put(0, source(vec![1; 8])));
         if is_flushed {
             site.ok(near.flush());

@@ -167,6 +167,10 @@ fn two_veth_links_share_a_copy_a_put_and_a_get() {
     raise_links(1);
     let (mut site, endpoint) = Site::over(&mut peer.link, COPYING);
     let remote = endpoint.import(&site.note(&mut peer.link)).unwrap();
+    if config().has_gpu() {
+        // A copy of GPU memory is packed in order, and so takes one rail.
+        site.expect(endpoint.handle(), LEN);
+    }
     let mut is_shared = |what: &str, work: &mut dyn FnMut(&mut Site)| {
         let before = LINKS.map(|(name, _)| bytes_carried(name));
         work(&mut site);
@@ -175,7 +179,9 @@ fn two_veth_links_share_a_copy_a_put_and_a_get() {
             assert!((0.35..0.65).contains(&share), "{name} carried {share:.2} of the {what}");
         }
     };
-    is_shared("copy", &mut |site| site.expect(endpoint.handle(), LEN));
+    if !config().has_gpu() {
+        is_shared("copy", &mut |site| site.expect(endpoint.handle(), LEN));
+    }
     is_shared("put", &mut |site| {
         site.ok(remote.put(0, data(LEN)));
         site.ok(endpoint.flush());

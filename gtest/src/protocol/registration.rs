@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use ucp::{Context, Endpoint, Iov, Part, Region, Rights, Tag};
+use ucp::{Context, Endpoint, Iov, MemoryKind, Part, Region, Rights, Tag};
 
 use super::{
     am::{ID, Inbox},
@@ -22,6 +22,17 @@ cases![
     mapped_transfers_are_shared_by_four_devices,
 ];
 
+fn needs_registered_buffers() {
+    if config().kinds.contains(&MemoryKind::CudaManaged) || !config().gpu_faults.is_empty() {
+        skip("its buffers are staged, and never registered");
+    }
+}
+
+/// How often this process has registered the kind of memory that it receives into.
+fn registrations() -> u64 {
+    count(if config().kinds[1] == MemoryKind::Host { "reg_mr" } else { "reg_dmabuf_mr" })
+}
+
 /// Two joined workers whose registrations are watched.
 pub struct Watched {
     pub site: Site,
@@ -32,6 +43,7 @@ pub struct Watched {
 
 impl Watched {
     pub fn new(extra: Extra<'_>) -> Self {
+        needs_registered_buffers();
         let (mut site, spies) = (Site::new(extra), [Spy::default(), Spy::default()]);
         let [a, b] = [0, 1].map(|side| site.add_in(&spies[side].context(extra)));
         let (ab, ba) = site.join(&a, &b);
@@ -49,8 +61,12 @@ impl Watched {
         (Self::new(&extra), devices)
     }
 
+    /// A side with GPU memory also registers what it stages in, which does not count.
     fn made(&self) -> [usize; 2] {
-        self.spies.each_ref().map(|spy| spy.account().made.len())
+        [0, 1].map(|side| match (self.spies[side].account(), config().kinds[side]) {
+            (account, MemoryKind::Host) => account.made.len(),
+            (account, _) => account.on_gpus,
+        })
     }
 
     /// A region on each side. The first holds a payload.
@@ -82,15 +98,17 @@ pub fn assert_even(shares: &[f64], what: &str) {
 }
 
 fn the_transports_of_one_device_share_a_registration() {
+    needs_registered_buffers();
     let context: Context = context(&[("TLS", &format!("{},ud_verbs", config().transport))]);
     assert_eq!(context.resources().count(), 2);
-    let before = count("reg_mr");
+    let before = registrations();
     let region = Region::map(&context, blank(LARGE), Rights::all()).unwrap();
     assert!(!region.key().is_empty());
-    assert_eq!(count("reg_mr") - before, 1);
+    assert_eq!(registrations() - before, 1);
 }
 
 fn a_device_that_opens_later_registers_a_region_when_it_is_needed() {
+    needs_registered_buffers();
     let (devices, spy) = (config().devices(), Spy::default());
     let list = format!("lo,{}", devices.join(","));
     let extra = [("NET_DEVICES", &*list), ("MAX_RNDV_RAILS", "1"), ("LOG_LEVEL", "error")];
@@ -125,12 +143,12 @@ fn a_device_that_opens_later_registers_a_region_when_it_is_needed() {
 fn a_thousand_gets_between_mapped_regions_register_nothing() {
     let mut it = Watched::new(&[]);
     let [theirs, ours] = it.regions(1 << 20, Rights::all());
-    let (remote, before) = (it.ba.import(theirs.key()).unwrap(), count("reg_mr"));
+    let (remote, before) = (it.ba.import(theirs.key()).unwrap(), registrations());
     for turn in 0..scaled(1000) {
         let (at, len) = (turn * 100, if turn % 50 == 0 { 900_000 } else { 8 + turn * 37 });
         it.site.ok(remote.get(at as u64, Part::new(ours.clone(), at..at + len)));
     }
-    assert_eq!(count("reg_mr") - before, 0);
+    assert_eq!(registrations() - before, 0);
     assert_same(&content(&ours)[..900_000], &payload(1 << 20)[..900_000], "the gets");
 }
 

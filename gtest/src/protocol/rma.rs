@@ -5,8 +5,10 @@ use std::rc::Rc;
 use ucp::{Atomic, Endpoint, Handle, Part, Region, RemoteRegion, Request, Rights, Status};
 
 use super::atomic::has_atomics;
-use super::site::{Site, allocated, blank, data, expose, is_lonely, mapped, pair, payload, sizes};
-use crate::harness::{Buffer, assert_same, config, edges, pattern, scaled, source, target};
+use super::site::{
+    Site, allocated, blank, data, expose, has_ipc, is_lonely, mapped, pair, payload, sizes,
+};
+use crate::harness::{Buffer, assert_same, config, edges, pattern, scaled, skip, source, target};
 
 cases![
     put_and_get_move_every_size,
@@ -249,6 +251,9 @@ fn bounds_and_rights_are_checked() {
 fn a_stale_key_reaches_nothing() {
     for (len, writes) in [(8, true), (8, false), (200_000, true), (200_000, false)] {
         let (mut site, ab, ba) = pair(&[]);
+        if has_ipc(&ab) {
+            skip("a local peer keeps its mapping of GPU memory");
+        }
         let region = mapped(ba.handle(), target(vec![2; len]));
         let remote = ab.import(region.key()).unwrap();
         site.ok(remote.get(0, blank(len)));

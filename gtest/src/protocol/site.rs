@@ -108,6 +108,12 @@ pub fn sizes(endpoint: &Endpoint) -> Vec<usize> {
     edges(table.iter().map(|range| range.from).chain(common), 2 * LARGE)
 }
 
+/// Whether the endpoint's peer copies GPU memory by itself, which nothing can refuse or revoke.
+pub fn has_ipc(endpoint: &Endpoint) -> bool {
+    config().kinds == [MemoryKind::Cuda; 2]
+        && protocols(endpoint).iter().any(|it| it.protocol == Protocol::RendezvousIpc)
+}
+
 pub fn is_rendezvous(endpoint: &Endpoint, len: usize) -> bool {
     let table = protocols(endpoint);
     let protocol = table.iter().rfind(|range| range.from <= len).unwrap().protocol;

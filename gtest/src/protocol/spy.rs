@@ -15,6 +15,8 @@ use crate::harness::config;
 pub struct Account {
     /// The device of each registration so far.
     pub made: Vec<String>,
+    /// How many of them were of GPU memory.
+    pub on_gpus: usize,
     /// The bytes that are registered now.
     pub bytes: usize,
     /// The most that were at once, and all that have ever been.
@@ -94,7 +96,9 @@ impl Md for Spied<(Arc<dyn Md>, String)> {
         access: Access,
     ) -> Result<Memory> {
         // SAFETY: as above.
-        self.enter(unsafe { self.0.0.register_gpu(address, len, dmabuf, access) }?)
+        let memory = unsafe { self.0.0.register_gpu(address, len, dmabuf, access) }?;
+        self.1.0.lock().unwrap().on_gpus += 1;
+        self.enter(memory)
     }
 
     fn unpack(&self, key: &[u8]) -> Result<Rkey> {

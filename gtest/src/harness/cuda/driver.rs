@@ -109,7 +109,6 @@ calls! {
     fn cuGraphDestroy(graph: Handle);
     fn cuStreamSynchronize(stream: Handle);
     fn cuLaunchHostFunc(stream: Handle, function: extern "C" fn(*mut c_void), data: *mut c_void);
-    fn cuMemGetInfo_v2(free: &mut usize, total: &mut usize);
     fn cuMemAlloc_v2(address: &mut usize, len: usize);
     fn cuMemAllocManaged(address: &mut usize, len: usize, flags: c_uint);
     fn cuMemFree_v2(address: usize);

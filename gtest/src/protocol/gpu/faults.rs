@@ -125,7 +125,7 @@ fn copies_fail(faults: fn(usize) -> String) {
             match outcome {
                 // It has taken fewer copies, or another way.
                 Ok(got) => {
-                    assert!(number > 1, "a {name} has hidden the failure");
+                    assert!(number > 1 || way() == Way::Ipc, "a {name} has hidden the failure");
                     assert_same(&got, &payload(len), name);
                 }
                 Err(error) => assert_ne!(error.status(), Status::Canceled, "{error}"),

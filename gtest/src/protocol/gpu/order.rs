@@ -128,7 +128,8 @@ fn atomics_that_cannot_run_are_refused_with_the_remedy() {
             errors.push(site.wait(remote.update(0, Atomic::Xor(1_u64))).result.unwrap_err());
         }
         for error in errors {
-            let is_clear = error.cause().contains("GPU") && error.remedy().is_some();
+            let is_clear = ["GPU", "managed"].iter().any(|it| error.cause().contains(it))
+                && error.remedy().is_some();
             assert!(error.status() == Status::Unsupported && is_clear, "{error:?}");
         }
         site.ok(ab.flush());

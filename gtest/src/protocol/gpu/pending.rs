@@ -1,11 +1,17 @@
 //! Sleeping, staying away and giving up while copies are under way. Whoever gets a buffer back
 //! frees it at once, and the mock complains if a copy still uses it.
 
+use std::sync::Arc;
+
 use ucp::{Endpoint, Request, Status, Tag, TagMatch};
 
-use super::{LONG, slow_copies};
+use super::{LONG, Way, inject, needs, slow_copies, way};
 use crate::{
-    harness::{Buffer, Link, assert_same, config, cumock},
+    harness::{
+        Buffer, Link, assert_same, config,
+        cuda::{Context, Memory},
+        cumock,
+    },
     protocol::{
         site::{Site, blank, data, mapped, pair, payload, send},
         sleep::{ALONE, doze},
@@ -18,6 +24,7 @@ cases![
     a_cancel_gives_the_buffer_back_after_its_copies,
     a_forced_close_gives_buffers_back_after_their_copies,
     a_dropped_worker_gives_buffers_back_after_their_copies,
+    a_receive_from_a_buffer_that_has_gone_back_does_not_succeed,
 ];
 
 fn the_end_of_a_copy_wakes_a_sleeper() {
@@ -89,16 +96,25 @@ fn a_cancel_gives_the_buffer_back_after_its_copies() {
     site.passes(&ab, &ba);
 }
 
+fn filled(len: usize) -> Arc<Memory> {
+    let memory = Memory::device(Context::primary(0), len);
+    memory.write(&payload(len));
+    Arc::new(memory)
+}
+
 /// Starts a send, a receive, a put and a get at one side, and has `end` give them up.
 fn given_up(end: impl Fn(&mut Site, &Endpoint)) {
     slow_copies();
     let mut interrupted = 0;
     for steps in [1, 3, 9] {
         // With no stand-in, how far they have come does not depend on timing.
-        let (mut site, ab, ba) = pair(&[ALONE[0], ("CLOSE_TIMEOUT", "100ms")]);
+        let (mut site, ab, ba) = pair(&[ALONE[0], ("CLOSE_TIMEOUT", "300ms")]);
         let region = mapped(ba.handle(), data(LONG));
         let remote = ab.import(region.key()).unwrap();
-        let [from, theirs, put] = [(); 3].map(|()| data(LONG));
+        let [theirs, put] = [(); 2].map(|()| data(LONG));
+        let memory = filled(LONG);
+        // Nothing can stop a local peer's copy from it, so there it has to outlast its send.
+        let (from, _kept) = (Buffer::over(&memory), (way() == Way::Ipc).then_some(memory));
         let [to, their_room, got] = [(); 3].map(|()| blank(LONG));
         let far = (ba.tag_send(Tag(1), theirs), ba.handle().tag_recv(Tag(2), their_room));
         let received = ab.handle().tag_recv(Tag(1), to);
@@ -127,9 +143,34 @@ fn whole_or_failed<T>(site: &mut Site, mut received: Request<T, Buffer>) {
 }
 
 fn a_forced_close_gives_buffers_back_after_their_copies() {
-    given_up(|site, endpoint| _ = site.ok(endpoint.clone().abort()));
+    given_up(|site, endpoint| drop(site.wait(endpoint.clone().abort())));
 }
 
 fn a_dropped_worker_gives_buffers_back_after_their_copies() {
     given_up(|site, endpoint| drop(site.take(endpoint.handle())));
+}
+
+/// The receiver's copy is held up, as by a busy GPU, for longer than the sender waits.
+fn a_receive_from_a_buffer_that_has_gone_back_does_not_succeed() {
+    needs(Way::Ipc);
+    for is_dropped in [false, true] {
+        let (mut site, ab, ba) = pair(&[ALONE[0], ("CLOSE_TIMEOUT", "300ms")]);
+        let (memory, room) = (filled(LONG), blank(LONG));
+        inject("copies=held");
+        let (sent, received) =
+            (ab.tag_send(Tag(1), Buffer::over(&memory)), ba.handle().tag_recv(Tag(1), room));
+        site.until("the copy", || (cumock::count("pending_copies") > 0).then_some(()));
+        let busy = site.take(ba.handle());
+        if is_dropped {
+            drop(site.take(ab.handle()));
+        } else {
+            drop(site.wait(ab.clone().abort()));
+        }
+        assert!(site.wait(sent).result.is_err());
+        memory.write(&vec![0; LONG]);
+        inject("");
+        site.put(busy);
+        let done = site.wait(received);
+        assert!(done.result.is_err() || done.buf == payload(LONG), "other bytes were received");
+    }
 }

@@ -147,16 +147,15 @@ fn scattered_gets_are_batched() {
         remote.get(place(it) as u64, Part::new(room.clone(), it * BLOCK..(it + 1) * BLOCK))
     };
     site.ok(get(0));
-    // How often a driver is asked whether they have ended depends on its speed.
     let calls = || match config().has_mock_gpu() {
-        true => cumock::count("calls") - cumock::count("cuEventQuery"),
+        true => cumock::count("cuMemcpyAsync") + cumock::count("cuMemcpyBatchAsync"),
         false => 0,
     };
     let before = calls();
     let ((), copied) = Copied::during(|| site.all_ok((0..COUNT).map(get).collect::<Vec<_>>()));
     copied.assert_is(Way::Ipc, COUNT * BLOCK, "the gets");
-    println!("{COUNT} gets took {} calls of the driver", calls() - before);
-    assert!(calls() - before < COUNT as u64 / 4);
+    println!("{COUNT} gets took {} calls that copy", calls() - before);
+    assert!(calls() - before < COUNT as u64 / 10);
     let got = Rc::into_inner(room).unwrap().unmap();
     for (number, block) in got.chunks(BLOCK).enumerate() {
         assert_same(block, &bytes[place(number)..][..BLOCK], number);
