@@ -122,6 +122,8 @@ pub(super) const ALL: &[Config] = &[
     gpu(host("self", "self", "self,cuda"), "self_cuda", [Cuda; 2]),
     gpu(CMA, "cma_cuda", [Cuda; 2]),
     gpu(Config { tls: "tcp,cuda", ..TCP }, "tcp_cuda_ipc", [Cuda; 2]),
+    gpu(Config { tls: "rc_verbs,tcp,cuda", ..RC }, "rc_verbs_cuda_ipc", [Cuda; 2]),
+    gpu(Config { tls: "srd,cuda", ..SRD }, "srd_cuda_ipc", [Cuda; 2]),
     gpu(UD, "ud_verbs_cuda", [Cuda; 2]),
     gpu(SRD_REORDER, "srd_reorder_cuda", [Cuda; 2]),
     gpu(SRD_GEN1, "srd_gen1_cuda", [Cuda; 2]),
@@ -219,6 +221,11 @@ impl Config {
     /// Whether any of its buffers lie on a GPU.
     pub fn has_gpu(&self) -> bool {
         self.kinds != [Host; 2]
+    }
+
+    /// Whether local peers may map each other's GPU memory.
+    pub fn has_ipc(&self) -> bool {
+        self.tls.contains("cuda")
     }
 
     pub fn has_mock_gpu(&self) -> bool {

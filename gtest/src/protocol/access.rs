@@ -5,7 +5,7 @@ use ucp::{Atomic, Part, Region, Rights};
 
 use super::{
     log::Log,
-    site::{blank, has_ipc, needs_peers, pair},
+    site::{blank, needs_peers, pair, peers_map_regions},
 };
 use crate::harness::{assert_same, config, skip, source, target};
 
@@ -34,7 +34,7 @@ fn a_changed_key_reaches_no_further() {
                 continue;
             }
             let (mut site, ab, ba) = pair(&[]);
-            if whole && has_ipc(&ab) {
+            if whole && peers_map_regions() {
                 continue;
             }
             let inside = Part::new(target(vec![2; 4096]), 0..64);

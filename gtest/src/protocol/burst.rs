@@ -4,7 +4,7 @@ use ucp::{Canceled, Endpoint, Request, Status, Tag, TagMatch};
 
 use super::{
     am::{ID, Inbox},
-    site::{LARGE, data, needs_peers, pair, send, status},
+    site::{LARGE, data, needs_eager_tags, needs_peers, pair, send, status},
 };
 use crate::harness::{Buffer, scaled};
 
@@ -69,6 +69,7 @@ fn active_messages_in_a_burst_keep_their_order() {
 }
 
 fn a_flush_or_a_close_covers_a_burst() {
+    needs_eager_tags();
     needs_peers();
     let ends: [fn(Endpoint) -> Request; 3] =
         [|it| it.flush(), |it| it.handle().flush(), Endpoint::close];
@@ -83,6 +84,7 @@ fn a_flush_or_a_close_covers_a_burst() {
 }
 
 fn a_cancel_takes_one_send_out_of_a_burst() {
+    needs_eager_tags();
     let (mut site, ab, ba) = pair(&[]);
     let mut sends = burst(&ab);
     let mut chosen = sends.remove(COUNT - 2);

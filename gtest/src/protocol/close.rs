@@ -7,8 +7,8 @@ use ucp::{Rights, Status, Tag, TagMatch};
 use super::{
     rma::Exposed,
     site::{
-        LARGE, Site, blank, data, each_protocol, expose, mixed, needs_peers, pair, payload, send,
-        status,
+        LARGE, Site, blank, data, each_protocol, eager_data, expose, mixed, needs_peers, pair,
+        payload, send, status,
     },
 };
 use crate::harness::{Process, assert_same, config, descriptors, pattern, scaled};
@@ -72,7 +72,7 @@ fn a_forced_close_cancels_and_gives_buffers_back() {
 fn a_forced_close_does_not_wait_for_the_peers_user() {
     let (mut site, ab, ba) = pair(&[]);
     let (near, _far) = site.join(ab.handle(), ba.handle());
-    let sends = [send(&near, LARGE), near.tag_send_sync(Tag(5), data(5))];
+    let sends = [send(&near, LARGE), near.tag_send_sync(Tag(5), eager_data(5))];
     site.until("a probe", || ba.handle().tag_probe(Tag(5)));
     let claimed = ba.handle().tag_claim(TagMatch::ANY).unwrap();
     site.ok(near.abort());

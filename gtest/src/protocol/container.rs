@@ -14,7 +14,7 @@ use ucp::{Endpoint, Role};
 
 use super::{
     host::forked,
-    site::{Extra, LARGE, Site, blank, data, expose, payload, send},
+    site::{Extra, LARGE, Site, blank, data, expose, needs_host_memory, payload, send},
 };
 use crate::harness::{Link, Process, assert_same, is_slow, size_in, skip};
 
@@ -123,6 +123,7 @@ fn processes_without_proc_share_memory() {
 }
 
 fn another_user_takes_the_next_transport_and_opens_nothing() {
+    needs_host_memory("another user cannot load the mock driver");
     let users = fs::read_to_string("/proc/self/uid_map").unwrap();
     if !getuid().is_root() || !users.contains(&u32::MAX.to_string()) || is_slow() {
         skip("only root can be another user");

@@ -8,7 +8,10 @@ use super::{
     am::{ID, Inbox},
     log::Log,
     rma::Exposed,
-    site::{LARGE, Site, blank, data, is_rendezvous, needs_peers, pair, payload, protocols, send},
+    site::{
+        LARGE, Site, blank, data, is_rendezvous, needs_eager_tags, needs_peers, pair, payload,
+        protocols, send,
+    },
 };
 use crate::harness::{Buffer, Process, assert_same, config, heap, patience, readable, skip};
 
@@ -70,6 +73,11 @@ fn flood(site: &mut Site, to: &Endpoint, post: impl Fn() -> Sent) -> Vec<Sent> {
     sends
 }
 
+fn flood_of_tags(site: &mut Site, from: &Endpoint, to: &Endpoint) -> Vec<Sent> {
+    needs_eager_tags();
+    flood(site, to, || send(from, LEN))
+}
+
 /// Checks that sends end unreceived again, now that the receiver has caught up.
 fn recovers(site: &mut Site, ab: &Endpoint, ba: &Endpoint) {
     assert_eq!(held(ba), 0);
@@ -80,7 +88,7 @@ fn recovers(site: &mut Site, ab: &Endpoint, ba: &Endpoint) {
 
 fn a_flood_of_tags_stays_at_the_sender() {
     let (mut site, ab, ba) = pair(BUDGET);
-    let sends = flood(&mut site, &ba, || send(&ab, LEN));
+    let sends = flood_of_tags(&mut site, &ab, &ba);
     assert!(ba.handle().info().unwrap().unexpected_messages * LEN <= MOST);
     (0..COUNT).for_each(|_| site.expect(ba.handle(), LEN));
     site.all_ok(sends);
@@ -162,7 +170,7 @@ fn blocking_sends_past_the_budget_finish_with_one_warning() {
 fn the_budget_gives_way_to_a_sleeper_a_prober_and_a_reader() {
     let (mut site, ab, ba) = pair(BUDGET);
     for way in ["sleep", "doze", "probe", "read"] {
-        let mut sends = flood(&mut site, &ba, || send(&ab, LEN));
+        let mut sends = flood_of_tags(&mut site, &ab, &ba);
         sends.push(if way == "read" { ab.stream_send(data(8)) } else { send(&ab, 8) });
         match way {
             "probe" => drop(site.until("a probe", || ba.handle().tag_probe(Tag(8)))),
@@ -187,7 +195,7 @@ fn the_budget_gives_way_to_a_sleeper_a_prober_and_a_reader() {
 fn an_eager_active_message_gets_past_a_backlog() {
     let (mut site, ab, ba) = pair(BUDGET);
     let inbox = Inbox::open(&mut site, ba.handle());
-    let mut sends = flood(&mut site, &ba, || send(&ab, LEN));
+    let mut sends = flood_of_tags(&mut site, &ab, &ba);
     for len in [100, 1 << 20] {
         sends.push(ab.am_send(Am::new(ID).eager(), &[], data(len)));
         assert!(inbox.expect(&mut site, &[], len), "{len} bytes came as a rendezvous");
@@ -265,7 +273,7 @@ fn such_sends_fill_the_budget_though_nobody_waits() {
 fn a_receive_on_another_worker_is_a_wait() {
     let (mut site, ab, ba) = pair(BUDGET);
     let control = site.add_in(ba.handle().context());
-    let sends = flood(&mut site, &ba, || send(&ab, LEN));
+    let sends = flood_of_tags(&mut site, &ab, &ba);
     let _done = control.tag_recv(TagMatch::ANY, blank(8));
     site.all_ok(sends);
     (0..COUNT).for_each(|_| site.expect(ba.handle(), LEN));
@@ -275,7 +283,7 @@ fn senders_that_are_held_for_long_get_one_warning() {
     needs_posix();
     let log = Log::new();
     let (mut site, ab, ba) = pair(&[BUDGET, &log.at("warn")].concat());
-    let (sends, start) = (flood(&mut site, &ba, || send(&ab, LEN)), Instant::now());
+    let (sends, start) = (flood_of_tags(&mut site, &ab, &ba), Instant::now());
     site.until("a warning", || {
         std::thread::sleep(Duration::from_millis(10));
         log.text().contains("UCX_MAX_UNEXPECTED").then_some(())
@@ -288,7 +296,7 @@ fn senders_that_are_held_for_long_get_one_warning() {
 
 fn a_flood_does_not_hold_up_another_peer() {
     let (mut site, ab, ba) = pair(BUDGET);
-    let _sends = flood(&mut site, &ba, || send(&ab, LEN));
+    let _sends = flood_of_tags(&mut site, &ab, &ba);
     let (other, inbox) = (site.add(), Inbox::open(&mut site, ba.handle()));
     let (cb, _bc) = site.join(&other, ba.handle());
     for _ in 0..COUNT {
@@ -302,7 +310,7 @@ fn accesses_pass_a_backlog_unless_a_fence_forbids_it() {
     let (mut site, ab, ba) = pair(BUDGET);
     let messages = || ba.handle().info().unwrap().unexpected_messages;
     for region in Exposed::both(ba.handle(), 8, Rights::all()) {
-        let (remote, sends) = (region.import(&ab), flood(&mut site, &ba, || send(&ab, LEN)));
+        let (remote, sends) = (region.import(&ab), flood_of_tags(&mut site, &ab, &ba));
         site.ok(remote.put(0, data(8)));
         site.ok(remote.get(0, blank(8)));
         assert!(messages() < COUNT, "the budget had to give way");
@@ -315,7 +323,7 @@ fn accesses_pass_a_backlog_unless_a_fence_forbids_it() {
 
 fn a_close_outwaits_a_receiver_that_keeps_its_credit() {
     let (mut site, ab, ba) = pair(&[BUDGET[0], ("CLOSE_TIMEOUT", "500ms")]);
-    let sends = flood(&mut site, &ba, || send(&ab, LEN));
+    let sends = flood_of_tags(&mut site, &ab, &ba);
     let closed = ab.close();
     (0..3).for_each(|_| outlast_a_stall(&mut site));
     (0..COUNT).for_each(|_| site.expect(ba.handle(), LEN));
@@ -333,7 +341,7 @@ fn a_close_needs_no_receives_for_long_sends() {
 
 fn a_new_endpoint_leaves_the_order_of_a_backlog_alone() {
     let (mut site, ab, ba) = pair(BUDGET);
-    let sends = flood(&mut site, &ba, || send(&ab, LEN));
+    let sends = flood_of_tags(&mut site, &ab, &ba);
     let _second = ab.handle().connect(&ba.handle().address().unwrap()).unwrap();
     let flushed = ab.flush();
     site.linger();
@@ -396,7 +404,7 @@ fn a_flood_stays_off_the_heap() {
 fn a_flood_that_nobody_waits_for_lets_both_sides_sleep() {
     needs_posix();
     let (mut site, ab, ba) = pair(BUDGET);
-    let _sends = flood(&mut site, &ba, || send(&ab, LEN));
+    let _sends = flood_of_tags(&mut site, &ab, &ba);
     for side in [&ab, &ba] {
         let worker = site.worker(side.handle());
         let sleeps = |_| {

@@ -9,7 +9,7 @@ use super::{
     log::Log,
     site::{Extra, LARGE, Site, blank, context, data, mapped, mixed, payload, send},
 };
-use crate::harness::{Process, assert_same, mock, set_faults, source};
+use crate::harness::{Process, assert_same, config, mock, set_faults, source};
 
 cases![
     peers_past_the_limit_get_ud_whichever_side_calls,
@@ -36,6 +36,12 @@ fn add_peer(site: &mut Site, hub: &Handle, hub_calls: bool) -> (Endpoint, Endpoi
     let second = callee.connect(&caller.address().unwrap()).unwrap();
     site.ok(second.flush());
     if hub_calls { (first, second) } else { (second, first) }
+}
+
+/// Without the one that a configuration whose adapter refuses GPU memory always gets.
+fn warnings(log: &Log) -> String {
+    let is_usual = |line: &str| !config().gpu_faults.is_empty() && line.contains("is staged");
+    log.text().split_inclusive('\n').filter(|line| !is_usual(line)).collect()
 }
 
 fn has_rc(endpoint: &Endpoint) -> bool {
@@ -107,7 +113,7 @@ fn a_busy_peer_moves_to_rc_with_nothing_lost_or_reordered() {
         assert!(!has_rc(&ab));
         talk_until(&mut site, (&ab, &ba), || has_rc(&ab) && has_rc(&ba));
         site.ok(ab.close());
-        assert_eq!(log.text(), "");
+        assert_eq!(warnings(&log), "");
     }
 }
 
@@ -174,7 +180,7 @@ fn a_peer_stays_on_ud_if_rc_does_not_work() {
     assert!(!has_rc(&ab) && site.failures.borrow().is_empty());
     set_faults("");
     talk_until(&mut site, (&ab, &ba), || has_rc(&ab));
-    assert!(log.text().lines().count() <= 2, "each worker warns once: {}", log.text());
+    assert!(warnings(&log).lines().count() <= 2, "each worker warns once: {}", log.text());
 }
 
 fn a_killed_peer_on_ud_is_noticed_at_once() {

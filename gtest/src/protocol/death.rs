@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use ucp::{Atomic, Endpoint, EndpointState, Region, Rights, Status, Tag, TagMatch};
 
-use super::site::{Extra, LARGE, Site, blank, data, expose, payload, send, two_processes};
+use super::site::{
+    Extra, LARGE, Site, blank, data, eager_data, expose, payload, send, two_processes,
+};
 use crate::harness::{Link, Process, assert_same, config, skip, source};
 
 cases![
@@ -148,7 +150,11 @@ fn a_death_inside_a_rendezvous_fails_its_receive() {
 fn an_offer_from_the_dead_is_never_half_received() {
     let (mut site, endpoint, peer) = with_process(&[], |link| {
         let (mut site, endpoint) = as_peer(link, &[]);
-        let _sends = [send(&endpoint, 8), send(&endpoint, LARGE), send(&endpoint, LARGE + 1)];
+        let _sends = [
+            endpoint.tag_send(Tag(8), eager_data(8)),
+            send(&endpoint, LARGE),
+            send(&endpoint, LARGE + 1),
+        ];
         site.note(link);
     });
     let own = endpoint.handle();
@@ -166,7 +172,8 @@ fn an_offer_from_the_dead_is_never_half_received() {
 fn a_death_leaves_no_silent_gap_among_messages() {
     let (mut site, endpoint, peer) = with_process(&[], |link| {
         let (mut site, endpoint) = as_peer(link, &[]);
-        let _sends = [LARGE, 8, LARGE + 1, LARGE + 2].map(|len| send(&endpoint, len));
+        let buffers = [data(LARGE), eager_data(8), data(LARGE + 1), data(LARGE + 2)];
+        let _sends = buffers.map(|it| endpoint.tag_send(Tag(it.len() as u64), it));
         site.note(link);
     });
     let own = endpoint.handle();

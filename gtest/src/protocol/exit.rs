@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ucp::{Tag, TagMatch};
 
-use super::site::{Site, blank, send, two_processes};
+use super::site::{Site, blank, needs_eager_tags, send, two_processes};
 use crate::harness::{Link, assert_same, config, netns, pattern, scaled, skip, source};
 
 cases![
@@ -63,6 +63,7 @@ fn receive<const ANSWERS: bool>(link: &mut Link) {
 /// Stops a receiver while `sender` floods it and exits. It goes on once the sender is gone, or
 /// else while that still waits.
 fn with_stopped_receiver(sender: fn(&mut Link), receiver: fn(&mut Link), waits: bool) {
+    needs_eager_tags();
     let [mut sender, mut receiver] = two_processes([sender, receiver]);
     receiver.pause();
     sender.link.send(b"go");

@@ -1,5 +1,7 @@
 //! What workers and endpoints tell about themselves.
 
+use std::time::Instant;
+
 use ucp::{Protocol, Tag};
 
 use super::{
@@ -26,10 +28,15 @@ fn the_protocol_table_is_what_messages_follow() {
         );
         let (long, short): (Vec<_>, _) =
             sizes(ab).into_iter().partition(|&it| is_rendezvous(ab, it));
-        let waiting: Vec<_> = long.iter().map(|&len| send(ab, len)).collect();
+        let (buffers, start): (Vec<_>, _) =
+            (long.iter().map(|&len| data(len)).collect(), Instant::now());
+        let waiting: Vec<_> =
+            buffers.into_iter().map(|it| ab.tag_send(Tag(it.len() as u64), it)).collect();
         site.all_ok(short.iter().map(|&len| send(ab, len)));
         site.linger();
-        assert!(waiting.iter().all(|sent| !sent.is_done()));
+        // After 100 ms the receiver fetches what UCX would have buffered, and a GPU may be that slow.
+        let is_late = || config().has_gpu() && start.elapsed().as_millis() >= 100;
+        assert!(waiting.iter().all(|sent| !sent.is_done()) || is_late());
         long.into_iter().chain(short).for_each(|len| site.expect(ba.handle(), len));
         site.all_ok(waiting);
     });

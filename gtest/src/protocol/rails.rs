@@ -54,7 +54,9 @@ fn two_verbs_devices_share_a_transfer() {
             site.ok(sent);
         }
         let used = spy.account().made;
-        assert!(scheme == "am" || rails(&ab).iter().all(|rail| used.contains(rail)), "{used:?}");
+        // Nobody writes into a peer's GPU buffer, so that scheme copies.
+        let copies = scheme == "am" || (scheme == "put_zcopy" && config().has_gpu());
+        assert!(copies || rails(&ab).iter().all(|rail| used.contains(rail)), "{used:?}");
     }
 }
 

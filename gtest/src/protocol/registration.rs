@@ -23,8 +23,11 @@ cases![
 ];
 
 fn needs_registered_buffers() {
-    if config().kinds.contains(&MemoryKind::CudaManaged) || !config().gpu_faults.is_empty() {
-        skip("its buffers are staged, and never registered");
+    if config().kinds.contains(&MemoryKind::CudaManaged)
+        || !config().gpu_faults.is_empty()
+        || config().has_ipc()
+    {
+        skip("no adapter carries its buffers");
     }
 }
 
@@ -263,7 +266,9 @@ fn mapped_transfers_are_shared_by_four_devices() {
         site.ok(ba.handle().tag_recv(Tag(1), to.clone()));
         site.ok(sent);
     });
-    assert_even(&message, "a message");
+    // A message in GPU memory takes two of them.
+    let used: Vec<_> = message.into_iter().filter(|&it| it > 0.01 || !config().has_gpu()).collect();
+    assert_even(&used, "a message");
     assert_even(&shares(&devices, LARGE, || _ = site.ok(remote.put(0, from.clone()))), "a put");
     assert_even(&shares(&devices, LARGE, || _ = site.ok(remote.get(0, from.clone()))), "a get");
     assert_eq!(it.made(), [devices.len(); 2]);

@@ -6,7 +6,8 @@ use ucp::{Atomic, Endpoint, Handle, Part, Region, RemoteRegion, Request, Rights,
 
 use super::atomic::has_atomics;
 use super::site::{
-    Site, allocated, blank, data, expose, has_ipc, is_lonely, mapped, pair, payload, sizes,
+    Site, allocated, blank, data, expose, is_lonely, mapped, pair, payload, peers_map_regions,
+    sizes,
 };
 use crate::harness::{Buffer, assert_same, config, edges, pattern, scaled, skip, source, target};
 
@@ -251,7 +252,7 @@ fn bounds_and_rights_are_checked() {
 fn a_stale_key_reaches_nothing() {
     for (len, writes) in [(8, true), (8, false), (200_000, true), (200_000, false)] {
         let (mut site, ab, ba) = pair(&[]);
-        if has_ipc(&ab) {
+        if peers_map_regions() {
             skip("a local peer keeps its mapping of GPU memory");
         }
         let region = mapped(ba.handle(), target(vec![2; len]));

@@ -53,6 +53,22 @@ pub fn needs_host_memory(reason: &str) {
     }
 }
 
+/// Whether a peer reaches [`mapped`] regions by IPC, which their owner cannot refuse or revoke.
+pub fn peers_map_regions() -> bool {
+    config().has_ipc() && config().kinds[1] == MemoryKind::Cuda
+}
+
+/// Whether even the shortest tagged messages from [`data`] go by rendezvous, as with IPC.
+fn has_no_eager_tags() -> bool {
+    config().has_ipc() && config().kinds[0] == MemoryKind::Cuda
+}
+
+pub fn needs_eager_tags() {
+    if has_no_eager_tags() {
+        skip("with IPC, every tagged message goes by rendezvous");
+    }
+}
+
 /// Two workers with a ready endpoint each, or one with the same endpoint twice.
 pub fn pair(extra: Extra<'_>) -> (Site, Endpoint, Endpoint) {
     let mut site = Site::new(extra);
@@ -106,12 +122,6 @@ pub fn sizes(endpoint: &Endpoint) -> Vec<usize> {
     let table = protocols(endpoint);
     let common = [1, 32, 4096, 1 << 16, if is_slow() { 1 << 17 } else { 600_000 }];
     edges(table.iter().map(|range| range.from).chain(common), 2 * LARGE)
-}
-
-/// Whether the endpoint's peer copies GPU memory by itself, which nothing can refuse or revoke.
-pub fn has_ipc(endpoint: &Endpoint) -> bool {
-    config().kinds == [MemoryKind::Cuda; 2]
-        && protocols(endpoint).iter().any(|it| it.protocol == Protocol::RendezvousIpc)
 }
 
 pub fn is_rendezvous(endpoint: &Endpoint, len: usize) -> bool {
@@ -305,6 +315,11 @@ pub fn payload(len: usize) -> Vec<u8> {
 /// Those bytes, in a buffer to send from.
 pub fn data(len: usize) -> Buffer {
     source(payload(len))
+}
+
+/// The same for a short tagged message that has to be eager. With IPC, that takes host memory.
+pub fn eager_data(len: usize) -> Buffer {
+    if has_no_eager_tags() { Buffer::Host(payload(len)) } else { data(len) }
 }
 
 /// Zeros, in a buffer to receive into.

@@ -147,14 +147,6 @@ impl Context {
         value
     }
 
-    /// The bytes of its device that no process holds.
-    pub fn free_bytes(self) -> usize {
-        let mut free = 0;
-        // SAFETY: it writes two numbers.
-        self.with(|| unsafe { cuMemGetInfo_v2(&mut free, &mut 0) });
-        free
-    }
-
     /// Keeps the default stream busy while `work` runs, as a long kernel would, and checks that
     /// `work` does not wait for that.
     pub fn with_busy_default_stream(self, work: impl FnOnce()) {

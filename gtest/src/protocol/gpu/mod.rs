@@ -35,7 +35,7 @@ enum Way {
 
 /// The way that the configuration asks for.
 fn way() -> Way {
-    if config().tls.contains("cuda") { Way::Ipc } else { lane_way() }
+    if config().has_ipc() { Way::Ipc } else { lane_way() }
 }
 
 /// The way that is left without IPC.

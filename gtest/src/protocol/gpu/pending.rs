@@ -96,6 +96,11 @@ fn a_cancel_gives_the_buffer_back_after_its_copies() {
     site.passes(&ab, &ba);
 }
 
+/// With no stand-in, how far a transfer has come does not depend on timing.
+fn hasty_pair() -> (Site, Endpoint, Endpoint) {
+    pair(&[&config().impatient(), ALONE, &[("CLOSE_TIMEOUT", "300ms")]].concat())
+}
+
 fn filled(len: usize) -> Arc<Memory> {
     let memory = Memory::device(Context::primary(0), len);
     memory.write(&payload(len));
@@ -107,8 +112,7 @@ fn given_up(end: impl Fn(&mut Site, &Endpoint)) {
     slow_copies();
     let mut interrupted = 0;
     for steps in [1, 3, 9] {
-        // With no stand-in, how far they have come does not depend on timing.
-        let (mut site, ab, ba) = pair(&[ALONE[0], ("CLOSE_TIMEOUT", "300ms")]);
+        let (mut site, ab, ba) = hasty_pair();
         let region = mapped(ba.handle(), data(LONG));
         let remote = ab.import(region.key()).unwrap();
         let [theirs, put] = [(); 2].map(|()| data(LONG));
@@ -154,7 +158,7 @@ fn a_dropped_worker_gives_buffers_back_after_their_copies() {
 fn a_receive_from_a_buffer_that_has_gone_back_does_not_succeed() {
     needs(Way::Ipc);
     for is_dropped in [false, true] {
-        let (mut site, ab, ba) = pair(&[ALONE[0], ("CLOSE_TIMEOUT", "300ms")]);
+        let (mut site, ab, ba) = hasty_pair();
         let (memory, room) = (filled(LONG), blank(LONG));
         inject("copies=held");
         let (sent, received) =

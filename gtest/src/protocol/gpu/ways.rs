@@ -42,7 +42,7 @@ fn the_table_names_the_way() {
         _ => Protocol::RendezvousStaged,
     };
     assert_eq!(table, [Protocol::EagerStaged, long]);
-    assert!(!is_rendezvous(&ab, 8192));
+    assert_eq!([1, 8192].map(|len| is_rendezvous(&ab, len)), [way() == Way::Ipc; 2]);
     assert!(long == Protocol::RendezvousStaged || is_rendezvous(&ab, 8193));
 }
 
