@@ -60,8 +60,12 @@ fn is_left_to_the_soak(group: &str, config: &Config) -> bool {
 /// The groups that `make test` runs on a sampled configuration with GPU buffers.
 fn is_in_the_gpu_sample(group: &str, config: &Config) -> bool {
     match group.trim_end_matches(':') {
-        "gpu" => config.name == "rc_verbs_cuda_staged",
-        "rma" | "stream" => true,
+        "gpu::ways" => true,
+        "gpu::pending" => config.has_ipc() || config.name == "rc_verbs_cuda_staged",
+        "gpu::faults" | "gpu::deaths" => config.name == "rc_verbs_cuda_staged",
+        "rma" | "stream" => {
+            config.kinds != [MemoryKind::Cuda; 2] || config.name.ends_with("_staged")
+        }
         _ => false,
     }
 }
@@ -105,16 +109,16 @@ pub const SUITE: Suite = Suite {
         ("container::", container::CASES),
         ("network::", network::CASES),
         ("device::", device::CASES),
-        ("gpu::", gpu::ways::CASES),
-        ("gpu::", gpu::kinds::CASES),
-        ("gpu::", gpu::allocations::CASES),
-        ("gpu::", gpu::contexts::CASES),
-        ("gpu::", gpu::order::CASES),
-        ("gpu::", gpu::pending::CASES),
-        ("gpu::", gpu::faults::CASES),
-        ("gpu::", gpu::deaths::CASES),
-        ("gpu::", gpu::settings::CASES),
-        ("gpu::", gpu::resources::CASES),
+        ("gpu::ways::", gpu::ways::CASES),
+        ("gpu::kinds::", gpu::kinds::CASES),
+        ("gpu::allocations::", gpu::allocations::CASES),
+        ("gpu::contexts::", gpu::contexts::CASES),
+        ("gpu::order::", gpu::order::CASES),
+        ("gpu::pending::", gpu::pending::CASES),
+        ("gpu::faults::", gpu::faults::CASES),
+        ("gpu::deaths::", gpu::deaths::CASES),
+        ("gpu::settings::", gpu::settings::CASES),
+        ("gpu::resources::", gpu::resources::CASES),
     ],
     runs_on: |group, config| match group {
         _ if config.is_sampled() && config.has_gpu() && !is_in_the_gpu_sample(group, config) => {
@@ -123,7 +127,9 @@ pub const SUITE: Suite = Suite {
         _ if config.is_sampled() && !config.has_gpu() && is_left_to_the_soak(group, config) => {
             false
         }
-        "gpu::" => config.kinds == [MemoryKind::Cuda; 2] && config.transport != "self",
+        _ if group.starts_with("gpu::") => {
+            config.kinds == [MemoryKind::Cuda; 2] && config.transport != "self"
+        }
         "credit::" | "stall::" if config.vendor => true,
         "credit::" => {
             ["self", "posix", "tcp", "rc_verbs", "ud_verbs", "srd"].contains(&config.base)

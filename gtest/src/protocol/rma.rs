@@ -5,10 +5,7 @@ use std::rc::Rc;
 use ucp::{Atomic, Endpoint, Handle, Part, Region, RemoteRegion, Request, Rights, Status};
 
 use super::atomic::has_atomics;
-use super::site::{
-    Site, allocated, blank, data, expose, is_lonely, mapped, pair, payload, peers_map_regions,
-    sizes,
-};
+use super::site::{Site, allocated, blank, data, expose, is_lonely, mapped, pair, payload, sizes};
 use crate::harness::{Buffer, assert_same, config, edges, pattern, scaled, skip, source, target};
 
 cases![
@@ -252,9 +249,6 @@ fn bounds_and_rights_are_checked() {
 fn a_stale_key_reaches_nothing() {
     for (len, writes) in [(8, true), (8, false), (200_000, true), (200_000, false)] {
         let (mut site, ab, ba) = pair(&[]);
-        if peers_map_regions() {
-            skip("a local peer keeps its mapping of GPU memory");
-        }
         let region = mapped(ba.handle(), target(vec![2; len]));
         let remote = ab.import(region.key()).unwrap();
         site.ok(remote.get(0, blank(len)));

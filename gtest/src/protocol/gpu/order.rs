@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ucp::{Atomic, Endpoint, MemoryKind, Status, Tag};
 
-use super::{KINDS, LONG, Way, slow_copies, way};
+use super::{KINDS, LONG, slow_copies};
 use crate::{
     harness::{
         Buffer, assert_same, config,
@@ -89,7 +89,7 @@ fn a_message_behind_a_fence_proves_the_put() {
 fn a_region_may_be_unmapped_while_it_is_served() {
     slow_copies();
     for (kind, steps) in
-        [MemoryKind::Cuda, MemoryKind::Host].into_iter().flat_map(|it| [(it, 2), (it, 12)])
+        [MemoryKind::Cuda, MemoryKind::Host].into_iter().flat_map(|it| [(it, 0), (it, 2), (it, 12)])
     {
         let (mut site, ab, ba) = pair(&[]);
         let region = mapped(ba.handle(), data(LONG));
@@ -97,16 +97,15 @@ fn a_region_may_be_unmapped_while_it_is_served() {
         let [from, to] = [payload(LONG), vec![0; LONG]].map(|it| Buffer::new(kind, it));
         let (put, get) = (remote.put(0, from), remote.get(0, to));
         (0..steps).for_each(|_| _ = site.step());
-        let buffer = region.unmap();
-        // Nothing revokes a local peer's mapping, so its copies must end before the memory does.
-        let kept = (way() == Way::Ipc && kind == MemoryKind::Cuda).then_some(buffer);
+        drop(region);
         let (put, got) = (site.wait(put), site.wait(get));
         println!("{kind:?} after {steps} steps: {:?}, {:?}", put.result, got.result);
         if got.result.is_ok() {
             assert_same(&got.buf, &payload(LONG), "a get that beat the unmapping");
         }
         let _ended = site.wait(ab.flush());
-        drop(kept);
+        let late = site.wait(remote.put(0, Buffer::new(kind, payload(LEN)))).result;
+        assert!(late.and(site.wait(ab.flush()).result).is_err(), "a put has outlived its region");
         // A device that refuses an access takes its connection down.
         if config().profile.is_none() {
             site.passes(&ab, &ba);
