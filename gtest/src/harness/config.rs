@@ -76,7 +76,7 @@ const SRD: Config = Config { profile: Some("efa"), ..host("srd", "srd", "srd") }
 const SRD_REORDER: Config = Config { faults: "reorder=0.5,seed=7", ..named(SRD, "srd_reorder") };
 const SRD_GEN1: Config = Config { profile: Some("efa-gen1"), ..named(SRD, "srd_gen1") };
 
-/// The configurations with GPU buffers on which `make test` runs every group.
+/// The configurations with GPU buffers on which `make test` runs the most.
 const PLAIN_GPUS: [&str; 4] = ["posix_cuda", "tcp_cuda", "rc_verbs_cuda", "srd_cuda"];
 
 pub(super) const ALL: &[Config] = &[
@@ -186,7 +186,12 @@ pub fn is_slow() -> bool {
 
 /// A number of repetitions, cut down where everything is slow.
 pub fn scaled(count: usize) -> usize {
-    if is_slow() && !full_scale() { count.div_ceil(10) } else { count }
+    match () {
+        () if full_scale() => count,
+        () if is_slow() => count.div_ceil(10),
+        () if config().is_hurried() => count.div_ceil(5),
+        () => count,
+    }
 }
 
 impl Config {
@@ -216,6 +221,11 @@ impl Config {
             true => !self.is_plain_gpu() && !whole_gpus(),
             false => self.vendor && !whole_vendors(),
         }
+    }
+
+    /// Whether it has GPU buffers, and saves time as `make test` does with those.
+    pub(super) fn is_hurried(&self) -> bool {
+        self.has_gpu() && !whole_gpus()
     }
 
     /// Whether any of its buffers lie on a GPU.

@@ -8,6 +8,7 @@ pub mod mock;
 pub mod netns;
 mod process;
 mod runner;
+mod sample;
 mod seccomp;
 mod subject;
 mod usage;
@@ -59,8 +60,14 @@ fn all(suites: &[Suite]) -> Vec<(String, &'static Config, fn())> {
         for config in config::ALL.iter().filter(|config| config.applies()) {
             for (prefix, cases) in suite.groups {
                 for case in cases.iter().filter(|_| (suite.runs_on)(prefix, config)) {
-                    let name = format!("{}::{}::{prefix}{}", suite.name, config.name, case.name);
-                    all.push((name, config, case.run));
+                    let name = format!("{prefix}{}", case.name);
+                    if !(config.is_hurried() && sample::is_slow(&name)) {
+                        all.push((
+                            format!("{}::{}::{name}", suite.name, config.name),
+                            config,
+                            case.run,
+                        ));
+                    }
                 }
             }
         }

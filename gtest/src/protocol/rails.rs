@@ -3,7 +3,9 @@
 use ucp::{Endpoint, Protocol, Role};
 
 use super::{
-    site::{LARGE, Site, blank, context, data, mapped, pair, payload, send, sizes},
+    site::{
+        LARGE, Site, blank, context, data, mapped, needs_host_memory, pair, payload, send, sizes,
+    },
     spy::Spy,
 };
 use crate::harness::{assert_same, config, netns, skip, source};
@@ -154,6 +156,7 @@ fn two_veth_links_each_carry_a_fair_share() {
 fn two_veth_links_share_a_copy_a_put_and_a_get() {
     const LEN: usize = 8 * LARGE;
     const COPYING: &[(&str, &str)] = &[OVER_LINKS[0], ("RNDV_SCHEME", "am")];
+    needs_host_memory("GPU memory that is copied is packed in order, and so takes one rail");
     if config().base != "tcp" {
         skip("the links are for tcp over IPv4");
     }
@@ -169,10 +172,6 @@ fn two_veth_links_share_a_copy_a_put_and_a_get() {
     raise_links(1);
     let (mut site, endpoint) = Site::over(&mut peer.link, COPYING);
     let remote = endpoint.import(&site.note(&mut peer.link)).unwrap();
-    if config().has_gpu() {
-        // A copy of GPU memory is packed in order, and so takes one rail.
-        site.expect(endpoint.handle(), LEN);
-    }
     let mut is_shared = |what: &str, work: &mut dyn FnMut(&mut Site)| {
         let before = LINKS.map(|(name, _)| bytes_carried(name));
         work(&mut site);
@@ -181,9 +180,7 @@ fn two_veth_links_share_a_copy_a_put_and_a_get() {
             assert!((0.35..0.65).contains(&share), "{name} carried {share:.2} of the {what}");
         }
     };
-    if !config().has_gpu() {
-        is_shared("copy", &mut |site| site.expect(endpoint.handle(), LEN));
-    }
+    is_shared("copy", &mut |site| site.expect(endpoint.handle(), LEN));
     is_shared("put", &mut |site| {
         site.ok(remote.put(0, data(LEN)));
         site.ok(endpoint.flush());

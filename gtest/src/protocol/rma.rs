@@ -6,7 +6,7 @@ use ucp::{Atomic, Endpoint, Handle, Part, Region, RemoteRegion, Request, Rights,
 
 use super::atomic::has_atomics;
 use super::site::{Site, allocated, blank, data, expose, is_lonely, mapped, pair, payload, sizes};
-use crate::harness::{Buffer, assert_same, config, edges, pattern, scaled, skip, source, target};
+use crate::harness::{Buffer, assert_same, config, edges, pattern, scaled, source, target};
 
 cases![
     put_and_get_move_every_size,

@@ -129,7 +129,7 @@ fn memory_that_cannot_be_shared_is_moved_otherwise_with_one_warning() {
 fn a_new_allocation_at_an_old_address_is_not_taken_for_the_old() {
     let ((mut partner, log), mut addresses) = (watched(), Vec::new());
     // A shorter and a longer one follow each other too.
-    for (seed, len) in (0..).zip([300_000, 300_000, 200_000, 400_000].repeat(scaled(3))) {
+    for (seed, len) in (0..).zip([300_000, 300_000, 200_000, 400_000].repeat(scaled(5))) {
         let memory = Arc::new(Memory::device(Context::primary(0), len));
         addresses.push(memory.as_ptr());
         memory.write(&pattern(seed, len));

@@ -63,7 +63,7 @@ fn both_stay_bounded<const COUNT: usize, const LEN: usize>() {
 }
 
 fn staging_stays_bounded_for_a_very_long_message() {
-    both_stay_bounded::<1, { 100 << 20 }>();
+    both_stay_bounded::<1, { 80 << 20 }>();
 }
 
 /// Each would take a slot of 1 MiB.

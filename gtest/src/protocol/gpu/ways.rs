@@ -4,16 +4,16 @@ use std::{rc::Rc, sync::Arc};
 
 use ucp::{MemoryKind, Part, Protocol, Tag, TagMatch};
 
-use super::{Copied, LONG, Way, carry, needs, partner::Partner, way};
+use super::{Copied, LONG, Way, carry, lane_way, needs, partner::Partner, way};
 use crate::{
     harness::{
         Buffer, assert_same, config,
         cuda::{Context, Memory},
-        cumock, edges, pattern,
+        cumock, edges, pattern, source,
     },
     protocol::{
         am::{ID, Inbox},
-        site::{blank, data, is_rendezvous, mapped, pair, payload, protocols, send},
+        site::{Site, blank, data, is_rendezvous, mapped, pair, payload, protocols, send},
     },
 };
 
@@ -99,7 +99,7 @@ fn a_host_buffer_at_one_end_costs_at_most_one_copy() {
     let (once, none) = (LONG as u64, Copied::default());
     let down = carry(&mut site, [&ab, &ba], data(LONG), Buffer::Host(vec![0; LONG]));
     let up = carry(&mut site, [&ab, &ba], Buffer::Host(payload(LONG)), blank(LONG));
-    if way() == Way::Direct || !config().has_mock_gpu() {
+    if lane_way() == Way::Direct || !config().has_mock_gpu() {
         assert_eq!([down, up], [none; 2]);
     } else {
         assert_eq!(
@@ -138,11 +138,15 @@ fn scattered_gets_are_batched() {
     /// The blocks of the owner, each of which is read several times.
     const BLOCKS: usize = 101;
     needs(Way::Ipc);
-    let (mut site, ab, ba) = pair(&[]);
-    let (bytes, room) =
-        (pattern(1, BLOCKS * BLOCK), Rc::new(mapped(ab.handle(), blank(COUNT * BLOCK))));
-    let region = mapped(ba.handle(), Buffer::new(MemoryKind::Cuda, bytes.clone()));
-    let (remote, place) = (ab.import(region.key()).unwrap(), |it: usize| it * 37 % BLOCKS * BLOCK);
+    let (mut site, endpoint, mut peer) = Site::with_process(&[], |link| {
+        let (mut site, endpoint) = Site::over(link, &[]);
+        let region = mapped(endpoint.handle(), source(pattern(1, BLOCKS * BLOCK)));
+        link.send(region.key());
+        site.note(link);
+    });
+    let (bytes, place) = (pattern(1, BLOCKS * BLOCK), |it: usize| it * 37 % BLOCKS * BLOCK);
+    let room = Rc::new(mapped(endpoint.handle(), blank(COUNT * BLOCK)));
+    let remote = endpoint.import(&site.note(&mut peer.link)).unwrap();
     let get = |it: usize| {
         remote.get(place(it) as u64, Part::new(room.clone(), it * BLOCK..(it + 1) * BLOCK))
     };
