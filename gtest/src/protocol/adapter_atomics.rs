@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use ucp::{Atomic, MemoryKind, Region, Rights, Status};
 
 use super::{
-    atomic::{computes_in_both_widths, join_owner, needs_atomics},
+    atomic::{computes_in_both_widths, join_owner, needs_adapter_atomics},
     log::Log,
     rma::Exposed,
     site::{Site, blank, context, mapped, needs_host_memory, pair},
@@ -27,7 +27,7 @@ fn every_operation_computes_in_both_widths() {
 }
 
 fn an_add_needs_no_processor_of_the_target() {
-    needs_atomics();
+    needs_adapter_atomics();
     for mode in ["device", "guess"] {
         let (mut site, ab, ba) = pair(&[("ATOMIC_MODE", mode), ("ASYNC_PROGRESS", "wireup")]);
         let _idle = site.take(ba.handle());
@@ -73,7 +73,7 @@ fn party(link: &mut Link) {
 /// Runs a party on each path to an owner with two adapters. `own` runs beside them for each region,
 /// until it is told to stop, and gives what it has added.
 fn run_parties(mode: &str, own: impl Fn(&Exposed, &AtomicBool) -> u64 + Sync) {
-    needs_atomics();
+    needs_adapter_atomics();
     let devices = config().devices();
     let [first, second] = [0, 1].map(|it| format!("lo,{}", devices[it]));
     let paths = [

@@ -21,7 +21,7 @@ cases![
     four_processes_on_mixed_transports_get_the_exact_sum,
 ];
 
-/// Whether atomics reach a region of this kind. On a GPU they are those of 64 bits.
+/// Whether atomics reach a region of this kind. In device memory they are those of 64 bits.
 pub fn has_atomics(kind: MemoryKind) -> bool {
     // Only a trial shows whether a real adapter reaches the GPU.
     static REAL: LazyLock<bool> = LazyLock::new(|| {
@@ -31,14 +31,21 @@ pub fn has_atomics(kind: MemoryKind) -> bool {
         !added.result.is_err_and(|error| error.status() == Status::Unsupported)
     });
     let adapter = || if config().is_mock() { config().gpu_faults.is_empty() } else { *REAL };
-    kind == MemoryKind::Host
-        || (kind == MemoryKind::Cuda && config().transport == "rc_verbs" && adapter())
+    kind != MemoryKind::Cuda || (config().transport == "rc_verbs" && adapter())
 }
 
 /// Skips the case unless atomics reach both of its kinds of memory.
 pub fn needs_atomics() {
     if !config().kinds.into_iter().all(has_atomics) {
-        skip("only an RC adapter that has registered GPU memory runs atomics on it");
+        skip("only an RC adapter that has registered device memory runs atomics on it");
+    }
+}
+
+/// The same, for a case in which an adapter has to run them.
+pub fn needs_adapter_atomics() {
+    needs_atomics();
+    if config().kinds.contains(&MemoryKind::CudaManaged) {
+        skip("no adapter reaches managed memory");
     }
 }
 
@@ -74,7 +81,7 @@ pub fn computes_in_both_widths(extra: Extra<'_>) {
     for region in Exposed::both(ba.handle(), 24, Rights::all()) {
         let remote = region.import(&ab);
         for (trial, fetching) in trials() {
-            if trial.atomic.width == Width::U32 && remote.kind() != MemoryKind::Host {
+            if trial.atomic.width == Width::U32 && remote.kind() == MemoryKind::Cuda {
                 continue;
             }
             let (atomic, operands) = (trial.atomic, [trial.atomic.value, trial.atomic.compare]);
@@ -93,7 +100,7 @@ pub fn computes_in_both_widths(extra: Extra<'_>) {
 
 /// Adds 1 to the narrowest word that the region's memory allows.
 fn add_one(remote: &RemoteRegion, offset: u64) -> Box<dyn FnOnce(&mut Site) -> Result<u64>> {
-    if remote.kind() == MemoryKind::Host {
+    if remote.kind() != MemoryKind::Cuda {
         let added = remote.fetch(offset, Atomic::Add(1_u32));
         return Box::new(|site| site.wait(added).result.map(u64::from));
     }
@@ -121,7 +128,7 @@ fn a_misplaced_word_is_refused() {
     let (mut site, ab, ba) = pair(&[]);
     for region in Exposed::both(ba.handle(), 64, Rights::all()) {
         let remote = region.import(&ab);
-        let last = if remote.kind() == MemoryKind::Host {
+        let last = if remote.kind() != MemoryKind::Cuda {
             assert_refused(&mut site, &remote, remote.fetch(64, Atomic::Add(1_u32)));
             60
         } else {

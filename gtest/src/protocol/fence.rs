@@ -2,7 +2,7 @@
 
 use ucp::Atomic;
 
-use super::atomic::needs_atomics;
+use super::atomic::needs_adapter_atomics;
 use super::site::{LARGE, Site, blank, data, mapped, pair, payload, send};
 use crate::harness::{Link, assert_same, count, scaled, source};
 
@@ -26,7 +26,7 @@ fn fenced_operations_all_leave_before_the_peer_answers_one() {
         assert_eq!(u64::from_ne_bytes(word), 13);
         site.note(link);
     }
-    needs_atomics();
+    needs_adapter_atomics();
     let (mut site, endpoint, mut peer) =
         Site::with_process(&[ONE_PATH[0], ("RC_TIMEOUT", "10s")], owner);
     let (remote, own) = (endpoint.import(&site.note(&mut peer.link)).unwrap(), endpoint.handle());
@@ -57,7 +57,7 @@ fn fenced_operations_all_leave_before_the_peer_answers_one() {
 }
 
 fn nothing_overtakes_a_get_or_an_atomic_before_a_fence() {
-    needs_atomics();
+    needs_adapter_atomics();
     const LEN: usize = 100_000;
     let (mut site, ab, ba) = pair(ONE_PATH);
     let region = mapped(ba.handle(), blank(LEN));

@@ -63,6 +63,7 @@ fn is_in_the_gpu_sample(group: &str, config: &Config) -> bool {
         "gpu::ways" => true,
         "gpu::pending" => config.has_ipc() || config.name == "rc_verbs_cuda_staged",
         "gpu::faults" | "gpu::deaths" => config.name == "rc_verbs_cuda_staged",
+        "atomic" => config.name == "posix_managed",
         "rma" | "stream" => {
             config.kinds != [MemoryKind::Cuda; 2] || config.name.ends_with("_staged")
         }

@@ -115,25 +115,22 @@ fn a_region_may_be_unmapped_while_it_is_served() {
 
 fn atomics_that_cannot_run_are_refused_with_the_remedy() {
     let (mut site, ab, ba) = pair(&[]);
-    for kind in [MemoryKind::Cuda, MemoryKind::CudaManaged] {
-        let region = mapped(ba.handle(), Buffer::new(kind, vec![0; 8]));
-        let remote = ab.import(region.key()).unwrap();
-        let mut errors = vec![
-            site.wait(remote.fetch(0, Atomic::Add(1_u32))).result.unwrap_err(),
-            site.wait(remote.update(0, Atomic::Swap(1_u32))).result.unwrap_err(),
-        ];
-        if !has_atomics(kind) {
-            errors.push(site.wait(remote.fetch(0, Atomic::Add(1_u64))).result.unwrap_err());
-            errors.push(site.wait(remote.update(0, Atomic::Xor(1_u64))).result.unwrap_err());
-        }
-        for error in errors {
-            let is_clear = ["GPU", "managed"].iter().any(|it| error.cause().contains(it))
-                && error.remedy().is_some();
-            assert!(error.status() == Status::Unsupported && is_clear, "{error:?}");
-        }
-        site.ok(ab.flush());
-        assert_eq!(region.unmap(), [0; 8]);
+    let region = mapped(ba.handle(), blank(8));
+    let remote = ab.import(region.key()).unwrap();
+    let mut errors = vec![
+        site.wait(remote.fetch(0, Atomic::Add(1_u32))).result.unwrap_err(),
+        site.wait(remote.update(0, Atomic::Swap(1_u32))).result.unwrap_err(),
+    ];
+    if !has_atomics(MemoryKind::Cuda) {
+        errors.push(site.wait(remote.fetch(0, Atomic::Add(1_u64))).result.unwrap_err());
+        errors.push(site.wait(remote.update(0, Atomic::Xor(1_u64))).result.unwrap_err());
     }
+    for error in errors {
+        let is_clear = error.cause().contains("GPU") && error.remedy().is_some();
+        assert!(error.status() == Status::Unsupported && is_clear, "{error:?}");
+    }
+    site.ok(ab.flush());
+    assert_eq!(region.unmap(), [0; 8]);
     site.passes(&ab, &ba);
 }
 

@@ -124,7 +124,9 @@ fn a_long_unexpected_message_is_copied_only_when_it_is_received() {
         copied.to_host <= LONG as u64 && copied.from_host + copied.on_devices == 0,
         "{copied:?}"
     );
-    assert!(b.info().unwrap().unexpected_bytes < 8192 && sends.iter().all(|it| !it.is_done()));
+    let held = b.info().unwrap().unexpected_bytes;
+    assert!(held < 8192, "the receiver holds {held} bytes");
+    assert!(sends.iter().all(|it| !it.is_done()));
     (0..COUNT).for_each(|_| site.expect(b, LONG));
     site.all_ok(sends);
     site.ok(send(&ab, 8));

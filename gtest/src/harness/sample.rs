@@ -1,0 +1,25 @@
+//! The cases that `make test` leaves to the soak on every configuration with GPU buffers. They
+//! mostly wait for a timer, or move datatypes that are on the host anyway.
+
+const SLOW: &[&str] = &[
+    "credit::a_close_outwaits",
+    "credit::a_flood_does_not_hold_up",
+    "credit::a_flood_that_nobody_waits_for",
+    "credit::blocking_sends",
+    "credit::senders_that_are_held",
+    "credit::the_budget_gives_way",
+    "datatype::a_ranged_value_waits",
+    "datatype::packed_values_carry_tags",
+    "datatype::ranged_values_carry_tags",
+    "death::a_busy_peer",
+    "death::a_stopped_peer",
+    "guest::a_fork_while",
+    "outage::",
+    "sleep::an_idle_sleeper",
+    "stall::",
+];
+
+/// Takes the name of a case from its group on.
+pub(super) fn is_slow(name: &str) -> bool {
+    SLOW.iter().any(|start| name.starts_with(start))
+}
