@@ -71,7 +71,7 @@ fn the_device_moves_gpu_memory_with_no_copy() {
     a.read(to_b, (local, 1..400), (&remote, 0), 4).unwrap();
     finish(&mut a, 4);
     assert_same(&here.read()[1..], &pattern(1, 400)[..399], "a read");
-    assert_eq!(a.deregister(local).unwrap(), []);
+    assert!(a.deregister(local).unwrap().is_empty());
     assert_eq!(["cuMemcpyAsync", "cuMemcpyBatchAsync"].map(cumock::count), [0; 2]);
 }
 

@@ -13,7 +13,7 @@ use crate::{
     },
     protocol::{
         am::{ID, Inbox},
-        site::{Site, blank, data, is_rendezvous, mapped, pair, payload, protocols, send},
+        site::{LARGE, Site, blank, data, is_rendezvous, mapped, pair, payload, protocols, send},
     },
 };
 
@@ -110,24 +110,26 @@ fn a_host_buffer_at_one_end_costs_at_most_one_copy() {
 }
 
 fn a_long_unexpected_message_is_copied_only_when_it_is_received() {
-    const COUNT: usize = 8;
+    const COUNT: usize = 4;
+    /// A receiver may fetch a shorter one early, since UCX would have buffered it.
+    const LEN: usize = LARGE + 1;
     let (mut site, ab, ba) = pair(&[]);
-    let (buffers, b) = ([(); COUNT].map(|()| data(LONG)), ba.handle());
+    let (buffers, b) = ([(); COUNT].map(|()| data(LEN)), ba.handle());
     let (sends, copied) = Copied::during(|| {
-        let sends = buffers.map(|it| ab.tag_send(Tag(LONG as u64), it));
+        let sends = buffers.map(|it| ab.tag_send(Tag(LEN as u64), it));
         site.until("every RTS", || (b.info().unwrap().unexpected_messages == COUNT).then_some(()));
         site.linger();
         sends
     });
     // A sender may stage the start of one while it waits.
     assert!(
-        copied.to_host <= LONG as u64 && copied.from_host + copied.on_devices == 0,
+        copied.to_host <= LEN as u64 && copied.from_host + copied.on_devices == 0,
         "{copied:?}"
     );
     let held = b.info().unwrap().unexpected_bytes;
     assert!(held < 8192, "the receiver holds {held} bytes");
     assert!(sends.iter().all(|it| !it.is_done()));
-    (0..COUNT).for_each(|_| site.expect(b, LONG));
+    (0..COUNT).for_each(|_| site.expect(b, LEN));
     site.all_ok(sends);
     site.ok(send(&ab, 8));
     site.expect(b, 8);
