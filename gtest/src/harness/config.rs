@@ -224,7 +224,7 @@ impl Config {
     }
 
     /// Whether it has GPU buffers, and saves time as `make test` does with those.
-    pub(super) fn is_hurried(&self) -> bool {
+    pub fn is_hurried(&self) -> bool {
         self.has_gpu() && !whole_gpus()
     }
 

@@ -128,6 +128,10 @@ pub const SUITE: Suite = Suite {
         _ if config.is_sampled() && !config.has_gpu() && is_left_to_the_soak(group, config) => {
             false
         }
+        // IPC and one adapter show what differs with the kind of allocation and with its context.
+        "gpu::allocations::" | "gpu::contexts::" if config.is_hurried() => {
+            ["posix_cuda", "rc_verbs_cuda"].contains(&config.name)
+        }
         _ if group.starts_with("gpu::") => {
             config.kinds == [MemoryKind::Cuda; 2] && config.transport != "self"
         }
