@@ -49,5 +49,5 @@ soak: debug
 soak-quick: debug
 	contrib/soak.sh --quick $(ROWS)
 
-include bench.mk
+include bench.mk gpu-kit.mk
 include install.mk package.mk
