@@ -24,7 +24,7 @@ pub use control::{Alarm, Control, Seat};
 pub(crate) use exit::forget as forget_engines;
 pub use lock::Entered;
 pub(crate) use thread::forget as forget_thread;
-pub use thread::{Task, Thread};
+pub use thread::{Task, Thread, is_async_thread};
 pub use watch::watch;
 
 use crate::{Error, Poller, Result};

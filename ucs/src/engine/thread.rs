@@ -113,6 +113,12 @@ impl Drop for Task {
     }
 }
 
+/// Whether the caller runs on the async thread, and so holds up every worker while it waits.
+pub fn is_async_thread() -> bool {
+    let runtime = RUNNING.lock().upgrade();
+    runtime.is_some_and(|runtime| runtime.thread.is_current())
+}
+
 /// Runs `work`, which ends only by failing or by a panic, and returns the cause.
 pub(super) async fn until_failure(work: impl Future<Output = Error>) -> Error {
     let mut work = pin!(work);

@@ -6,7 +6,6 @@
 
 use std::{
     io::{self, IoSlice, IoSliceMut},
-    net::Shutdown,
     os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd},
     sync::{
         Arc,
@@ -41,28 +40,32 @@ fn address(name: u64) -> io::Result<SockAddr> {
 }
 
 /// A socket that learns who sends to it.
-fn open() -> io::Result<Fd<Socket>> {
+fn open(name: u64) -> io::Result<Fd<Socket>> {
     let socket = Fd::open(|| Socket::new(Domain::UNIX, Type::DGRAM, None))?;
     socket::setsockopt(&socket, sockopt::PassCred, &true)?;
+    socket.bind(&address(name)?)?;
     Ok(socket)
 }
 
 struct Datagram {
     bytes: Vec<u8>,
     sender: Option<UnixAddr>,
-    is_same_user: bool,
     descriptors: Vec<Fd>,
 }
 
-fn receive(socket: &Socket) -> nix::Result<Datagram> {
+/// Another user's datagram counts as none. An answer that is never read would fill our send buffer.
+fn receive(socket: &Socket, takes_descriptors: bool) -> nix::Result<Datagram> {
     let mut bytes = vec![0; 512];
-    let mut control = nix::cmsg_space!(UnixCredentials, [RawFd; MOST_DESCRIPTORS]);
+    let mut control = match takes_descriptors {
+        true => nix::cmsg_space!(UnixCredentials, [RawFd; MOST_DESCRIPTORS]),
+        false => nix::cmsg_space!(UnixCredentials),
+    };
     let mut room = [IoSliceMut::new(&mut bytes)];
     let flags = MsgFlags::MSG_CMSG_CLOEXEC | MsgFlags::MSG_DONTWAIT;
     let _no_fork = Pause::begin();
     let message = socket::recvmsg(socket.as_raw_fd(), &mut room, Some(&mut control), flags)?;
     let (mut is_same_user, mut descriptors) = (false, Vec::new());
-    // The list is cut short only if we can open no more.
+    // The list is cut short if we can open no more, or take none.
     for item in message.cmsgs().map_err(|_| Errno::EMFILE)? {
         match item {
             ControlMessageOwned::ScmCredentials(sender) => {
@@ -78,7 +81,7 @@ fn receive(socket: &Socket) -> nix::Result<Datagram> {
     }
     let (len, sender) = (message.bytes, message.address);
     bytes.truncate(len);
-    Ok(Datagram { bytes, sender, is_same_user, descriptors })
+    is_same_user.then_some(Datagram { bytes, sender, descriptors }).ok_or(Errno::EAGAIN)
 }
 
 /// Waits until there is something to receive, or a signal comes.
@@ -98,14 +101,13 @@ pub(super) struct Broker {
 impl Broker {
     pub fn start(contexts: &Arc<Contexts>) -> Result<Self> {
         let name = ucs::random()?;
-        let socket = open().and_then(|socket| socket.bind(&address(name)?).map(|()| socket));
-        let socket = socket.map_err(|error| Error::os("open a socket for GPU peers", error))?;
+        let socket = open(name).map_err(|error| Error::os("open a socket for GPU peers", error))?;
         let shared = Arc::new((socket, AtomicBool::new(false)));
         let (theirs, contexts) = (Arc::clone(&shared), Arc::clone(contexts));
         let thread = Thread::spawn(c"rucx-gpu-ipc", move || {
             let (socket, must_stop) = &*theirs;
             while !must_stop.load(SeqCst) {
-                match receive(socket) {
+                match receive(socket, false) {
                     Ok(request) => answer(socket, &request, &contexts),
                     Err(_) => wait(socket, None),
                 }
@@ -122,14 +124,16 @@ impl Drop for Broker {
             return std::mem::forget(self.thread.take());
         }
         must_stop.store(true, SeqCst);
-        let _it_is_open = socket.shutdown(Shutdown::Read);
+        let wake = |own| socket.send_to_with_flags(&[0], &own, libc::MSG_DONTWAIT);
+        let _a_full_queue_wakes_it_too = address(self.name).and_then(wake);
     }
 }
 
 fn answer(socket: &Socket, request: &Datagram, contexts: &Contexts) {
     let Some(sender) = &request.sender else { return };
     let (text, descriptor) = match descriptor_for(request, contexts) {
-        Ok(descriptor) => (String::new(), Some(descriptor)),
+        // gVisor sends no empty datagram.
+        Ok(descriptor) => ("+".into(), Some(descriptor)),
         Err(error) => (error.to_string(), None),
     };
     let number = descriptor.as_ref().map(|it| it.as_raw_fd());
@@ -141,9 +145,6 @@ fn answer(socket: &Socket, request: &Datagram, contexts: &Contexts) {
 
 fn descriptor_for(request: &Datagram, contexts: &Contexts) -> Result<Fd> {
     let refuse = |cause| Error::new(Status::RemoteAccess, cause);
-    if !request.is_same_user {
-        return Err(refuse("it runs as another user"));
-    }
     let record = Record::parse(&request.bytes)?;
     if !Signer::current()?.has_signed(&record) || record.broker().is_none() {
         return Err(refuse("it has made no such export"));
@@ -162,11 +163,10 @@ fn descriptor_for(request: &Datagram, contexts: &Contexts) -> Result<Fd> {
 
 /// Gets a descriptor for `record` from the broker `name`.
 pub(super) fn fetch(name: u64, record: &Record) -> Result<Fd> {
-    let deadline = Instant::now() + PATIENCE;
+    let (deadline, own_name) = (Instant::now() + PATIENCE, ucs::random()?);
     let ask = || {
-        let socket = open()?;
+        let socket = open(own_name)?;
         socket.set_write_timeout(Some(PATIENCE))?;
-        // With credentials on, this also gives the socket a name for the answer.
         socket.connect(&address(name)?)?;
         let mut is_sent = false;
         while let Some(left) = deadline.checked_duration_since(Instant::now()) {
@@ -178,7 +178,7 @@ pub(super) fn fetch(name: u64, record: &Record) -> Result<Fd> {
                 }
             }
             wait(&socket, Some(left));
-            match receive(&socket) {
+            match receive(&socket, true) {
                 Err(Errno::EAGAIN) => {}
                 received => return Ok(received?),
             }
@@ -189,10 +189,11 @@ pub(super) fn fetch(name: u64, record: &Record) -> Result<Fd> {
         let error = Error::os("get a descriptor from the exporter", error);
         match error.status() {
             Status::Unreachable => error.with_remedy("it must run in the same network namespace"),
+            Status::TimedOut => error.with_remedy("it must be running, and as the same user"),
             _ => error,
         }
     })?;
-    answer.descriptors.pop().filter(|_| answer.is_same_user).ok_or_else(|| {
+    answer.descriptors.pop().ok_or_else(|| {
         let reason = ucs::log::one_line(String::from_utf8_lossy(&answer.bytes));
         Error::new(Status::RemoteAccess, format!("the exporter gives no descriptor: {reason}"))
     })

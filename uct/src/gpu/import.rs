@@ -1,13 +1,14 @@
 //! Peers' allocations, mapped into our contexts.
 //!
 //! A mapping keeps its memory alive after the peer has freed it, so one that is idle is closed.
+//! Closing may wait for the device. The sweeper does it, unless the mapping is in a new one's way.
 
 use std::{
     os::fd::AsFd,
     sync::{Arc, Mutex, Weak},
 };
 
-use ucs::{Error, Result, Status};
+use ucs::{Error, Result, Status, engine::is_async_thread};
 
 use super::{
     Gpus, Origin, Owner, broker,
@@ -26,12 +27,18 @@ pub struct Import {
     len: usize,
     /// Its first byte here.
     local: usize,
-    mapping: Mapping,
+    /// `None` if the memory is our own.
+    mapping: Option<Arc<Mapping>>,
 }
 
-enum Mapping {
-    /// The memory is our own.
-    None,
+/// Dropping it closes it.
+struct Mapping {
+    local: usize,
+    len: usize,
+    kind: Kind,
+}
+
+enum Kind {
     Ordinary(Arc<Context>),
     Pooled(Arc<ImportedPool>),
     Virtual(Arc<Context>),
@@ -46,27 +53,24 @@ impl Import {
 
     /// Whether the memory is this process's own. Nothing then keeps its owner from freeing it.
     pub fn is_in_place(&self) -> bool {
-        matches!(self.mapping, Mapping::None)
+        self.mapping.is_none()
     }
 
-    fn new(record: &Record, local: usize, mapping: Mapping) -> Self {
+    fn new(record: &Record, local: usize, mapping: Option<Arc<Mapping>>) -> Self {
         Self { start: record.start.get(), len: record.len.get() as usize, local, mapping }
     }
 }
 
-impl Drop for Import {
+impl Drop for Mapping {
     fn drop(&mut self) {
         let Self { local, len, .. } = *self;
         // SAFETY: each is closed as it was opened. Only an ordinary one needs its context, and the
         // others outlive it.
         unsafe {
-            match &self.mapping {
-                Mapping::None => {}
-                Mapping::Ordinary(context) => context.release(|it| it.close_ordinary(local)),
-                Mapping::Pooled(pool) => pool.context.release_anyway(|it| it.free(local)),
-                Mapping::Virtual(context) => {
-                    context.release_anyway(|it| it.close_virtual(local, len))
-                }
+            match &self.kind {
+                Kind::Ordinary(context) => context.release(|it| it.close_ordinary(local)),
+                Kind::Pooled(pool) => pool.context.release_anyway(|it| it.free(local)),
+                Kind::Virtual(context) => context.release_anyway(|it| it.close_virtual(local, len)),
             }
         }
     }
@@ -101,6 +105,8 @@ type PoolKey = (u64, u64, u32);
 #[derive(Default)]
 pub(super) struct Imports {
     cache: Cache<Key, Import>,
+    /// Every mapping, so that no import is the last to hold its own.
+    open: Mutex<Vec<(Key, Arc<Mapping>)>>,
     pools: Mutex<Vec<(PoolKey, Weak<ImportedPool>)>>,
     /// The brokers that have not answered, so that a stopped peer costs one wait.
     silent: Cache<u64, ()>,
@@ -117,46 +123,69 @@ impl Imports {
             ..Key::default()
         };
         // The peer has freed what lay there before, and the driver may refuse to map both.
-        let overlaps = |it: &Key| it.start < key.end && key.start < it.end;
-        self.cache.remove(of_peer.clone(), |it, _| overlaps(it) && it.id != key.id);
+        let is_stale = |it: &Key| {
+            it.process == key.process && it.id != key.id && it.start < key.end && key.start < it.end
+        };
+        self.cache.remove(of_peer.clone(), |it, _| is_stale(it));
+        let may_wait = !is_async_thread();
+        if record.origin() != Origin::Virtual && lock(&self.open).iter().any(|it| is_stale(&it.0)) {
+            if !may_wait {
+                return Err(Error::new(Status::Busy, "its earlier memory there is still mapped"));
+            }
+            self.close_released(is_stale);
+        }
         if !context.is_alive() {
             return Err(Error::new(Status::InvalidParam, "the GPU context has been destroyed"));
         }
         check_peer_access(context, record)?;
-        self.open(context, record).or_else(|error| {
+        let mapping = Arc::new(self.open(context, record).or_else(|error| {
             if !matches!(error.status(), Status::Busy | Status::NoMemory) {
                 return Err(error);
             }
             // A stale mapping may be on its way out, or hold a block that small allocations share.
-            drop(lock(&self.closing));
             self.cache.remove(of_peer, |_, it| it.value.is_ok() && !it.is_held());
+            if !may_wait {
+                return Err(error);
+            }
+            drop(lock(&self.closing));
+            self.close_released(|it| it.process == key.process);
             self.open(context, record)
-        })
+        })?);
+        lock(&self.open).push((key, Arc::clone(&mapping)));
+        Ok(Import::new(record, mapping.local, Some(mapping)))
     }
 
-    fn open(&self, context: &Arc<Context>, record: &Record) -> Result<Import> {
+    /// Closes the mappings that `fit`, and that no import has any more.
+    fn close_released(&self, fit: impl Fn(&Key) -> bool) {
+        let is_released =
+            |it: &mut (Key, Arc<Mapping>)| fit(&it.0) && Arc::strong_count(&it.1) == 1;
+        let released: Vec<_> = lock(&self.open).extract_if(.., is_released).collect();
+        drop(released);
+    }
+
+    fn open(&self, context: &Arc<Context>, record: &Record) -> Result<Mapping> {
         let (len, device) = (record.len.get() as usize, context.device);
         // SAFETY: the context is current for each call, and the driver checks the peer's handles.
-        let (local, mapping) = unsafe {
+        let (local, kind) = unsafe {
             match record.origin() {
                 Origin::Virtual => (
                     self.open_shared(context, record, |it, from| {
                         it.open_virtual(from, len, device)
                     })?,
-                    Mapping::Virtual(Arc::clone(context)),
+                    Kind::Virtual(Arc::clone(context)),
                 ),
                 Origin::Pooled => {
                     let pool = self.pool(context, record)?;
                     let local = context.run(|it| it.open_pooled(pool.pool, &record.place, len))?;
-                    (local, Mapping::Pooled(pool))
+                    (local, Kind::Pooled(pool))
                 }
                 Origin::Ordinary | Origin::Managed => (
                     context.run(|it| it.open_ordinary(&record.handle, len))?,
-                    Mapping::Ordinary(Arc::clone(context)),
+                    Kind::Ordinary(Arc::clone(context)),
                 ),
             }
         };
-        Ok(Import::new(record, local, mapping))
+        Ok(Mapping { local, len, kind })
     }
 
     fn pool(&self, context: &Arc<Context>, record: &Record) -> Result<Arc<ImportedPool>> {
@@ -219,7 +248,7 @@ fn in_place(signer: &Signer, record: &Record) -> Result<Import> {
     if detect::find(start, record.id.get()).is_none() {
         return Err(Error::new(Status::RemoteAccess, "it has been freed"));
     }
-    Ok(Import::new(record, start, Mapping::None))
+    Ok(Import::new(record, start, None))
 }
 
 impl Sweep for Imports {
@@ -228,13 +257,16 @@ impl Sweep for Imports {
         self.cache.age();
         let _closing = lock(&self.closing);
         self.cache.remove(.., |_, it| it.age > IDLE_SWEEPS && !it.is_held());
-        !self.cache.is_empty() || !self.silent.is_empty()
+        self.close_released(|_| true);
+        !self.cache.is_empty() || !self.silent.is_empty() || !lock(&self.open).is_empty()
     }
 }
 
 impl Gpus {
     /// Maps what a peer or this process has exported, for copies in `owner`. The bytes are
     /// untrusted. This is cheap after the first time, also if it fails.
+    ///
+    /// On the async thread it fails with [`Status::Busy`] where it would have to close a mapping.
     pub fn import(&self, owner: Owner, export: &[u8]) -> Result<Arc<Import>> {
         let (record, signer) = (Record::parse(export)?, Signer::current()?);
         let start = record.start.get();
@@ -257,7 +289,10 @@ impl Gpus {
         };
         self.imports.cache.get(&key).unwrap_or_else(|| {
             let made = self.imports.make(&context, &record, key).map_err(explain);
-            let import = self.imports.cache.insert(key, made);
+            let import = match made {
+                Err(error) if error.status() == Status::Busy && is_async_thread() => Err(error),
+                made => self.imports.cache.insert(key, made),
+            };
             self.sweeper.watch(&self.imports);
             import
         })

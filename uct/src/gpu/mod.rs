@@ -155,10 +155,19 @@ pub struct Gpus {
 }
 
 impl Gpus {
-    /// The one that the process has, or a new one. This loads no driver, and calls none.
+    /// The one that the process has, or a new one. This neither loads a driver nor starts one.
+    ///
+    /// If the thread has a current context, its synchronous copies end before they return from now
+    /// on. On the first transfer that would come too late, and could deadlock with a launch.
     pub fn shared() -> Arc<Self> {
         static SHARED: PerProcess<Weak<Gpus>> = PerProcess::new();
         detect::probe();
+        if let Ok(driver) = detect::driver()
+            && driver.current().is_ok_and(|context| context.is_some())
+        {
+            // SAFETY: the context is current.
+            unsafe { driver.order_context() };
+        }
         let mut known = SHARED.lock();
         known.upgrade().unwrap_or_else(|| {
             let fresh = Arc::new(Self {

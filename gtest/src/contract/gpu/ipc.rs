@@ -26,6 +26,7 @@ cases![
     many_exports_take_no_descriptors_and_one_pool,
     a_stopped_exporter_costs_one_wait,
     idle_imports_are_closed_and_the_threads_end,
+    a_stale_import_lasts_while_it_is_held,
 ];
 
 const ORDINARY: u8 = 0;
@@ -252,4 +253,18 @@ fn idle_imports_are_closed_and_the_threads_end() {
     drop((held, ours));
     assert_eq!((gpu_threads(), weak[0].strong_count()), (vec![], 0));
     assert_eq!(["ipc_mappings", "streams", "pinned_bytes"].map(count), [0; 3]);
+}
+
+fn a_stale_import_lasts_while_it_is_held() {
+    let mut ours = Importer::new(0);
+    let old = ours.make(VIRTUAL, 0, 1);
+    let held = ours.import(&old.export).unwrap();
+    let new = ours.make(VIRTUAL, 0, 2);
+    ours.expect(&new);
+    ours.check(&held, &old);
+    let unmapped = count("cuMemUnmap");
+    assert_eq!(new.address, old.address);
+    drop(held);
+    until("the sweeper to close it", || count("cuMemUnmap") > unmapped);
+    ours.expect(&new);
 }

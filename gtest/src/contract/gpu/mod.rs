@@ -26,6 +26,7 @@ use crate::harness::{
 cases![
     a_driver_that_is_loaded_late_is_found,
     a_host_buffer_costs_at_most_one_call,
+    the_current_context_is_ordered_before_any_transfer,
     each_kind_of_memory_is_located,
     a_buffer_has_a_piece_for_each_mapping_and_ends_with_them,
     a_failed_driver_stops_no_host_buffer,
@@ -145,6 +146,12 @@ fn a_host_buffer_costs_at_most_one_call() {
         counted(["calls"], locate)[0]
     };
     assert_eq!([local.as_ptr().addr(), heap, host_pages()].map(calls), [0, 0, 1]);
+}
+
+fn the_current_context_is_ordered_before_any_transfer() {
+    let context = Context::primary(0);
+    let sets = || counted(["cuCtxSetFlags"], || drop(Gpus::shared()))[0];
+    assert_eq!([sets(), context.with(sets), context.with(sets)], [0, 1, 0]);
 }
 
 fn each_kind_of_memory_is_located() {
