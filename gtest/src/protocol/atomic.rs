@@ -98,8 +98,11 @@ pub fn computes_in_both_widths(extra: Extra<'_>) {
     }
 }
 
+/// Waits for an atomic, and gives what it has fetched.
+type Awaited = Box<dyn FnOnce(&mut Site) -> Result<u64>>;
+
 /// Adds 1 to the narrowest word that the region's memory allows.
-fn add_one(remote: &RemoteRegion, offset: u64) -> Box<dyn FnOnce(&mut Site) -> Result<u64>> {
+fn add_one(remote: &RemoteRegion, offset: u64) -> Awaited {
     if remote.kind() != MemoryKind::Cuda {
         let added = remote.fetch(offset, Atomic::Add(1_u32));
         return Box::new(|site| site.wait(added).result.map(u64::from));

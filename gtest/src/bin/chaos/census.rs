@@ -53,7 +53,7 @@ impl Census {
         let things = Things {
             descriptors: kinds,
             shared_mappings: maps.lines().filter(is_shared).count(),
-            threads: field("Threads:"),
+            threads: lasting_threads(),
             connections: info.connections,
             unexpected_bytes: info.unexpected_bytes,
         };
@@ -68,4 +68,11 @@ impl Census {
             && self.timers <= first.timers + 1
             && self.epoll_sets <= first.epoll_sets + 1
     }
+}
+
+/// The one that empties the caches of GPU memory comes and goes.
+fn lasting_threads() -> usize {
+    let tasks = fs::read_dir("/proc/self/task").unwrap().flatten();
+    let names = tasks.filter_map(|task| fs::read_to_string(task.path().join("comm")).ok());
+    names.filter(|name| !name.starts_with("rucx-gpu-sweep")).count()
 }

@@ -12,12 +12,12 @@ use std::{
 };
 
 use ucp::{
-    AmMessage, ConnectRequest, Endpoint, Error, Handle, Protocol, Region, Result, Rights, Role,
-    Status, Tag, TagMatch,
+    AmMessage, ConnectRequest, Endpoint, Error, Handle, MemoryKind, Protocol, Region, Result,
+    Rights, Role, Status, Tag, TagMatch,
 };
 
 use super::{
-    Random, buffer,
+    Random, buffer, memory,
     note::{Meeting, Outcome, Phase, Way},
     now,
     round::{LONG, Plan, REGION, Step},
@@ -159,7 +159,7 @@ impl Session {
         let mut random = Random::new(seed.rotate_left(32) ^ u64::from(side));
         // Local peers map the one kind, and reach the other as remote peers do.
         let (allocated, mapped);
-        let (key, read): (_, Read<'_>) = if random.one_in(2) {
+        let (key, read): (_, Read<'_>) = if random.one_in(2) && memory() == MemoryKind::Host {
             allocated = self.handle.expose(REGION).unwrap();
             (allocated.key(), &|place, room| allocated.read(place, room).unwrap())
         } else {
