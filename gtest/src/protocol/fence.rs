@@ -3,7 +3,7 @@
 use ucp::Atomic;
 
 use super::atomic::needs_adapter_atomics;
-use super::site::{LARGE, Site, blank, data, mapped, pair, payload, send};
+use super::site::{LARGE, Site, blank, data, mapped, needs_no_ipc, pair, payload, send};
 use crate::harness::{Link, assert_same, count, scaled, source};
 
 cases![
@@ -26,6 +26,7 @@ fn fenced_operations_all_leave_before_the_peer_answers_one() {
         assert_eq!(u64::from_ne_bytes(word), 13);
         site.note(link);
     }
+    needs_no_ipc();
     needs_adapter_atomics();
     let (mut site, endpoint, mut peer) =
         Site::with_process(&[ONE_PATH[0], ("RC_TIMEOUT", "10s")], owner);

@@ -4,7 +4,8 @@ use ucp::{Endpoint, Protocol, Role};
 
 use super::{
     site::{
-        LARGE, Site, blank, context, data, mapped, needs_host_memory, pair, payload, send, sizes,
+        LARGE, Site, blank, context, data, mapped, needs_host_memory, needs_no_ipc, pair, payload,
+        send, sizes,
     },
     spy::Spy,
 };
@@ -41,6 +42,7 @@ fn two_rails() -> String {
 }
 
 fn two_verbs_devices_share_a_transfer() {
+    needs_no_ipc();
     let list = two_rails();
     for (most, scheme) in [(2, "auto"), (2, "get_zcopy"), (2, "put_zcopy"), (2, "am"), (1, "auto")]
     {
@@ -131,6 +133,7 @@ fn bytes_carried(link: &str) -> usize {
 
 fn two_veth_links_each_carry_a_fair_share() {
     const LEN: usize = 8 * LARGE;
+    needs_no_ipc();
     if config().base != "tcp" {
         skip("the links are for tcp over IPv4");
     }

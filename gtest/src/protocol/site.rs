@@ -53,6 +53,13 @@ pub fn needs_host_memory(reason: &str) {
     }
 }
 
+/// Skips a case that watches the lanes, if IPC would pass them by.
+pub fn needs_no_ipc() {
+    if config().has_ipc() {
+        skip("IPC carries its transfers, and no lane");
+    }
+}
+
 /// Whether a peer reaches [`mapped`] regions by IPC, which their owner cannot refuse or revoke.
 pub fn peers_map_regions() -> bool {
     config().has_ipc() && config().kinds[1] == MemoryKind::Cuda
@@ -111,10 +118,10 @@ pub fn each_protocol(case: impl Fn(&mut Site, &Endpoint, &Endpoint)) {
     }
 }
 
-/// The table that messages from [`data`] follow.
+/// The table that messages from [`data`] follow. Managed memory has the host's thresholds.
 pub fn protocols(endpoint: &Endpoint) -> Vec<ProtocolRange> {
     let info = endpoint.info().unwrap();
-    if config().kinds[0] == MemoryKind::Host { info.protocols } else { info.gpu_protocols }
+    if config().kinds[0] == MemoryKind::Cuda { info.gpu_protocols } else { info.protocols }
 }
 
 /// Both sides of each change of protocol on `endpoint`, and of the sizes that buffers often have.

@@ -2,7 +2,7 @@
 
 use ucp::Tag;
 
-use super::site::{LARGE, Site, blank, data};
+use super::site::{LARGE, Site, blank, data, needs_eager_tags};
 use crate::harness::{Link, Process, config};
 
 cases![stopped_peers_do_not_hold_up_a_healthy_one];
@@ -22,6 +22,7 @@ fn receive_a_flood(link: &mut Link) {
 }
 
 fn stopped_peers_do_not_hold_up_a_healthy_one() {
+    needs_eager_tags();
     config().devices();
     let mut peers = [(); STOPPED].map(|()| Process::spawn(receive_a_flood));
     let mut site = Site::new(&[]);
