@@ -13,7 +13,7 @@ use nix::{
 };
 use ucp::Status;
 
-use super::site::{LARGE, Site, blank, expose, mixed, needs_peers, pair, send};
+use super::site::{LARGE, Site, blank, data, expose, mixed, needs_peers, pair, send};
 use crate::harness::{
     Process, config, descriptors, forbid_cma, is_slow, keep_to_the_host, scaled, skip,
 };
@@ -175,7 +175,7 @@ fn running_out_of_descriptors_fails_one_connection() {
     });
     let (third, address) = (site.add(), peer.link.recv());
     // Loading a GPU's driver takes descriptors too.
-    drop(blank(8));
+    drop((data(8), blank(8)));
     let ceiling = getrlimit(Resource::RLIMIT_NOFILE).unwrap().1;
     setrlimit(Resource::RLIMIT_NOFILE, descriptors().len() as u64 + 20, ceiling).unwrap();
     let hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();

@@ -117,8 +117,9 @@ fn given_up(end: impl Fn(&mut Site, &Endpoint)) {
         let remote = ab.import(region.key()).unwrap();
         let [theirs, put] = [(); 2].map(|()| data(LONG));
         let memory = filled(LONG);
-        // Nothing can stop a local peer's copy from it, so there it has to outlast its send.
-        let (from, _kept) = (Buffer::over(&memory), (way() == Way::Ipc).then_some(memory));
+        // Nothing stops a peer's copy by IPC, or its read over SRD, so there it outlasts its send.
+        let is_kept = way() == Way::Ipc || config().transport == "srd";
+        let (from, _kept) = (Buffer::over(&memory), is_kept.then_some(memory));
         let [to, their_room, got] = [(); 3].map(|()| blank(LONG));
         let far = (ba.tag_send(Tag(1), theirs), ba.handle().tag_recv(Tag(2), their_room));
         let received = ab.handle().tag_recv(Tag(1), to);
