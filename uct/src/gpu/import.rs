@@ -20,6 +20,10 @@ use super::{
     wire::{Record, Signer},
 };
 
+/// A peer may free each buffer as soon as it has sent it. So of its allocations that have been opened
+/// only once, idle ones stay mapped only up to this many bytes, and the newest.
+const MOST_UNPROVEN: usize = 64 << 20;
+
 /// A peer's allocation, mapped into a context of this process.
 pub struct Import {
     /// Its first byte at the peer.
@@ -29,6 +33,8 @@ pub struct Import {
     local: usize,
     /// `None` if the memory is our own.
     mapping: Option<Arc<Mapping>>,
+    /// Whether it has come again after it was closed.
+    is_proven: bool,
 }
 
 /// Dropping it closes it.
@@ -57,7 +63,13 @@ impl Import {
     }
 
     fn new(record: &Record, local: usize, mapping: Option<Arc<Mapping>>) -> Self {
-        Self { start: record.start.get(), len: record.len.get() as usize, local, mapping }
+        Self {
+            start: record.start.get(),
+            len: record.len.get() as usize,
+            local,
+            mapping,
+            is_proven: false,
+        }
     }
 }
 
@@ -105,6 +117,8 @@ type PoolKey = (u64, u64, u32);
 #[derive(Default)]
 pub(super) struct Imports {
     cache: Cache<Key, Import>,
+    /// What has been opened before.
+    seen: Cache<Key, ()>,
     /// Every mapping, so that no import is the last to hold its own.
     open: Mutex<Vec<(Key, Arc<Mapping>)>>,
     pools: Mutex<Vec<(PoolKey, Weak<ImportedPool>)>>,
@@ -127,6 +141,12 @@ impl Imports {
             it.process == key.process && it.id != key.id && it.start < key.end && key.start < it.end
         };
         self.cache.remove(of_peer.clone(), |it, _| is_stale(it));
+        self.cache.trim(MOST_UNPROVEN, |it, entry| match &entry.value {
+            Ok(idle) if it.process == key.process && !idle.is_proven && !entry.is_held() => {
+                idle.len
+            }
+            _ => 0,
+        });
         let may_wait = !is_async_thread();
         if record.origin() != Origin::Virtual && lock(&self.open).iter().any(|it| is_stale(&it.0)) {
             if !may_wait {
@@ -152,7 +172,9 @@ impl Imports {
             self.open(context, record)
         })?);
         lock(&self.open).push((key, Arc::clone(&mapping)));
-        Ok(Import::new(record, mapping.local, Some(mapping)))
+        let is_proven = self.seen.get(&key).is_some();
+        self.seen.insert(key, Ok(()))?;
+        Ok(Import { is_proven, ..Import::new(record, mapping.local, Some(mapping)) })
     }
 
     /// Closes the mappings that `fit`, and that no import has any more.
@@ -254,11 +276,16 @@ fn in_place(signer: &Signer, record: &Record) -> Result<Import> {
 impl Sweep for Imports {
     fn sweep(&self) -> bool {
         self.silent.age();
+        self.seen.age();
         self.cache.age();
-        let _closing = lock(&self.closing);
         self.cache.remove(.., |_, it| it.age > IDLE_SWEEPS && !it.is_held());
-        self.close_released(|_| true);
+        self.release();
         !self.cache.is_empty() || !self.silent.is_empty() || !lock(&self.open).is_empty()
+    }
+
+    fn release(&self) {
+        let _closing = lock(&self.closing);
+        self.close_released(|_| true);
     }
 }
 
@@ -294,6 +321,7 @@ impl Gpus {
                 made => self.imports.cache.insert(key, made),
             };
             self.sweeper.watch(&self.imports);
+            self.sweeper.hurry();
             import
         })
     }

@@ -2,18 +2,25 @@
 
 use std::{
     os::fd::{AsFd, BorrowedFd},
-    sync::Arc,
+    sync::{Arc, Mutex},
 };
 
 use nix::unistd::{SysconfVar, sysconf};
 use ucs::{Error, Fd, Result, Status};
 
-use super::{Allocation, Gpus, Origin, cache::Cache, detect, export::still_alive, sweep::Sweep};
+use super::{
+    Allocation, Gpus, Origin, cache::Cache, context::lock, detect, export::still_alive,
+    sweep::Sweep,
+};
 use crate::{Access, Md, Memory};
 
 /// A cached registration covers whole windows of its allocation. The first size serves most
 /// allocations with one. The second is a GPU's page, for one that shows an adapter little at a time.
 const WINDOWS: [usize; 2] = [1 << 30, 64 << 10];
+
+/// How many of the latest allocations each miss asks about. A sender may free each as soon as it is
+/// sent, and allocate faster than the sweeper runs.
+const RECENT: usize = 8;
 
 /// Where GPU memory lies in a dma-buf.
 #[derive(Clone, Copy, Debug)]
@@ -125,6 +132,8 @@ impl Sweep for Cache<Key, Memory> {
 /// A domain's registrations for single transfers. Each lasts until its allocation is freed.
 pub struct Registrations {
     cache: Arc<Cache<Key, Memory>>,
+    /// The start and id of the allocations that were registered last, the newest first.
+    recent: Mutex<Vec<(usize, u64)>>,
     max_bytes: usize,
     md: Arc<dyn Md>,
     gpus: Arc<Gpus>,
@@ -133,7 +142,13 @@ pub struct Registrations {
 impl Registrations {
     /// An empty cache that holds up to `max_bytes`.
     pub fn new(gpus: &Arc<Gpus>, md: &Arc<dyn Md>, max_bytes: usize) -> Self {
-        Self { cache: Arc::default(), max_bytes, md: Arc::clone(md), gpus: Arc::clone(gpus) }
+        Self {
+            cache: Arc::default(),
+            recent: Mutex::default(),
+            max_bytes,
+            md: Arc::clone(md),
+            gpus: Arc::clone(gpus),
+        }
     }
 
     /// Like [`Gpus::register`], but cheap after the first time, also if it fails. `access` lets no
@@ -184,6 +199,7 @@ impl Registrations {
         access: Access,
     ) -> Result<Arc<Memory>> {
         let (start, len) = key.range;
+        self.drop_freed(key.allocation);
         // What lay here before has been freed.
         self.cache.remove(.., |it, _| {
             it.allocation != key.allocation
@@ -196,6 +212,16 @@ impl Registrations {
         self.cache.trim(self.max_bytes, |key, it| if it.value.is_ok() { key.range.1 } else { 0 });
         self.gpus.sweeper.watch(&self.cache);
         memory
+    }
+
+    fn drop_freed(&self, newest: (usize, u64)) {
+        let mut freed = lock(&self.recent).clone();
+        freed.retain(|&it| it != newest && detect::find(it.0, it.1).is_none());
+        self.cache.remove(.., |key, _| freed.contains(&key.allocation));
+        let mut recent = lock(&self.recent);
+        recent.retain(|it| *it != newest && !freed.contains(it));
+        recent.insert(0, newest);
+        recent.truncate(RECENT);
     }
 }
 

@@ -3,7 +3,7 @@
 
 use std::{
     sync::{Arc, Condvar, Mutex, PoisonError, Weak},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use ucs::{engine::Thread, fork::Process, log::Level};
@@ -15,6 +15,9 @@ const PERIOD: Duration = Duration::from_millis(500);
 pub(super) trait Sweep: Send + Sync {
     /// Drops what is no longer needed, and returns whether anything is left.
     fn sweep(&self) -> bool;
+
+    /// Releases what has left the cache, between two sweeps.
+    fn release(&self) {}
 }
 
 #[derive(Default)]
@@ -22,6 +25,7 @@ struct State {
     /// The caches that may have entries.
     caches: Vec<Weak<dyn Sweep>>,
     is_running: bool,
+    must_release: bool,
     must_stop: bool,
 }
 
@@ -47,6 +51,12 @@ impl Default for Sweeper {
 }
 
 impl Sweeper {
+    /// Has the caches [release](Sweep::release) at once.
+    pub fn hurry(&self) {
+        lock(&self.shared.0).must_release = true;
+        self.shared.1.notify_one();
+    }
+
     /// Notes that `cache` has a new entry.
     pub fn watch(&self, cache: &Arc<impl Sweep + 'static>) {
         let mut state = lock(&self.shared.0);
@@ -69,17 +79,24 @@ impl Sweeper {
     }
 }
 
-fn run(state: &Mutex<State>, stop: &Condvar) {
-    let mut locked = lock(state);
+fn run(state: &Mutex<State>, wake: &Condvar) {
+    let (mut locked, mut swept) = (lock(state), Instant::now());
     while !locked.caches.is_empty() {
-        let waited = stop.wait_timeout_while(locked, PERIOD, |state| !state.must_stop);
+        let left = PERIOD.saturating_sub(swept.elapsed());
+        let waited = wake.wait_timeout_while(locked, left, |it| !it.must_stop && !it.must_release);
         (locked, _) = waited.unwrap_or_else(PoisonError::into_inner);
         if locked.must_stop {
             break;
         }
+        locked.must_release = false;
         let mut caches = std::mem::take(&mut locked.caches);
         drop(locked);
-        caches.retain(|cache| cache.upgrade().is_some_and(|cache| cache.sweep()));
+        if swept.elapsed() < PERIOD {
+            caches.iter().filter_map(Weak::upgrade).for_each(|cache| cache.release());
+        } else {
+            caches.retain(|cache| cache.upgrade().is_some_and(|cache| cache.sweep()));
+            swept = Instant::now();
+        }
         locked = lock(state);
         caches.into_iter().for_each(|cache| locked.add(cache));
     }

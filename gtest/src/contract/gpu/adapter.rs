@@ -27,6 +27,7 @@ cases![
     only_a_domain_with_rdma_reaches_gpus,
     the_cache_keeps_a_registration_until_its_memory_is_freed,
     the_cache_keeps_to_its_bound,
+    a_miss_lets_go_of_memory_that_has_just_been_freed,
 ];
 
 const READABLE: Access = Access::LOCAL_WRITE.union(Access::REMOTE_READ);
@@ -167,4 +168,15 @@ fn the_cache_keeps_to_its_bound() {
     assert_eq!(kept, MIB);
     drop(cache);
     assert!(all.iter().all(|it| it.strong_count() == 0));
+}
+
+fn a_miss_lets_go_of_memory_that_has_just_been_freed() {
+    needs_gpudirect();
+    let cache = Registrations::new(&Gpus::shared(), &domain(), usize::MAX);
+    // No two have the same address.
+    for memory in [(); 6].map(|()| Memory::device(Context::primary(0), 4 * MIB)) {
+        cached(&cache, &memory, 0).unwrap();
+        assert_eq!(cumock::count("lingering_bytes"), 0);
+    }
+    assert!(cumock::count("lingering_bytes") <= 4 * MIB as u64);
 }

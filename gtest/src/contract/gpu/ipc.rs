@@ -27,11 +27,14 @@ cases![
     a_stopped_exporter_costs_one_wait,
     idle_imports_are_closed_and_the_threads_end,
     a_stale_import_lasts_while_it_is_held,
+    only_allocations_that_come_again_stay_mapped_in_bulk,
 ];
 
 const ORDINARY: u8 = 0;
 const POOLED: u8 = 1;
 const VIRTUAL: u8 = 2;
+/// Ordinary, and so long that only one stays mapped beside the newest.
+const LONG: u8 = 3;
 /// Where an export has its host and its length.
 const HOST_AT: usize = 0;
 const LEN_AT: usize = 40;
@@ -48,6 +51,7 @@ fn exporter(link: &mut Link) {
         slots[usize::from(slot)] = None;
         let memory = match origin {
             ORDINARY => Memory::device(context, 2 * MIB),
+            LONG => Memory::device(context, 34 * MIB),
             POOLED => {
                 let pool = pool.get_or_insert_with(|| Pool::shareable(context));
                 Memory::pooled(context, Some(pool), 4096)
@@ -267,4 +271,17 @@ fn a_stale_import_lasts_while_it_is_held() {
     drop(held);
     until("the sweeper to close it", || count("cuMemUnmap") > unmapped);
     ours.expect(&new);
+}
+
+fn only_allocations_that_come_again_stay_mapped_in_bulk() {
+    let mut ours = Importer::new(0);
+    let made = [0, 1, 2, 3].map(|slot| ours.make(LONG, slot, slot));
+    let round = || counted(["cuIpcOpenMemHandle"], || made.iter().for_each(|it| ours.expect(it)));
+    assert_eq!(round(), [4]);
+    let since = Instant::now();
+    until("all but two to be closed", || count("ipc_mappings") <= 2);
+    assert!(since.elapsed() < Duration::from_secs(3), "they have been closed as idle");
+    round();
+    round();
+    assert_eq!(round(), [0]);
 }
