@@ -5,7 +5,11 @@
 
 use std::{
     os::fd::AsFd,
-    sync::{Arc, Mutex, Weak},
+    sync::{
+        Arc, Mutex, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
 };
 
 use ucs::{Error, Result, Status, engine::is_async_thread};
@@ -16,13 +20,16 @@ use super::{
     context::{Context, lock},
     detect,
     driver::{Driver, Pool, Shared},
-    sweep::Sweep,
+    sweep::{Sweep, Sweeper},
     wire::{Record, Signer},
 };
 
 /// A peer may free each buffer as soon as it has sent it. So of its allocations that have been opened
 /// only once, idle ones stay mapped only up to this many bytes, and the newest.
 const MOST_UNPROVEN: usize = 64 << 20;
+
+/// How long the async thread waits for the sweeper to close a mapping.
+const PATIENCE: Duration = Duration::from_millis(100);
 
 /// A peer's allocation, mapped into a context of this process.
 pub struct Import {
@@ -126,11 +133,19 @@ pub(super) struct Imports {
     silent: Cache<u64, ()>,
     /// Held while the sweeper closes mappings that have left the cache.
     closing: Mutex<()>,
+    /// Whether the async thread has waited in vain for that.
+    is_held_up: AtomicBool,
 }
 
 impl Imports {
     #[cold]
-    fn make(&self, context: &Arc<Context>, record: &Record, key: Key) -> Result<Import> {
+    fn make(
+        &self,
+        context: &Arc<Context>,
+        record: &Record,
+        key: Key,
+        sweeper: &Sweeper,
+    ) -> Result<Import> {
         let of_peer = Key { process: key.process, ..Key::default() }..Key {
             process: key.process,
             start: u64::MAX,
@@ -147,12 +162,8 @@ impl Imports {
             }
             _ => 0,
         });
-        let may_wait = !is_async_thread();
         if record.origin() != Origin::Virtual && lock(&self.open).iter().any(|it| is_stale(&it.0)) {
-            if !may_wait {
-                return Err(Error::new(Status::Busy, "its earlier memory there is still mapped"));
-            }
-            self.close_released(is_stale);
+            self.make_way(sweeper, is_stale)?;
         }
         if !context.is_alive() {
             return Err(Error::new(Status::InvalidParam, "the GPU context has been destroyed"));
@@ -164,17 +175,35 @@ impl Imports {
             }
             // A stale mapping may be on its way out, or hold a block that small allocations share.
             self.cache.remove(of_peer, |_, it| it.value.is_ok() && !it.is_held());
-            if !may_wait {
-                return Err(error);
-            }
-            drop(lock(&self.closing));
-            self.close_released(|it| it.process == key.process);
+            self.make_way(sweeper, |it| it.process == key.process)?;
             self.open(context, record)
         })?);
         lock(&self.open).push((key, Arc::clone(&mapping)));
         let is_proven = self.seen.get(&key).is_some();
         self.seen.insert(key, Ok(()))?;
         Ok(Import { is_proven, ..Import::new(record, mapping.local, Some(mapping)) })
+    }
+
+    /// Returns once the released mappings that `fit` are closed. The async thread leaves that to the
+    /// sweeper, and gives up if the device holds it up.
+    fn make_way(&self, sweeper: &Sweeper, fit: impl Fn(&Key) -> bool) -> Result<()> {
+        if !is_async_thread() {
+            drop(lock(&self.closing));
+            self.close_released(fit);
+            return Ok(());
+        }
+        sweeper.hurry();
+        let is_released = |it: &(Key, Arc<Mapping>)| fit(&it.0) && Arc::strong_count(&it.1) == 1;
+        let is_left = || lock(&self.open).iter().any(is_released);
+        let since = Instant::now();
+        while is_left() || self.closing.try_lock().is_err() {
+            if self.is_held_up.load(Relaxed) || since.elapsed() > PATIENCE {
+                self.is_held_up.store(true, Relaxed);
+                return Err(Error::new(Status::Busy, "its earlier memory there is still mapped"));
+            }
+            std::thread::sleep(Duration::from_micros(100));
+        }
+        Ok(())
     }
 
     /// Closes the mappings that `fit`, and that no import has any more.
@@ -286,6 +315,7 @@ impl Sweep for Imports {
     fn release(&self) {
         let _closing = lock(&self.closing);
         self.close_released(|_| true);
+        self.is_held_up.store(false, Relaxed);
     }
 }
 
@@ -293,7 +323,7 @@ impl Gpus {
     /// Maps what a peer or this process has exported, for copies in `owner`. The bytes are
     /// untrusted. This is cheap after the first time, also if it fails.
     ///
-    /// On the async thread it fails with [`Status::Busy`] where it would have to close a mapping.
+    /// On the async thread it fails with [`Status::Busy`] if an old mapping is slow to close.
     pub fn import(&self, owner: Owner, export: &[u8]) -> Result<Arc<Import>> {
         let (record, signer) = (Record::parse(export)?, Signer::current()?);
         let start = record.start.get();
@@ -315,7 +345,7 @@ impl Gpus {
             context: context.serial,
         };
         self.imports.cache.get(&key).unwrap_or_else(|| {
-            let made = self.imports.make(&context, &record, key).map_err(explain);
+            let made = self.imports.make(&context, &record, key, &self.sweeper).map_err(explain);
             let import = match made {
                 Err(error) if error.status() == Status::Busy && is_async_thread() => Err(error),
                 made => self.imports.cache.insert(key, made),
