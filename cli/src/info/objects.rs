@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use ucp::{Config, Context, EndpointInfo, ProtocolRange, Resource, Role, Worker};
+use ucp::{
+    Config, Context, EndpointInfo, MemoryKind, Protocol, ProtocolRange, Region, Resource, Rights,
+    Role, Worker,
+};
 use ucs::{Result, Settings, settings::Bytes};
 use uct::Medium;
 
@@ -50,6 +53,11 @@ pub fn describe(page: &mut Page, settings: Settings, args: &Args) -> Result<()> 
         let mut info = endpoint.info()?;
         if context.memory_kinds().len() == 1 {
             info.gpu_protocols.clear();
+        } else if info.gpu_protocols.iter().any(|it| it.protocol == Protocol::RendezvousGpuDirect) {
+            // Only a try tells whether the adapter takes GPU memory. A refusal is logged.
+            let _no_gpu_otherwise =
+                Region::allocate_on(&context, MemoryKind::Cuda, 0, 4096, Rights::READ);
+            info = endpoint.info()?;
         }
         describe_endpoint(page, &info, &args.features);
         worker.wait(endpoint.close()).result?;
@@ -60,7 +68,7 @@ pub fn describe(page: &mut Page, settings: Settings, args: &Args) -> Result<()> 
 /// An address with only the interfaces that another host could use, or loopback for want of any.
 fn as_if_remote(address: &[u8], config: &Config) -> Result<Vec<u8>> {
     let mut address = wireup::Address::unpack(address)?;
-    address.host = "another-host".into();
+    (address.host, address.kernel) = ("another-host".into(), !address.kernel);
     let networks = || config.transports.iter().filter(|it| it.medium() > Medium::Memory);
     address.ifaces.retain(|iface| networks().any(|it| it.name() == iface.transport));
     if address.ifaces.iter().any(|iface| iface.transport == "tcp" && iface.device != "lo") {

@@ -199,7 +199,9 @@ impl Rma {
             && gpu::copy(net, (op, id), &mut access.what, (&access.key, access.address))
         {
             access.is_copying = true;
-            self.peers.entry(op.conn()).copying += 1;
+            let peer = self.peers.entry(op.conn());
+            peer.copying += 1;
+            gpu::probe(net, op.conn(), peer);
             Ok(Step::Done)
         } else {
             let (context, conn) = (&net.context, &mut net.conns[op.conn()]);

@@ -1,21 +1,22 @@
 //! Accesses that have GPU memory at either end: what their initiator and their target do otherwise.
 
-use std::{ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc, time::Duration};
 
-use ucs::{Error, Result, Span, Status};
+use ucs::{Error, Key, Result, Span, Status};
 use uct::{Access as Rights, Refused, Width, gpu::MemoryKind};
 
-use super::What;
+use super::{Peer, What};
 use crate::{
     conn::{Halt, Net, Op, OpId},
     memory::{self, Context, Reader, RemoteKey, Writer},
     transfer::Ranges,
-    wire::Place,
+    wire::{Note, Place},
 };
 
 /// The ranges that one connection's accesses may have staged. They are posted in order, and end
 /// without their target's owner, so waiting for one is safe.
 const MAX_STAGED: usize = 16;
+const PROBE_EVERY: Duration = Duration::from_millis(100);
 
 /// Refuses an atomic on a key to GPU memory, unless the peer can run it.
 #[cold]
@@ -62,6 +63,16 @@ pub fn copy(
     }
     post();
     true
+}
+
+/// Such copies go on succeeding after the peer has died, and an idle RDMA lane learns of a death
+/// late. So they send a frame now and then.
+pub(super) fn probe(net: &mut Net, conn: Key, peer: &mut Peer) {
+    let now = net.context.clock().now();
+    if !net.conns[conn].protocols().shows_hang_ups && now >= peer.probed_at + PROBE_EVERY {
+        peer.probed_at = now;
+        net.note(conn, Note::NOTHING, 0, 0);
+    }
 }
 
 /// Makes the start of `wanted` ready for the lane, in place or staged.

@@ -17,9 +17,12 @@ mod serve;
 mod tests;
 mod what;
 
-use std::sync::{
-    Arc,
-    atomic::{Ordering, fence},
+use std::{
+    sync::{
+        Arc,
+        atomic::{Ordering, fence},
+    },
+    time::Duration,
 };
 
 use ucs::{Error, Key, Status};
@@ -62,6 +65,8 @@ struct Peer {
     reading: [usize; 3],
     /// Accesses whose copies between GPUs have yet to end.
     copying: usize,
+    /// When those last made the lane prove that the peer lives.
+    probed_at: Duration,
     /// Each range of an access that is staged holds a clone.
     staged: Arc<()>,
     /// Flushes that the peer has not answered.
