@@ -77,10 +77,21 @@ impl Options {
     /// of the flags in `without` is set.
     #[inline(always)]
     pub fn contiguous(self, buffer: *const c_void, count: usize, without: u32) -> Option<usize> {
+        self.contiguous_if(count, without, |stated| place::is_surely_host(buffer, stated))
+    }
+
+    /// The same with another test for host memory, which is given the stated type.
+    #[inline(always)]
+    pub fn contiguous_if(
+        self,
+        count: usize,
+        without: u32,
+        is_host: impl Fn(Option<ucs_memory_type_t>) -> bool,
+    ) -> Option<usize> {
         if !self.has(without | UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_MEMORY_TYPE) {
-            return place::is_surely_host(buffer, None).then_some(count);
+            return is_host(None).then_some(count);
         }
-        if self.has(without) || !place::is_surely_host(buffer, self.memory_type()) {
+        if self.has(without) || !is_host(self.memory_type()) {
             return None;
         }
         datatype::contiguous(self.datatype(), count)

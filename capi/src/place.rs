@@ -19,7 +19,7 @@ const LEVEL_ZERO_MANAGED: ucs_memory_type_t = 8;
 /// The number that means "unknown" differs between UCX releases, so only those count that mean a
 /// GPU in every release that has them.
 #[inline(always)]
-fn is_gpu(memory_type: ucs_memory_type_t) -> bool {
+pub fn is_gpu(memory_type: ucs_memory_type_t) -> bool {
     matches!(
         memory_type,
         UCS_MEMORY_TYPE_CUDA

@@ -3,17 +3,18 @@
 
 use std::ptr;
 
-use ucp::raw::{Label, SendEnds, Span, SpanMut, Want};
+use ucp::raw::{Label, SendEnds, Span, SpanMut, Want, gpu};
 
 use crate::{
     abi::*,
     operation::{Options, post_send},
+    place,
     request::Kind,
     status,
 };
 
 /// # Safety
-/// The arguments keep the contract, here and in the next three functions.
+/// The arguments keep the contract, here and in the next five functions.
 #[inline(always)]
 unsafe fn send(
     ep: ucp_ep_h,
@@ -73,22 +74,60 @@ unsafe fn receive(
         // SAFETY: passed on from the caller, who keeps the buffer until the request has ended.
         #[inline(always)]
         move || unsafe {
-            let (options, mut request) = (Options::new(param), ptr::null_mut());
-            let start = || {
-                let started = options.try_start(worker, Kind::Tag(Some(want)))?;
-                request = started.to_c();
-                Some(started.ticket())
-            };
-            match options.contiguous(buffer, count, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
-                Some(len)
-                    if worker.raw.tag_post(want, SpanMut::from_raw(buffer.cast(), len), start) =>
-                {
-                    request
-                }
-                _ => post_receive(worker, buffer, count, want, param),
+            if gpu::is_absent() {
+                try_receive(worker, buffer, count, want, param, |stated| {
+                    !stated.is_some_and(place::is_gpu)
+                })
+            } else {
+                receive_beside_gpu(worker, buffer, count, want, param)
             }
         },
     )
+}
+
+/// Telling a host buffer from a GPU's takes a call here, for which others should not save registers.
+#[inline(never)]
+unsafe fn receive_beside_gpu(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    want: Want,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: passed on from the caller.
+    unsafe {
+        try_receive(worker, buffer, count, want, param, |stated| {
+            place::is_surely_host(buffer, stated)
+        })
+    }
+}
+
+#[inline(always)]
+unsafe fn try_receive(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    want: Want,
+    param: *const ucp_request_param_t,
+    is_host: impl Fn(Option<ucs_memory_type_t>) -> bool,
+) -> ucs_status_ptr_t {
+    // SAFETY: passed on from the caller.
+    unsafe {
+        let (options, mut request) = (Options::new(param), ptr::null_mut());
+        let start = || {
+            let started = options.try_start(worker, Kind::Tag(Some(want)))?;
+            request = started.to_c();
+            Some(started.ticket())
+        };
+        match options.contiguous_if(count, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL, is_host) {
+            Some(len)
+                if worker.raw.tag_post(want, SpanMut::from_raw(buffer.cast(), len), start) =>
+            {
+                request
+            }
+            _ => post_receive(worker, buffer, count, want, param),
+        }
+    }
 }
 
 #[inline(never)]

@@ -66,11 +66,19 @@ impl Done {
     }
 
     /// The end of an operation that has given its target `len` bytes.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn written(target: Target, len: usize, error: Option<Error>) -> Self {
-        match target.finish() {
-            Ok(staged) => Self::with(0, len, error, staged),
-            Err(failure) => Self::new(Some(failure)),
+        #[inline(never)]
+        fn finish(target: Target, len: usize, error: Option<Error>) -> Done {
+            match target.finish() {
+                Ok(staged) => Done::with(0, len, error, staged),
+                Err(failure) => Done::new(Some(failure)),
+            }
+        }
+        if target.whole().is_some() {
+            Self::with(0, len, error, None)
+        } else {
+            finish(target, len, error)
         }
     }
 

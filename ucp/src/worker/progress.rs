@@ -278,12 +278,17 @@ impl Worker {
             self.parts.pace.delivering = ports.trailing_zeros() as u8;
             count += match self.ports.iface(self.parts.pace.delivering) {
                 Ok(iface) => iface.progress(&mut self.parts),
-                Err(_) if self.parts.pace.delivering == COPIES => self.parts.poll_copies(),
-                Err(_) => 0,
+                Err(_) => self.poll_no_port(),
             };
             ports &= ports - 1;
         }
         count
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn poll_no_port(&mut self) -> usize {
+        if self.parts.pace.delivering == COPIES { self.parts.poll_copies() } else { 0 }
     }
 
     fn poll_every_port(&mut self) -> usize {

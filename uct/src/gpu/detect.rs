@@ -34,10 +34,16 @@ static DRIVER: OnceLock<Result<Box<dyn Driver>>> = OnceLock::new();
 /// The process that has seen GPU memory. A driver that was in use is of no use to a forked child.
 static USER: OnceLock<Process> = OnceLock::new();
 
+/// True if the host is known to have no driver. Unlike [`is_surely_host`] it makes no call.
+#[inline(always)]
+pub fn is_absent() -> bool {
+    !MAY_HAVE_DRIVER.load(Relaxed)
+}
+
 /// True if `address` is known to be the host's without asking a driver.
 #[inline(always)]
 pub fn is_surely_host(address: usize) -> bool {
-    !MAY_HAVE_DRIVER.load(Relaxed) || is_host_beside_driver(address)
+    is_absent() || is_host_beside_driver(address)
 }
 
 #[cold]

@@ -30,7 +30,7 @@ use ucs::{PerProcess, Settings};
 
 pub use context::Owner;
 pub use copy::{Pending, Queue, Transfer};
-pub use detect::{is_installed, is_surely_host, locate};
+pub use detect::{is_absent, is_installed, is_surely_host, locate};
 pub use export::{Export, MAX_EXPORT};
 pub use import::Import;
 pub use info::{Distance, DriverInfo, GpuInfo, devices, driver, has_peer_memory};
