@@ -62,7 +62,8 @@ fn is_in_the_gpu_sample(group: &str, config: &Config) -> bool {
     match group.trim_end_matches(':') {
         "gpu::ways" => true,
         "gpu::pending" => config.has_ipc() || config.name == "rc_verbs_cuda_staged",
-        "gpu::faults" | "gpu::deaths" => config.name == "rc_verbs_cuda_staged",
+        "gpu::faults" => config.name == "rc_verbs_cuda_staged",
+        "gpu::deaths" => ["rc_verbs_cuda_staged", "srd_cuda_ipc"].contains(&config.name),
         "atomic" => config.name == "posix_managed",
         "rma" | "stream" => {
             config.kinds != [MemoryKind::Cuda; 2] || config.name.ends_with("_staged")

@@ -1,8 +1,10 @@
 //! A peer that is killed in the middle of a transfer between device buffers.
 
+use std::time::{Duration, Instant};
+
 use ucp::{Endpoint, Request, Tag};
 
-use super::{Way, inject, way};
+use super::{Way, inject, needs, way};
 use crate::{
     harness::{Buffer, Link, Process, assert_same, config},
     protocol::site::{Site, blank, data, mapped, payload},
@@ -13,6 +15,7 @@ cases![
     a_sender_is_killed_inside_a_message,
     an_owner_is_killed_inside_a_put_and_a_get,
     a_peer_is_killed_inside_its_put_and_its_get,
+    gets_by_ipc_end_soon_after_their_owner_is_killed,
 ];
 
 /// More than any window holds.
@@ -135,4 +138,24 @@ fn a_peer_is_killed_inside_its_put_and_its_get() {
     assert_survives(&mut site, &endpoint);
     // The put had the bytes that were there already.
     assert_same(&region.unmap(), &payload(LEN), "the region");
+}
+
+/// With default settings, an idle lane on an adapter would not notice for much longer.
+fn gets_by_ipc_end_soon_after_their_owner_is_killed() {
+    needs(Way::Ipc);
+    let (mut site, endpoint, mut peer) = Site::with_process(&[], |link| {
+        let (_site, endpoint) = Site::over(link, &[]);
+        let region = mapped(endpoint.handle(), data(4096));
+        link.send(region.key());
+        link.recv();
+    });
+    let remote = endpoint.import(&peer.link.recv()).unwrap();
+    site.ok(remote.get(0, blank(4096)));
+    site.linger();
+    peer.kill();
+    let killed = Instant::now();
+    while site.wait(remote.get(0, blank(4096))).result.is_ok() {
+        assert!(killed.elapsed() < Duration::from_secs(15), "the dead go on answering");
+    }
+    site.failure(&endpoint);
 }
