@@ -5,7 +5,7 @@ cd "$(dirname "$0")/../.." || exit 1
 # shellcheck source=contrib/mpi/common.sh
 . contrib/mpi/common.sh
 
-# as_written COMMAND: runs it in a home and a network of its own, with the mock if it needs a device.
+# as_written COMMAND: runs it in a home and a network of its own, with a mock if it needs an adapter or a GPU.
 as_written() {
     local setup=(HOME="$scratch/home" PATH="$scratch/home:$prefix/bin:$PATH" OMPI_MCA_rmaps_base_oversubscribe=1)
     if [[ $1 =~ UCX_TLS=(rc|ud)|IBMOCK_|srd|direct_|--need ]]; then
@@ -13,6 +13,8 @@ as_written() {
         [[ $1 =~ srd|direct_|--need ]] || setup+=(IBMOCK_PROFILE=roce)
         # The default million iterations take minutes on the mock when the machine is loaded.
         [[ $1 == *' -n '* || $1 != *' -t '* ]] || set -- "${1/perftest /perftest -n 500 }"
+    elif [[ $1 == *cuda* ]]; then
+        setup+=(LD_LIBRARY_PATH="$prefix/lib/rucx/cumock")
     fi
     (cd "$scratch/home" && alone env "${setup[@]}" bash -ec "$1")
 }

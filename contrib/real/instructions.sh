@@ -105,7 +105,7 @@ tcp tcp lo 1190
 tcp tcp lo 940 bursts
 rc_verbs rc mock0:1 620
 rc_verbs rc mock0:1 930 bursts
-ud_verbs ud mock0:1 790
+ud_verbs ud mock0:1 830
 ud_verbs ud mock0:1 1060 bursts
 END
 finish
