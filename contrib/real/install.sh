@@ -114,7 +114,7 @@ part_aarch64() {
         "$toolchain/bin/rustc" -V >/dev/null 2>&1 ||
             { skip "aarch64: neither rustup nor conda-forge has given its standard library"; return; }
         # That is one release behind, so turn on what 1.95 made stable.
-        local -x RUSTC=$toolchain/bin/rustc RUSTC_BOOTSTRAP=1 RUSTFLAGS='-Zcrate-attr=feature(if_let_guard,cold_path,push_mut)'
+        local -x RUSTC=$toolchain/bin/rustc RUSTC_BOOTSTRAP=1 RUSTFLAGS='-Zcrate-attr=feature(if_let_guard,cold_path)'
     fi
     # Nothing is linked, so the host's compiler serves for the one C file.
     check "aarch64 type-checks" env CC_aarch64_unknown_linux_gnu=cc cargo check -q --workspace --ignore-rust-version --target $triple \

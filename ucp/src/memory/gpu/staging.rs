@@ -82,7 +82,10 @@ impl Staging {
             return found;
         }
         match Slab::new(gpus, owner) {
-            Ok(slab) => slabs.all.push_mut(Arc::new(slab)).take(size),
+            Ok(slab) => {
+                slabs.all.push(Arc::new(slab));
+                slabs.all.last()?.take(size)
+            }
             Err(error) => {
                 ucs::log!(
                     Warn,
@@ -154,10 +157,12 @@ impl Stage {
         }
         let Home::Slot(slab, _) = &self.home else { return None };
         let mut known = lock(&slab.registrations);
-        match known.iter().find(|it| it.0 == domain) {
-            Some((_, memory)) => memory.clone(),
-            None => known.push_mut((domain, register(slab.pages.address(), SLAB))).1.clone(),
+        if let Some((_, memory)) = known.iter().find(|it| it.0 == domain) {
+            return memory.clone();
         }
+        let memory = register(slab.pages.address(), SLAB);
+        known.push((domain, memory.clone()));
+        memory
     }
 }
 

@@ -69,9 +69,10 @@ impl Writer {
         }
         self.retire(BEHIND - 1);
         let copy = (range, stage.address(), Queue::FromHost);
-        let (started, _) = self.started.push_back_mut((Started::new(), stage));
+        let mut started = Started::new();
         // SAFETY: the stage is pinned, and is kept with its copies.
-        let result = unsafe { self.layout.copy(&self.gpu.gpus, copy, Some(started)) };
+        let result = unsafe { self.layout.copy(&self.gpu.gpus, copy, Some(&mut started)) };
+        self.started.push_back((started, stage));
         self.note(result);
     }
 
