@@ -21,6 +21,10 @@ cases![
 
 fn the_protocol_table_is_what_messages_follow() {
     each_protocol(|site, ab, ba| {
+        // The table follows once an adapter has refused GPU memory.
+        if config().has_gpu() {
+            site.passes(ab, ba);
+        }
         let table = protocols(ab);
         assert_eq!(table[0].from, 0);
         assert!(
