@@ -176,18 +176,23 @@ impl Access {
                     if ranges.ready(offset).is_none() {
                         ranges.release(offset, what.writer(), || ());
                         ranges.has_room().then_some(()).ok_or(Refused::Full)?;
-                    }
-                    if ranges.ready(offset).is_none() && what.on_gpu().is_some() {
-                        // What has been posted must travel meanwhile.
-                        conn.cork(ports, false);
-                        let wanted = offset..offset + left;
-                        gpu::extend(ranges, what, ((context, link.iface), wanted), &peer.staged)?;
-                    } else if ranges.ready(offset).is_none() {
-                        let (address, len) = what.piece(offset);
-                        // What has been posted must travel meanwhile.
-                        let uncork = || _ = conn.cork(ports, false);
-                        is_slow |=
-                            ranges.extend(context, (offset, (address, len.min(left))), uncork);
+                        if what.on_gpu().is_some() {
+                            // What has been posted must travel meanwhile.
+                            conn.cork(ports, false);
+                            let wanted = offset..offset + left;
+                            gpu::extend(
+                                ranges,
+                                what,
+                                ((context, link.iface), wanted),
+                                &peer.staged,
+                            )?;
+                        } else {
+                            let (address, len) = what.piece(offset);
+                            // What has been posted must travel meanwhile.
+                            let uncork = || _ = conn.cork(ports, false);
+                            is_slow |=
+                                ranges.extend(context, (offset, (address, len.min(left))), uncork);
+                        }
                     }
                     ranges.ready(offset).ok_or(Refused::Invalid)?
                 }

@@ -99,14 +99,10 @@ impl Receives {
             let among = self.ops.count().max(1 + usize::from(envelope.is(Envelope::EARLY)));
             let (op, it) = self.ops.get(id)?;
             let is_exported = envelope.is(Envelope::EXPORTS);
-            if !(is_exported && it.begin_copies(net, (op, id), keys))
-                && it.answer_rts(
-                    net,
-                    (conn, id, among),
-                    envelope,
-                    keys.take(if is_exported { 0 } else { usize::MAX }),
-                )
-            {
+            let is_copying = is_exported && it.begin_copies(net, (op, id), keys);
+            // An export stands where the lanes' keys would.
+            let lane_keys = if is_exported { keys.take(0) } else { keys };
+            if !is_copying && it.answer_rts(net, (conn, id, among), envelope, lane_keys) {
                 self.admissions.entry(conn).push(id, expected);
                 self.admit(net, conn);
             }

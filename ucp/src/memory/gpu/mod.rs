@@ -26,7 +26,7 @@ pub(crate) use reader::Reader;
 pub(crate) use staging::{LONGEST_CHUNK, slot_size};
 pub(crate) use writer::Writer;
 
-/// What a context has for GPU memory. It calls no driver until a buffer needs one.
+/// What a context has for GPU memory.
 pub(crate) struct Gpu {
     pub gpus: Arc<Gpus>,
     pub allowed: Allowed,
