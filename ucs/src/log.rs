@@ -55,7 +55,9 @@ pub fn configure(settings: &Settings) {
     }
 }
 
-/// The name of the log with the parts filled in that must not change from line to line.
+/// The name of the log with the parts filled in that must not change from line to line, or that
+/// come from the environment. The async thread writes lines too, and `getenv` crashes if the
+/// application calls `setenv` meanwhile.
 #[allow(unsafe_code)]
 fn settled(name: &str) -> String {
     static START: OnceLock<[u8; 20]> = OnceLock::new();
@@ -69,7 +71,8 @@ fn settled(name: &str) -> String {
         }
         text
     };
-    let mut name = name.replace("%i", &nix::unistd::geteuid().to_string());
+    let user = std::env::var("USER").unwrap_or_else(|_| nix::unistd::getuid().to_string());
+    let mut name = name.replace("%i", &nix::unistd::geteuid().to_string()).replace("%u", &user);
     if name.contains("%t") {
         name = name.replace("%t", &String::from_utf8_lossy(&START.get_or_init(start)[..19]));
     }
@@ -136,10 +139,8 @@ fn write_line(level: Level, text: fmt::Arguments<'_>) {
         "" | "stderr" => false,
         "stdout" => std::io::stdout().write_all(line.as_bytes()).is_ok(),
         _ => {
-            let user = std::env::var("USER").unwrap_or_else(|_| nix::unistd::getuid().to_string());
             let program = std::env::current_exe().unwrap_or_default();
             let path = (path.replace("%p", &pid.to_string()).replace("%h", &host))
-                .replace("%u", &user)
                 .replace("%e", &program.file_name().unwrap_or_default().to_string_lossy());
             let file = OpenOptions::new().create(true).append(true).open(path);
             file.and_then(|mut file| file.write_all(line.as_bytes())).is_ok()

@@ -136,8 +136,8 @@ pub const CASES: &[Case] = &[
     },
     Case {
         name: "the_log_has_the_name_that_ucx_gives_it",
-        script: "UCX_TSL=1 UCX_LOG_FILE=file:log.%i.%c.%t rucx info -p >/dev/null
-            ls | grep -Ex \"log.$(id -u).[0-9]{2,}.[0-9]{4}(-[0-9]{2}){5}\"",
+        script: "USER=ada UCX_TSL=1 UCX_LOG_FILE=file:log.%u.%i.%c.%t rucx info -p >/dev/null
+            ls | grep -Ex \"log.ada.$(id -u).[0-9]{2,}.[0-9]{4}(-[0-9]{2}){5}\"",
         says: &["!WARN"],
         ..CASE
     },
