@@ -1,22 +1,27 @@
 //! Closing endpoints and dropping workers.
 
-use std::time::{Duration, Instant};
+use std::{
+    rc::Rc,
+    time::{Duration, Instant},
+};
 
-use ucp::{Rights, Status, Tag, TagMatch};
+use ucp::{Iov, Part, Region, Rights, SendBuf, Status, Tag, TagMatch};
 
 use super::{
     rma::Exposed,
     site::{
-        LARGE, Site, blank, data, each_protocol, eager_data, expose, mixed, needs_peers, pair,
-        payload, send, status,
+        LARGE, Site, blank, data, each_protocol, eager_data, expose, mapped, mixed, needs_peers,
+        pair, payload, send, status,
     },
+    sleep::ALONE,
 };
-use crate::harness::{Process, assert_same, config, descriptors, pattern, scaled};
+use crate::harness::{Buffer, Process, assert_same, config, descriptors, pattern, scaled};
 
 cases![
     a_flushing_close_finishes_what_was_posted,
     a_forced_close_cancels_and_gives_buffers_back,
     a_forced_close_does_not_wait_for_the_peers_user,
+    a_receive_never_has_what_a_mapped_buffer_holds_after_its_send,
     a_close_leaves_other_endpoints_alone,
     both_sides_close_at_once,
     an_endpoint_closes_before_it_is_ready,
@@ -80,6 +85,42 @@ fn a_forced_close_does_not_wait_for_the_peers_user() {
     assert_eq!(status(site.wait(claimed.receive(blank(LARGE)))), Status::ConnectionReset);
     site.expect(ba.handle(), 5);
     site.passes(&ab, &ba);
+}
+
+/// Its key outlives the send. The receiver has no room for the hang-up, and so reads before it hears.
+fn a_receive_never_has_what_a_mapped_buffer_holds_after_its_send() {
+    const LEN: usize = 1 << 20;
+    fn give_up<B: SendBuf + 'static>(is_posted_early: bool, shape: fn(Rc<Region<Buffer>>) -> B) {
+        let (mut site, ab, ba) = pair(&[&config().impatient(), ALONE].concat());
+        let (from, to) = (Rc::new(mapped(ab.handle(), data(LEN))), ba.handle());
+        let sent = ab.tag_send(Tag(1), shape(from.clone()));
+        site.until("the RTS", || to.tag_probe(Tag(1)));
+        let receive = || to.tag_recv(Tag(1), blank(LEN));
+        let (early, idle) = (is_posted_early.then(receive), site.take(to));
+        site.linger();
+        let _flood: Vec<_> = (0..600).map(|_| ab.tag_send(Tag(2), "no room")).collect();
+        site.linger();
+        site.ok(ab.clone().abort());
+        drop(site.wait(sent));
+        site.linger();
+        from.write(0, &vec![0; LEN]).unwrap();
+        let sender = site.take(ab.handle());
+        site.put(idle);
+        let mut received = early.unwrap_or_else(receive);
+        site.linger();
+        site.put(sender);
+        received.cancel();
+        let received = site.wait(received);
+        if received.result.is_ok() {
+            assert_same(&received.buf, &payload(LEN), "a message that beat the close");
+        }
+    }
+    needs_peers();
+    // The key of one piece comes with the RTS, and those of a list on request.
+    give_up(false, |whole| whole);
+    give_up(true, |whole| {
+        Iov([0..LEN / 2, LEN / 2..LEN].map(|it| Part::new(whole.clone(), it)).into())
+    });
 }
 
 fn a_close_leaves_other_endpoints_alone() {

@@ -136,10 +136,11 @@ fn a_mapped_side_needs_no_ranges_from_the_other() {
     for len in [LARGE, 100_000] {
         let sent = it.ab.tag_send(Tag(1), ucp::Part::new(from.clone(), 0..len));
         it.site.until("the RTS", || b.tag_probe(Tag(1)).map(drop));
-        let idle = it.site.take(&a);
+        // On SRD the sender has to confirm that its send has outlived the read.
+        let idle = (config().transport != "srd").then(|| it.site.take(&a));
         let got = it.site.ok(b.tag_recv(Tag(1), vec![0; len])).1;
         assert_same(&got, &payload(LARGE)[..len], "what an idle sender has sent");
-        it.site.put(idle);
+        idle.into_iter().for_each(|worker| _ = it.site.put(worker));
         it.site.ok(sent);
     }
     assert_eq!(it.spies.each_ref().map(|spy| spy.account().total), [LARGE; 2]);

@@ -17,7 +17,7 @@ cases![
     a_thousand_gets_between_mapped_regions_register_nothing,
     no_use_of_a_mapped_buffer_registers_it_again,
     a_region_that_peers_may_only_write_is_registered_once_more_to_be_sent,
-    a_long_message_between_mapped_regions_takes_three_requests,
+    a_long_message_between_mapped_regions_takes_the_fewest_requests,
     a_stream_of_messages_takes_a_ports_paths_by_turns,
     mapped_transfers_are_shared_by_four_devices,
 ];
@@ -222,8 +222,8 @@ fn a_region_that_peers_may_only_write_is_registered_once_more_to_be_sent() {
     assert_same(&content(&to), &payload(LARGE), "the message");
 }
 
-/// They are the RTS, the read and the ATS.
-fn a_long_message_between_mapped_regions_takes_three_requests() {
+/// They are the RTS, the read and the ATS. SRD adds a ping and its answer.
+fn a_long_message_between_mapped_regions_takes_the_fewest_requests() {
     let mut it = Watched::new(&[("IB_NUM_PATHS", "1")]);
     let [from, to] = it.regions(LARGE, Rights::all());
     let requests = (0..5).map(|_| {
@@ -233,7 +233,7 @@ fn a_long_message_between_mapped_regions_takes_three_requests() {
         count("work_requests") - before
     });
     // Now and then there is credit to return.
-    assert_eq!(requests.min(), Some(3));
+    assert_eq!(requests.min(), Some(if config().transport == "srd" { 5 } else { 3 }));
 }
 
 fn a_stream_of_messages_takes_a_ports_paths_by_turns() {

@@ -117,12 +117,14 @@ impl Protocols {
         let offers = |rails: &[Rail], scheme: Scheme| {
             rails.iter().any(|rail| rail.direct.contains(scheme.caps()))
         };
+        // The sender's processor serves a get, and nothing is pinned for it.
+        let serves_gets = !md.pins && md.checks_keys;
         let scheme = match settings.rndv_scheme {
             RndvScheme::Get if offers(rails, Scheme::Get) => Scheme::Get,
             RndvScheme::Put if offers(rails, Scheme::Put) => Scheme::Put,
             RndvScheme::Copy => Scheme::Copy,
-            // Where a get is served by the sender's processor, a put saves it half a round trip.
-            _ if !md.pins && md.checks_keys && offers(&rails[..1], Scheme::Put) => Scheme::Put,
+            // There a put saves half a round trip.
+            _ if serves_gets && offers(&rails[..1], Scheme::Put) => Scheme::Put,
             _ if offers(&rails[..1], Scheme::Get) => Scheme::Get,
             _ => Scheme::Copy,
         };
@@ -162,7 +164,7 @@ impl Protocols {
             scheme,
             rendezvous_zcopy,
             rma_zcopy,
-            lends_freely: scheme == Scheme::Put && !md.pins && md.checks_keys,
+            lends_freely: scheme == Scheme::Put && serves_gets,
             has_ipc: may_ipc && settings.rndv_scheme != RndvScheme::Copy,
             shows_hang_ups: main.medium <= Medium::Memory,
             reads_outlive_peer: md.pins && !main.caps.contains(Caps::CONNECT_TO_EP),
@@ -187,10 +189,10 @@ impl Protocols {
 
     pub fn gpu_ranges(mut self, reaches: bool) -> Vec<ProtocolRange> {
         self.suit_gpu(true, reaches);
-        let protocol = match () {
-            () if self.has_ipc => Protocol::RendezvousIpc,
-            () if self.has_gpu_direct => Protocol::RendezvousGpuDirect,
-            () => Protocol::RendezvousStaged,
+        let protocol = match (self.has_ipc, self.has_gpu_direct) {
+            (true, _) => Protocol::RendezvousIpc,
+            (false, true) => Protocol::RendezvousGpuDirect,
+            (false, false) => Protocol::RendezvousStaged,
         };
         let all = [(0, Protocol::EagerStaged), (self.rendezvous, protocol)];
         let all = all.into_iter().filter(|&(from, _)| from != usize::MAX);

@@ -126,6 +126,10 @@ impl Receive {
         theirs: Span<'_>,
     ) -> bool {
         let (it, len, mut ours) = (&net.conns[conn], self.expected, Vec::new());
+        // Only a key that was made for this send ends with it. That of a GPU's stage lasts too.
+        let has_lasting_keys =
+            rts.is(Envelope::GPU) || !(theirs.is_empty() || rts.is(Envelope::EARLY));
+        self.needs_proof = has_lasting_keys && it.protocols().reads_outlive_peer;
         let whole = self.target.whole().map(|room| room.as_ptr().cast_const());
         if let Some(address) = whole {
             let buffer = ((address, len, Access::LOCAL_WRITE), (among > 1).then(|| id.serial()));
@@ -157,9 +161,6 @@ impl Receive {
         };
         let turn = Turn { number: id.serial(), among };
         if reads && let Some(pull) = Pull::new(&net.context, it, theirs, (len, is_on_gpu), turn) {
-            // The key of a stage lasts, and its next use may be for another peer.
-            self.needs_proof =
-                rts.is(Envelope::GPU) && theirs.is_empty() && it.protocols().reads_outlive_peer;
             self.stage = Stage::Ranges { pull: pull.into(), waits: is_on_gpu, fault: None };
             if !is_on_gpu {
                 net.queue_bulk(conn, id);

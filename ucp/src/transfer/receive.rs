@@ -212,6 +212,8 @@ impl Receives {
         }
         let Stage::Ranges { pull, .. } = &mut it.stage else { return Err(UNASKED) };
         pull.on_key(&net.context, range, key)?;
+        // A key that needs no ack outlasts the send.
+        it.needs_proof |= range.needs_ack == 0 && net.conns[conn].protocols().reads_outlive_peer;
         it.stage.wake(net, conn, id);
         Ok(())
     }
