@@ -238,7 +238,8 @@ fn a_long_message_between_mapped_regions_takes_the_fewest_requests() {
 
 fn a_stream_of_messages_takes_a_ports_paths_by_turns() {
     const COUNT: usize = 16;
-    let mut it = Watched::new(&[("IB_NUM_PATHS", "2"), ("ASYNC_PROGRESS", "wireup")]);
+    let extra = [("IB_NUM_PATHS", "2"), ("ASYNC_PROGRESS", "wireup"), ("RNDV_THRESH", "64k")];
+    let mut it = Watched::new(&extra);
     let ([from, to], b) = (it.regions(LARGE, Rights::all()), it.ba.handle().clone());
     let part = |region: &Rc<Region<_>>, number| {
         Part::new(region.clone(), number * LARGE / COUNT..(number + 1) * LARGE / COUNT)
@@ -250,8 +251,9 @@ fn a_stream_of_messages_takes_a_ports_paths_by_turns() {
     let received: Vec<_> = (0..COUNT).map(|number| b.tag_recv(Tag(1), part(&to, number))).collect();
     it.site.all_ok(received);
     it.site.all_ok(sent);
-    // A read and an ATS for each. Two reads would make it three.
-    assert!(count("work_requests") - before < 5 * COUNT as u64 / 2);
+    // A read and an ATS for each, and on SRD a ping and its answer. Two reads would make one more.
+    let each = (count("work_requests") - before) as f64 / COUNT as f64;
+    assert_eq!(each.round(), if config().transport == "srd" { 4.0 } else { 2.0 }, "{each}");
     assert_same(&content(&to), &payload(LARGE), "the messages");
 }
 
