@@ -11,8 +11,9 @@ const FAR: Duration = Duration::from_nanos(90);
 const PERIOD: u8 = 16;
 /// The readings in a row that prove a peer far: an interrupt or an eviction can make one long.
 const PROOF_OF_FAR: u8 = 2;
-/// The same for near. The processor has fetched up to half of the lines before they are timed.
-const PROOF_OF_NEAR: u8 = 12;
+/// The same for near. The processor has fetched up to two lines in three before they are timed. It
+/// learns to fetch most if every loan reads one, so these readings stay a period apart.
+const PROOF_OF_NEAR: u8 = 16;
 
 #[derive(Default)]
 pub(super) struct Distance {
@@ -32,6 +33,8 @@ impl Distance {
             let proof = if self.is_far { PROOF_OF_NEAR } else { PROOF_OF_FAR };
             if (time >= FAR) == self.is_far || self.doubts == proof {
                 *self = Self { is_far: time >= FAR, until_reading: PERIOD, doubts: 0 };
+            } else if self.is_far {
+                self.until_reading = PERIOD;
             }
         }
         self.is_far
@@ -46,15 +49,16 @@ mod tests {
     fn only_a_run_of_readings_changes_the_distance() {
         // 0 stands for no new line.
         let readings =
-            [&[30, 900, 30, 900, 30, 130, 0, 150][..], &[10; 11], &[130], &[30; 12]].concat();
+            [&[30, 900, 30, 900, 30, 130, 0, 150][..], &[10; 15], &[130], &[30; 16]].concat();
         let (mut distance, mut readings) = (Distance::default(), readings.into_iter());
         let mut changes = vec![(false, readings.len())];
         while readings.len() > 0 {
             let read = || readings.next().filter(|&nanos| nanos > 0).map(Duration::from_nanos);
             changes.push((distance.is_far(read), readings.len()));
         }
-        assert!(changes.len() > 3 * usize::from(PERIOD), "it reads too often");
+        let loans_while_far = changes.iter().filter(|(is_far, _)| *is_far).count();
+        assert_eq!(loans_while_far, 32 * usize::from(PERIOD + 1), "each reading waits a period");
         changes.dedup_by_key(|(is_far, _)| *is_far);
-        assert_eq!(changes, [(false, 32), (true, 24), (false, 0)]);
+        assert_eq!(changes, [(false, 40), (true, 32), (false, 0)]);
     }
 }
