@@ -27,6 +27,8 @@ pub struct Endpoint {
     on_error: Cell<ucp_err_handler_cb_t>,
     /// The program made or accepted it, and so will close it.
     owned: Cell<bool>,
+    /// The program made it from a listener's address, and may be waiting for the server to speak.
+    is_dialed: Cell<bool>,
     name: Cell<Option<Name>>,
 }
 
@@ -44,6 +46,9 @@ impl Endpoint {
                 self.on_error.set(handler.cb);
                 self.user_data.set(handler.arg);
                 self.worker.handles_errors.update(|handles| handles || handler.cb.is_some());
+            }
+            if flagged!(params.sockaddr, UCP_EP_PARAM_FIELD_SOCK_ADDR).is_some() {
+                self.is_dialed.set(true);
             }
             flagged!(params.user_data, UCP_EP_PARAM_FIELD_USER_DATA)
                 .inspect(|&it| self.user_data.set(it));
@@ -81,6 +86,7 @@ pub fn for_reply(worker: ucp_worker_h, id: EndpointId) -> ucp_ep_h {
             is_closed: Cell::new(false),
             on_error: Cell::new(None),
             owned: Cell::new(false),
+            is_dialed: Cell::new(false),
             name: Cell::new(None),
         })
     })
@@ -97,13 +103,18 @@ pub fn adopt(worker: ucp_worker_h, id: EndpointId) -> ucp_ep_h {
 #[cold]
 pub fn failed(worker: &Worker, id: EndpointId, error: &Error) {
     let ep = worker.endpoints.borrow().get(&id).copied();
-    // A peer that leaves first is the usual end of an MPI job. It is news only to an operation.
-    let status = match error.status() {
-        Status::ConnectionReset => {
-            ucs::log!(Info, "{error}");
-            status::of(error)
-        }
-        _ => worker.failure(error),
+    // A peer that leaves first, even before wireup, is the usual end of an MPI job. It is news only
+    // to an operation.
+    let may_have_left = match error.status() {
+        Status::ConnectionReset => true,
+        Status::Unreachable => !ep.is_some_and(|ep| ep.is_dialed.get()),
+        _ => false,
+    };
+    let status = if may_have_left {
+        ucs::log!(Info, "{error}");
+        status::of(error)
+    } else {
+        worker.failure(error)
     };
     match ep.filter(|ep| ep.owned.get()) {
         Some(ep) => {
