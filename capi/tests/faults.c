@@ -42,27 +42,20 @@ CASE(peer_error_handling_keeps_the_fastest_transport)
 
 CASE(an_address_of_another_version_is_refused_by_name)
 {
-    char path[] = "/tmp/rucx-log.XXXXXX", said[1000] = "";
-    int log = mkstemp(path);
-
-    setenv("UCX_LOG_FILE", path, 1);
+    capture_log();
     open_side(&a, NULL);
     open_side(&b, NULL);
-    ucs_status_t status = connect_with((ucp_ep_params_t){0}, 1);
-    unlink(path);
-    EQUAL(status, UCS_ERR_UNSUPPORTED);
-    CHECK(read(log, said, sizeof said - 1) > 0 && strstr(said, "wire version") && strstr(said, "and this process"));
+    EQUAL(connect_with((ucp_ep_params_t){0}, 1), UCS_ERR_UNSUPPORTED);
+    CHECK(has_logged("wire version") && has_logged("and this process"));
 }
 
 /* MPICH makes endpoints to spawned ranks that it never uses, and those ranks may have ended by then. */
 CASE(a_peer_that_has_left_before_wireup_is_news_only_to_an_operation)
 {
-    char path[] = "/tmp/rucx-log.XXXXXX", said[8000] = "";
-    int log = mkstemp(path);
     ucp_address_t *address;
     size_t length;
 
-    setenv("UCX_LOG_FILE", path, 1);
+    capture_log();
     setenv("UCX_LOG_LEVEL", "info", 1);
     open_side(&a, NULL);
     open_side(&b, NULL);
@@ -72,28 +65,25 @@ CASE(a_peer_that_has_left_before_wireup_is_news_only_to_an_operation)
     close_side(&b);
     OK(ucp_ep_create(a.worker, &(ucp_ep_params_t){UCP_EP_PARAM_FIELD_REMOTE_ADDRESS, .address = kept}, &a.ep));
     free(kept);
-    UNTIL(pread(log, said, sizeof said - 1, 0) > 0 && strstr(said, "no lane reaches"));
-    CHECK(!strstr(said, "ERROR"));
+    UNTIL(has_logged("no lane reaches"));
+    CHECK(!has_logged("ERROR"));
     EQUAL(finish(ucp_tag_send_nbx(a.ep, "x", 1, 1, &plain)), UCS_ERR_UNREACHABLE);
-    CHECK(pread(log, said, sizeof said - 1, 0) > 0 && strstr(said, "ERROR no lane reaches"));
-    unlink(path);
+    CHECK(has_logged("ERROR no lane reaches"));
 }
 
 /* Its client may post nothing but a receive, and would wait with no word of why. */
 CASE(a_listener_that_cannot_be_reached_is_logged_at_once)
 {
-    char path[] = "/tmp/rucx-log.XXXXXX", said[1000] = "";
-    int log = mkstemp(path), deaf = socket(AF_INET, SOCK_STREAM, 0);
+    int deaf = socket(AF_INET, SOCK_STREAM, 0);
     struct sockaddr_in server = {AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
     ucp_ep_params_t params = {UCP_EP_PARAM_FIELD_FLAGS | UCP_EP_PARAM_FIELD_SOCK_ADDR,
                               .flags = UCP_EP_PARAMS_FLAGS_CLIENT_SERVER, .sockaddr = {(void *)&server, sizeof server}};
 
     CHECK(!bind(deaf, (void *)&server, sizeof server) && !getsockname(deaf, (void *)&server, &(socklen_t){sizeof server}));
-    setenv("UCX_LOG_FILE", path, 1);
+    capture_log();
     open_side(&a, NULL);
     OK(ucp_ep_create(a.worker, &params, &a.ep));
-    UNTIL(pread(log, said, sizeof said - 1, 0) > 0 && strstr(said, "ERROR"));
-    unlink(path);
+    UNTIL(has_logged("ERROR"));
     close(deaf);
 }
 

@@ -146,10 +146,9 @@ CASE(a_context_works_inside_a_thread_local_destructor)
 /* Programs call setenv at any time, which frees the list that another thread's getenv is reading. */
 CASE(the_async_thread_logs_without_reading_the_environment)
 {
-    char path[] = "/tmp/rucx-log.XXXXXX", said[1000] = "", **environment;
-    int log = mkstemp(path);
+    char got, **environment;
 
-    setenv("UCX_LOG_FILE", path, 1);
+    capture_log();
     setenv("UCX_LOG_LEVEL", "info", 1);
     open_side(&a, NULL);
     open_side(&b, NULL);
@@ -158,13 +157,12 @@ CASE(the_async_thread_logs_without_reading_the_environment)
     connect_to(&a, &b);
     ucs_status_ptr_t sent = ucp_tag_send_nbx(a.ep, "x", 1, 1, &plain);
     /* With no progress call, only that thread can make the connection. */
-    while (pread(log, said, sizeof said - 1, 0) <= 0 || !strstr(said, "connected to"))
+    while (!has_logged("connected to"))
         usleep(1000);
     OK(finish(sent));
-    OK(finish(ucp_tag_recv_nbx(b.worker, said, 1, 1, ALL_BITS, &plain)));
+    OK(finish(ucp_tag_recv_nbx(b.worker, &got, 1, 1, ALL_BITS, &plain)));
     close_pair();
     environ = environment;
-    unlink(path);
 }
 
 static void allow_the_usual_descriptors(void)

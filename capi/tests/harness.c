@@ -167,6 +167,25 @@ char *pattern(size_t length, int seed)
     return bytes;
 }
 
+static FILE *log_file;
+
+void capture_log(void)
+{
+    char path[32];
+
+    CHECK((log_file = tmpfile()));
+    snprintf(path, sizeof path, "/proc/self/fd/%d", fileno(log_file));
+    setenv("UCX_LOG_FILE", path, 1);
+}
+
+int has_logged(const char *text)
+{
+    char said[8000] = "";
+
+    CHECK(pread(fileno(log_file), said, sizeof said - 1, 0) >= 0);
+    return strstr(said, text) != NULL;
+}
+
 int shares_memory(void)
 {
     return !getenv("UCX_TLS") || strstr(getenv("UCX_TLS"), "posix");

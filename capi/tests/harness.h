@@ -71,5 +71,9 @@ void on_error(void *seen, ucp_ep_h ep, ucs_status_t status);
 
 /* Bytes that depend on their offset and on `seed`. They are freed when the case ends. */
 char *pattern(size_t length, int seed);
+/* Has the contexts that are opened from now on log to a file, which ends with the case. */
+void capture_log(void);
+/* Whether the start of that file holds this text. */
+int has_logged(const char *text);
 /* Whether the transports under test can map a peer's memory. */
 int shares_memory(void);
