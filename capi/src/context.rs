@@ -14,11 +14,6 @@ use crate::{
     worker::Shape,
 };
 
-/// Asks for operations from a GPU's own code.
-const FEATURE_DEVICE: u64 = 1 << 8;
-/// The size of a counter in GPU memory, which lies past the end of our `ucp_context_attr_t`.
-const ATTR_DEVICE_COUNTER_SIZE: u64 = 1 << 4;
-
 /// Numbers the contexts of this process.
 static MADE: AtomicU64 = AtomicU64::new(0);
 
@@ -73,10 +68,7 @@ pub unsafe extern "C" fn ucp_init_version(
         if api_major_version != 1 {
             return Err(unsupported(&format!("UCX {api_major_version}.{api_minor_version}")));
         }
-        let features = required(flagged!(params.features, UCP_PARAM_FIELD_FEATURES), "features")?;
-        if features & FEATURE_DEVICE != 0 {
-            return Err(unsupported("UCP_FEATURE_DEVICE"));
-        }
+        required(flagged!(params.features, UCP_PARAM_FIELD_FEATURES), "features")?;
         let requests = Shape::new(
             request::HEADER,
             flagged!(params.request_size, UCP_PARAM_FIELD_REQUEST_SIZE).unwrap_or(0),
@@ -110,9 +102,7 @@ pub unsafe extern "C" fn ucp_context_query(
 ) -> ucs_status_t {
     // SAFETY: by the contract.
     call("ucp_context_query", || unsafe {
-        if (*attr).field_mask & ATTR_DEVICE_COUNTER_SIZE != 0 {
-            return Err(unsupported("counters in GPU memory"));
-        }
+        answer!(attr.device_counter_size, UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE, size_of::<u64>());
         answer!(attr.request_size, UCP_ATTR_FIELD_REQUEST_SIZE, request::HEADER);
         answer!(attr.thread_mode, UCP_ATTR_FIELD_THREAD_MODE, UCS_THREAD_MODE_MULTI);
         let kinds = || context.inner.memory_kinds().into_iter();

@@ -57,6 +57,8 @@ pub unsafe extern "C" fn ucp_worker_create(
             flagged!(params.am_alignment, UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT).unwrap_or(1),
         )?;
         let raw = raw::Worker::new(&context.inner)?;
+        // NIXL frees all of a transfer's requests but the last, and takes the flush's word.
+        raw.repeat_faults();
         if is_under_mpi() {
             raw.always_wait();
         }

@@ -127,6 +127,8 @@ unsafe fn layout<'a>(
             // SAFETY: the buffer of such a datatype is its list.
             Ok(Layout::List(unsafe { slice::from_raw_parts(buffer.cast(), count) }))
         }
+        UCP_DATATYPE_SGL => Err(invalid("only a put or a get takes the SGL datatype")
+            .with_remedy("use ucp_dt_make_iov() for a message")),
         class => Err(unsupported(&format!("datatypes of class {class}"))),
     }
 }

@@ -57,11 +57,12 @@ fn generate(root: &Path) -> String {
         .export
         .rename
         .insert("UCP_ENTITY_NAME_MAX".into(), crate::abi::UCP_ENTITY_NAME_MAX.to_string());
-    config.export.include.push("ucp_dt_iov_t".into());
+    let unreferenced = ["ucp_dt_iov_t", "ucp_dt_local_sgl_t", "ucp_dt_remote_sgl_t"];
+    config.export.include.extend(unreferenced.map(String::from));
 
     // The other modules export no part of UCP, or nothing at all.
     let modules = "abi/types status config context create worker progress connect listener report request \
-                   datatype tag am am_receive stream memory rma atomic";
+                   datatype tag am am_receive stream memory rma atomic device";
     let sources = modules.split_whitespace().map(|module| root.join(format!("src/{module}.rs")));
     let builder = sources.fold(Builder::new().with_config(config), Builder::with_src);
     let mut bytes = Vec::new();

@@ -26,6 +26,7 @@ mod convert;
 mod create;
 mod datatype;
 mod descriptor;
+mod device;
 mod endpoint;
 #[cfg(test)]
 mod header;
@@ -40,6 +41,7 @@ mod report;
 mod request;
 mod rma;
 mod services;
+mod sgl;
 mod status;
 mod stream;
 mod tag;

@@ -73,6 +73,15 @@ impl Options {
         option!(self.memory_type, UCP_OP_ATTR_FIELD_MEMORY_TYPE)
     }
 
+    /// The peer's side of a scattered access: its datatype, its descriptor, and the count if given.
+    pub fn remote(self) -> Option<(ucp_datatype_t, *const c_void, Option<usize>)> {
+        Some((
+            option!(self.remote_datatype, UCP_OP_ATTR_FIELD_REMOTE_DATATYPE)?,
+            option!(self.remote, UCP_OP_ATTR_FIELD_REMOTE)?,
+            option!(self.remote_count, UCP_OP_ATTR_FIELD_REMOTE_COUNT),
+        ))
+    }
+
     /// The length of `count` elements, if they lie in one piece that is surely host memory, and none
     /// of the flags in `without` is set.
     #[inline(always)]

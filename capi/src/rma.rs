@@ -13,7 +13,7 @@ use crate::{
     place::{Hints, is_surely_host},
     progress::block,
     request::Kind,
-    status,
+    sgl, status,
     worker::Worker,
 };
 
@@ -50,7 +50,11 @@ pub unsafe extern "C" fn ucp_put_nbx(
     // SAFETY: by the contract.
     unsafe {
         let options = Options::new(param);
-        if options.span(buffer, count).is_some_and(|it| raw.put_now(ep.id, &rkey, remote_addr, it))
+        if options.datatype() == UCP_DATATYPE_SGL {
+            return sgl::put(ep, (buffer, count), options);
+        } else if options
+            .span(buffer, count)
+            .is_some_and(|it| raw.put_now(ep.id, &rkey, remote_addr, it))
         {
             return ptr::null_mut();
         }
@@ -83,6 +87,8 @@ pub unsafe extern "C" fn ucp_get_nbx(
         let options = Options::new(param);
         if options.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
             return status::pointer(UCS_ERR_NO_RESOURCE);
+        } else if options.datatype() == UCP_DATATYPE_SGL {
+            return sgl::get(ep, (buffer, count), options);
         }
         options.receive(
             ep.worker,

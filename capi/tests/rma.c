@@ -226,3 +226,117 @@ CASE(atomics_that_must_end_at_once_do_so_in_time)
     CHECK(earlier == !!shares_memory() && *(uint64_t *)region.bytes == 1 + earlier);
     unmap();
 }
+
+/* NIXL posts a transfer's pieces in this way, and takes the flush's word for all of them. */
+CASE(a_flush_fails_if_a_get_whose_request_was_freed_is_refused)
+{
+    char *into = pattern(2 * LARGE, 1);
+
+    open_pair();
+    map(pattern(LARGE, 2), LARGE, 0);
+    OK(finish(ucp_get_nbx(a.ep, into, 8, region.address, region.key, &plain)));
+    OK(ucp_mem_unmap(b.context, region.memh));
+    for (size_t length = 8; length <= LARGE; length *= 128) {
+        ucs_status_ptr_t request = ucp_get_nbx(a.ep, into, length, region.address, region.key, &plain);
+        if (UCS_PTR_IS_ERR(request))
+            continue;
+        ucp_request_free(request);
+        EQUAL(finish(ucp_ep_flush_nbx(a.ep, &plain)), UCS_ERR_INVALID_ADDR);
+        OK(finish(ucp_ep_flush_nbx(a.ep, &plain)));
+    }
+    ucp_rkey_destroy(region.key);
+}
+
+#define PIECES 5
+static const size_t lengths[PIECES] = {1, 70000, 0, 4096, LARGE / 4};
+
+/* The pieces lie one after another in `local`, and in reverse order at the peer. */
+struct sgl {
+    void *buffers[PIECES];
+    uint64_t addresses[PIECES];
+    size_t rooms[PIECES];
+    ucp_rkey_h keys[PIECES];
+    ucp_dt_local_sgl_t local;
+    ucp_dt_remote_sgl_t remote;
+    ucp_request_param_t param;
+};
+
+static void scatter(struct sgl *it, char *local)
+{
+    for (size_t i = 0, offset = 0; i < PIECES; offset += lengths[i++]) {
+        it->buffers[i] = local + offset;
+        it->addresses[i] = region.address + LARGE - offset - lengths[i];
+        it->rooms[i] = lengths[i];
+        it->keys[i] = region.key;
+    }
+    it->local = (ucp_dt_local_sgl_t){UCP_DT_LOCAL_SGL_FIELD_BUFFERS | UCP_DT_LOCAL_SGL_FIELD_LENGTHS, it->buffers, lengths};
+    it->remote = (ucp_dt_remote_sgl_t){
+        UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS | UCP_DT_REMOTE_SGL_FIELD_LENGTHS | UCP_DT_REMOTE_SGL_FIELD_RKEYS,
+        it->addresses, it->rooms, it->keys};
+    it->param = (ucp_request_param_t){
+        UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_REMOTE_DATATYPE | UCP_OP_ATTR_FIELD_REMOTE | UCP_OP_ATTR_FIELD_REMOTE_COUNT,
+        .datatype = ucp_dt_make_sgl(), .remote_datatype = ucp_dt_make_sgl(), .remote = &it->remote, .remote_count = PIECES};
+}
+
+static ucs_status_t put_scattered(struct sgl *it)
+{
+    return finish(ucp_put_nbx(a.ep, &it->local, PIECES, UCP_REMOTE_ADDR_INVALID, UCP_RKEY_INVALID, &it->param));
+}
+
+static void scattered(void)
+{
+    struct sgl put, get;
+
+    scatter(&put, pattern(LARGE, 1));
+    scatter(&get, pattern(LARGE, 2));
+    OK(put_scattered(&put));
+    OK(finish(ucp_get_nbx(a.ep, &get.local, PIECES, UCP_REMOTE_ADDR_INVALID, UCP_RKEY_INVALID, &get.param)));
+    for (int i = 0; i < PIECES; i++) {
+        CHECK(!memcmp((char *)put.addresses[i], put.buffers[i], lengths[i]));
+        CHECK(!memcmp(get.buffers[i], put.buffers[i], lengths[i]));
+    }
+}
+
+CASE(an_sgl_puts_and_gets_each_piece_in_its_place) { on_both_kinds(LARGE, scattered); }
+
+static void badly_scattered(void)
+{
+    const size_t twice[PIECES] = {1, 1, 1, 1, 2};
+    char *bytes = memset(pattern(LARGE, 0), 7, LARGE);
+    struct sgl it;
+
+#define REFUSED(change, status) (scatter(&it, bytes), change, EQUAL(put_scattered(&it), status))
+    REFUSED(it.rooms[4]--, UCS_ERR_INVALID_PARAM);
+    REFUSED(it.keys[4] = NULL, UCS_ERR_INVALID_PARAM);
+    REFUSED(it.addresses[4] = region.address + LARGE - 1, UCS_ERR_INVALID_ADDR);
+    REFUSED(it.param.remote_count--, UCS_ERR_INVALID_PARAM);
+    REFUSED(it.param.op_attr_mask &= ~UCP_OP_ATTR_FIELD_REMOTE, UCS_ERR_INVALID_PARAM);
+    REFUSED(it.remote.rkeys = NULL, UCS_ERR_INVALID_PARAM);
+    REFUSED(it.local.field_mask &= ~UCP_DT_LOCAL_SGL_FIELD_LENGTHS, UCS_ERR_INVALID_PARAM);
+    REFUSED((it.local.field_mask |= UCP_DT_LOCAL_SGL_FIELD_COUNTS, it.local.counts = twice), UCS_ERR_UNSUPPORTED);
+    EQUAL(finish(ucp_tag_send_nbx(a.ep, &it.local, PIECES, 0, &it.param)), UCS_ERR_INVALID_PARAM);
+    OK(finish(ucp_ep_flush_nbx(a.ep, &plain)));
+    CHECK(!memchr(region.bytes, 7, LARGE));
+}
+
+CASE(an_sgl_with_one_bad_piece_moves_nothing) { on_both_kinds(LARGE, badly_scattered); }
+
+CASE(a_device_counter_counts_atomics_and_no_list_is_made)
+{
+    ucp_request_param_t word = {UCP_OP_ATTR_FIELD_DATATYPE, .datatype = ucp_dt_make_contig(8)};
+    ucp_context_attr_t attr = {UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE};
+    ucp_device_counter_params_t where = {0};
+    ucp_device_mem_list_params_t params = {0};
+    ucp_device_local_mem_list_h list;
+    uint64_t three = 3;
+
+    open_pair();
+    OK(ucp_context_query(b.context, &attr));
+    map(pattern(attr.device_counter_size, 1), attr.device_counter_size, 0);
+    OK(ucp_device_counter_init(b.worker, &where, region.bytes));
+    OK(finish(ucp_atomic_op_nbx(a.ep, UCP_ATOMIC_OP_ADD, &three, 1, region.address, region.key, &word)));
+    OK(finish(ucp_ep_flush_nbx(a.ep, &plain)));
+    EQUAL(ucp_device_counter_read(b.worker, &where, region.bytes), 3);
+    EQUAL(ucp_device_local_mem_list_create(&params, &list), UCS_ERR_UNSUPPORTED);
+    unmap();
+}

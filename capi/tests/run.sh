@@ -109,7 +109,7 @@ if printf 'glibc 2.35\n%s\n' "$(getconf GNU_LIBC_VERSION)" | sort -CV; then
     (build_awkward) || exit 1
     check "a program that uses no UCX gets none of its libraries" says 1 '^$' "$rucx" run grep /libuc /proc/self/maps
     check "rucx run adds its audit library once" says 0 "^$prefix/lib/rucx/audit.so\$" "$rucx" run "$rucx" run printenv LD_AUDIT
-    for name in "$other/libucp.so.0" "$other/libucp-0a1b2c3d.so.0.0.0" libucs.so; do
+    for name in "$other/libucp.so.0" "$other/libucp-0a1b2c3d.so.0.0.0" libucs.so "$other/libucs_signal.so"; do
         check "opening ${name##*/} gives rucx" says 0 '^$' "$rucx" run "$other/opener" "$name"
     done
     check "a library with a similar name stays itself" says 1 '^foreign$' "$rucx" run "$other/opener" "$other/libucp-extras.so"

@@ -37,6 +37,12 @@ __attribute__((constructor)) static void start(int count, char **argv, char **en
     prepare_spawns(envp);
 }
 
+/* libucs_signal installs UCX's handlers of crashes. It counts as a part of libucs. */
+static const char *without_part(const char *name)
+{
+    return after(name, "_signal") ?: name;
+}
+
 /* Skips what a Python wheel adds to the name of a library that it carries: -1a2b3c4d. */
 static const char *without_hash(const char *name)
 {
@@ -60,7 +66,7 @@ EXPORTED char *la_objsearch(const char *name, uintptr_t *cookie, unsigned stage)
 
     (void)cookie;
     for (size_t i = 0; rest && stage == LA_SER_ORIG && i < COUNT(paths); i++) {
-        const char *version = *rest == letters[i] ? after(without_hash(rest + 1), ".so") : NULL;
+        const char *version = *rest == letters[i] ? after(without_hash(without_part(rest + 1)), ".so") : NULL;
         if (version && (!*version || *version == '.') && *paths[i])
             return paths[i];
     }

@@ -104,7 +104,7 @@ enumerations! {
         UCP_PARAM_FIELD_ESTIMATED_NUM_PPN = 1 << 7,
         UCP_PARAM_FIELD_NAME = 1 << 8,
     }
-    /// What a context is wanted for. Every context has all of these.
+    /// What a context is wanted for. Any may be asked for, and only the calls of the last two can be refused.
     ucp_feature: u64 {
         UCP_FEATURE_TAG = 1 << 0,
         UCP_FEATURE_RMA = 1 << 1,
@@ -113,6 +113,8 @@ enumerations! {
         UCP_FEATURE_WAKEUP = 1 << 4,
         UCP_FEATURE_STREAM = 1 << 5,
         UCP_FEATURE_AM = 1 << 6,
+        UCP_FEATURE_EXPORTED_MEMH = 1 << 7,
+        UCP_FEATURE_DEVICE = 1 << 8,
     }
     /// Fields of `ucp_lib_attr_t`.
     ucp_lib_attr_field: u64 {
@@ -124,6 +126,7 @@ enumerations! {
         UCP_ATTR_FIELD_THREAD_MODE = 1 << 1,
         UCP_ATTR_FIELD_MEMORY_TYPES = 1 << 2,
         UCP_ATTR_FIELD_NAME = 1 << 3,
+        UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE = 1 << 4,
     }
     /// Fields of `ucp_worker_params_t`.
     ucp_worker_params_field: u64 {
@@ -283,9 +286,45 @@ enumerations! {
         UCP_DATATYPE_CONTIG = 0,
         UCP_DATATYPE_STRIDED = 1,
         UCP_DATATYPE_IOV = 2,
+        UCP_DATATYPE_SGL = 4,
         UCP_DATATYPE_GENERIC = 7,
         UCP_DATATYPE_SHIFT = 3,
         UCP_DATATYPE_CLASS_MASK = 7,
+    }
+    /// Fields of `ucp_dt_local_sgl_t`.
+    ucp_dt_local_sgl_field: u64 {
+        UCP_DT_LOCAL_SGL_FIELD_BUFFERS = 1 << 0,
+        UCP_DT_LOCAL_SGL_FIELD_LENGTHS = 1 << 1,
+        UCP_DT_LOCAL_SGL_FIELD_MEMHS = 1 << 2,
+        UCP_DT_LOCAL_SGL_FIELD_COUNTS = 1 << 3,
+        UCP_DT_LOCAL_SGL_FIELD_STRIDES = 1 << 4,
+    }
+    /// Fields of `ucp_dt_remote_sgl_t`.
+    ucp_dt_remote_sgl_field: u64 {
+        UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS = 1 << 0,
+        UCP_DT_REMOTE_SGL_FIELD_LENGTHS = 1 << 1,
+        UCP_DT_REMOTE_SGL_FIELD_RKEYS = 1 << 2,
+    }
+    /// Fields of `ucp_device_mem_list_elem_t`.
+    ucp_device_mem_list_elem_field: u64 {
+        UCP_DEVICE_MEM_LIST_ELEM_FIELD_MEMH = 1 << 0,
+        UCP_DEVICE_MEM_LIST_ELEM_FIELD_RKEY = 1 << 1,
+        UCP_DEVICE_MEM_LIST_ELEM_FIELD_LOCAL_ADDR = 1 << 2,
+        UCP_DEVICE_MEM_LIST_ELEM_FIELD_REMOTE_ADDR = 1 << 3,
+        UCP_DEVICE_MEM_LIST_ELEM_FIELD_LENGTH = 1 << 4,
+        UCP_DEVICE_MEM_LIST_ELEM_FIELD_EP = 1 << 5,
+    }
+    /// Fields of `ucp_device_mem_list_params_t`.
+    ucp_device_mem_list_params_field: u64 {
+        UCP_DEVICE_MEM_LIST_PARAMS_FIELD_ELEMENTS = 1 << 0,
+        UCP_DEVICE_MEM_LIST_PARAMS_FIELD_ELEMENT_SIZE = 1 << 1,
+        UCP_DEVICE_MEM_LIST_PARAMS_FIELD_NUM_ELEMENTS = 1 << 2,
+        UCP_DEVICE_MEM_LIST_PARAMS_FIELD_WORKER = 1 << 3,
+    }
+    /// Fields of `ucp_device_counter_params_t`.
+    ucp_device_counter_params_field: u64 {
+        UCP_DEVICE_COUNTER_PARAMS_FIELD_MEM_TYPE = 1 << 0,
+        UCP_DEVICE_COUNTER_PARAMS_FIELD_MEMH = 1 << 1,
     }
     /// Fields of `ucp_datatype_attr_t`.
     ucp_datatype_attr_field: u64 {
@@ -304,6 +343,9 @@ enumerations! {
         UCP_OP_ATTR_FIELD_MEMORY_TYPE = 1 << 6,
         UCP_OP_ATTR_FIELD_RECV_INFO = 1 << 7,
         UCP_OP_ATTR_FIELD_MEMH = 1 << 8,
+        UCP_OP_ATTR_FIELD_REMOTE_DATATYPE = 1 << 9,
+        UCP_OP_ATTR_FIELD_REMOTE = 1 << 10,
+        UCP_OP_ATTR_FIELD_REMOTE_COUNT = 1 << 11,
         UCP_OP_ATTR_FLAG_NO_IMM_CMPL = 1 << 16,
         UCP_OP_ATTR_FLAG_FAST_CMPL = 1 << 17,
         UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL = 1 << 18,

@@ -143,6 +143,7 @@ pub struct ucp_context_attr_t {
     pub thread_mode: ucs_thread_mode_t,
     pub memory_types: u64,
     pub name: [c_char; UCP_ENTITY_NAME_MAX],
+    pub device_counter_size: usize,
 }
 
 /// What a worker is made from.
@@ -436,6 +437,68 @@ pub struct ucp_request_param_t {
     pub reply_buffer: *mut c_void,
     pub memory_type: ucs_memory_type_t,
     pub recv_info: ucp_request_recv_info_t,
+    pub memh: ucp_mem_h,
+    pub remote_datatype: ucp_datatype_t,
+    pub remote: *const c_void,
+    pub remote_count: usize,
+}
+
+/// The local pieces of a scattered put or get. A piece cannot be repeated, so any count is 1.
+#[repr(C)]
+pub struct ucp_dt_local_sgl_t {
+    pub field_mask: u64,
+    pub buffers: *const *mut c_void,
+    pub lengths: *const usize,
+    pub memhs: *const ucp_mem_h,
+    pub counts: *const usize,
+    pub strides: *const usize,
+}
+
+/// Their places at the peer, in the same order and with the same lengths.
+#[repr(C)]
+pub struct ucp_dt_remote_sgl_t {
+    pub field_mask: u64,
+    pub remote_addrs: *const u64,
+    pub lengths: *const usize,
+    pub rkeys: *const ucp_rkey_h,
+}
+
+/// A list of local memory for a GPU's kernels.
+pub type ucp_device_local_mem_list_h = *mut ucp_device_local_mem_list_t;
+/// A list of peers' memory for a GPU's kernels.
+pub type ucp_device_remote_mem_list_h = *mut ucp_device_remote_mem_list_t;
+/// What such a handle points to.
+pub struct ucp_device_local_mem_list_t;
+/// What such a handle points to.
+pub struct ucp_device_remote_mem_list_t;
+
+/// One entry of such a list.
+#[repr(C)]
+pub struct ucp_device_mem_list_elem_t {
+    pub field_mask: u64,
+    pub memh: ucp_mem_h,
+    pub local_addr: *mut c_void,
+    pub length: usize,
+    pub remote_addr: u64,
+    pub rkey: ucp_rkey_h,
+    pub ep: ucp_ep_h,
+}
+
+/// What such a list is made from.
+#[repr(C)]
+pub struct ucp_device_mem_list_params_t {
+    pub field_mask: u64,
+    pub element_size: usize,
+    pub num_elements: usize,
+    pub worker: ucp_worker_h,
+    pub elements: *const ucp_device_mem_list_elem_t,
+}
+
+/// Where a counter lies.
+#[repr(C)]
+pub struct ucp_device_counter_params_t {
+    pub field_mask: u64,
+    pub mem_type: ucs_memory_type_t,
     pub memh: ucp_mem_h,
 }
 

@@ -220,6 +220,14 @@ impl RemoteKey {
         room.is_some_and(|room| len as u64 <= room) && self.0.access.contains(access)
     }
 
+    /// Fails unless the key gives `access` to `len` bytes at `address`.
+    pub fn check(&self, address: u64, len: usize, access: Access) -> Result<()> {
+        match self.allows(address, len, access) {
+            true => Ok(()),
+            false => Err(self.refusal(address, len, access)),
+        }
+    }
+
     /// Why [`allows`](Self::allows) said no.
     #[cold]
     pub(crate) fn refusal(&self, address: u64, len: usize, access: Access) -> Error {

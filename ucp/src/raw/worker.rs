@@ -289,6 +289,12 @@ impl Worker {
         self.with(State::always_wait);
     }
 
+    /// Has the next flush fail too when a put, get or atomic is refused. This is for a caller that
+    /// may let go of a request without reading it.
+    pub fn repeat_faults(&self) {
+        self.with(State::repeat_faults);
+    }
+
     /// Says how many active messages the caller has taken and put aside. While there are any,
     /// their senders get no credit for further ones.
     pub fn set_backlog(&self, messages: usize) {

@@ -328,12 +328,13 @@ impl Rma {
             access.release(None, true);
             error = access.what.writer().and_then(|writer| writer.finish().err());
         }
-        // Nothing else would report these, if there is no request.
-        let fault = error.take_if(|it| {
-            ticket.is_none()
+        // These leave the connection up, so only a flush can tell an owner that reads no request.
+        let fault = error.as_ref().filter(|it| {
+            (ticket.is_none() || self.repeats_faults)
                 && (it.status() == Status::RemoteAccess
                     || (access.what.on_gpu().is_some() && it.status() != Status::Canceled))
         });
+        let fault = fault.cloned();
         let value = if let What::Atomic { .. } = access.what { access.got } else { 0 };
         let what = std::mem::replace(&mut access.what, What::Put(Source::span(Span::EMPTY)));
         self.accesses.discard(id);

@@ -161,9 +161,15 @@ pub struct Rma {
     lost_writes: Option<Error>,
     /// Answers may come for accesses that a worker that leaves has given up.
     has_abandoned: bool,
+    /// The owner may let go of requests unread, so a flush reports their faults too.
+    repeats_faults: bool,
 }
 
 impl Rma {
+    pub fn repeat_faults(&mut self) {
+        self.repeats_faults = true;
+    }
+
     pub fn op(&mut self, id: OpId) -> Option<&mut Op> {
         let access = self.accesses.get(id).map(|(op, _)| op);
         access.or_else(|| self.flushes.get(id).map(|(op, _)| op))

@@ -427,6 +427,10 @@ impl Worker {
             && self.parts.rma.may_touch(&self.parts.net, id)
     }
 
+    pub fn repeat_faults(&mut self) {
+        self.parts.rma.repeat_faults();
+    }
+
     #[inline]
     pub fn fence(&mut self) {
         self.parts.rma.fence(&mut self.parts.net);

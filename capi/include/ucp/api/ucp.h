@@ -19,6 +19,11 @@
 
 #define ucp_dt_make_contig(size) ((ucp_datatype_t)(size) << UCP_DATATYPE_SHIFT)
 #define ucp_dt_make_iov() ((ucp_datatype_t)UCP_DATATYPE_IOV)
+#define ucp_dt_make_sgl() ((ucp_datatype_t)UCP_DATATYPE_SGL)
+
+// The address and the key of a put or get whose places are in a ucp_dt_remote_sgl_t.
+#define UCP_REMOTE_ADDR_INVALID UINT64_MAX
+#define UCP_RKEY_INVALID NULL
 
 // A ucs_status_ptr_t is NULL, an error, or a request.
 #define UCS_STATUS_PTR(status) ((void *)(intptr_t)(status))

@@ -96,7 +96,7 @@ typedef enum ucp_params_field {
   UCP_PARAM_FIELD_NAME = 256,
 } ucp_params_field;
 
-// What a context is wanted for. Every context has all of these.
+// What a context is wanted for. Any may be asked for, and only the calls of the last two can be refused.
 typedef enum ucp_feature {
   UCP_FEATURE_TAG = 1,
   UCP_FEATURE_RMA = 2,
@@ -105,6 +105,8 @@ typedef enum ucp_feature {
   UCP_FEATURE_WAKEUP = 16,
   UCP_FEATURE_STREAM = 32,
   UCP_FEATURE_AM = 64,
+  UCP_FEATURE_EXPORTED_MEMH = 128,
+  UCP_FEATURE_DEVICE = 256,
 } ucp_feature;
 
 // Fields of `ucp_lib_attr_t`.
@@ -118,6 +120,7 @@ typedef enum ucp_context_attr_field {
   UCP_ATTR_FIELD_THREAD_MODE = 2,
   UCP_ATTR_FIELD_MEMORY_TYPES = 4,
   UCP_ATTR_FIELD_NAME = 8,
+  UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE = 16,
 } ucp_context_attr_field;
 
 // Fields of `ucp_worker_params_t`.
@@ -303,10 +306,51 @@ typedef enum ucp_dt_type {
   UCP_DATATYPE_CONTIG = 0,
   UCP_DATATYPE_STRIDED = 1,
   UCP_DATATYPE_IOV = 2,
+  UCP_DATATYPE_SGL = 4,
   UCP_DATATYPE_GENERIC = 7,
   UCP_DATATYPE_SHIFT = 3,
   UCP_DATATYPE_CLASS_MASK = 7,
 } ucp_dt_type;
+
+// Fields of `ucp_dt_local_sgl_t`.
+typedef enum ucp_dt_local_sgl_field {
+  UCP_DT_LOCAL_SGL_FIELD_BUFFERS = 1,
+  UCP_DT_LOCAL_SGL_FIELD_LENGTHS = 2,
+  UCP_DT_LOCAL_SGL_FIELD_MEMHS = 4,
+  UCP_DT_LOCAL_SGL_FIELD_COUNTS = 8,
+  UCP_DT_LOCAL_SGL_FIELD_STRIDES = 16,
+} ucp_dt_local_sgl_field;
+
+// Fields of `ucp_dt_remote_sgl_t`.
+typedef enum ucp_dt_remote_sgl_field {
+  UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS = 1,
+  UCP_DT_REMOTE_SGL_FIELD_LENGTHS = 2,
+  UCP_DT_REMOTE_SGL_FIELD_RKEYS = 4,
+} ucp_dt_remote_sgl_field;
+
+// Fields of `ucp_device_mem_list_elem_t`.
+typedef enum ucp_device_mem_list_elem_field {
+  UCP_DEVICE_MEM_LIST_ELEM_FIELD_MEMH = 1,
+  UCP_DEVICE_MEM_LIST_ELEM_FIELD_RKEY = 2,
+  UCP_DEVICE_MEM_LIST_ELEM_FIELD_LOCAL_ADDR = 4,
+  UCP_DEVICE_MEM_LIST_ELEM_FIELD_REMOTE_ADDR = 8,
+  UCP_DEVICE_MEM_LIST_ELEM_FIELD_LENGTH = 16,
+  UCP_DEVICE_MEM_LIST_ELEM_FIELD_EP = 32,
+} ucp_device_mem_list_elem_field;
+
+// Fields of `ucp_device_mem_list_params_t`.
+typedef enum ucp_device_mem_list_params_field {
+  UCP_DEVICE_MEM_LIST_PARAMS_FIELD_ELEMENTS = 1,
+  UCP_DEVICE_MEM_LIST_PARAMS_FIELD_ELEMENT_SIZE = 2,
+  UCP_DEVICE_MEM_LIST_PARAMS_FIELD_NUM_ELEMENTS = 4,
+  UCP_DEVICE_MEM_LIST_PARAMS_FIELD_WORKER = 8,
+} ucp_device_mem_list_params_field;
+
+// Fields of `ucp_device_counter_params_t`.
+typedef enum ucp_device_counter_params_field {
+  UCP_DEVICE_COUNTER_PARAMS_FIELD_MEM_TYPE = 1,
+  UCP_DEVICE_COUNTER_PARAMS_FIELD_MEMH = 2,
+} ucp_device_counter_params_field;
 
 // Fields of `ucp_datatype_attr_t`.
 typedef enum ucp_datatype_attr_field {
@@ -326,6 +370,9 @@ typedef enum ucp_op_attr {
   UCP_OP_ATTR_FIELD_MEMORY_TYPE = 64,
   UCP_OP_ATTR_FIELD_RECV_INFO = 128,
   UCP_OP_ATTR_FIELD_MEMH = 256,
+  UCP_OP_ATTR_FIELD_REMOTE_DATATYPE = 512,
+  UCP_OP_ATTR_FIELD_REMOTE = 1024,
+  UCP_OP_ATTR_FIELD_REMOTE_COUNT = 2048,
   UCP_OP_ATTR_FLAG_NO_IMM_CMPL = 65536,
   UCP_OP_ATTR_FLAG_FAST_CMPL = 131072,
   UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL = 262144,
@@ -421,6 +468,12 @@ typedef struct ucp_address ucp_address_t;
 // Settings for a context.
 typedef struct ucp_config ucp_config_t;
 
+// What such a handle points to.
+typedef struct ucp_device_local_mem_list ucp_device_local_mem_list_t;
+
+// What such a handle points to.
+typedef struct ucp_device_remote_mem_list ucp_device_remote_mem_list_t;
+
 // Facts about the library.
 typedef struct ucp_lib_attr {
   uint64_t field_mask;
@@ -454,6 +507,7 @@ typedef struct ucp_context_attr {
   ucs_thread_mode_t thread_mode;
   uint64_t memory_types;
   char name[32];
+  size_t device_counter_size;
 } ucp_context_attr_t;
 
 // One word of a set of processors.
@@ -578,6 +632,9 @@ typedef struct ucp_request_param {
   ucs_memory_type_t memory_type;
   union ucp_request_recv_info_t recv_info;
   ucp_mem_h memh;
+  ucp_datatype_t remote_datatype;
+  const void *remote;
+  size_t remote_count;
 } ucp_request_param_t;
 
 // One lane of an endpoint.
@@ -761,11 +818,62 @@ typedef struct ucp_rkey_compare_params {
   uint64_t field_mask;
 } ucp_rkey_compare_params_t;
 
+// One entry of such a list.
+typedef struct ucp_device_mem_list_elem {
+  uint64_t field_mask;
+  ucp_mem_h memh;
+  void *local_addr;
+  size_t length;
+  uint64_t remote_addr;
+  ucp_rkey_h rkey;
+  ucp_ep_h ep;
+} ucp_device_mem_list_elem_t;
+
+// What such a list is made from.
+typedef struct ucp_device_mem_list_params {
+  uint64_t field_mask;
+  size_t element_size;
+  size_t num_elements;
+  ucp_worker_h worker;
+  const struct ucp_device_mem_list_elem *elements;
+} ucp_device_mem_list_params_t;
+
+// A list of local memory for a GPU's kernels.
+typedef struct ucp_device_local_mem_list *ucp_device_local_mem_list_h;
+
+// A list of peers' memory for a GPU's kernels.
+typedef struct ucp_device_remote_mem_list *ucp_device_remote_mem_list_h;
+
+// Where a counter lies.
+typedef struct ucp_device_counter_params {
+  uint64_t field_mask;
+  ucs_memory_type_t mem_type;
+  ucp_mem_h memh;
+} ucp_device_counter_params_t;
+
 // One piece of a list of buffers.
 typedef struct ucp_dt_iov {
   void *buffer;
   size_t length;
 } ucp_dt_iov_t;
+
+// The local pieces of a scattered put or get. A piece cannot be repeated, so any count is 1.
+typedef struct ucp_dt_local_sgl {
+  uint64_t field_mask;
+  void *const *buffers;
+  const size_t *lengths;
+  const ucp_mem_h *memhs;
+  const size_t *counts;
+  const size_t *strides;
+} ucp_dt_local_sgl_t;
+
+// Their places at the peer, in the same order and with the same lengths.
+typedef struct ucp_dt_remote_sgl {
+  uint64_t field_mask;
+  const uint64_t *remote_addrs;
+  const size_t *lengths;
+  const ucp_rkey_h *rkeys;
+} ucp_dt_remote_sgl_t;
 
 #ifdef __cplusplus
 extern "C" {
@@ -1133,6 +1241,24 @@ ucs_status_t ucp_atomic_swap64(ucp_ep_h ep, uint64_t swap, uint64_t remote_addr,
 
 // A blocking 64-bit compare-and-swap.
 ucs_status_t ucp_atomic_cswap64(ucp_ep_h ep, uint64_t compare, uint64_t swap, uint64_t remote_addr, ucp_rkey_h rkey, uint64_t *result);
+
+// Returns `UCS_ERR_UNSUPPORTED`.
+ucs_status_t ucp_device_local_mem_list_create(const struct ucp_device_mem_list_params *_params, ucp_device_local_mem_list_h *_mem_list_h);
+
+// Returns `UCS_ERR_UNSUPPORTED`.
+ucs_status_t ucp_device_remote_mem_list_create(const struct ucp_device_mem_list_params *_params, ucp_device_remote_mem_list_h *_mem_list_h);
+
+// Logs an error and returns 0, since no list can exist.
+uint32_t ucp_device_get_mem_list_length(const void *mem_list_h);
+
+// Logs an error for any pointer but NULL, since no list can exist.
+void ucp_device_mem_list_release(void *mem_list_h);
+
+// Sets a counter of 8 bytes to 0, in any kind of memory.
+ucs_status_t ucp_device_counter_init(ucp_worker_h worker, const struct ucp_device_counter_params *_params, void *counter_ptr);
+
+// Reads such a counter. If it cannot, it logs why and returns 0.
+uint64_t ucp_device_counter_read(ucp_worker_h worker, const struct ucp_device_counter_params *_params, void *counter_ptr);
 
 #ifdef __cplusplus
 }  // extern "C"
