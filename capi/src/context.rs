@@ -80,6 +80,7 @@ pub unsafe extern "C" fn ucp_init_version(
         let estimate = flagged!(params.estimated_num_eps, UCP_PARAM_FIELD_ESTIMATED_NUM_EPS);
         settings.num_eps = settings.num_eps.or(estimate);
         let inner = ucp::Context::new(ucp::Config::new(settings))?;
+        crate::libucs::publish_log_level();
         let unique = format!("ucp_context_{}", MADE.fetch_add(1, Relaxed));
         let name = convert::name(flagged!(params.name, UCP_PARAM_FIELD_NAME), &unique);
         context_p.write(Handle::new(Context { inner, requests, name }));

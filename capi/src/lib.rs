@@ -31,6 +31,7 @@ mod endpoint;
 #[cfg(test)]
 mod header;
 mod inbox;
+mod libucs;
 mod listener;
 mod memory;
 mod nesting;
@@ -40,7 +41,6 @@ mod progress;
 mod report;
 mod request;
 mod rma;
-mod services;
 mod sgl;
 mod status;
 mod stream;

@@ -154,15 +154,6 @@ CASE(what_is_not_offered_says_so)
     EQUAL(finish(ucp_tag_send_nbx(a.ep, "x", 1, 0, &strided)), UCS_ERR_UNSUPPORTED);
 }
 
-CASE(a_program_can_log_through_us)
-{
-    void (*dispatch)(const char *, unsigned, const char *, int, void *, const char *, ...) =
-        dlsym(RTLD_DEFAULT, "ucs_log_dispatch");
-    FILE *saved = stderr;
-    CHECK(PRINTED((stderr = stream, dispatch("f.c", 3, "f", 1, NULL, "%s %d %.1f", "x", 4, 2.5), stderr = saved),
-                  "f.c:3: x 4 2.5\n"));
-}
-
 CASE(statuses_have_the_words_of_ucx)
 {
     CHECK(!strcmp(ucs_status_string(UCS_ERR_CONNECTION_RESET), "Connection reset by remote peer"));

@@ -1,14 +1,18 @@
 //! Logging. Events go to the application's `tracing` subscriber if it has one, and otherwise to
 //! standard error or `UCX_LOG_FILE` under `UCX_LOG_LEVEL`. rucx installs no subscriber.
+//!
+//! The C library shares this log with its callers: it writes their lines with [`write`], and shows
+//! ours to their handlers through [`divert`].
 
 use std::{
     collections::BTreeSet,
     fmt::{self, Write as _},
     fs::OpenOptions,
     io::Write as _,
+    panic::Location,
     sync::{
         Mutex, OnceLock, RwLock,
-        atomic::{AtomicU8, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU8, Ordering::Relaxed},
     },
     time::SystemTime,
 };
@@ -37,15 +41,20 @@ pub enum Level {
     Debug,
 }
 
+/// Sees a line and where it came from, and says whether it has dealt with it.
+pub type Diversion = fn(Level, &Location<'_>, &str) -> bool;
+
 static LEVEL: AtomicU8 = AtomicU8::new(Level::Warn as u8);
 static FILE: RwLock<String> = RwLock::new(String::new());
+static IS_CONFIGURED: AtomicBool = AtomicBool::new(false);
+/// Whether the program has chosen these for the process, whatever its contexts' settings say.
+static IS_LEVEL_PINNED: AtomicBool = AtomicBool::new(false);
+static IS_FILE_PINNED: AtomicBool = AtomicBool::new(false);
+static DIVERSION: OnceLock<Diversion> = OnceLock::new();
 
 /// Applies the log settings to the whole process, and reports the settings that have no effect.
 pub fn configure(settings: &Settings) {
-    LEVEL.store(settings.log_level as u8, Relaxed);
-    if let Ok(mut file) = FILE.write() {
-        *file = settled(settings.log_file.strip_prefix("file:").unwrap_or(&settings.log_file));
-    }
+    apply(settings);
     if settings.warn_unused_env_vars {
         settings.warnings().iter().for_each(|warning| once(Level::Warn, warning));
     }
@@ -53,6 +62,52 @@ pub fn configure(settings: &Settings) {
     if !settings.ignored().is_empty() {
         once(Level::Info, format!("no effect in rucx: {}", settings.ignored().join(", ")));
     }
+}
+
+fn apply(settings: &Settings) {
+    if !IS_LEVEL_PINNED.load(Relaxed) {
+        LEVEL.store(settings.log_level as u8, Relaxed);
+    }
+    if !IS_FILE_PINNED.load(Relaxed) {
+        set_file(&settings.log_file);
+    }
+    IS_CONFIGURED.store(true, Relaxed);
+}
+
+fn set_file(name: &str) {
+    if let Ok(mut file) = FILE.write() {
+        *file = settled(name.strip_prefix("file:").unwrap_or(name));
+    }
+}
+
+/// Takes the level and the file from the environment, if no context has set them yet.
+pub fn configure_early() {
+    if !IS_CONFIGURED.load(Relaxed) {
+        // The first context reports what is wrong with the settings.
+        apply(&Settings::from_env().unwrap_or_default());
+    }
+}
+
+/// Sets the level, for later contexts too.
+pub fn pin_level(level: Level) {
+    IS_LEVEL_PINNED.store(true, Relaxed);
+    LEVEL.store(level as u8, Relaxed);
+}
+
+/// Sets the file as `UCX_LOG_FILE` does, for later contexts too.
+pub fn pin_file(name: &str) {
+    IS_FILE_PINNED.store(true, Relaxed);
+    set_file(name);
+}
+
+/// Whether `UCX_LOG_LEVEL` lets lines of this level through.
+pub fn is_enabled(level: Level) -> bool {
+    level as u8 <= LEVEL.load(Relaxed)
+}
+
+/// Shows each line to `diversion` before it is written. A process has only one: the first.
+pub fn divert(diversion: Diversion) {
+    DIVERSION.get_or_init(|| diversion);
 }
 
 /// The name of the log with the parts filled in that must not change from line to line, or that
@@ -86,6 +141,7 @@ fn settled(name: &str) -> String {
 
 /// Logs a line unless this process has done so before. It is for set-up, which MPI repeats.
 #[cold]
+#[track_caller]
 pub fn once(level: Level, text: impl fmt::Display) {
     static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     // In a forked child the lock may be held by a thread that is gone.
@@ -115,6 +171,7 @@ pub fn one_line(text: impl fmt::Display) -> String {
 
 /// Logs one line. [`log!`](crate::log!) is the short way to call this.
 #[cold]
+#[track_caller]
 pub fn emit(level: Level, text: fmt::Arguments<'_>) {
     if dispatcher::get_default(|current| !current.is::<NoSubscriber>()) {
         match level {
@@ -123,17 +180,20 @@ pub fn emit(level: Level, text: fmt::Arguments<'_>) {
             Level::Info => tracing::info!(target: "rucx", "{}", one_line(text)),
             Level::Debug => tracing::debug!(target: "rucx", "{}", one_line(text)),
         }
-    } else if level as u8 <= LEVEL.load(Relaxed) {
-        write_line(level, text);
+    } else if is_enabled(level) {
+        let (text, place) = (one_line(text), Location::caller());
+        if !DIVERSION.get().is_some_and(|diversion| diversion(level, place, &text)) {
+            write(format_args!("rucx {:5} {text}", format!("{level:?}").to_uppercase()));
+        }
     }
 }
 
-fn write_line(level: Level, text: fmt::Arguments<'_>) {
+/// Writes one line to the log, whatever the level, after the time and the process.
+pub fn write(text: fmt::Arguments<'_>) {
     let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     let (host, pid) = (one_line(host_name()), std::process::id());
-    let level = format!("{level:?}").to_uppercase();
     let mut line = format!("[{}.{:06}] [{host}:{pid}] ", time.as_secs(), time.subsec_micros());
-    let _infallible = writeln!(line, "rucx {level:5} {}", one_line(text));
+    let _infallible = writeln!(line, "{}", one_line(text));
     let path = FILE.read().map(|path| path.clone()).unwrap_or_default();
     let written = match path.as_str() {
         "" | "stderr" => false,
