@@ -10,13 +10,14 @@ ROOT = $(DESTDIR)$(PREFIX)
 BUILT = $(TARGET)/$(patsubst dev,debug,$(PROFILE))
 # All code is in libucp. These only carry the other names, which keeps the real ones from loading.
 COMPANIONS := uct ucs ucm
-HEADERS := ucp/api/ucp.h ucp/api/ucp_def.h
+# What is installed as it stands in capi: the headers, and the files for pkg-config and CMake.
+COPIED := $(patsubst capi/%,%,$(wildcard capi/include/*/*/*.h capi/lib/pkgconfig/*.pc capi/lib/cmake/ucx/*.cmake))
 # Other headers of UCX that programs include for what ucp.h declares.
-FORWARDERS := ucp/api/ucp_compat.h ucp/api/ucp_version.h ucs/type/status.h ucs/type/thread_mode.h \
-	ucs/type/cpu_set.h ucs/config/types.h ucs/memory/memory_type.h ucs/sys/compiler_def.h
-INSTALLED := bin/rucx bin/ucx_perftest bin/ucx_info lib/pkgconfig/ucx.pc \
+FORWARDERS := ucp/api/ucp_compat.h ucp/api/device/ucp_host.h ucs/type/status.h ucs/type/thread_mode.h \
+	ucs/type/cpu_set.h ucs/memory/memory_type.h
+INSTALLED := bin/rucx bin/ucx_perftest bin/ucx_info $(COPIED) \
 	$(foreach name,ucp $(COMPANIONS),lib/lib$(name).so lib/lib$(name).so.0) \
-	$(addprefix include/,$(HEADERS) $(FORWARDERS)) \
+	$(addprefix include/,$(FORWARDERS)) \
 	lib/rucx/audit.so lib/rucx/ibmock/libibverbs.so.1 lib/rucx/ibmock/libefa.so.1 \
 	lib/rucx/cumock/libcuda.so.1 lib/rucx/cumock/libnvidia-ml.so.1
 
@@ -49,14 +50,12 @@ install-core: no-other-ucx
 	$(CC) -O2 -Wall -Wextra -shared -fPIC -fvisibility=hidden -ffreestanding -fno-stack-protector -nostdlib \
 		-Wl,-z,defs,-z,now -o "$(ROOT)/lib/rucx/audit.so" cli/audit/*.c
 	@set -e; for name in ucp $(COMPANIONS); do ln -sf libucp.so.0 "$(ROOT)/lib/lib$$name.so"; done
-	@set -e; for name in $(HEADERS); do install -Dm 644 capi/include/$$name "$(ROOT)/include/$$name"; done
+	@set -e; for name in $(COPIED); do install -Dm 644 capi/$$name "$(ROOT)/$$name"; done
 	@set -e; for name in $(FORWARDERS); do install -Dm 644 capi/include/forward.h "$(ROOT)/include/$$name"; done
-	@install -Dm 644 /dev/null "$(ROOT)/lib/pkgconfig/ucx.pc"
-	@{ printf 'prefix=%s\n' "$$(realpath -ms "$(PREFIX)")"; cat capi/ucx.pc.in; } >"$(ROOT)/lib/pkgconfig/ucx.pc"
 
 uninstall: no-other-ucx
 	@set -e; for file in $(INSTALLED); do rm -f "$(ROOT)/$$file"; done
-	@for dir in lib/rucx $(addprefix include/,ucp ucs); do \
+	@for dir in lib/rucx lib/cmake/ucx $(addprefix include/,ucp uct ucs ucm); do \
 		[ ! -d "$(ROOT)/$$dir" ] || find "$(ROOT)/$$dir" -type d -empty -delete; \
 	done
 
@@ -69,7 +68,7 @@ no-other-ucx:
 	done
 
 header:
-	RUCX_WRITE_HEADER=y $(CARGO) test -p rucx-capi the_header_is_up_to_date
+	RUCX_WRITE_HEADER=y $(CARGO) test -p rucx-capi the_headers_are_up_to_date
 
 test-capi:
 	capi/tests/run.sh

@@ -1,2 +1,2 @@
-// In rucx, one header has the whole API.
+// In rucx, ucp.h has what this header of UCX declares.
 #include <ucp/api/ucp.h>

@@ -15,7 +15,6 @@
 #[macro_use]
 mod abi;
 
-mod absent;
 mod am;
 mod am_receive;
 mod atomic;
@@ -32,6 +31,7 @@ mod endpoint;
 mod header;
 mod inbox;
 mod libucs;
+mod libuct;
 mod listener;
 mod memory;
 mod nesting;

@@ -12,11 +12,6 @@ use crate::{
     status::{call, invalid, required, unsupported},
 };
 
-/// Imports another process's mapping. The field lies past the end of our `ucp_mem_map_params_t`.
-const FIELD_EXPORTED_BUFFER: u64 = 1 << 5;
-/// Asks a device to pin the memory at once, which is the only way that rucx registers it.
-const FLAG_LOCK: u32 = 1 << 4;
-
 fn access(prot: ucp_mem_map_prot) -> Access {
     let grant = |bit, access| if prot & bit != 0 { access } else { Access::empty() };
     let access = grant(UCP_MEM_MAP_PROT_LOCAL_WRITE, Access::LOCAL_WRITE)
@@ -38,7 +33,7 @@ pub unsafe extern "C" fn ucp_mem_map(
 ) -> ucs_status_t {
     // SAFETY: by the contract, which also keeps the memory in place until it is unmapped.
     call("ucp_mem_map", || unsafe {
-        if (*params).field_mask & FIELD_EXPORTED_BUFFER != 0 {
+        if (*params).field_mask & UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER != 0 {
             return Err(unsupported("exported memory handles"));
         }
         let stated = flagged!(params.memory_type, UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE);
@@ -60,7 +55,7 @@ pub unsafe extern "C" fn ucp_mem_map(
             allocate(None)
         } else if fixed && (!allocates || address.is_null()) {
             Err(misplaced())
-        } else if flags & FLAG_LOCK != 0 && flags & UCP_MEM_MAP_NONBLOCK != 0 {
+        } else if flags & UCP_MEM_MAP_LOCK != 0 && flags & UCP_MEM_MAP_NONBLOCK != 0 {
             Err(invalid("UCP_MEM_MAP_LOCK and UCP_MEM_MAP_NONBLOCK exclude each other"))
         } else if !allocates {
             Mapping::new(&context.inner, address.cast(), len, access)

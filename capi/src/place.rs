@@ -12,10 +12,6 @@ use ucs::Result;
 
 use crate::{abi::*, convert, status::unsupported};
 
-/// The numbers of these types lie past the end of our `ucs_memory_type_t`.
-const LEVEL_ZERO_DEVICE: ucs_memory_type_t = 7;
-const LEVEL_ZERO_MANAGED: ucs_memory_type_t = 8;
-
 /// The number that means "unknown" differs between UCX releases, so only those count that mean a
 /// GPU in every release that has them.
 #[inline(always)]
@@ -23,7 +19,9 @@ pub fn is_gpu(memory_type: ucs_memory_type_t) -> bool {
     matches!(
         memory_type,
         UCS_MEMORY_TYPE_CUDA
-            ..=UCS_MEMORY_TYPE_ROCM_MANAGED | LEVEL_ZERO_DEVICE | LEVEL_ZERO_MANAGED
+            ..=UCS_MEMORY_TYPE_ROCM_MANAGED
+                | UCS_MEMORY_TYPE_ZE_DEVICE
+                | UCS_MEMORY_TYPE_ZE_MANAGED
     )
 }
 
@@ -35,7 +33,7 @@ pub fn kind_of(memory_type: ucs_memory_type_t) -> Result<Option<MemoryKind>> {
         UCS_MEMORY_TYPE_CUDA => Ok(Some(MemoryKind::Cuda)),
         UCS_MEMORY_TYPE_CUDA_MANAGED => Ok(Some(MemoryKind::CudaManaged)),
         UCS_MEMORY_TYPE_ROCM | UCS_MEMORY_TYPE_ROCM_MANAGED => foreign("ROCm memory"),
-        LEVEL_ZERO_DEVICE | LEVEL_ZERO_MANAGED => foreign("Level Zero memory"),
+        UCS_MEMORY_TYPE_ZE_DEVICE | UCS_MEMORY_TYPE_ZE_MANAGED => foreign("Level Zero memory"),
         _ => Ok(None),
     }
 }

@@ -130,18 +130,12 @@ CASE(an_endpoint_tells_its_lanes)
 
 CASE(what_is_not_offered_says_so)
 {
-    ucs_status_t (*components)(void **, unsigned *) = dlsym(RTLD_DEFAULT, "uct_query_components");
-    ucs_status_t (*open_md)(void) = dlsym(RTLD_DEFAULT, "uct_md_open");
     void (*get)(void) = dlsym(RTLD_DEFAULT, "ucs_mpool_get");
     ucp_request_param_t gpu = {UCP_OP_ATTR_FIELD_MEMORY_TYPE, .memory_type = UCS_MEMORY_TYPE_ROCM};
     ucp_request_param_t strided = {UCP_OP_ATTR_FIELD_DATATYPE, .datatype = UCP_DATATYPE_STRIDED};
     unsigned count = 1;
-    void *list;
     int status;
 
-    OK(components(&list, &count));
-    EQUAL(count, 0);
-    EQUAL(open_md(), UCS_ERR_UNSUPPORTED);
     if (fork() == 0) {
         get();
         _exit(0);

@@ -72,11 +72,18 @@ sanitized() {
         ASAN_OPTIONS=detect_leaks=0 alone "${plain_launcher[@]}" -n 2 "$rucx" run "$scratch/sanitized"
 }
 
+# Open MPI 5 opens every transport through UCT, learns that none has an operation, and says nothing.
+uct_btl() {
+    OMPI_MCA_btl_uct_memory_domains=all plainly inside "$scratch/plain.$mpi" && carried 2 posix &&
+        ! grep -v 'checks passed' "$scratch/log"
+}
+
 plain() {
     local form test
     check "$mpi: build the checks of a plain launch" build plain || return
     check "$mpi: ranks share their host, and a child that uses no UCX gets none" plainly inside "$scratch/plain.$mpi"
     check "$mpi: ranks with AddressSanitizer" sanitized
+    [ "$mpi" != openmpi5 ] || check "$mpi: the uct BTL stands aside, even when given every memory domain" uct_btl
     [[ $mpi = mpich* ]] || UCX_MAX_UNEXPECTED=1M check "$mpi: the budget gives way to a rank that waits with no request" \
         leaving inside "$scratch/plain.$mpi" unreceived
     # MPICH 4.0 cannot spawn on UCX.

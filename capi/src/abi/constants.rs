@@ -74,15 +74,20 @@ enumerations! {
         UCS_THREAD_MODE_MULTI = 2,
         UCS_THREAD_MODE_LAST = 3,
     }
-    /// Kinds of memory. Only host memory is supported.
+    /// Kinds of memory. The host's and CUDA's are supported.
     ucs_memory_type_t: u32 {
         UCS_MEMORY_TYPE_HOST = 0,
         UCS_MEMORY_TYPE_CUDA = 1,
         UCS_MEMORY_TYPE_CUDA_MANAGED = 2,
         UCS_MEMORY_TYPE_ROCM = 3,
         UCS_MEMORY_TYPE_ROCM_MANAGED = 4,
-        UCS_MEMORY_TYPE_LAST = 5,
-        UCS_MEMORY_TYPE_UNKNOWN = 5,
+        UCS_MEMORY_TYPE_RDMA = 5,
+        UCS_MEMORY_TYPE_ZE_HOST = 6,
+        UCS_MEMORY_TYPE_ZE_DEVICE = 7,
+        UCS_MEMORY_TYPE_ZE_MANAGED = 8,
+        UCS_MEMORY_TYPE_GAUDI = 9,
+        UCS_MEMORY_TYPE_LAST = 10,
+        UCS_MEMORY_TYPE_UNKNOWN = 10,
     }
     /// What `ucp_config_print` prints.
     ucs_config_print_flags_t: u32 {
@@ -103,6 +108,7 @@ enumerations! {
         UCP_PARAM_FIELD_ESTIMATED_NUM_EPS = 1 << 6,
         UCP_PARAM_FIELD_ESTIMATED_NUM_PPN = 1 << 7,
         UCP_PARAM_FIELD_NAME = 1 << 8,
+        UCP_PARAM_FIELD_NODE_LOCAL_ID = 1 << 9,
     }
     /// What a context is wanted for. Any may be asked for, and only the calls of the last two can be refused.
     ucp_feature: u64 {
@@ -204,10 +210,11 @@ enumerations! {
         UCP_EP_PARAMS_FLAGS_NO_LOOPBACK = 1 << 1,
         UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID = 1 << 2,
     }
-    /// Whether a peer's death is handled. It is in both modes.
+    /// Whether a peer's death is handled. It is in the first two modes, and the third is refused.
     ucp_err_handling_mode_t: u32 {
         UCP_ERR_HANDLING_MODE_NONE = 0,
         UCP_ERR_HANDLING_MODE_PEER = 1,
+        UCP_ERR_HANDLING_MODE_FAILOVER = 2,
     }
     /// Fields of `ucp_ep_attr_t`.
     ucp_ep_attr_field: u64 {
@@ -241,13 +248,15 @@ enumerations! {
         UCP_MEM_MAP_PARAM_FIELD_FLAGS = 1 << 2,
         UCP_MEM_MAP_PARAM_FIELD_PROT = 1 << 3,
         UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE = 1 << 4,
+        UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER = 1 << 5,
     }
-    /// Flags of `ucp_mem_map`.
+    /// Flags of `ucp_mem_map`. With or without `LOCK`, a device pins the memory at once.
     ucp_mem_map_flags: u32 {
         UCP_MEM_MAP_NONBLOCK = 1 << 0,
         UCP_MEM_MAP_ALLOCATE = 1 << 1,
         UCP_MEM_MAP_FIXED = 1 << 2,
         UCP_MEM_MAP_SYMMETRIC_RKEY = 1 << 3,
+        UCP_MEM_MAP_LOCK = 1 << 4,
     }
     /// Who may do what to mapped memory.
     ucp_mem_map_prot: u32 {

@@ -1,6 +1,7 @@
 //! The constants, structures and handles of the ABI, from which the header is generated.
 #![allow(unsafe_code)]
 
+#[macro_use]
 mod constants;
 mod types;
 

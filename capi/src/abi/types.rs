@@ -126,6 +126,7 @@ pub struct ucp_params_t {
     pub estimated_num_eps: usize,
     pub estimated_num_ppn: usize,
     pub name: *const c_char,
+    pub node_local_id: usize,
 }
 
 /// Facts about the library.
@@ -296,7 +297,7 @@ pub struct ucp_stream_poll_ep_t {
     pub reserved: [u8; 16],
 }
 
-/// Memory to map or to allocate.
+/// Memory to map or to allocate. An `exported_memh_buffer` is refused.
 #[repr(C)]
 pub struct ucp_mem_map_params_t {
     pub field_mask: u64,
@@ -305,6 +306,7 @@ pub struct ucp_mem_map_params_t {
     pub flags: c_uint,
     pub prot: c_uint,
     pub memory_type: ucs_memory_type_t,
+    pub exported_memh_buffer: *const c_void,
 }
 
 /// Facts about mapped memory.

@@ -38,7 +38,6 @@ macro_rules! fatal {
 
 declined! { UCC:
     ucs_config_parser_fill_opts ucs_config_parser_set_value ucs_mpool_init ucs_profile_init
-    ucs_async_context_create
     ucs_config_clone_allow_list ucs_config_clone_array ucs_config_clone_int
     ucs_config_clone_log_comp ucs_config_clone_string ucs_config_clone_table ucs_config_clone_uint
     ucs_config_clone_ulong
@@ -60,7 +59,7 @@ fatal! { UCC:
     ucs_config_parser_print_opts ucs_config_parser_release_opts
     ucs_mpool_cleanup ucs_mpool_get ucs_mpool_put ucs_mpool_params_reset ucs_mpool_hugetlb_malloc
     ucs_mpool_hugetlb_free
-    ucs_get_system_id ucs_async_context_destroy ucs_profile_cleanup
+    ucs_get_system_id ucs_profile_cleanup
     ucs_spinlock_destroy ucs_recursive_spinlock_destroy
 }
 

@@ -3,7 +3,7 @@
 mod absent;
 mod allocation;
 mod log;
-mod names;
+pub mod names;
 mod text;
 mod unmaps;
 

@@ -125,7 +125,7 @@ CASE(a_stated_host_type_or_a_memh_spares_the_driver)
 /* "Unknown" has a number of its own in each of several releases of UCX. */
 CASE(any_other_stated_type_leaves_it_to_the_driver)
 {
-    const ucs_memory_type_t types[] = {CUDA, MANAGED, UNKNOWN, 9, 10};
+    const ucs_memory_type_t types[] = {CUDA, MANAGED, UNKNOWN, 5, 9};
     char *data = pattern(16, 1), *device = placed(CUDA, data, 16);
     open_pair();
     for (int i = 0; i < 5; i++) {

@@ -10,7 +10,7 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The release of UCX that `ucp_get_version` reports.
 const LIBRARY_VERSION: &str = "1.22.0";
 /// The release of UCX whose header we have.
-const API_VERSION: &str = "1.13.1";
+const API_VERSION: &str = "1.22.0";
 
 pub fn version(page: &mut Page) {
     let path = env::current_exe().unwrap_or_default().display().to_string();

@@ -4,15 +4,9 @@
 #define UCP_H_
 
 #include <ucp/api/ucp_def.h>
-
-// The release of UCX whose API is here in full. A few later calls are here too.
-#define UCP_API_MAJOR 1
-#define UCP_API_MINOR 13
-#define UCP_VERSION_MAJOR_SHIFT 24
-#define UCP_VERSION_MINOR_SHIFT 16
-#define UCP_VERSION(major, minor) \
-    ((major) << UCP_VERSION_MAJOR_SHIFT | (minor) << UCP_VERSION_MINOR_SHIFT)
-#define UCP_API_VERSION UCP_VERSION(UCP_API_MAJOR, UCP_API_MINOR)
+#include <ucp/api/ucp_version.h>
+#include <ucs/config/types.h>
+#include <ucs/sys/compiler_def.h>
 
 // The size of a name, with its terminator.
 #define UCP_ENTITY_NAME_MAX 32
@@ -45,25 +39,8 @@
 #define UCS_CPU_SET(cpu, set) rucx_cpu_assign(cpu, set, 1)
 #define UCS_CPU_CLR(cpu, set) rucx_cpu_assign(cpu, set, 0)
 
-// Helpers that programs get along with UCX's header, and use.
-#define UCS_BIT(index) (1ul << (index))
-#define UCS_MASK(count) (UCS_BIT(count) - 1)
-#define UCS_PTR_BYTE_OFFSET(pointer, offset) ((void *)((intptr_t)(pointer) + (intptr_t)(offset)))
-#define UCS_PTR_BYTE_DIFF(start, end) ((ptrdiff_t)((uintptr_t)(end) - (uintptr_t)(start)))
-#define UCS_V_UNUSED __attribute__((unused))
-#define UCS_F_MAYBE_UNUSED __attribute__((used))
-#define ucs_likely(condition) __builtin_expect(condition, 1)
-#define ucs_unlikely(condition) __builtin_expect(condition, 0)
-#define ucs_static_array_size(array) (sizeof(array) / sizeof *(array))
-#define ucs_offsetof(type, member) offsetof(type, member)
-#define ucs_container_of(pointer, type, member) ((type *)((char *)(pointer) - offsetof(type, member)))
-#ifdef __cplusplus
-#define BEGIN_C_DECLS extern "C" {
-#define END_C_DECLS }
-#else
-#define BEGIN_C_DECLS
-#define END_C_DECLS
-#endif
+#define ucs_memory_type_for_each(type) \
+    for ((type) = UCS_MEMORY_TYPE_HOST; (type) != UCS_MEMORY_TYPE_LAST; (type) = (ucs_memory_type_t)((type) + 1))
 
 static inline void rucx_cpu_assign(size_t cpu, ucs_cpu_set_t *set, ucs_cpu_mask_t value)
 {
@@ -77,6 +54,16 @@ static inline int ucs_cpu_is_set(int cpu, const ucs_cpu_set_t *set)
 {
     return cpu >= 0 && cpu < UCS_CPU_SETSIZE &&
            (set->ucs_bits[cpu / UCS_NCPUBITS] >> cpu % UCS_NCPUBITS & 1);
+}
+
+static inline int ucs_cpu_set_is_empty(const ucs_cpu_set_t *set)
+{
+    ucs_cpu_mask_t any = 0;
+    size_t word;
+
+    for (word = 0; word < ucs_static_array_size(set->ucs_bits); word++)
+        any |= set->ucs_bits[word];
+    return !any;
 }
 
 // Makes a context, from the environment if `config` is NULL.

@@ -1,4 +1,4 @@
-// Generated from the sources of rucx by `make header`. Include <ucp/api/ucp.h>.
+// Generated from the sources of rucx by `make header`.
 
 #ifndef UCP_DEF_H_
 #define UCP_DEF_H_
@@ -63,15 +63,20 @@ typedef enum ucs_thread_mode {
   UCS_THREAD_MODE_LAST = 3,
 } ucs_thread_mode_t;
 
-// Kinds of memory. Only host memory is supported.
+// Kinds of memory. The host's and CUDA's are supported.
 typedef enum ucs_memory_type {
   UCS_MEMORY_TYPE_HOST = 0,
   UCS_MEMORY_TYPE_CUDA = 1,
   UCS_MEMORY_TYPE_CUDA_MANAGED = 2,
   UCS_MEMORY_TYPE_ROCM = 3,
   UCS_MEMORY_TYPE_ROCM_MANAGED = 4,
-  UCS_MEMORY_TYPE_LAST = 5,
-  UCS_MEMORY_TYPE_UNKNOWN = 5,
+  UCS_MEMORY_TYPE_RDMA = 5,
+  UCS_MEMORY_TYPE_ZE_HOST = 6,
+  UCS_MEMORY_TYPE_ZE_DEVICE = 7,
+  UCS_MEMORY_TYPE_ZE_MANAGED = 8,
+  UCS_MEMORY_TYPE_GAUDI = 9,
+  UCS_MEMORY_TYPE_LAST = 10,
+  UCS_MEMORY_TYPE_UNKNOWN = 10,
 } ucs_memory_type_t;
 
 // What `ucp_config_print` prints.
@@ -94,6 +99,7 @@ typedef enum ucp_params_field {
   UCP_PARAM_FIELD_ESTIMATED_NUM_EPS = 64,
   UCP_PARAM_FIELD_ESTIMATED_NUM_PPN = 128,
   UCP_PARAM_FIELD_NAME = 256,
+  UCP_PARAM_FIELD_NODE_LOCAL_ID = 512,
 } ucp_params_field;
 
 // What a context is wanted for. Any may be asked for, and only the calls of the last two can be refused.
@@ -162,7 +168,7 @@ typedef enum ucp_worker_address_attr_field {
 } ucp_worker_address_attr_field;
 
 // What wakes a worker. Every kind of event does, whichever are named.
-typedef enum ucp_wakeup_event {
+typedef enum ucp_wakeup_event_types {
   UCP_WAKEUP_RMA = 1,
   UCP_WAKEUP_AMO = 2,
   UCP_WAKEUP_TAG_SEND = 4,
@@ -210,10 +216,11 @@ typedef enum ucp_ep_params_flags_field {
   UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID = 4,
 } ucp_ep_params_flags_field;
 
-// Whether a peer's death is handled. It is in both modes.
+// Whether a peer's death is handled. It is in the first two modes, and the third is refused.
 typedef enum ucp_err_handling_mode {
   UCP_ERR_HANDLING_MODE_NONE = 0,
   UCP_ERR_HANDLING_MODE_PEER = 1,
+  UCP_ERR_HANDLING_MODE_FAILOVER = 2,
 } ucp_err_handling_mode_t;
 
 // Fields of `ucp_ep_attr_t`.
@@ -253,14 +260,16 @@ typedef enum ucp_mem_map_params_field {
   UCP_MEM_MAP_PARAM_FIELD_FLAGS = 4,
   UCP_MEM_MAP_PARAM_FIELD_PROT = 8,
   UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE = 16,
+  UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER = 32,
 } ucp_mem_map_params_field;
 
-// Flags of `ucp_mem_map`.
+// Flags of `ucp_mem_map`. With or without `LOCK`, a device pins the memory at once.
 typedef enum ucp_mem_map_flags {
   UCP_MEM_MAP_NONBLOCK = 1,
   UCP_MEM_MAP_ALLOCATE = 2,
   UCP_MEM_MAP_FIXED = 4,
   UCP_MEM_MAP_SYMMETRIC_RKEY = 8,
+  UCP_MEM_MAP_LOCK = 16,
 } ucp_mem_map_flags;
 
 // Who may do what to mapped memory.
@@ -498,6 +507,7 @@ typedef struct ucp_params {
   size_t estimated_num_eps;
   size_t estimated_num_ppn;
   const char *name;
+  size_t node_local_id;
 } ucp_params_t;
 
 // Facts about a context. `request_size` is the room needed before a caller's own request.
@@ -776,7 +786,7 @@ typedef struct ucp_stream_poll_ep {
   uint8_t reserved[16];
 } ucp_stream_poll_ep_t;
 
-// Memory to map or to allocate.
+// Memory to map or to allocate. An `exported_memh_buffer` is refused.
 typedef struct ucp_mem_map_params {
   uint64_t field_mask;
   void *address;
@@ -784,6 +794,7 @@ typedef struct ucp_mem_map_params {
   unsigned int flags;
   unsigned int prot;
   ucs_memory_type_t memory_type;
+  const void *exported_memh_buffer;
 } ucp_mem_map_params_t;
 
 // Facts about mapped memory.
@@ -1265,3 +1276,5 @@ uint64_t ucp_device_counter_read(ucp_worker_h worker, const struct ucp_device_co
 #endif  // __cplusplus
 
 #endif  /* UCP_DEF_H_ */
+
+#include <ucp/api/ucp.h>
