@@ -43,6 +43,7 @@ pub fn of_pointer(pointer: ucs_status_ptr_t) -> ucs_status_t {
 /// Logs why a call failed.
 #[cold]
 pub fn refuse(error: Error) -> ucs_status_t {
+    ucs::log::configure_early();
     ucs::log!(Error, "{error}");
     of(&error)
 }

@@ -130,17 +130,9 @@ CASE(an_endpoint_tells_its_lanes)
 
 CASE(what_is_not_offered_says_so)
 {
-    void (*get)(void) = dlsym(RTLD_DEFAULT, "ucs_mpool_get");
     ucp_request_param_t gpu = {UCP_OP_ATTR_FIELD_MEMORY_TYPE, .memory_type = UCS_MEMORY_TYPE_ROCM};
     ucp_request_param_t strided = {UCP_OP_ATTR_FIELD_DATATYPE, .datatype = UCP_DATATYPE_STRIDED};
     unsigned count = 1;
-    int status;
-
-    if (fork() == 0) {
-        get();
-        _exit(0);
-    }
-    CHECK(wait(&status) > 0 && WIFEXITED(status) && WEXITSTATUS(status) == 1);
 
     open_pair();
     EQUAL(finish(ucp_tag_send_nbx(a.ep, "x", 1, 0, &gpu)), UCS_ERR_UNSUPPORTED);

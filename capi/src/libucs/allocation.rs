@@ -24,10 +24,10 @@ unsafe extern "C" fn ucs_memtrack_allocated(
 ) {
     // SAFETY: by the contract.
     let name = unsafe { string(name) }.unwrap_or_default();
-    ucs::log!(Debug, "the program allocated {size} bytes at {address:p} for {name}");
+    say!(Debug, "the program allocated {size} bytes at {address:p} for {name}");
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ucs_memtrack_releasing(address: *mut c_void) {
-    ucs::log!(Debug, "the program releases its memory at {address:p}");
+    say!(Debug, "the program releases its memory at {address:p}");
 }

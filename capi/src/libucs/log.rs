@@ -125,7 +125,6 @@ unsafe extern "C" fn ucs_global_opts_set_value(
         "LOG_FILE" => |settings| log::pin_file(&settings.log_file),
         _ => return UCS_ERR_NO_ELEM,
     };
-    log::configure_early();
     call("ucs_global_opts_set_value", || {
         let mut settings = Settings::default();
         settings.set(&name, &value)?;
@@ -210,7 +209,7 @@ unsafe extern "C" fn ucs_log_push_handler(handler: *mut c_void) {
         slot.compare_exchange(ptr::null_mut(), handler, SeqCst, SeqCst).is_ok()
     };
     if !rucx_log_handlers.iter().any(take) {
-        ucs::log!(
+        say!(
             Error,
             "ucs_log_push_handler: the log has {} handlers already; pop one first",
             rucx_log_handlers.len()

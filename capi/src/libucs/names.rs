@@ -58,3 +58,6 @@ static ucs_memory_type_descs: [Text; 11] = table(&[
 
 #[unsafe(no_mangle)]
 static ucs_thread_mode_names: [Text; 3] = table(&[c"single", c"serialized", c"multi"]);
+
+#[unsafe(no_mangle)]
+static ucs_profile_mode_names: [Text; 3] = table(&[c"accum", c"log"]);

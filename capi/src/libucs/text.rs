@@ -20,25 +20,26 @@ pub fn special(text: &str) -> Option<usize> {
     is("inf").then_some(INFINITE).or(is("auto").then_some(AUTO))
 }
 
-/// The integer with which `text` starts, and the rest. As in C, `-1` is the largest.
-pub fn leading_integer(text: &str) -> Option<(i128, &str)> {
+/// The integer with which `text` starts, and the rest.
+pub fn leading_integer(text: &str, radix: u32) -> Option<(i128, &str)> {
     let text = text.trim_start();
     let digits = text.strip_prefix(['+', '-']).unwrap_or(text);
-    let rest = digits.trim_start_matches(|c: char| c.is_ascii_digit());
-    Some((text[..text.len() - rest.len()].parse().ok()?, rest))
+    let rest = digits.trim_start_matches(|c: char| c.is_digit(radix));
+    Some((i128::from_str_radix(&text[..text.len() - rest.len()], radix).ok()?, rest))
 }
 
-/// A size such as `512`, `4k` or `16MB`. As in UCX, anything may follow the `B` of a unit.
+/// A size such as `512`, `4k` or `16MB`. As in UCX, anything may follow the `B` of a unit,
+/// and `-1` is the largest.
 pub fn parse_size(text: &str) -> Option<usize> {
     special(text).or_else(|| {
-        let (number, unit) = leading_integer(text)?;
+        let (number, unit) = leading_integer(text, 10)?;
         let power = match unit.to_ascii_uppercase().as_bytes() {
             [] => 0,
             [letter] | [letter, b'B', ..] => b"BKMGT".iter().position(|it| it == letter)?,
             _ => return None,
         };
         let size = number.checked_mul(1 << (10 * power))?;
-        usize::try_from(size.abs()).is_ok().then_some(size as usize)
+        usize::try_from(size.unsigned_abs()).is_ok().then_some(size as usize)
     })
 }
 

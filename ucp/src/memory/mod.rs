@@ -30,7 +30,7 @@ pub(crate) use source::{PIECE, any_part_of};
 pub use source::{Packer, Source};
 pub(crate) use target::Unpacking;
 pub use target::{Target, Unpacker};
-pub(crate) use unmaps::are_reported as unmaps_are_reported;
+pub use unmaps::{are_reported as unmaps_are_reported, distrust_unmap_reports};
 pub use unmaps::{trust_unmap_reports, unmapped};
 
 /// A buffer's address and length, and the access that a transfer needs.

@@ -33,7 +33,13 @@ pub unsafe fn trust_unmap_reports() {
     REPORTED.store(true, SeqCst);
 }
 
-pub(crate) fn are_reported() -> bool {
+/// Turns the registration cache off: the reports have proved incomplete.
+pub fn distrust_unmap_reports() {
+    REPORTED.store(false, SeqCst);
+}
+
+/// Whether the program has promised to report its unmaps.
+pub fn are_reported() -> bool {
     REPORTED.load(SeqCst)
 }
 

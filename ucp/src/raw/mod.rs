@@ -18,7 +18,10 @@ pub use worker::Worker;
 
 pub use crate::{
     event::{AmMessage, Caller, EndpointId, Event, Events, MessageId},
-    memory::{Mapping, Packer, RemoteKey, Source, Target, Unpacker, trust_unmap_reports, unmapped},
+    memory::{
+        Mapping, Packer, RemoteKey, Source, Target, Unpacker, distrust_unmap_reports,
+        trust_unmap_reports, unmapped, unmaps_are_reported,
+    },
     request::{Done, Extras, Pool, Posted, Request, Ticket, canceled},
     tag::{Probed, Want},
     wire::{Label, MAX_AM_HEADER, SendEnds},

@@ -41,6 +41,14 @@ pub(super) fn places(warnings: &mut Vec<Error>) -> Vec<PathBuf> {
     files
 }
 
+/// Every name and value in every `ucx.conf`, weakest first, for libraries that keep their own
+/// settings there. Reading [`Settings`](super::Settings) reports what is wrong with the files.
+pub fn filed() -> Vec<(String, String)> {
+    let files = places(&mut Vec::new());
+    let entries = files.iter().flat_map(|path| read(path, &mut Vec::new()).unwrap_or_default());
+    entries.map(|entry| (entry.name, entry.value)).collect()
+}
+
 /// The shared library or the program that holds this code.
 fn own_file() -> Option<PathBuf> {
     // SAFETY: zeros are a valid `Dl_info`, and its name lives as long as this code is loaded.

@@ -22,6 +22,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+pub use file::filed;
 pub use names::nearest;
 use names::{Meaning, Spelling};
 pub use table::Settings;

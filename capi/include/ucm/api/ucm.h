@@ -30,7 +30,9 @@ void ucm_set_external_event(int events);
 // Reports an unmap. It may be called on any thread, even from inside `free`.
 void ucm_vm_munmap(void *address, size_t length);
 
-// Both ask whether registrations are safe from going stale. They are: without reports, none is cached.
+// Both ask whether registrations are safe from going stale. Without a promise of reports they are, since
+// none is cached. A promise is tested: if it is broken, the call fails and the cache is turned off.
+// Any event but UCM_EVENT_VM_UNMAPPED gives UCS_ERR_UNSUPPORTED.
 ucs_status_t ucm_test_events(int events);
 ucs_status_t ucm_test_external_events(int events);
 
