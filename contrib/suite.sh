@@ -42,6 +42,14 @@ need() {
     return 1
 }
 
+# unpacked PACKAGE: unpacks that Debian package as $cache/PACKAGE, or skips.
+unpacked() {
+    [ -d "$cache/$1" ] && return
+    (mkdir -p "$cache" && cd "$scratch" && apt-get download -qq "$1" && dpkg -x "$1"_*.deb "$1" && mv "$1" "$cache") >/dev/null 2>&1 && return
+    skip "$1: cannot download it"
+    return 1
+}
+
 # conda NAME PACKAGE...: makes the environment $cache/NAME unless it has the first package, or skips.
 conda() {
     compgen -G "$cache/$1/conda-meta/${2%%=*}-[0-9]*.json" >/dev/null ||

@@ -55,6 +55,7 @@ if choose openmpi4 && check "build an MPI program" build checks; then
         '' | '#'* | export*) ;;
         *) skip "$line: it builds, installs, tests or measures" ;;
         esac
-    done < <(awk '/^```/ { inside = /^```sh/; next } inside && !seen[$0]++' "${pages[@]}")
+    done < <(awk '/^```/ { inside = /^```sh/; next } inside && FILENAME != "docs/slurm.md" && !seen[$0]++' "${pages[@]}")
+    skip "docs/slurm.md: the soak's row slurm runs its commands"
 fi
 finish

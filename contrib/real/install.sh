@@ -1,28 +1,35 @@
 #!/bin/bash
-# Usage: contrib/real/install.sh [make] [deb] [cargo] [package] [aarch64] [settings]
+# Usage: contrib/real/install.sh [make] [deb] [tarball] [rpm] [cargo] [settings]     (default: all six)
 #
 # Installs rucx in each way, and runs it where neither the checkout nor its build tree can be seen. PROFILE=release
 # does that with the optimised build. `settings` gives rucx the settings that real UCX prints.
 # shellcheck disable=SC2016,SC2317 # Scripts for other shells, and functions that `check` calls.
 set -u
 cd "$(dirname "$0")/../.." || exit 1
-# shellcheck source=contrib/suite.sh
-. contrib/suite.sh
+# shellcheck source=contrib/mpi/common.sh
+. contrib/mpi/common.sh
 
 profile=${PROFILE:-dev}
 target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
-outside=$(mktemp -d) || exit 1
+outside=$(mktemp -d) && chmod 755 "$outside" || exit 1
 trap 'rm -rf "$scratch" "$outside"' EXIT
 export outside
 # What is built as a user would shares one directory, and is not worth optimising.
 thrift=(--target-dir "$target/user" --config profile.dev.opt-level=0 --config profile.dev.debug=false)
 job='rucx perftest --local --verify -t tag_bw -s 100000 -n 200'
 
-# away SCRIPT: runs it with a network of its own, and with the checkout and the build tree hidden.
+# away SCRIPT: runs it with a network and processes of its own, and with the checkout and the build tree hidden.
 away() {
-    timeout 200 unshare -mn sh -ec 'ip link set lo up; cd "$outside"
+    timeout -s KILL 200 unshare -mnpf --mount-proc --kill-child sh -ec 'ip link set lo up; cd "$outside"
         mount -t tmpfs none "$1"; mount -t tmpfs none "$2"; '"$1" sh "$target" "$PWD"
 }
+
+# shellcheck source=contrib/real/install/portable.sh
+. contrib/real/install/portable.sh
+# shellcheck source=contrib/real/install/tarball.sh
+. contrib/real/install/tarball.sh
+# shellcheck source=contrib/real/install/rpm.sh
+. contrib/real/install/rpm.sh
 
 part_make() {
     check "make install" make install PREFIX="$outside/prefix" PROFILE="$profile" || return
@@ -98,29 +105,6 @@ part_cargo() {
         check "the example runs" away first/first
 }
 
-part_package() {
-    local crates=(-p rucx-ucs -p rucx-uct -p rucx-wireup -p rucx-ucp -p rucx-contract -p rucx-perftest -p rucx)
-    # Cargo takes what an earlier run has packaged under the same version for the same code.
-    rm -rf "${CARGO_HOME:-$HOME/.cargo}"/registry/src/-*/rucx-* "$target"/user/debug/.fingerprint/rucx-*
-    check "cargo package" cargo package -q --allow-dirty "${thrift[@]}" "${crates[@]}"
-}
-
-part_aarch64() {
-    local triple=aarch64-unknown-linux-gnu toolchain=$cache/rust-aarch64
-    if ! [ -d "$(rustc --print target-libdir --target $triple)" ]; then
-        # A library serves only the compiler of its own release, so take both.
-        [ -d "$toolchain/lib/rustlib/$triple" ] || micromamba create -qy -p "$toolchain" -c conda-forge --no-deps \
-            {rust,"rust-std-$(uname -m)-unknown-linux-gnu",rust-std-$triple}=1.94.0 >/dev/null 2>&1
-        "$toolchain/bin/rustc" -V >/dev/null 2>&1 ||
-            { skip "aarch64: neither rustup nor conda-forge has given its standard library"; return; }
-        # That is one release behind, so turn on what 1.95 made stable.
-        local -x RUSTC=$toolchain/bin/rustc RUSTC_BOOTSTRAP=1 RUSTFLAGS='-Zcrate-attr=feature(if_let_guard,cold_path)'
-    fi
-    # Nothing is linked, so the host's compiler serves for the one C file.
-    check "aarch64 type-checks" env CC_aarch64_unknown_linux_gnu=cc cargo check -q --workspace --ignore-rust-version --target $triple \
-        --target-dir "$target/aarch64"
-}
-
 # Whether rucx reads in silence all that this ucx_info prints.
 reads_settings_of() {
     mkdir -p "$outside/conf" && "$1" -f >"$outside/conf/ucx.conf" &&
@@ -134,14 +118,14 @@ part_settings() {
     conda ucx ucx=1.22 && check "every setting of UCX 1.22" reads_settings_of "$cache/ucx/bin/ucx_info"
 }
 
-[ $# -gt 0 ] || set -- make deb cargo package aarch64 settings
+[ $# -gt 0 ] || set -- make deb tarball rpm cargo settings
 for part; do
     case $part in
-    make | deb | cargo)
+    make | deb | tarball | rpm | cargo)
         unshare -mn true 2>/dev/null || { skip "$part: hiding the build tree needs root"; continue; }
         need "$part" iproute2 man-db pkgconf && "part_$part"
         ;;
-    package | aarch64 | settings) "part_$part" ;;
+    settings) part_settings ;;
     *) echo "$0: there is no part $part" >&2 && exit 2 ;;
     esac
 done
