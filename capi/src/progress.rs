@@ -27,6 +27,8 @@ fn report(worker: ucp_worker_h, count: usize) -> c_uint {
             Event::Am(message) => handled = am_receive::arrived(worker, message),
             Event::Failed(failed) => endpoint::failed(&worker, failed.0, &failed.1),
             Event::Connect(call) => listener::called(&worker, call.0, call.1),
+            // Only the Rust API asks for these.
+            Event::Call(_) | Event::Answer(_) | Event::Unanswered(_) | Event::Reminder => {}
         }
     }
     count as c_uint

@@ -23,9 +23,18 @@ const RECORD: usize = 256;
 /// The memory of the records that wait to be used again.
 const SPARE: usize = 1 << 20;
 
+/// Whom a message is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Handler,
+    Call,
+    Answer,
+}
+
 /// What the first frame says of a message.
 #[derive(Clone, Copy)]
 pub struct Start {
+    pub purpose: Purpose,
     pub id: u16,
     pub header_len: u16,
     pub len: usize,
@@ -40,7 +49,7 @@ pub struct Ams {
     handled: Option<Vec<bool>>,
     kept: BTreeMap<u16, Vec<(AccountId, Box<AmMessage>)>>,
     /// By connection, the message of which more frames will come.
-    partial: Side<Option<Box<AmMessage>>>,
+    partial: Side<Option<(Box<AmMessage>, Purpose)>>,
     spare: Vec<Box<AmMessage>>,
     spare_bytes: usize,
 }
@@ -68,9 +77,15 @@ impl Ams {
         self.kept.values().flatten().map(|(account, message)| (message.id, *account))
     }
 
+    /// Whether the owner answers calls, as one that names its handlers does.
+    pub fn takes_calls(&self) -> bool {
+        self.handled.is_some()
+    }
+
     #[inline]
-    fn has_handler(&self, id: u16) -> bool {
-        self.handled.as_ref().is_none_or(|handled| handled.get(usize::from(id)) == Some(&true))
+    fn has_handler(&self, purpose: Purpose, id: u16) -> bool {
+        purpose != Purpose::Handler
+            || self.handled.as_ref().is_none_or(|it| it.get(usize::from(id)) == Some(&true))
     }
 
     /// Takes the first frame of a message, of whose body `left` bytes follow.
@@ -83,13 +98,13 @@ impl Ams {
         body: Span<'_>,
         left: usize,
     ) {
-        let has_handler = self.has_handler(start.id);
+        let has_handler = self.has_handler(start.purpose, start.id);
         // One that is kept counts with all its room, so it gets no more than it needs.
         let mut message = self.spare.pop_if(|_| has_handler).map_or_else(Box::default, |message| {
             self.spare_bytes -= RECORD + message.bytes.capacity();
             message
         });
-        let Start { id, header_len, len, rendezvous, reply } = start;
+        let Start { purpose, id, header_len, len, rendezvous, reply } = start;
         (message.id, message.header_len, message.len) = (id, header_len, len);
         (message.rendezvous, message.reply) = (rendezvous, reply);
         message.bytes.resize(message.padding(), 0);
@@ -103,9 +118,9 @@ impl Ams {
             net.flow.queue(account, flow::cost(8 + body.len()));
         }
         if left > 0 {
-            *self.partial.entry(conn) = Some(message);
+            *self.partial.entry(conn) = Some((message, purpose));
         } else {
-            self.finish(net, account, message, has_handler);
+            self.finish(net, account, (message, purpose), has_handler);
         }
     }
 
@@ -119,13 +134,13 @@ impl Ams {
     ) -> Result<bool, Violation> {
         let Some(partial @ Some(_)) = self.partial.get_mut(conn) else { return Ok(false) };
         let account = net.conns[conn].account();
-        if let Some(message) = partial {
+        if let Some((message, _)) = partial {
             message.bytes.try_reserve(piece.len()).map_err(|_| NO_MEMORY)?;
             piece.append_to(&mut message.bytes);
         }
         net.flow.queue(account, flow::cost(piece.len()));
         if let Some(message) = partial.take_if(|_| is_last) {
-            let has_handler = self.has_handler(message.id);
+            let has_handler = self.has_handler(message.1, message.0.id);
             self.finish(net, account, message, has_handler);
         }
         Ok(true)
@@ -136,11 +151,15 @@ impl Ams {
         &mut self,
         net: &mut Net,
         account: AccountId,
-        message: Box<AmMessage>,
+        (message, purpose): (Box<AmMessage>, Purpose),
         has_handler: bool,
     ) {
         if has_handler {
-            return net.events.push(Event::Am(message));
+            return net.events.push(match purpose {
+                Purpose::Handler => Event::Am(message),
+                Purpose::Call => Event::Call(message),
+                Purpose::Answer => Event::Answer(message),
+            });
         }
         self.keep(net, account, message);
     }
@@ -163,7 +182,7 @@ impl Ams {
 
     /// Drops what a connection that has ended left unfinished. Nobody has been told of its RTS.
     pub fn end_conn(&mut self, conn: Key) -> Option<MessageId> {
-        self.partial.remove(conn)??.rendezvous
+        self.partial.remove(conn)??.0.rendezvous
     }
 }
 
@@ -173,7 +192,14 @@ mod tests {
     use crate::conn::rig::Rig;
 
     fn start(id: u16) -> Start {
-        Start { id, header_len: 3, len: 5, rendezvous: None, reply: None }
+        Start {
+            purpose: Purpose::Handler,
+            id,
+            header_len: 3,
+            len: 5,
+            rendezvous: None,
+            reply: None,
+        }
     }
 
     #[test]

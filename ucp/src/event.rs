@@ -88,6 +88,15 @@ pub enum Event {
     Failed(Box<(EndpointId, Error)>),
     /// A client has called this listener.
     Connect(Box<(cm::ListenerId, Caller)>),
+    /// A call has arrived. Its id is the method, and it has a reply endpoint. Only an owner that
+    /// [names its handlers](crate::raw::Worker::handle) gets this event and the next two.
+    Call(Box<AmMessage>),
+    /// The answer to a call has arrived. Its id is the outcome, and `reply` is the endpoint.
+    Answer(Box<AmMessage>),
+    /// The calls that wait on an endpoint will get no answer, though the endpoint may stay.
+    Unanswered(Box<(EndpointId, Error)>),
+    /// The owner has asked to be reminded by now.
+    Reminder,
 }
 
 // SAFETY: an event holds its request as the ticket did.

@@ -23,6 +23,7 @@
 //! - An [`Endpoint`] leads to another worker, found by its [address](Handle::connect) or through
 //!   a [`Listener`]. It carries [tagged messages](Endpoint::tag_send),
 //!   [active messages](Endpoint::am_send) and a [byte stream](Endpoint::stream_send).
+//! - A [call](Endpoint::call) is a request with its reply, which a [handler](Worker::on_call) gives.
 //! - A [`Region`] opens memory to peers, where it is a [`RemoteRegion`] for puts, gets and atomics.
 //!
 //! # Requests
@@ -33,6 +34,11 @@
 //!
 //! Block on a request with [`Worker::wait`], poll it between calls of [`Worker::progress`], or
 //! await it while a task [runs](Worker::run) the worker.
+//!
+//! # Features
+//!
+//! Both are on by default. `bytes` lets `Bytes` and `BytesMut` be buffers. `tokio` adds
+//! `Endpoint::stream` and `Worker::run_on_tokio`, and keeps a worker's drop off a runtime's threads.
 
 // From the bottom up: each uses only those before it. `docs/architecture.md` has their jobs.
 mod wire;

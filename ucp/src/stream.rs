@@ -59,6 +59,8 @@ struct Stream {
     readers: List<Reading>,
     /// Why no more will come.
     ended: Option<Error>,
+    /// The peer has stopped in good order, so its end is no loss.
+    is_whole: bool,
     /// Whether it is in `Streams::readable`.
     is_listed: bool,
 }
@@ -222,6 +224,38 @@ impl Streams {
         Ok(bytes)
     }
 
+    /// Shows the unread bytes to `take`, which says how many it has taken. That is 0 at the end of a
+    /// whole stream, and `None` while there are none.
+    pub fn read(
+        &mut self,
+        net: &mut Net,
+        id: EndpointId,
+        take: impl FnOnce(&[u8]) -> usize,
+    ) -> Result<Option<usize>> {
+        let stream = self.open(net, id)?;
+        if stream.unread().is_empty() {
+            return match &stream.ended {
+                Some(error) if !stream.is_whole => Err(error.clone()),
+                ended => Ok(ended.as_ref().map(|_| 0)),
+            };
+        }
+        let count = take(stream.unread());
+        stream.advance(net, count);
+        self.list(net, id.0);
+        Ok(Some(count))
+    }
+
+    /// Posts a receive that takes nothing, and ends when there are bytes or the stream has ended.
+    pub fn watch(&mut self, net: &Net, id: EndpointId, ticket: Ticket) -> Result<Posted> {
+        let stream = self.open(net, id)?;
+        if !stream.unread().is_empty() || stream.ended.is_some() {
+            return Ok(ticket.done_now(Done::default()));
+        }
+        let (what, no_room) = (Reading { unit: 0, got: 0 }, <&mut [u8]>::default().into());
+        stream.readers.push(Waiting::new(ticket, Place::Stream(id.0), what, Target::span(no_room)));
+        Ok(Posted::Pending)
+    }
+
     /// Has [`poll`](Self::poll) report an endpoint, if it is the user's and has unread bytes.
     #[inline]
     pub fn list(&mut self, net: &Net, key: Key) {
@@ -260,6 +294,12 @@ impl Streams {
         }
     }
 
+    /// All that the peer has sent is here, unless the stream has ended otherwise before.
+    pub fn set_whole(&mut self, key: Key) {
+        let stream = self.streams.entry(key);
+        stream.is_whole |= stream.ended.is_none();
+    }
+
     /// No more bytes will come. Those that are here can still be read.
     pub fn end(&mut self, net: &mut Net, key: Key, error: &Error) {
         let stream = self.streams.entry(key);
@@ -283,6 +323,9 @@ impl Streams {
     pub fn take_over(&mut self, net: &mut Net, to: Key, from: Key) {
         let old = self.streams.entry(from);
         let (unread, account, ended) = (old.take_all(), old.account, old.ended.clone());
+        if std::mem::take(&mut old.is_whole) {
+            self.set_whole(to);
+        }
         let cause = "the stream has passed to the endpoint that was made from the peer's address";
         self.end(net, from, &Error::new(Status::Canceled, cause));
         if let Some(account) = account.filter(|_| !net.endpoints[to].is_closing()) {

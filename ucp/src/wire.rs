@@ -8,6 +8,8 @@
 //! | `FIRST` | [`Envelope`], keys, start of the body: any other message, or its RTS |
 //! | `MORE` | more of the body. Bodies never interleave |
 //! | `STREAM` | channel `u64`, bytes |
+//! | `STREAM_END` | channel `u64`: no more bytes will come |
+//! | `CALL`, `ANSWER` | like `AM`, always with the channel: the two halves of a call |
 //! | `RTR` | [`Rtr`], keys: the receiver is ready for a payload |
 //! | `DATA`, `BULK` | [`Data`], in `BULK` padded to 64 bytes, bytes: for an RTR or a get |
 //! | `RANGE_REQUEST`, `RANGE_KEY` | [`RangeRequest`]; [`RangeKey`] and that transport's key |
@@ -17,7 +19,7 @@
 //! | `WIREUP` | a piece of a wireup message |
 //! | `MOVE` | [`Move`] |
 //!
-//! The first six cost credit, and the others none.
+//! The frames above `RTR` cost credit, and the others none.
 //!
 //! A body is an active message's header and then, except in an RTS, the payload. Keys let the peer
 //! reach a buffer directly. They are empty, or an address `u64` and then for each rail its number
@@ -47,6 +49,9 @@ pub const RANGE_REQUEST: u8 = 14;
 pub const RANGE_KEY: u8 = 15;
 pub const MOVE: u8 = 16;
 pub const PUT_PART: u8 = 17;
+pub const CALL: u8 = 18;
+pub const ANSWER: u8 = 19;
+pub const STREAM_END: u8 = 20;
 
 /// The longest header of an active message.
 pub const MAX_AM_HEADER: usize = 8192;
@@ -90,9 +95,12 @@ enum Mode {
     TagSoon,
     TagSync,
     Stream,
+    StreamEnd,
     Am,
     AmEager,
     AmRendezvous,
+    Call,
+    Answer,
 }
 
 /// What precedes the payload in a frame that holds a whole message.
@@ -115,6 +123,21 @@ impl Head<'_> {
 impl Label {
     /// For the stream of the paired endpoint.
     pub const STREAM: Self = Self { mode: Mode::Stream, word: 0 };
+
+    /// For the end of that stream. It has no payload.
+    pub const STREAM_END: Self = Self { mode: Mode::StreamEnd, word: 0 };
+
+    /// For a call of `method`. It travels as an active message does, with ids of its own.
+    #[inline]
+    pub fn call(method: u16) -> Self {
+        Self { mode: Mode::Call, ..Self::am(method, true, None) }
+    }
+
+    /// For the answer to a call, likewise.
+    #[inline]
+    pub fn answer(outcome: u16) -> Self {
+        Self { mode: Mode::Answer, ..Self::am(outcome, true, None) }
+    }
 
     /// For a receive that takes this tag.
     #[inline]
@@ -163,7 +186,10 @@ impl Label {
 
     #[inline]
     pub(crate) fn is_am(self) -> bool {
-        matches!(self.mode, Mode::Am | Mode::AmEager | Mode::AmRendezvous)
+        matches!(
+            self.mode,
+            Mode::Am | Mode::AmEager | Mode::AmRendezvous | Mode::Call | Mode::Answer
+        )
     }
 
     /// The protocol that the sender has chosen: true for rendezvous.
@@ -189,6 +215,12 @@ impl Label {
             Mode::Tag | Mode::TagSoon => (TAG, self.word, None),
             Mode::TagSync => (SYNC, self.word, Some(op)),
             Mode::Stream => (STREAM, channel, None),
+            Mode::StreamEnd => (STREAM_END, channel, None),
+            Mode::Call | Mode::Answer => {
+                let word = AmWord { header_len: header.len() as u16, ..transmute!(self.word) };
+                let id = if self.mode == Mode::Call { CALL } else { ANSWER };
+                (id, transmute!(word), Some(channel))
+            }
             Mode::Am | Mode::AmEager | Mode::AmRendezvous => {
                 let word = AmWord { header_len: header.len() as u16, ..transmute!(self.word) };
                 (AM, transmute!(word), (word.reply != 0).then_some(channel))
@@ -202,7 +234,11 @@ impl Label {
         let (word, flags, am_id) = match transmute!(self.word) {
             _ if !self.is_am() => (self.word, 0, 0),
             AmWord { id, reply: 0, .. } => (0, Envelope::ACTIVE, id),
-            AmWord { id, .. } => (channel, Envelope::ACTIVE | Envelope::REPLY, id),
+            AmWord { id, .. } => match self.mode {
+                Mode::Call => (channel, Envelope::ACTIVE | Envelope::CALL, id),
+                Mode::Answer => (channel, Envelope::ACTIVE | Envelope::ANSWER, id),
+                _ => (channel, Envelope::ACTIVE | Envelope::REPLY, id),
+            },
         };
         let (len, header_len) = (len as u64, header_len as u16);
         Envelope { word, len, op: 0, flags, am_id, header_len, keys_len: 0 }
@@ -322,6 +358,9 @@ impl Envelope {
     pub const GPU: u16 = 64;
     /// A local receiver may map that. If there are no keys, it asks for the exports.
     pub const EXPORTS: u16 = 128;
+    /// The active message is a call, or the answer to one.
+    pub const CALL: u16 = 256;
+    pub const ANSWER: u16 = 512;
 
     pub fn is(&self, flag: u16) -> bool {
         self.flags & flag != 0
@@ -357,7 +396,7 @@ impl Note {
     pub const BLOCKED: u64 = 5;
     /// A server has accepted this channel.
     pub const OPEN: u64 = 6;
-    /// The channel's other end is closed.
+    /// The channel's other end is closed: with `value` 1, by force.
     pub const CLOSE: u64 = 7;
     /// The worker is being destroyed.
     pub const GOODBYE: u64 = 8;
@@ -389,6 +428,9 @@ impl Note {
     pub const PING: u64 = 22;
     /// The answer: the connection has outlived that, and so has the send.
     pub const PONG: u64 = 23;
+    /// The calls on this channel get no answer: its other end is closed, or with `value` 1 that
+    /// worker takes no calls.
+    pub const UNANSWERED: u64 = 24;
 
     pub fn new(kind: u64, about: u64, value: u64) -> Self {
         Self { kind, about, value }

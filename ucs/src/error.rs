@@ -147,6 +147,30 @@ impl fmt::Debug for Error {
 
 impl std::error::Error for Error {}
 
+/// The kind follows the status, and [`io::Error::downcast`] gives the error back.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        use io::ErrorKind as Kind;
+        let kind = match error.status() {
+            Status::InvalidParam | Status::InvalidSetting => Kind::InvalidInput,
+            Status::Unsupported => Kind::Unsupported,
+            Status::NoDevice => Kind::NotFound,
+            Status::NoMemory => Kind::OutOfMemory,
+            Status::ExceedsLimit => Kind::QuotaExceeded,
+            Status::Busy => Kind::AddrInUse,
+            Status::Unreachable => Kind::HostUnreachable,
+            Status::Rejected => Kind::ConnectionRefused,
+            Status::ConnectionReset => Kind::ConnectionReset,
+            Status::TimedOut => Kind::TimedOut,
+            Status::Truncated | Status::Protocol => Kind::InvalidData,
+            Status::RemoteAccess => Kind::PermissionDenied,
+            // Not `Interrupted`, after which callers try again.
+            Status::Canceled | Status::Io | Status::Panicked => Kind::Other,
+        };
+        Self::new(kind, error)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -157,5 +181,12 @@ mod tests {
         assert_eq!(error.status(), Status::ExceedsLimit);
         assert!(error.cause().starts_with("tcp/lo: cannot open a socket"));
         assert!(error.to_string().contains("ulimit -n"));
+    }
+
+    #[test]
+    fn an_io_error_has_the_kind_and_the_words_and_gives_the_status_back() {
+        let error = io::Error::from(Error::new(Status::TimedOut, "late").with_remedy("wait"));
+        assert_eq!((error.kind(), &*error.to_string()), (io::ErrorKind::TimedOut, "late; wait"));
+        assert_eq!(error.downcast::<Error>().unwrap().status(), Status::TimedOut);
     }
 }

@@ -313,7 +313,7 @@ impl World {
                         drop(self.worker(node).close(failed.0, Close::Flush, None, Ticket::NONE))
                     }
                 },
-                Event::Connect(_) => unreachable!("nobody listens"),
+                _ => unreachable!("nobody listens or calls"),
             }
         }
         let is_closing = |op: &Op| {

@@ -7,8 +7,9 @@ use ucs::{Error, Result, Status};
 
 use super::GpuSpan;
 
-/// Contiguous bytes that can be sent: a `Vec<u8>`, a `String`, a [`Region`](crate::Region), a
-/// [`GpuBuf`](crate::GpuBuf), or a `&`, `Box`, `Rc` or `Arc` of anything that is `AsRef<[u8]>`.
+/// Contiguous bytes that can be sent: a `Vec<u8>`, a `String`, `Bytes`, `BytesMut`, a
+/// [`Region`](crate::Region), a [`GpuBuf`](crate::GpuBuf), or a `&`, `Box`, `Rc` or `Arc` of
+/// anything that is `AsRef<[u8]>`.
 ///
 /// # Safety
 /// The bytes that `span` returns must be initialised. They must stay readable from any thread,
@@ -35,7 +36,7 @@ pub unsafe trait Buf {
     }
 }
 
-/// Contiguous room to receive into: a `Vec<u8>`, a [`Region`](crate::Region), a
+/// Contiguous room to receive into: a `Vec<u8>`, a `BytesMut`, a [`Region`](crate::Region), a
 /// [`GpuBuf`](crate::GpuBuf), or a `&mut` or `Box` of anything that is `AsMut<[u8]>`.
 /// A vector offers its length, which a receive never changes.
 ///
@@ -44,6 +45,13 @@ pub unsafe trait Buf {
 pub unsafe trait BufMut: Buf {
     /// The room. It panics where [`span`](Buf::span) does.
     fn span_mut(&mut self) -> *mut [u8];
+
+    /// Whether others can still see the bytes once `self` has been given away, as with an `Arc` of
+    /// a region. A type that wraps other buffers passes this on.
+    #[inline(always)]
+    fn is_shared(&self) -> bool {
+        false
+    }
 }
 
 macro_rules! readable {
@@ -60,6 +68,8 @@ macro_rules! readable {
 }
 
 readable!(<> Vec<u8>, <> String, <T> &T, <T> &mut T, <T> Box<T>, <T> Rc<T>, <T> Arc<T>);
+#[cfg(feature = "bytes")]
+readable!(<> bytes::Bytes, <> bytes::BytesMut);
 
 macro_rules! writable {
     ($(<$($param:ident)?> $owner:ty),*) => {$(
@@ -74,6 +84,8 @@ macro_rules! writable {
 }
 
 writable!(<> Vec<u8>, <T> &mut T, <T> Box<T>);
+#[cfg(feature = "bytes")]
+writable!(<> bytes::BytesMut);
 
 /// A range of another buffer. If the range is reversed or ends past the buffer, every operation
 /// fails with [`InvalidParam`](Status::InvalidParam).
@@ -147,6 +159,11 @@ unsafe impl<B: BufMut> BufMut for Part<B> {
     fn span_mut(&mut self) -> *mut [u8] {
         let whole = self.buf.span_mut();
         self.cut(whole)
+    }
+
+    #[inline]
+    fn is_shared(&self) -> bool {
+        self.buf.is_shared()
     }
 }
 

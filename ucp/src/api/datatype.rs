@@ -155,6 +155,12 @@ pub trait Scatter {
     /// As for [`Gather::source`].
     unsafe fn target(&mut self, context: &Context) -> Result<Target>;
 
+    /// [`BufMut::is_shared`], for any buffer in it.
+    #[inline]
+    fn has_shared(&self) -> bool {
+        false
+    }
+
     /// Takes in what a staged target received.
     fn unstage(&mut self, _bytes: Vec<u8>) -> Result<()> {
         Ok(())
@@ -215,6 +221,11 @@ impl<B: Buf> Gather for B {
 
 impl<B: BufMut> Scatter for B {
     #[inline]
+    fn has_shared(&self) -> bool {
+        self.is_shared()
+    }
+
+    #[inline]
     unsafe fn target(&mut self, context: &Context) -> Result<Target> {
         // SAFETY: passed on from the caller.
         unsafe {
@@ -240,6 +251,10 @@ impl<B: Buf> Gather for Iov<B> {
 }
 
 impl<B: BufMut> Scatter for Iov<B> {
+    fn has_shared(&self) -> bool {
+        self.0.iter().any(B::is_shared)
+    }
+
     #[inline]
     unsafe fn target(&mut self, context: &Context) -> Result<Target> {
         // SAFETY: passed on from the caller.

@@ -11,64 +11,126 @@ use std::{
     },
     task::{Context, Poll, Waker, ready},
     thread::{self, JoinHandle},
+    time::Instant,
 };
 
 use ucs::{Error, Result};
 
 use super::{Mode, Signal, Worker};
+use crate::raw::Linger;
 
 impl<M: Mode> Worker<M> {
-    /// Drives the worker on any executor, so that other tasks can await its requests. It ends
-    /// only if it fails or is dropped. While the worker is idle, a thread watches its descriptor;
-    /// [`run_with`](Self::run_with) saves that thread and its hop.
+    /// Drives the worker on any executor, so that other tasks can await its requests. The future
+    /// borrows nothing, so it can be spawned, and it keeps the worker alive as a clone would. It
+    /// ends only if the worker fails or is [closed](Self::close).
+    ///
+    /// While messages come in quick succession, it polls for up to 60 µs between other tasks before
+    /// it sleeps. Then a thread watches the worker's descriptor. [`run_with`](Self::run_with) saves
+    /// that thread and its hop.
     ///
     /// ```
     /// # use ucp::{Context, Tag, Worker};
-    /// # let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
-    /// let mut worker = Worker::shared(&Context::from_env()?)?;
-    /// let handle = worker.handle();
-    /// runtime.spawn(async move { worker.run().await });
-    /// runtime.block_on(async {
-    ///     let peer = handle.connect(&handle.address()?)?;
-    ///     peer.tag_send(Tag(1), "hello").await.result?;
-    ///     assert_eq!(handle.tag_recv(Tag(1), vec![0; 5]).await.buf, b"hello");
-    ///     Ok::<(), ucp::Error>(())
-    /// })?;
-    /// # Ok::<(), ucp::Error>(())
+    /// # #[tokio::main] async fn main() -> std::io::Result<()> {
+    /// let worker = Worker::shared(&Context::from_env()?)?;
+    /// tokio::spawn(worker.run());
+    ///
+    /// let peer = worker.connect(&worker.address()?)?;
+    /// peer.tag_send(Tag(1), "hello").result().await?;
+    /// assert_eq!(worker.tag_recv(Tag(1), vec![0; 5]).await.buf, b"hello");
+    /// worker.close().await?;
+    /// # Ok(()) }
     /// ```
-    pub async fn run(&mut self) -> Result<Infallible> {
-        let watcher = Watcher::start(self.signal())?;
-        self.run_with(move |cx| watcher.poll_readable(cx)).await
+    pub fn run(&self) -> impl Future<Output = Result<Infallible>> + use<M> {
+        let mut worker = self.another();
+        async move {
+            let watcher = Watcher::start(worker.signal())?;
+            worker.run_with(move |cx| watcher.poll_readable(cx)).await
+        }
+    }
+
+    /// Like [`run`](Self::run), but tokio's reactor watches the descriptor, so it wakes sooner.
+    ///
+    /// # Panics
+    /// If it is polled outside a tokio runtime that has I/O enabled.
+    #[cfg(feature = "tokio")]
+    #[allow(unsafe_code)]
+    pub fn run_on_tokio(&self) -> impl Future<Output = Result<Infallible>> + use<M> {
+        use tokio::io::{Interest, unix::AsyncFd};
+        let mut worker = self.another();
+        async move {
+            // SAFETY: a `Signal` owns its descriptor, which never changes.
+            let fd =
+                unsafe { AsyncFd::register_with_interest(worker.signal(), Interest::READABLE) };
+            let fd = fd.map_err(|error| Error::os("watch the worker", io::Error::from(error)))?;
+            worker.run_with(|cx| fd.poll_read_ready(cx).map_ok(|mut fd| fd.clear_ready())).await
+        }
     }
 
     /// Like [`run`](Self::run), with the executor's own reactor. `readable` polls the worker's
     /// [descriptor](crate::Handle::signal), and forgets each readiness that it reports.
-    ///
-    /// ```
-    /// # use ucp::{Shared, Worker};
-    /// use tokio::io::{Interest, unix::AsyncFd};
-    ///
-    /// async fn drive(mut worker: Worker<Shared>) -> std::io::Result<()> {
-    ///     // SAFETY: a `Signal` owns its descriptor, which never changes.
-    ///     let fd = unsafe { AsyncFd::register_with_interest(worker.signal(), Interest::READABLE) }?;
-    ///     let Err(error) =
-    ///         worker.run_with(|cx| fd.poll_read_ready(cx).map_ok(|mut fd| fd.clear_ready())).await;
-    ///     Err(std::io::Error::other(error))
-    /// }
-    /// ```
     pub async fn run_with(
         &mut self,
         mut readable: impl FnMut(&mut Context<'_>) -> Poll<io::Result<()>>,
     ) -> Result<Infallible> {
-        poll_fn(|cx| {
-            if self.progress() == 0 && self.arm_for(cx.waker().clone())? {
-                ready!(readable(cx)).map_err(|error| Error::os("watch the worker", error))?;
-            }
+        let linger = Linger::default();
+        loop {
             // One turn at a time, so that the tasks which it has woken get to run.
+            yield_now().await;
+            if self.progress() > 0 {
+                continue;
+            } else if let Some(end) = linger.begin(None) {
+                let has_paid = self.poll_until(end).await;
+                if linger.end(has_paid) {
+                    continue;
+                }
+            }
+            while !poll_fn(|cx| self.poll_asleep(cx, &mut readable)).await? {
+                yield_now().await;
+            }
+        }
+    }
+
+    /// False if `end` came before any work.
+    async fn poll_until(&mut self, end: Instant) -> bool {
+        while Instant::now() < end {
+            yield_now().await;
+            if self.progress() > 0 {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Pending while the worker is idle. Otherwise it tells whether it has made progress.
+    fn poll_asleep(
+        &mut self,
+        cx: &mut Context<'_>,
+        readable: &mut impl FnMut(&mut Context<'_>) -> Poll<io::Result<()>>,
+    ) -> Poll<Result<bool>> {
+        if self.progress() > 0 {
+            return Poll::Ready(Ok(true));
+        } else if self.arm_for(cx.waker().clone())? {
+            ready!(readable(cx)).map_err(|error| Error::os("watch the worker", error))?;
+        }
+        Poll::Ready(Ok(false))
+    }
+}
+
+/// Lets other tasks run. A task that wakes itself would have tokio wake another thread each time.
+async fn yield_now() {
+    #[cfg(feature = "tokio")]
+    tokio::task::yield_now().await;
+    #[cfg(not(feature = "tokio"))]
+    {
+        let mut has_yielded = false;
+        let once = |cx: &mut Context<'_>| {
+            if std::mem::replace(&mut has_yielded, true) {
+                return Poll::Ready(());
+            }
             cx.waker().wake_by_ref();
             Poll::Pending
-        })
-        .await
+        };
+        poll_fn(once).await;
     }
 }
 

@@ -6,9 +6,9 @@ use std::{
     time::Duration,
 };
 
-use ucs::{Result, Span};
+use ucs::{Error, Result, Span, Status};
 
-use super::{Fits, Handle, Local, Mode, Request, SendBuf, handle::State, slots::Kind};
+use super::{Handle, Local, Mode, Request, SendBuf, handle::State, slots::Kind};
 use crate::{
     EndpointInfo,
     raw::{self, Close, EndpointId, Label, Ticket},
@@ -28,6 +28,8 @@ pub struct Endpoint<M: Mode = Local> {
 pub(super) struct Users {
     count: usize,
     last_closes: bool,
+    #[cfg(feature = "tokio")]
+    pub has_ended_stream: bool,
 }
 
 impl<M: Mode> Handle<M> {
@@ -56,6 +58,20 @@ impl<M: Mode> Handle<M> {
     pub(super) fn failed_endpoint(&self, id: EndpointId) -> Endpoint<M> {
         self.endpoint(&mut self.state(), id, true)
     }
+
+    pub(super) fn close_endpoint(
+        &self,
+        id: EndpointId,
+        how: Close,
+        limit: Option<Duration>,
+    ) -> Request<(), (), M> {
+        let post = |raw: &raw::Worker, ticket| raw.close(id, how, limit, ticket);
+        let request = self.start(Kind::Other, |_, _| (), post);
+        self.end_calls(id, || {
+            Error::new(Status::Canceled, "the endpoint was closed before the reply")
+        });
+        request
+    }
 }
 
 impl<M: Mode> Endpoint<M> {
@@ -65,7 +81,7 @@ impl<M: Mode> Endpoint<M> {
     }
 
     #[inline(always)]
-    pub(super) fn send<B: SendBuf + Fits<M>>(
+    pub(super) fn send<B: SendBuf>(
         &self,
         label: Label,
         header: Span<'_>,
@@ -105,27 +121,20 @@ impl<M: Mode> Endpoint<M> {
     }
 
     /// Closes it, for every clone, once all that was posted on it has ended and reached the peer's
-    /// host. After `UCX_CLOSE_TIMEOUT` it gives up, and closes by force.
+    /// host. After `UCX_CLOSE_TIMEOUT` it gives up, and closes by force. [Calls](Self::call) that
+    /// still wait for their reply end at once, as cancelled.
     pub fn close(self) -> Request<(), (), M> {
-        self.close_by(Close::Flush, None)
+        self.handle.close_endpoint(self.id, Close::Flush, None)
     }
 
     /// Like [`close`](Self::close), but it gives up after `limit`.
     pub fn close_timeout(self, limit: Duration) -> Request<(), (), M> {
-        self.close_by(Close::Flush, Some(limit))
+        self.handle.close_endpoint(self.id, Close::Flush, Some(limit))
     }
 
     /// Closes it by force, for every clone. Unfinished operations end as cancelled.
     pub fn abort(self) -> Request<(), (), M> {
-        self.close_by(Close::Force, None)
-    }
-
-    fn close_by(self, how: Close, limit: Option<Duration>) -> Request<(), (), M> {
-        self.handle.start(
-            Kind::Other,
-            |_, _| (),
-            |raw, ticket| raw.close(self.id, how, limit, ticket),
-        )
+        self.handle.close_endpoint(self.id, Close::Force, None)
     }
 }
 

@@ -115,7 +115,7 @@ impl GpuBuf {
 }
 
 macro_rules! gpu_buffers {
-    ($($holder:ty),*) => {$(
+    ($is_shared:literal: $($holder:ty),*) => {$(
         // SAFETY: the bytes stay allocated while the `GpuBuf` lives, and no span of them is given.
         unsafe impl Buf for $holder {
             fn span(&self) -> *const [u8] {
@@ -133,11 +133,16 @@ macro_rules! gpu_buffers {
             fn span_mut(&mut self) -> *mut [u8] {
                 no_span()
             }
+
+            fn is_shared(&self) -> bool {
+                $is_shared
+            }
         }
     )*};
 }
 
-gpu_buffers!(GpuBuf, &GpuBuf, &mut GpuBuf, Box<GpuBuf>, Rc<GpuBuf>, Arc<GpuBuf>);
+gpu_buffers!(false: GpuBuf, &mut GpuBuf, Box<GpuBuf>);
+gpu_buffers!(true: &GpuBuf, Rc<GpuBuf>, Arc<GpuBuf>);
 
 /// [`Buf::span`] promises bytes that the processor can read, and callers' own code relies on that.
 #[cold]

@@ -3,7 +3,6 @@
 
 use std::{
     fmt, mem,
-    net::SocketAddr,
     ops::DerefMut,
     sync::{Arc, atomic::AtomicUsize},
     task::Waker,
@@ -16,9 +15,12 @@ use ucs::{Error, Result, Status};
 
 use super::{
     Canceled, Endpoint, Local, Mode, Request, Shared, Signal,
+    call::{Callers, Calls},
     endpoint::Users,
     listener::Backlog,
+    ready::Blocked,
     slots::{Kind, Own, Slot, Slots},
+    timer::Timers,
     worker::Dispatcher,
 };
 use crate::{
@@ -59,7 +61,11 @@ pub(super) struct State {
     pub epoch: u64,
     pub endpoints: HashMap<EndpointId, Users>,
     pub listeners: HashMap<ListenerId, Backlog>,
-    /// The clones of the `Worker`.
+    pub calls: Calls,
+    pub callers: Callers,
+    pub timers: Timers,
+    pub blocked: Blocked,
+    /// The clones of the `Worker`, and the futures that run it.
     pub owners: usize,
 }
 
@@ -93,6 +99,10 @@ impl<M: Mode> Handle<M> {
             epoch: 0,
             endpoints: HashMap::default(),
             listeners: HashMap::default(),
+            calls: Calls::default(),
+            callers: Callers::default(),
+            timers: Timers::default(),
+            blocked: Blocked::default(),
             owners: 1,
         };
         let core = Core {
@@ -137,22 +147,6 @@ impl<M: Mode> Handle<M> {
     /// Like [`connect`](Self::connect), but the endpoint fails unless it is ready within `limit`.
     pub fn connect_timeout(&self, address: &[u8], limit: Duration) -> Result<Endpoint<M>> {
         self.own_endpoint(|raw| raw.connect(address, Some(limit)))
-    }
-
-    /// Like [`connect`](Self::connect), to the worker that accepts at a [`Listener`](crate::Listener).
-    /// The socket only introduces the two: data takes the best lanes that they have.
-    pub fn dial(&self, server: SocketAddr) -> Result<Endpoint<M>> {
-        self.dial_with(server, 0, None)
-    }
-
-    /// Like [`dial`](Self::dial), with a number for the server to see and a time limit.
-    pub fn dial_with(
-        &self,
-        server: SocketAddr,
-        client_id: u64,
-        limit: Option<Duration>,
-    ) -> Result<Endpoint<M>> {
-        self.own_endpoint(|raw| raw.dial(server, None, client_id, limit))
     }
 
     /// Makes later puts, gets, atomics and messages toward each peer take effect after earlier

@@ -4,11 +4,11 @@ use std::{
     collections::VecDeque,
     fmt,
     future::poll_fn,
-    net::SocketAddr,
+    net::{SocketAddr, ToSocketAddrs},
     task::{Poll, Waker},
 };
 
-use ucs::Result;
+use ucs::{Error, Result, Status};
 
 use super::{Endpoint, Handle, Local, Mode};
 use crate::raw::{Caller, ListenerId};
@@ -38,6 +38,19 @@ pub struct Listener<M: Mode = Local> {
 pub(super) struct Backlog {
     callers: VecDeque<Caller>,
     pub waker: Option<Waker>,
+    accepts_all: bool,
+}
+
+/// Accepts every client at a socket address, until it is dropped. See [`Handle::serve`].
+#[derive(Debug)]
+#[must_use = "a dropped server takes no clients"]
+pub struct Server<M: Mode = Local>(Listener<M>);
+
+impl<M: Mode> Server<M> {
+    /// The address that it listens at, with the port that it got.
+    pub fn address(&self) -> SocketAddr {
+        self.0.address
+    }
 }
 
 /// A client that waits for [`Handle::accept`], on any worker. Dropping it rejects it.
@@ -62,9 +75,31 @@ impl ConnectRequest {
 impl<M: Mode> Handle<M> {
     /// Listens at `address`, whichever transports are in use. Port 0 picks a free one.
     pub fn listen(&self, address: SocketAddr) -> Result<Listener<M>> {
+        self.open_listener(address, false)
+    }
+
+    /// Listens at `address`, and accepts every client as the worker makes progress. The worker
+    /// keeps each endpoint until its client leaves, so this is all that a service of
+    /// [calls](crate::Worker::on_call) needs. A host name is looked up within this call.
+    pub fn serve(&self, address: impl ToSocketAddrs) -> Result<Server<M>> {
+        let invalid = |cause: &dyn fmt::Display| {
+            Error::new(
+                Status::InvalidParam,
+                format!("cannot find the address to serve at: {cause}"),
+            )
+            .with_remedy("give an address of this host and a port, as in 0.0.0.0:7000")
+        };
+        let mut last = Err(invalid(&"the name has none"));
+        for address in address.to_socket_addrs().map_err(|error| invalid(&error))? {
+            last = last.or_else(|_| self.open_listener(address, true));
+        }
+        last.map(Server)
+    }
+
+    fn open_listener(&self, address: SocketAddr, accepts_all: bool) -> Result<Listener<M>> {
         let mut state = self.state();
         let (id, address) = state.raw()?.listen(address)?;
-        state.listeners.insert(id, Backlog::default());
+        state.listeners.insert(id, Backlog { accepts_all, ..Backlog::default() });
         Ok(Listener { handle: self.clone(), id, address })
     }
 
@@ -75,10 +110,20 @@ impl<M: Mode> Handle<M> {
 
     #[cold]
     pub(super) fn queue_caller(&self, listener: ListenerId, caller: Caller) {
-        let waker = self.state().listeners.get_mut(&listener).and_then(|backlog| {
-            backlog.callers.push_back(caller);
-            backlog.waker.take()
-        });
+        let mut state = self.state();
+        let Some(backlog) = state.listeners.get_mut(&listener) else { return };
+        if backlog.accepts_all {
+            let (client, accepted) =
+                (caller.client_address(), state.raw().and_then(|raw| raw.accept(caller)));
+            drop(state);
+            if let Err(error) = accepted {
+                ucs::log!(Warn, "cannot accept the client at {client}: {error}");
+            }
+            return;
+        }
+        backlog.callers.push_back(caller);
+        let waker = backlog.waker.take();
+        drop(state);
         waker.into_iter().for_each(Waker::wake);
     }
 }

@@ -3,22 +3,29 @@
 
 mod am;
 mod buffer;
+mod call;
 mod datatype;
+mod dial;
 mod driver;
 mod endpoint;
 mod gpu;
 mod handle;
+#[cfg(feature = "tokio")]
+mod io;
 mod listener;
 mod mode;
 mod ranged;
+mod ready;
 mod region;
 mod request;
 mod rma;
 mod scope;
 mod sleep;
 mod slots;
+mod stop;
 mod stream;
 mod tag;
+mod timer;
 mod words;
 mod worker;
 
@@ -27,11 +34,15 @@ mod misuse;
 
 pub use am::{Am, AmId, AmMessage};
 pub use buffer::{Buf, BufMut, Part};
+pub use call::{Call, Method, Reply};
 pub use datatype::{Generic, Iov, Pack, RecvBuf, SendBuf, Unpack};
+pub use dial::HostPort;
 pub use endpoint::Endpoint;
 pub use gpu::{GpuBuf, GpuSpan};
 pub use handle::Handle;
-pub use listener::{ConnectRequest, Listener};
+#[cfg(feature = "tokio")]
+pub use io::Stream;
+pub use listener::{ConnectRequest, Listener, Server};
 pub use mode::{Fits, Local, Mode, Shared};
 pub use ranged::{PackRange, Ranged, UnpackRange};
 pub use region::{Region, Rights};

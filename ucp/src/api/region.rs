@@ -255,7 +255,7 @@ impl<B> Region<B> {
 }
 
 macro_rules! region_buffers {
-    ($($holder:ty),*) => {$(
+    ($($holder:ty: $is_shared:literal),*) => {$(
         // SAFETY: the bytes stay in place while the region lives, and it gives only atomic access.
         unsafe impl<B> Buf for $holder {
             #[inline]
@@ -278,11 +278,16 @@ macro_rules! region_buffers {
             fn span_mut(&mut self) -> *mut [u8] {
                 self.span().cast_mut()
             }
+
+            #[inline]
+            fn is_shared(&self) -> bool {
+                $is_shared
+            }
         }
     )*};
 }
 
-region_buffers!(Region<B>, &Region<B>, Rc<Region<B>>, Arc<Region<B>>);
+region_buffers!(Region<B>: false, &Region<B>: true, Rc<Region<B>>: true, Arc<Region<B>>: true);
 
 impl<B> fmt::Debug for Region<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

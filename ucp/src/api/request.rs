@@ -6,6 +6,7 @@
 
 use std::{
     fmt,
+    future::poll_fn,
     mem::{self, ManuallyDrop, MaybeUninit},
     pin::Pin,
     sync::Arc,
@@ -15,7 +16,7 @@ use std::{
 use ucs::{Error, Result, Span, Status};
 
 use super::{
-    Fits, Handle, Local, Mode, RecvBuf, SendBuf,
+    Handle, Local, Mode, RecvBuf, SendBuf,
     datatype::{Datatype, Gather, Held, Scatter},
     handle::State,
     scope::Loan,
@@ -31,6 +32,9 @@ use crate::raw::{self, Extras, Posted, Source, Target, Ticket};
 /// Dropping it cancels a receive that has not matched, and loses the message of one that has; use
 /// [`cancel`](Self::cancel) to tell which. Any other operation goes on. Either way the worker
 /// frees the buffer when that is safe. Leaking a request leaks the buffer.
+/// A [get](crate::RemoteRegion::get) into shared memory has a rule of its own.
+///
+/// To lose no message in `select!` or under a timeout, keep the request and await `&mut request`.
 #[must_use = "a dropped request hides its error, and cancels a receive"]
 pub struct Request<T = (), B = (), M: Mode = Local> {
     /// `drop` empties it, which leaves the compiler nothing to add there.
@@ -106,6 +110,24 @@ impl<T, B, M: Mode> Request<T, B, M> {
         })
     }
 
+    /// A future of the result and the buffer, or just the error, for use with `?`.
+    ///
+    /// ```
+    /// # use ucp::{Context, Tag, Worker};
+    /// # let mut worker = Worker::new(&Context::from_env()?)?;
+    /// # let (peer, handle) = (worker.connect(&worker.address()?)?, worker.handle());
+    /// worker.block_on(async {
+    ///     peer.tag_send(Tag(1), "hello").result().await?;
+    ///     let (info, buf) = handle.tag_recv(Tag(1), vec![0; 64]).result().await?;
+    ///     assert_eq!(&buf[..info.len], b"hello");
+    ///     std::io::Result::Ok(())
+    /// })?;
+    /// # std::io::Result::Ok(())
+    /// ```
+    pub fn result(mut self) -> impl Future<Output = Result<(T, B)>> + Unpin {
+        poll_fn(move |cx| Pin::new(&mut self).poll(cx).map(Done::into_result))
+    }
+
     /// Tries to end it early. That works for a receive that has not matched, a send that is still
     /// queued, a rendezvous send that no receive has matched, and the flush of an endpoint.
     ///
@@ -122,6 +144,33 @@ impl<T, B, M: Mode> Request<T, B, M> {
         match &*self.place {
             Place::Slot(handle, slot) => handle.cancel(*slot, |_| true),
             _ => Canceled::TooLate,
+        }
+    }
+
+    /// Gives its end to `next`: now, or from whoever ends it. `next` must fit the worker's mode.
+    #[inline]
+    pub(super) fn then(mut self, next: impl FnOnce(Done<T, B>) + 'static)
+    where
+        Self: 'static,
+    {
+        let pending = match &*self.place {
+            Place::Slot(handle, slot) => Some((handle.clone(), *slot)),
+            _ => None,
+        };
+        let then = move || next(self.try_take().expect("it has ended"));
+        if let Some((handle, slot)) = pending {
+            let mut state = handle.state();
+            if state.watch(slot) {
+                return state.slots.own(slot).watchers.then = Some(Box::new(then));
+            }
+        }
+        then();
+    }
+
+    /// Somebody has waited for it in vain.
+    pub(super) fn note_wait(&self) {
+        if let Place::Slot(handle, slot) = &*self.place {
+            handle.state().slots.own(*slot).kind.note_wait();
         }
     }
 
@@ -171,7 +220,9 @@ impl<T, B, M: Mode> Future for Request<T, B, M> {
                 let mut waker = Some(cx.waker().clone());
                 let mut state = handle.state();
                 if state.watch(*slot) {
-                    mem::swap(&mut state.slots.own(*slot).watchers.waker, &mut waker);
+                    let own = state.slots.own(*slot);
+                    own.kind.note_wait();
+                    mem::swap(&mut own.watchers.waker, &mut waker);
                     return Poll::Pending;
                 }
             }
@@ -222,10 +273,18 @@ impl<B> Drop for Parked<B> {
 /// Leaves a slot and its buffer to the worker.
 fn abandon<M: Mode>(handle: Handle<M>, slot: Slot, orphan: Box<dyn Orphan>) {
     let mut orphan = ManuallyDrop::new(Some(orphan));
-    handle.cancel(slot, |own| matches!(own.kind, Kind::TagRecv | Kind::StreamRecv(_)));
+    handle.cancel(slot, |own| {
+        matches!(own.kind, Kind::TagRecv | Kind::StreamRecv(_) | Kind::AwaitedGet(_))
+    });
     let mut state = handle.state();
     if state.watch(slot) {
         state.slots.own(slot).watchers.orphan = orphan.take();
+        if let (Kind::AwaitedGet(id), Some(raw)) = (state.slots.own(slot).kind, &state.raw) {
+            // No transport can stop one read alone, and the caller may use the memory again now.
+            let error =
+                Error::new(Status::Canceled, "a get into shared memory was given up under way");
+            raw.cut_off(id, &error.with_remedy("to keep the connection, use `get_timeout`"));
+        }
     } else {
         state.slots.release(slot);
         drop(state);
@@ -258,9 +317,10 @@ impl<M: Mode> Handle<M> {
         Request::new(self.post(kind, None, post), convert, MaybeUninit::new(()))
     }
 
-    /// Sends `buf` through `now` if that takes it, and otherwise through `post`.
+    /// Sends `buf` through `now` if that takes it, and otherwise through `post`. Here and in
+    /// [`receive`](Self::receive), the caller sees to it that `buf` [fits](super::Fits) the mode.
     #[inline(always)]
-    pub(super) fn send<B: SendBuf + Fits<M>>(
+    pub(super) fn send<B: SendBuf>(
         &self,
         kind: Kind,
         mut buf: B,
@@ -303,7 +363,7 @@ impl<M: Mode> Handle<M> {
 
     /// Posts an operation that fills `buf`.
     #[inline(always)]
-    pub(super) fn receive<T, B: RecvBuf + Fits<M>>(
+    pub(super) fn receive<T, B: RecvBuf>(
         &self,
         kind: Kind,
         mut buf: B,
@@ -345,6 +405,13 @@ impl<M: Mode> Handle<M> {
             unstage: unstage::<B>,
             buf: MaybeUninit::new(buf),
         }
+    }
+
+    /// How many bytes `buf` takes.
+    pub(super) fn capacity_of(&self, buf: &mut impl RecvBuf) -> Result<usize> {
+        buf.data().check_all()?;
+        // SAFETY: the target is gone before the buffer is used again.
+        Ok(unsafe { buf.data().target(self.context()) }?.capacity())
     }
 
     /// A request that has failed before it was posted.

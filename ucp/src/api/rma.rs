@@ -1,10 +1,12 @@
 //! One-sided access to a peer's memory.
 
-use std::fmt;
+use std::{fmt, future::poll_fn, pin::Pin, task::Poll, time::Duration};
 
-use ucs::Result;
+use ucs::{Error, Result, Status};
 
-use super::{Endpoint, Fits, Local, Mode, RecvBuf, Request, SendBuf, slots::Kind};
+use super::{
+    Done, Endpoint, Fits, Local, Mode, RecvBuf, Request, SendBuf, datatype::Scatter, slots::Kind,
+};
 use crate::{
     MemoryKind,
     raw::{self, AtomicOp, RemoteKey, Width},
@@ -138,15 +140,76 @@ impl<M: Mode> RemoteRegion<M> {
     }
 
     /// Fills `buf` with the bytes at `offset`.
+    ///
+    /// If `buf` [is shared](crate::BufMut::is_shared), and the request is dropped after somebody has
+    /// waited for it, as under a timeout, the get is stopped so that it writes no more. Once it is
+    /// under way, that ends the connection. [`get_timeout`](Self::get_timeout) never does.
     #[inline]
     pub fn get<B: RecvBuf + Fits<M>>(&self, offset: u64, buf: B) -> Request<(), B, M> {
+        self.read(offset, buf)
+    }
+
+    #[inline(always)]
+    fn read<B: RecvBuf>(&self, offset: u64, mut buf: B) -> Request<(), B, M> {
         let (id, from) = (self.endpoint.id, self.address(offset));
         self.endpoint.handle.receive(
-            Kind::On(id),
+            if buf.data().has_shared() { Kind::SharedGet(id) } else { Kind::On(id) },
             buf,
             |_, _| (),
             |raw, target, ticket| raw.get(id, &self.key, from, target, ticket),
         )
+    }
+
+    /// Like [`get`](Self::get), but it fails with [`TimedOut`](Status::TimedOut) after `limit`.
+    /// The bytes come into memory of its own, and are copied to `buf` once all are here. So after
+    /// a timeout or a drop `buf` is as it was, and stays so.
+    ///
+    /// ```
+    /// # use {std::time::Duration, ucp::{Context, Worker}};
+    /// # let mut worker = Worker::new(&Context::from_env()?)?;
+    /// # let region = worker.expose(64)?;
+    /// # let remote = worker.connect(&worker.address()?)?.import(region.key())?;
+    /// # region.write(0, b"hello")?;
+    /// let done = worker.block_on(remote.get_timeout(0, vec![0; 5], Duration::from_secs(60)));
+    /// assert_eq!(done.into_result()?.1, b"hello");
+    /// # Ok::<(), ucp::Error>(())
+    /// ```
+    pub fn get_timeout<B: RecvBuf + Fits<M>>(
+        &self,
+        offset: u64,
+        mut buf: B,
+        limit: Duration,
+    ) -> impl Future<Output = Done<(), B>> + use<B, M> {
+        let (handle, from) = (self.endpoint.handle.clone(), self.address(offset));
+        let (mut timer, read) = (handle.timer(limit), raw::Access::REMOTE_READ);
+        let get =
+            handle.capacity_of(&mut buf).and_then(|len| match self.key.allows(from, len, read) {
+                true => Ok(self.read(offset, vec![0; len])),
+                false => Err(self.key.refusal(from, len, read)),
+            });
+        let fetched = async move {
+            let mut get = get?;
+            poll_fn(move |cx| {
+                if let Poll::Ready(done) = Pin::new(&mut get).poll(cx) {
+                    return Poll::Ready(done.into_result());
+                }
+                timer.poll(cx).map(|()| {
+                    get.cancel();
+                    Err(Error::new(
+                        Status::TimedOut,
+                        format!("the get did not finish within {limit:?}"),
+                    ))
+                })
+            })
+            .await
+        };
+        async move {
+            let Done { result, buf, .. } = match fetched.await {
+                Ok(((), bytes)) => handle.deliver(&bytes, buf).await,
+                Err(error) => Done { result: Err(error), buf, partial: None },
+            };
+            Done { result: result.map(drop), buf, partial: None }
+        }
     }
 
     /// Runs an atomic on the word at `offset`, and yields the word's earlier value.

@@ -15,11 +15,8 @@ use std::{
     time::Duration,
 };
 
-use super::{
-    Canceled, Done, Handle, Local, Mode, Request, Worker,
-    slots::{Kind, Own},
-};
-use crate::raw::{Close, Ticket};
+use super::{Canceled, Done, Handle, Local, Mode, Request, Worker, slots::Own};
+use crate::raw::Close;
 
 #[derive(Debug)]
 pub struct Loan {
@@ -97,10 +94,9 @@ impl<M: Mode> Worker<M> {
                     .map(|own| own.kind);
                 if let Some(kind) = kind
                     && self.cancel(slot, ours) != Canceled::Now
-                    && let Kind::On(endpoint) | Kind::StreamRecv(endpoint) = kind
-                    && let Some(raw) = &self.state().raw
+                    && let Some(endpoint) = kind.endpoint()
                 {
-                    let _may_be_closed = raw.close(endpoint, Close::Force, None, Ticket::NONE);
+                    let _may_be_closed = self.close_endpoint(endpoint, Close::Force, None);
                 }
             }
         }

@@ -117,6 +117,7 @@ impl<M: Mode> Worker<M> {
         limit: Duration,
     ) -> Option<Done<T, B>> {
         self.wait_for(request, Instant::now().checked_add(limit));
+        request.note_wait();
         request.try_take()
     }
 
@@ -130,6 +131,9 @@ impl<M: Mode> Worker<M> {
 
     /// Drives the worker until `future` is ready: an executor for programs that need no other.
     pub fn block_on<F: Future>(&mut self, future: F) -> F::Output {
+        // Within a task of tokio's, nothing would renew the budget that its scheduler has given.
+        #[cfg(feature = "tokio")]
+        let future = tokio::task::unconstrained(future);
         let (alarm, mut future) = (Arc::clone(&self.alarm), pin!(future));
         let waker = Waker::from(Arc::clone(&alarm));
         loop {

@@ -13,8 +13,30 @@ pub(super) enum Kind {
     StreamRecv(EndpointId),
     /// A send, an RMA operation or a flush.
     On(EndpointId),
+    /// A get into memory that others can see.
+    SharedGet(EndpointId),
+    /// The same, once somebody has waited for it. To drop it then is to give it up.
+    AwaitedGet(EndpointId),
     #[default]
     Other,
+}
+
+impl Kind {
+    pub fn endpoint(self) -> Option<EndpointId> {
+        match self {
+            Self::StreamRecv(id) | Self::On(id) | Self::SharedGet(id) | Self::AwaitedGet(id) => {
+                Some(id)
+            }
+            Self::TagRecv | Self::Other => None,
+        }
+    }
+
+    #[inline]
+    pub fn note_wait(&mut self) {
+        if let Self::SharedGet(id) = *self {
+            *self = Self::AwaitedGet(id);
+        }
+    }
 }
 
 /// A buffer of any type, kept only to be dropped.
@@ -26,6 +48,8 @@ impl<T> Orphan for T {}
 #[derive(Default)]
 pub(super) struct Watchers {
     pub waker: Option<Waker>,
+    /// What follows an operation that the API has posted for itself.
+    pub then: Option<Box<dyn FnOnce()>>,
     /// The buffer, once the user has dropped the request.
     pub orphan: Option<Box<dyn Orphan>>,
     /// Dropped after the orphan, which may borrow from what the scope protects.
@@ -36,6 +60,8 @@ impl Watchers {
     pub fn notify(mut self) {
         if let Some(waker) = self.waker.take() {
             waker.wake();
+        } else if let Some(then) = self.then.take() {
+            then();
         }
     }
 }

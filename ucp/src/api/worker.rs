@@ -8,11 +8,11 @@ use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
-use ucs::{Error, Result, Status};
+use ucs::{Error, Result};
 
 use super::{
-    AmId, AmMessage, Endpoint, Fits, Handle, Local, Mode, Shared, handle::worker_gone,
-    sleep::Alarm, slots::Slot,
+    AmId, AmMessage, Endpoint, Fits, Handle, Local, Mode, Shared, call::Methods,
+    handle::worker_gone, sleep::Alarm, slots::Slot,
 };
 use crate::{
     Context,
@@ -24,9 +24,8 @@ use crate::{
 /// A [`Local`] worker stays on its thread. A [`Shared`] one can move, and can be cloned so that
 /// several threads may each wait on it. Different workers share no lock on the data path.
 ///
-/// Dropping it (its last clone) leaves in good order: that blocks until what was sent has reached
-/// each peer's host, the peer is dead, or `UCX_CLOSE_TIMEOUT` passes. Unfinished operations end
-/// as cancelled.
+/// Dropping it (its last clone) leaves in good order, as [`close`](Self::close) does, and blocks
+/// for that. Within a tokio runtime, a shared worker leaves the wait to the runtime's blocking pool.
 pub struct Worker<M: Mode = Local> {
     pub(super) handle: Handle<M>,
     pub(super) alarm: Arc<Alarm>,
@@ -43,11 +42,12 @@ type ErrorHandler<M> = Box<dyn FnMut(&Endpoint<M>, &Error)>;
 pub(super) struct Dispatcher<M: Mode> {
     am: Vec<Option<AmHandler<M>>>,
     error: Option<ErrorHandler<M>>,
+    pub methods: Methods<M>,
 }
 
 impl<M: Mode> Default for Dispatcher<M> {
     fn default() -> Self {
-        Self { am: Vec::new(), error: None }
+        Self { am: Vec::new(), error: None, methods: Methods::default() }
     }
 }
 
@@ -69,8 +69,7 @@ impl Clone for Worker<Shared> {
     /// Another driver of the same worker. One at a time runs handlers. A handler must not hold
     /// one, which would keep the worker alive for ever.
     fn clone(&self) -> Self {
-        self.state().owners += 1;
-        Self::driving(self.handle())
+        self.another()
     }
 }
 
@@ -82,6 +81,11 @@ impl<M: Mode> Worker<M> {
 
     fn driving(handle: Handle<M>) -> Self {
         Self { handle, alarm: Arc::default(), armed: false, seen: 0 }
+    }
+
+    pub(super) fn another(&self) -> Self {
+        self.state().owners += 1;
+        Self::driving(self.handle())
     }
 
     /// A handle for other tasks or threads to post with.
@@ -137,10 +141,17 @@ impl<M: Mode> Worker<M> {
         }
         let Some(raw) = &state.raw else { return 0 };
         let (count, has_events) = raw.progress();
-        if count == 0 {
+        if count == 0 && state.blocked.is_empty() {
             return 0;
         }
+        let has_blocked = !state.blocked.is_empty();
         drop(state);
+        if has_blocked {
+            handle.wake_unblocked();
+            if count == 0 {
+                return 0;
+            }
+        }
         let turn = M::SHARED.then(|| Turn::take(handle));
         if has_events && let Err(error) = dispatcher.run(handle) {
             drop((turn, dispatcher));
@@ -149,44 +160,13 @@ impl<M: Mode> Worker<M> {
         count
     }
 
-    /// Only the clone of a shared worker can get into a handler, where it would wait for itself.
+    /// A worker that has another driver can get into a handler, where it would wait for itself.
     pub(super) fn assert_outside_handlers(&self) {
-        let inside = M::SHARED && self.0.dispatching.load(Relaxed) == this_thread();
+        let inside = match M::SHARED {
+            true => self.0.dispatching.load(Relaxed) == this_thread(),
+            false => M::try_lock(&self.0.dispatcher).is_none(),
+        };
         assert!(!inside, "a handler may post through its `Handle`, but not use a `Worker`");
-    }
-
-    /// Stops the engine, and ends every operation.
-    #[cold]
-    pub(super) fn stop(&self, error: &Error) {
-        let mut state = self.state();
-        state.failure.get_or_insert_with(|| error.clone());
-        let raw = state.raw.take();
-        drop(state);
-        let last = raw.map(|raw| raw.shutdown(true).withdraw(|_| true)).unwrap_or_default();
-        let _dispatcher = mem::take(&mut *M::lock(&self.0.dispatcher));
-        let (mut state, mut watchers) = (self.state(), Vec::new());
-        for slot in last.into_iter().map(Slot) {
-            // The engine knows only that it was shut down.
-            let mut done = slot.request().take();
-            let own = done.extras.as_mut().and_then(|extras| extras.error.as_mut());
-            own.filter(|it| it.status() == Status::Canceled)
-                .into_iter()
-                .for_each(|it| *it = error.clone());
-            slot.request().store(done);
-            watchers.push(state.slots.end(slot));
-        }
-        // Another thread may have begun to watch one that has then ended in place.
-        for slot in state.slots.all() {
-            if slot.is_pending() {
-                slot.request().store(raw::Done::new(Some(error.clone())));
-            }
-            watchers.push(state.slots.end(slot));
-        }
-        let listeners = mem::take(&mut state.listeners);
-        drop(state);
-        watchers.into_iter().for_each(|watchers| watchers.notify());
-        listeners.into_values().filter_map(|backlog| backlog.waker).for_each(|waker| waker.wake());
-        self.rouse();
     }
 }
 
@@ -205,7 +185,15 @@ impl<M: Mode> Dispatcher<M> {
                 }
                 Some(Event::Am(message)) => self.am(handle, handled.insert(message))?,
                 Some(Event::Failed(failed)) => {
+                    handle.end_calls(failed.0, || failed.1.clone());
                     self.failed(&handle.failed_endpoint(failed.0), &failed.1)
+                }
+                Some(Event::Call(message)) => self.methods.on_call(handle, handled.insert(message)),
+                Some(Event::Answer(message)) => handle.on_answer(handled.insert(message)),
+                Some(Event::Unanswered(end)) => handle.end_calls(end.0, || end.1.clone()),
+                Some(Event::Reminder) => {
+                    handle.wake_timers();
+                    self.methods.go_on(handle);
                 }
                 Some(Event::Connect(call)) => handle.queue_caller(call.0, call.1),
             }

@@ -62,6 +62,8 @@ pub enum Due {
     Stall,
     /// A budget that nobody waits behind is looked at again.
     Patrol,
+    /// The owner is reminded.
+    Reminder,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

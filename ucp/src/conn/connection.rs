@@ -396,6 +396,13 @@ impl Conn {
         self.obstacles.contains(Obstacles::QUEUED)
     }
 
+    /// Whether a new send would wait for more than the end of a batch.
+    pub fn is_backed_up(&self) -> bool {
+        !self.is_connected()
+            || (self.has_jobs()
+                && (self.has(Queue::Starved) || self.is_stalled || !self.is_ready()))
+    }
+
     #[inline]
     pub fn has(&self, queue: Queue) -> bool {
         self.queues.has(queue)

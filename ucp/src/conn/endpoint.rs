@@ -14,6 +14,12 @@ use crate::event::EndpointId;
 /// Marks the channels that a listener has introduced.
 pub const INTRODUCED: u64 = 1 << 63;
 
+/// The number that the peer has for a channel.
+#[inline]
+pub fn other_end(channel: u64) -> u64 {
+    channel ^ (channel >> 63)
+}
+
 /// Who knows of an endpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Holder {
@@ -53,7 +59,11 @@ impl Endpoint {
     /// The peer's number for the other end.
     #[inline]
     pub fn peer_channel(&self) -> u64 {
-        self.channel ^ (self.channel >> 63)
+        other_end(self.channel)
+    }
+
+    pub fn ops(&self) -> usize {
+        self.ops
     }
 
     pub fn has_ops(&self) -> bool {

@@ -25,7 +25,7 @@ use wireup::{Address, Link};
 pub use agenda::{Agenda, Deadline, Due, Task};
 pub use connection::{Conn, Rail};
 pub use copies::Copies;
-pub use endpoint::{Endpoint, Endpoints, Holder, INTRODUCED, closed};
+pub use endpoint::{Endpoint, Endpoints, Holder, INTRODUCED, closed, other_end};
 pub use op::{Halt, Kind, Op, OpId, Ops, RangeTokens, Step};
 pub use port::Ports;
 pub use protocols::{Protocols, Scheme, UCX_EAGER_MOST, Zcopy};

@@ -15,7 +15,7 @@ const MOMENT: Duration = Duration::from_micros(60);
 const MOST_SKIPS: u8 = 127;
 
 #[derive(Default)]
-pub(super) struct Linger {
+pub(crate) struct Linger {
     skips_left: Cell<u8>,
     skips_next: Cell<u8>,
 }
@@ -23,21 +23,30 @@ pub(super) struct Linger {
 impl Linger {
     /// Polls `has_work` for a moment, at most `limit`, if that is worth a try. True if it said so.
     pub fn poll(&self, limit: Option<Duration>, mut has_work: impl FnMut() -> bool) -> bool {
-        if let Some(left) = self.skips_left.get().checked_sub(1) {
-            self.skips_left.set(left);
-            return false;
-        }
-        let end = Instant::now() + limit.map_or(MOMENT, |limit| limit.min(MOMENT));
-        let skips = self.skips_next.get();
+        let Some(end) = self.begin(limit) else { return false };
         while !(0..8).any(|_| has_work()) {
             if Instant::now() >= end {
-                self.skips_left.set(skips);
-                self.skips_next.set((2 * skips + 1).min(MOST_SKIPS));
-                return false;
+                return self.end(false);
             }
         }
-        self.skips_next.set(skips / 2);
-        true
+        self.end(true)
+    }
+
+    /// For a caller with a loop of its own: until when to poll, if that is worth a try.
+    pub fn begin(&self, limit: Option<Duration>) -> Option<Instant> {
+        if let Some(left) = self.skips_left.get().checked_sub(1) {
+            self.skips_left.set(left);
+            return None;
+        }
+        Some(Instant::now() + limit.map_or(MOMENT, |limit| limit.min(MOMENT)))
+    }
+
+    /// Notes whether that `has_paid`, and returns the same.
+    pub fn end(&self, has_paid: bool) -> bool {
+        let skips = self.skips_next.get();
+        self.skips_left.set(if has_paid { 0 } else { skips });
+        self.skips_next.set(if has_paid { skips / 2 } else { (2 * skips + 1).min(MOST_SKIPS) });
+        has_paid
     }
 }
 

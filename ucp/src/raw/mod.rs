@@ -11,6 +11,7 @@
 mod linger;
 mod worker;
 
+pub(crate) use linger::Linger;
 pub use ucs::{Span, SpanMut};
 pub use uct::{Access, Atomic, AtomicOp, Placement, Width, Window, cm::ListenerId, gpu};
 pub use wireup::packed_len;

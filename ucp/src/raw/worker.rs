@@ -13,6 +13,7 @@ use super::{
     Posted, Probed, RemoteKey, Request, Signal, Source, Target, Ticket, Want, linger::Linger,
 };
 use crate::{
+    conn::Deadline,
     memory::Context,
     query::{EndpointInfo, WorkerInfo},
     rma::What,
@@ -107,18 +108,38 @@ impl Worker {
     /// returns the last events. The worker is useless afterwards. Unless it `ends_receives`, posted
     /// tag receives are only forgotten, and their requests may be gone.
     pub fn shutdown(&self, ends_receives: bool) -> Events {
+        self.leave();
+        self.stop(ends_receives)
+    }
+
+    /// One round of [`leave`](Self::leave), which does not block. True if nothing is left to do.
+    pub fn try_leave(&self) -> bool {
+        self.engine.enter().map_or(true, |mut state| {
+            state.note_progress();
+            state.leave()
+        })
+    }
+
+    /// The half of [`shutdown`](Self::shutdown) that blocks. It runs none of the caller's code, and
+    /// returns false if it has given up.
+    pub fn leave(&self) -> bool {
         let limit = self.context.settings().close_timeout;
         let (clock, mut pause) = (self.context.clock(), Duration::from_micros(50));
         let end = clock.now().saturating_add(limit);
-        while self.engine.enter().is_ok_and(|mut state| {
-            state.note_progress();
-            !state.leave() && clock.now() < end && !clock.is_simulated()
-        }) {
+        while !self.try_leave() {
+            if clock.now() >= end || clock.is_simulated() {
+                return false;
+            }
             if self.engine.enter().is_ok_and(|mut state| state.arm_quietly()) {
                 self.signal.wait(Some(pause));
                 pause = (pause * 2).min(Duration::from_millis(10));
             }
         }
+        true
+    }
+
+    /// The other half.
+    pub fn stop(&self, ends_receives: bool) -> Events {
         self.engine.enter().map(|mut state| state.stop(ends_receives)).unwrap_or_default()
     }
 
@@ -146,6 +167,17 @@ impl Worker {
         self.engine.enter()?.dial(server, local, client_id, limit)
     }
 
+    /// Like [`dial`](Self::dial), to the first address of `host` that answers. Another thread looks
+    /// the name up.
+    pub fn dial_host(
+        &self,
+        (host, port): (&str, u16),
+        client_id: u64,
+        limit: Option<Duration>,
+    ) -> Result<EndpointId> {
+        self.engine.enter()?.dial_host((host, port), client_id, limit)
+    }
+
     /// Listens at `address`, and returns the address with the port that it got.
     pub fn listen(&self, address: SocketAddr) -> Result<(ListenerId, SocketAddr)> {
         self.engine.enter()?.listen(address)
@@ -169,6 +201,22 @@ impl Worker {
     /// The time of one message of `len` bytes, by the nominal figures of the endpoint's main lane.
     pub fn estimate(&self, endpoint: EndpointId, len: usize) -> Result<Duration> {
         self.engine.enter()?.estimate(endpoint, len)
+    }
+
+    /// Whether an endpoint is connected, has fewer than `most_ops` unfinished operations, and no
+    /// send waits for credit or for its transport.
+    pub fn has_room(&self, endpoint: EndpointId, most_ops: usize) -> Result<bool> {
+        self.engine.enter()?.has_room(endpoint, most_ops)
+    }
+
+    /// Asks for an [`Event::Reminder`] after some time, in place of one that was asked for earlier.
+    pub(crate) fn remind(&self, after: Duration, earlier: Option<Deadline>) -> Option<Deadline> {
+        Some(self.engine.enter().ok()?.remind(after, earlier))
+    }
+
+    /// Asks for one in the next progress call.
+    pub(crate) fn remind_now(&self) {
+        self.with(|state| state.with_events(|events| events.push(Event::Reminder)));
     }
 
     /// Closes an endpoint, by force once `limit` passes (by default `UCX_CLOSE_TIMEOUT`). The id
@@ -324,6 +372,21 @@ impl Worker {
     /// stream has ended.
     pub fn stream_take(&self, endpoint: EndpointId, most: usize) -> Result<Vec<u8>> {
         self.engine.enter()?.stream_take(endpoint, most)
+    }
+
+    /// Shows the stream bytes that are here to `take`, which says how many it has taken. It gives
+    /// `None` while there are none, and 0 once the peer has ended the stream in good order.
+    pub fn stream_read(
+        &self,
+        endpoint: EndpointId,
+        take: impl FnOnce(&[u8]) -> usize,
+    ) -> Result<Option<usize>> {
+        self.engine.enter()?.stream_read(endpoint, take)
+    }
+
+    /// Ends when the stream has unread bytes, or has ended. The ticket is that of a request.
+    pub fn stream_watch(&self, endpoint: EndpointId, ticket: Ticket) -> Result<Posted> {
+        self.engine.enter()?.stream_watch(endpoint, ticket)
     }
 
     /// The next endpoint that has unread stream bytes. It is reported again after more arrive, or

@@ -6,7 +6,7 @@ use wireup::{DisconnectMessage, Link};
 
 use super::Parts;
 use crate::{
-    am::Start,
+    am::{Purpose, Start},
     conn::{Bound, Kind, OpId, Queue, Task},
     event::MessageId,
     flow::{self, AccountId, Grant, Part},
@@ -94,7 +94,7 @@ impl Parts {
 
     /// Counts a frame that holds a whole message with `len` bytes of payload, and gives its account.
     #[inline(always)]
-    fn count_whole(
+    pub(super) fn count_whole(
         &mut self,
         key: Key,
         frame: Span<'_>,
@@ -141,7 +141,8 @@ impl Parts {
             .checked_sub(header_len.into())
             .ok_or("an active message without its header")?;
         let from = (key, self.count_whole(key, frame, len)?);
-        let start = Start { id, header_len, len, rendezvous: None, reply };
+        let start =
+            Start { purpose: Purpose::Handler, id, header_len, len, rendezvous: None, reply };
         self.ams.on_first(&mut self.net, from, start, body, 0);
         Ok(false)
     }
@@ -184,6 +185,9 @@ impl Parts {
             // The caller's last word, overtaken by its data; or the news of a lane that failed late.
             wire::WIREUP => {}
             wire::MOVE => net.defer(Task::Move(conn, read(frame)?.0)),
+            wire::CALL => self.on_whole_call(conn, Purpose::Call, frame)?,
+            wire::ANSWER => self.on_whole_call(conn, Purpose::Answer, frame)?,
+            wire::STREAM_END => self.on_stream_end(conn, frame)?,
             _ => return Err("a frame of no known kind"),
         }
         self.net.conns[conn].check_answers().map(|()| false)
@@ -209,6 +213,9 @@ impl Parts {
         let account = conn.account();
         self.net.heed_flow();
         if envelope.is(Envelope::ACTIVE) {
+            if envelope.is(Envelope::CALL | Envelope::ANSWER) {
+                return self.on_long_call(key, envelope, (keys, body), left).map(|()| false);
+            }
             let (from, rts) = ((key, account), Envelope { word: 0, ..envelope });
             let arrival =
                 is_rts.then(|| self.arrivals.add(&mut self.net, key, rts, keys)).transpose()?;
@@ -218,7 +225,8 @@ impl Parts {
                 .flatten();
             let (id, header_len, len) =
                 (envelope.am_id, envelope.header_len, envelope.len as usize);
-            let start = Start { id, header_len, len, rendezvous: arrival.map(MessageId), reply };
+            let (purpose, rendezvous) = (Purpose::Handler, arrival.map(MessageId));
+            let start = Start { purpose, id, header_len, len, rendezvous, reply };
             self.ams.on_first(&mut self.net, from, start, body, left);
             return Ok(false);
         }
@@ -265,6 +273,18 @@ impl Parts {
         Ok(is_enough)
     }
 
+    #[cold]
+    fn on_stream_end(&mut self, conn: Key, frame: Span<'_>) -> Result<(), Violation> {
+        let channel = read(frame)?.0;
+        self.count_whole(conn, frame, 0)?;
+        if let Some(key) = self.channel(conn, channel, false) {
+            let error = Error::new(Status::ConnectionReset, "the peer has ended its stream");
+            self.streams.set_whole(key);
+            self.streams.end(&mut self.net, key, &error);
+        }
+        Ok(())
+    }
+
     /// Bytes that wait for the owner to unpack them keep their credit, as active messages do.
     #[inline]
     fn hold_credit_for_unpacking(&mut self, conn: Key, len: usize, deferred_before: usize) {
@@ -308,7 +328,8 @@ impl Parts {
             Note::REFUSED => rma.on_fetched(net, conn, op, None)?,
             Note::AWAY => rma.on_away(conn, value),
             Note::OPEN => self.on_open(conn, about),
-            Note::CLOSE => self.on_close(conn, about),
+            Note::CLOSE => self.on_close(conn, about, value != 0),
+            Note::UNANSWERED => self.on_unanswered(conn, about, value != 0),
             Note::GOODBYE => self.on_goodbye(conn),
             Note::NOTHING => {}
             Note::DISCONNECT => self.on_disconnect(conn, DisconnectMessage::Request(value as u32)),

@@ -7,6 +7,7 @@
 //! | `pump` | Moving those queues into transports |
 //! | `progress` | Polling, arming and standing in |
 //! | `dispatch` | Giving each frame to its protocol |
+//! | `calls` | Finding the endpoint of a call or an answer, or refusing it |
 //! | `ops` | Finding, aborting and cancelling an operation in whichever part holds it |
 //! | `wiring` | Running wireup, and the beginning and the end of connections |
 //! | `moves` | Moving connections between datagrams and paired lanes |
@@ -14,6 +15,7 @@
 //! | `stall` | The timers of flow control |
 //! | `info` | Answers to queries |
 
+mod calls;
 mod dispatch;
 mod endpoints;
 mod info;

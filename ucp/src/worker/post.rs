@@ -344,6 +344,28 @@ impl Worker {
         Ok(bytes)
     }
 
+    pub fn stream_read(
+        &mut self,
+        id: EndpointId,
+        take: impl FnOnce(&[u8]) -> usize,
+    ) -> Result<Option<usize>> {
+        let count = self.parts.streams.read(&mut self.parts.net, id, take)?;
+        if count.is_some() {
+            self.after_receiving();
+        }
+        Ok(count)
+    }
+
+    pub fn stream_watch(&mut self, id: EndpointId, ticket: Ticket) -> Result<Posted> {
+        self.parts.streams.watch(&self.parts.net, id, ticket)
+    }
+
+    pub fn has_room(&self, id: EndpointId, most_ops: usize) -> Result<bool> {
+        let net = &self.parts.net;
+        let conn = &net.conns[net.endpoints.route(id)?];
+        Ok(!conn.is_backed_up() && net.endpoints[id.0].ops() < most_ops)
+    }
+
     pub fn stream_poll(&mut self) -> Option<EndpointId> {
         let found = self.parts.streams.poll();
         self.parts.watch.has_looked(found.is_some());

@@ -19,7 +19,7 @@ use uct::cm::Cm;
 
 use super::{ALARM, Parts, Worker};
 use crate::{
-    conn::Due,
+    conn::{Deadline, Due},
     event::{AmMessage, Event, Events},
 };
 
@@ -240,6 +240,11 @@ impl Worker {
         self.parts.net.events.len() > 0
     }
 
+    pub fn remind(&mut self, after: Duration, in_place_of: Option<Deadline>) -> Deadline {
+        self.parts.net.agenda.cancel(in_place_of);
+        self.parts.net.agenda.after(after, Due::Reminder)
+    }
+
     /// Runs `change` on the events, and wakes an owner that sleeps.
     pub fn with_events<R>(&mut self, change: impl FnOnce(&mut Events) -> R) -> R {
         self.parts.pace.rouse();
@@ -416,6 +421,7 @@ impl Worker {
                 }
                 Due::Room => self.room_is_due(),
                 Due::Patrol => parts.patrol(),
+                Due::Reminder => parts.net.events.push(Event::Reminder),
                 Due::Stall => parts.stall_is_due(),
             }
         }

@@ -12,10 +12,15 @@ pub fn on_each_transport(test: impl Fn(&Context)) {
 }
 
 pub fn on(transports: &str, test: impl FnOnce(&Context)) {
+    with(transports, &[], test);
+}
+
+pub fn with(transports: &str, others: &[(&str, &str)], test: impl FnOnce(&Context)) {
     println!("UCX_TLS={transports}");
     let mut settings = Settings::default();
     settings.set("TLS", transports).unwrap();
     settings.set("NET_DEVICES", "lo").unwrap();
+    others.iter().for_each(|(name, value)| settings.set(name, value).unwrap());
     let name = format!("{} on {transports}", thread::current().name().unwrap_or("a test"));
     let (running, ended) = mpsc::channel::<()>();
     let watchdog = thread::spawn(move || {

@@ -49,7 +49,7 @@ fn a_driver_needs_no_reactor() {
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(2).build().unwrap();
         let mut starts = false;
-        let tasks = shared_pair(context).map(|(mut worker, peer)| {
+        let tasks = shared_pair(context).map(|(worker, peer)| {
             starts = !starts;
             runtime.spawn(async move { worker.run().await });
             runtime.spawn(count(peer, Tag(0), starts))

@@ -109,7 +109,7 @@ impl Client {
             )),
             other => other,
         };
-        notices.push_back(Notice::Verdict { name, server, verdict });
+        notices.push_back(Notice::Verdict { name, server: server.to_string(), verdict });
         Ok(false)
     }
 }

@@ -8,6 +8,7 @@
 
 mod caller;
 mod client;
+mod hosts;
 #[cfg(test)]
 mod tests;
 
@@ -26,7 +27,10 @@ use ucs::{
 };
 
 pub use self::caller::Caller;
-use self::client::{Client, Timeouts};
+use self::{
+    client::{Client, Timeouts},
+    hosts::Host,
+};
 use crate::socket::{AcceptQueue, Dial, Handshake};
 
 /// Accepted sockets that have sent no hello. Past it, the oldest is dropped.
@@ -79,7 +83,7 @@ pub enum Notice {
         /// What [`Cm::dial`] was given.
         name: u64,
         /// Whom it called. The error does not name it.
-        server: SocketAddr,
+        server: String,
         /// The server's whole answer, which may be a rejection.
         verdict: Result<Vec<u8>>,
     },
@@ -88,7 +92,8 @@ pub enum Notice {
 /// The listeners and the calls of one worker.
 pub struct Cm {
     control: Weak<Control>,
-    alarm: Alarm,
+    /// A thread that looks up a name rings it too.
+    alarm: Arc<Alarm>,
     clock: Clock,
     timeouts: Timeouts,
     /// Each [`Caller`] holds a clone, which counts them.
@@ -99,6 +104,8 @@ pub struct Cm {
     has_warned: bool,
     /// By token.
     clients: HashMap<u64, Client>,
+    /// The calls by host name, under what [`Cm::dial_host`] was given.
+    hosts: HashMap<u64, Host>,
     notices: VecDeque<Notice>,
 }
 
@@ -112,13 +119,14 @@ impl Cm {
         Self {
             queue: AcceptQueue::new(&control, MAX_STRANGERS),
             control,
-            alarm,
+            alarm: Arc::new(alarm),
             clock,
             timeouts: Timeouts::new(settings),
             framing: Arc::new(framing),
             last_token: Self::FIRST_TOKEN,
             has_warned: false,
             clients: HashMap::default(),
+            hosts: HashMap::default(),
             notices: VecDeque::new(),
         }
     }
@@ -160,6 +168,7 @@ impl Cm {
     pub fn close_all(&mut self) {
         self.close_listeners();
         self.clients.clear();
+        self.hosts.clear();
         self.notices.clear();
     }
 
@@ -186,6 +195,7 @@ impl Cm {
     /// Gives up a call. Nothing more is reported for it.
     pub fn hang_up(&mut self, name: u64) {
         self.clients.retain(|_, client| client.name != name);
+        self.hosts.remove(&name);
         self.notices.retain(|notice| match notice {
             Notice::Called(..) => true,
             Notice::Reached { name: it, .. } | Notice::Verdict { name: it, .. } => *it != name,
@@ -209,11 +219,21 @@ impl Cm {
 
     /// The oldest notice.
     pub fn poll(&mut self) -> Option<Notice> {
-        self.notices.pop_front()
+        loop {
+            match self.notices.pop_front()? {
+                Notice::Verdict { name, server, verdict } if self.hosts.contains_key(&name) => {
+                    if let last @ Some(_) = self.judge_address(name, &server, verdict) {
+                        return last;
+                    }
+                }
+                notice => return Some(notice),
+            }
+        }
     }
 
     fn expire(&mut self) {
         self.alarm.take();
+        self.take_lookups();
         let now = self.clock.now();
         self.queue.resume(now);
         while self.queue.evict(now).is_some() {}
@@ -226,6 +246,7 @@ impl Cm {
     fn serve_client(&mut self, token: u64) {
         let Client { name, server, .. } = self.clients[&token];
         if let Err(error) = self.advance_client(token) {
+            let server = server.to_string();
             self.notices.push_back(Notice::Verdict { name, server, verdict: Err(error) });
         }
     }

@@ -97,6 +97,34 @@ fn a_caller_is_accepted_or_rejected_after_its_manager_has_gone() {
 }
 
 #[test]
+fn a_name_is_looked_up_aside_and_its_addresses_are_called_in_turn() {
+    let (mut client, server) = (Bench::new(), TcpListener::bind(loopback()).unwrap());
+    let deaf = open(loopback()).unwrap();
+    deaf.bind(&loopback().into()).unwrap();
+    let refusing = deaf.local_addr().unwrap().as_socket().unwrap();
+
+    // The lookup ends only after the dial has returned.
+    let (answer, asked) = std::sync::mpsc::channel();
+    let look_up = move || Ok(asked.recv().unwrap());
+    client.cm.dial_host(7, "two:1".into(), look_up, b"\x01".into()).unwrap();
+    answer.send(vec![refusing, server.local_addr().unwrap()]).unwrap();
+    server.set_nonblocking(true).unwrap();
+    let mut socket = client.until(|cm| {
+        assert!(!matches!(cm.poll(), Some(Notice::Verdict { .. })));
+        server.accept().ok()
+    });
+    socket.0.write_all(b"\x03ok").unwrap();
+    assert_eq!(client.verdict().unwrap(), b"\x03ok");
+
+    let no_name = || Err(io::Error::other("no such name"));
+    client.cm.dial_host(8, "none:1".into(), no_name, b"\x01".into()).unwrap();
+    assert!(client.verdict().unwrap_err().cause().ends_with("its name: no such name"));
+    client.cm.dial_host(9, "one:1".into(), move || Ok(vec![refusing]), b"\x01".into()).unwrap();
+    assert!(client.verdict().unwrap_err().cause().starts_with(&refusing.to_string()));
+    assert!(client.cm.hosts.is_empty());
+}
+
+#[test]
 fn a_slow_stranger_is_dropped_and_another_version_is_rejected() {
     let mut server = Bench::new();
     let address = server.cm.listen(loopback()).unwrap().1;

@@ -189,7 +189,7 @@ impl Parts {
                 it.is_connected() || (channel & INTRODUCED != 0 && it.peer().is_some())
             });
         if is_known_to_peer {
-            self.net.note(conn, Note::CLOSE, channel, 0);
+            self.net.note(conn, Note::CLOSE, channel, is_forced.into());
         }
         if is_forced || !is_known_to_peer {
             return self.finish_close(key, None);
@@ -211,7 +211,7 @@ impl Parts {
     }
 
     /// The peer has closed the other end of a channel.
-    pub(in crate::worker) fn on_close(&mut self, conn: Key, channel: u64) {
+    pub(in crate::worker) fn on_close(&mut self, conn: Key, channel: u64, is_forced: bool) {
         self.net.note(conn, Note::NOTHING, 0, 0);
         let Some(key) = self.channel(conn, channel, false) else { return };
         let peer = self.registry.peer(key).map(ToString::to_string).unwrap_or_default();
@@ -222,8 +222,12 @@ impl Parts {
             Holder::User => !self.is_introduced(key),
             Holder::Nobody | Holder::Replier => self.streams.has_unread(key),
         };
+        if !is_forced {
+            self.streams.set_whole(key);
+        }
         if stays {
             self.streams.end(&mut self.net, key, &error);
+            self.end_calls(key, error);
         } else if !self.net.endpoints[key].is_closing() {
             let has_ops = self.net.endpoints[key].has_ops();
             self.fail_endpoint(key, &error, !self.rma.has_writes(self.home(conn)));

@@ -6,10 +6,14 @@
 //! server: prefix | its worker address, or nothing for a rejection
 //! ```
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    net::{SocketAddr, ToSocketAddrs},
+    sync::Arc,
+    time::Duration,
+};
 
 use ucs::{Error, Key, Result, Status};
-use uct::cm::{self, ListenerId, Notice};
+use uct::cm::{self, Cm, ListenerId, Notice};
 use wireup::{Address, Kind, PeerKey, Reader, Writer};
 
 use super::super::Worker;
@@ -152,11 +156,31 @@ impl Worker {
         client_id: u64,
         limit: Option<Duration>,
     ) -> Result<EndpointId> {
+        self.dial_by(client_id, limit, |cm, name, hello| cm.dial(name, server, local, hello))
+    }
+
+    pub fn dial_host(
+        &mut self,
+        (host, port): (&str, u16),
+        client_id: u64,
+        limit: Option<Duration>,
+    ) -> Result<EndpointId> {
+        let (shown, server) = (format!("{}:{port}", host.escape_debug()), (host.to_owned(), port));
+        let look_up = move || server.to_socket_addrs().map(Iterator::collect);
+        self.dial_by(client_id, limit, |cm, name, hello| cm.dial_host(name, shown, look_up, hello))
+    }
+
+    fn dial_by(
+        &mut self,
+        client_id: u64,
+        limit: Option<Duration>,
+        call: impl FnOnce(&mut Cm, u64, Vec<u8>) -> Result<()>,
+    ) -> Result<EndpointId> {
         let (channel, mut hello) =
             ((ucs::random::<u64>()? | INTRODUCED) & !1, Writer::new(Kind::Introduction));
         hello.u64(channel).u64(client_id).raw(&self.parts.own.pack());
         let key = self.unattached_endpoint(channel, limit);
-        let dialled = self.parts.registry.cm.dial(key.bits(), server, local, hello.finish());
+        let dialled = call(&mut self.parts.registry.cm, key.bits(), hello.finish());
         dialled.inspect_err(|_| self.parts.remove_endpoint(key))?;
         self.parts.registry.dialing.insert(channel, key);
         self.take_notices();

@@ -102,6 +102,10 @@ impl Parts {
         net.note(conn, Note::NOTHING, 0, 0);
         if !net.conns[conn].peer_left() {
             net.conns[conn].set_peer_left();
+            let channels = self.registry.channels.get(conn).into_iter();
+            channels
+                .flat_map(|it| it.by_number.values())
+                .for_each(|it| self.streams.set_whole(*it));
             net.agenda.after(net.context.settings().close_timeout.max(GRACE), Due::Goodbye(conn));
         }
     }
