@@ -36,8 +36,10 @@ need() {
     shift
     [ "$(dpkg-query -W -f '${db:Status-Status}\n' "$@" 2>/dev/null | grep -cx installed)" = $# ] && return
     [ "$(id -u)" = 0 ] || sudo=(sudo -n)
-    "${sudo[@]}" apt-get update -qq >/dev/null 2>&1
-    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >/dev/null 2>&1 && return
+    local apt=("${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -y -qq -o DPkg::Lock::Timeout=120)
+    # The lists are fetched only if those at hand will not do.
+    { "${apt[@]}" install --no-install-recommends "$@" || { "${apt[@]}" update; "${apt[@]}" install --no-install-recommends "$@"; }; } \
+        >/dev/null 2>&1 && return
     skip "$part: cannot install $*"
     return 1
 }

@@ -1,6 +1,6 @@
 #!/bin/bash
 # Checks the mock fabric with programs written by others, and against Soft-RoCE.
-# Usage: contrib/real/ibmock.sh [tools] [ucx] [softroce] [crate]     (default: all four)
+# Usage: contrib/real/ibmock.sh [tools] [ucx] [softroce] [crate]     (default: the first three, since the crate is slow to build)
 set -u
 cd "$(dirname "$0")/../.." || exit 1
 
@@ -191,7 +191,7 @@ crate() {
     done
 }
 
-[ $# = 0 ] && set -- tools ucx softroce crate
+[ $# = 0 ] && set -- tools ucx softroce
 if need all libibverbs1 && check "link the mock" contrib/ibmock/link.sh "$scratch/lib"; then
     for part; do
         case $part in

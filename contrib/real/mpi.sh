@@ -1,7 +1,7 @@
 #!/bin/bash
 # Runs our MPI and OpenSHMEM checks on unmodified MPI builds.
 # Usage: contrib/real/mpi.sh [ranks] [plain] [hosts] [mock] [valgrind]     (default: all five)
-# MPIS picks among openmpi4, mpich4, openmpi5 and mpich5, and RANKS the sizes of the jobs.
+# MPIS picks among openmpi4, mpich4, openmpi5 and mpich5, and RANKS the sizes of the jobs: by default 2 and 16, and with WHOLE=y also 4.
 set -u
 cd "$(dirname "$0")/../.." || exit 1
 # shellcheck source=contrib/mpi/common.sh
@@ -12,7 +12,7 @@ ranks() {
     for transport in posix tcp; do
         pointer=
         [ $transport = tcp ] || pointer=pointer
-        for count in ${RANKS:-2 4 16}; do
+        for count in ${RANKS:-2 ${WHOLE:+4} 16}; do
             for threads in "" threads; do
                 check "$mpi: $count ranks over $transport $threads" job $transport "$count" checks $threads
                 [ ${#oshcc[@]} = 0 ] ||

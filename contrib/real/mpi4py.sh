@@ -1,6 +1,6 @@
 #!/bin/bash
 # Runs mpi4py's own test suite on two ranks.
-# Usage: contrib/real/mpi4py.sh [MPI[/TRANSPORT]...] [-- ARGUMENT_OF_THE_SUITE...]     (default: mpich5 openmpi5)
+# Usage: contrib/real/mpi4py.sh [MPI[/TRANSPORT]...] [-- ARGUMENT_OF_THE_SUITE...]     (default: openmpi5)
 # MPI is openmpi5 or mpich5. Alone, it runs under plain `rucx run`. With a TRANSPORT, posix or tcp,
 # all messages and windows take that, MPICH's within the host too.
 set -u
@@ -47,7 +47,7 @@ suite() {
 combinations=()
 while [ $# != 0 ] && [ "$1" != -- ]; do combinations+=("$1") && shift; done
 extra=("${@:2}")
-[ ${#combinations[@]} != 0 ] || combinations=(mpich5 openmpi5)
+[ ${#combinations[@]} != 0 ] || combinations=(openmpi5)
 prepare install-core
 for combination in "${combinations[@]}"; do
     way=(plainly)

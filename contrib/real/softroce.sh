@@ -1,8 +1,8 @@
 #!/bin/bash
 # Runs perftest between two guests on the kernel's Soft-RoCE and the real libibverbs, and checks
 # that RC alone carries the data while another transport only connects it. The suites of gtest
-# run there through softroce-uct.sh and softroce-ucp.sh. Then it runs `rucx selftest`.
-# Usage: softroce.sh [perftest] [selftest]
+# run there through softroce-gtest.sh. Then it runs `rucx selftest`.
+# Usage: softroce.sh [perftest] [selftest]     WHOLE=y gives each auxiliary transport both tests.
 set -u
 cd "$(dirname "$0")/../.." || exit 1
 # shellcheck source=contrib/suite.sh
@@ -26,6 +26,7 @@ alone rc_verbs 0% -t tag_bw -n 1
 local-lat rc_verbs,posix:aux 0% --local -t tag_lat $every
 local-bw rc_verbs,posix:aux 0% --local -t tag_bw $every
 END
+[ -n "${WHOLE-}" ] || sed -i '/^aux-lat /d; /^local-bw /d' "$scratch/steps"
 
 build() {
     cargo build --locked --workspace && cp "${CARGO_TARGET_DIR:-target}/debug/rucx" "$scratch" &&
@@ -85,6 +86,7 @@ judge() {
     local step auxiliary
     check "rc_verbs,tcp: a run with next to no data" passes least 7
     for step in lat bw aux-lat aux-bw local-lat local-bw; do
+        grep -q "^$step " "$scratch/steps" || continue
         [[ $step == local* ]] && auxiliary=posix || auxiliary=tcp
         set -- "$(awk -v step=$step '$1 == step { print $2 ", tag_" (step ~ /lat/ ? "lat" : "bw") }' "$scratch/steps")"
         check "$1: every byte from 0 B to 16 MiB" passes $step 7 || continue

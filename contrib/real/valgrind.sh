@@ -1,6 +1,7 @@
 #!/bin/bash
 # Runs the safe API's drop-and-leak tests and a slice of gtest under valgrind's memcheck.
 # Usage: contrib/real/valgrind.sh [api] [gtest]     (default: both)
+# Each case of gtest runs on half of the transports, by turns, and with WHOLE=y on all.
 set -u
 cd "$(dirname "$0")/../.." || exit 1
 
@@ -44,7 +45,7 @@ api() {
 }
 
 gtest() {
-    local name
+    local name turn=0 spared=() halves=('self posix rc_verbs ud_verbs_loss tcp_cuda' 'cma tcp srd_reorder posix_cuda srd_cuda')
     build gtest build
     for name in \
         tag::a_long_message_is_truncated_at_every_size \
@@ -53,8 +54,11 @@ gtest() {
         datatype::lists_carry_active_messages_streams_and_rma \
         close::a_forced_close_cancels_and_gives_buffers_back \
         death::a_death_inside_a_rendezvous_fails_its_receive; do
-        # Each transport runs once, the datagram ones with their faults.
-        counted "$name" env GTEST_VALGRIND=y "$program" "::$name" --skip ::rc_verbs_ \
+        # shellcheck disable=SC2086
+        [ -n "${WHOLE-}" ] || mapfile -t spared < <(printf -- '--skip=::%s::\n' ${halves[turn]})
+        turn=$((1 - turn))
+        # The datagram transports run with their faults. Inlined frames are a fifth of the time, and decide nothing.
+        counted "$name" env GTEST_VALGRIND=y VALGRIND_OPTS=--read-inline-info=no "$program" "::$name" "${spared[@]}" --skip ::rc_verbs_ \
             --skip ::tcp_ipv6:: --skip ::ud_verbs:: --skip ::srd:: --skip ::srd_gen1:: --skip ::srd_p5::
     done
 }

@@ -1,7 +1,7 @@
 #!/bin/bash
 # Compares every size, offset and constant in uct/src/verbs/sys.rs with the C headers of rdma-core
 # and with the ibverbs-sys crate. The list of facts is read from sys.rs itself.
-# Usage: contrib/real/verbs-layout.sh [headers] [crate]     (default: both)
+# Usage: contrib/real/verbs-layout.sh [headers] [crate]     (default: headers, since the crate is slow to build)
 set -u
 cd "$(dirname "$0")/../.." || exit 1
 # shellcheck source=contrib/suite.sh
@@ -143,7 +143,7 @@ notices_a_changed_field() {
     print_ours "$scratch/changed-sys.rs" changed && ! agree changed headers
 }
 
-[ $# = 0 ] && set -- headers crate
+[ $# = 0 ] && set -- headers
 check "print our layouts" print_ours "$PWD/$ours" ours || set --
 for part; do
     case $part in

@@ -42,6 +42,12 @@ check_places() {
     check "it reads the site's settings from where it now lies" away '
         mkdir -p moved/etc/ucx; echo UCX_IB_SL=5 >moved/etc/ucx/ucx.conf
         current/bin/rucx info -c | grep "^UCX_IB_SL=5 .*/moved/etc/ucx/ucx.conf"; rm -r moved/etc'
+    check "a C program builds against it where it now lies" away '
+        echo "#include <ucp/api/ucp.h>
+            int main(void) { return !ucp_get_version_string(); }" >moved.c
+        cc -o moved.bin moved.c $(PKG_CONFIG_LIBDIR=$outside/current/lib/pkgconfig pkg-config --cflags --libs ucx) -Wl,-t -H 2>&1 |
+            grep -c -e "$outside/current/.*/ucp/api/ucp.h" -e "$outside/current/.*/libucp.so" | grep -v "^[01]$"
+        current/bin/rucx run ./moved.bin'
     check "under a path with a space the benchmark runs, and rucx run names the cause" away '
         mkdir -p "a b"; mount --bind moved "a b"; "a b"/bin/'"$job"'
         "a b/bin/rucx" run true 2>refusal && exit 1

@@ -1,6 +1,7 @@
 #!/bin/bash
 # Runs cases of gtest in one Soft-RoCE guest.
 # Usage: gtest.sh FILTER...     A filter that names ud_verbs_loss runs over a link that loses 5%.
+# A filter may have options of gtest in the same word.
 set -u
 
 if [ "${1:-}" = --inside ]; then
@@ -8,13 +9,14 @@ if [ "${1:-}" = --inside ]; then
     shift 2
     for filter; do
         echo "== $filter"
+        read -ra words <<<"$filter"
         if [[ $filter == *_loss* ]]; then
             for link in eth0 eth1; do "${0%/*}/loss.sh" $link 5% || exit 1; done
-            GTEST_VERBS=lossy "$gtest" "$filter"
+            GTEST_VERBS=lossy "$gtest" "${words[@]}"
             tc -s qdisc show dev eth0 | grep 'dropped [1-9]' || echo "nothing was lost: 0 passed, 1 failed, 0 skipped"
             for link in eth0 eth1; do tc qdisc del dev $link root; done
         else
-            GTEST_VERBS=real "$gtest" "$filter"
+            GTEST_VERBS=real "$gtest" "${words[@]}"
         fi
     done
     exit 0
