@@ -50,7 +50,7 @@ uninstall-module: no-other-ucx
 	rm -rf "$(ROOT)/share/modulefiles/rucx" "$(ROOT)/lib/rucx/bin"
 
 sysroot:
-	@[ -e "$(SYSROOT)/usr/lib64/libc.so" ] || micromamba create -qy -p "$(abspath $(TARGET))/sysroot" -c conda-forge \
+	@[ -e "$(SYSROOT)/usr/lib64/libc.so" ] || micromamba create -qy -p "$$(realpath -m "$(TARGET)")/sysroot" -c conda-forge \
 		sysroot_linux-$(subst x86_,,$(MACHINE))=$(OLDEST_GLIBC) || { \
 		echo "micromamba could not fetch glibc $(OLDEST_GLIBC) from conda-forge:" \
 			"install micromamba, or build for this host's glibc with SYSROOT=/" >&2; exit 1; }
