@@ -21,6 +21,7 @@ pub struct Context {
     pub inner: ucp::Context,
     pub requests: Shape,
     pub name: Name,
+    pub tag_sender_mask: Option<u64>,
 }
 
 impl Object for ucp_context {
@@ -83,7 +84,8 @@ pub unsafe extern "C" fn ucp_init_version(
         crate::libucs::publish_log_level();
         let unique = format!("ucp_context_{}", MADE.fetch_add(1, Relaxed));
         let name = convert::name(flagged!(params.name, UCP_PARAM_FIELD_NAME), &unique);
-        context_p.write(Handle::new(Context { inner, requests, name }));
+        let tag_sender_mask = flagged!(params.tag_sender_mask, UCP_PARAM_FIELD_TAG_SENDER_MASK);
+        context_p.write(Handle::new(Context { inner, requests, name, tag_sender_mask }));
         Ok(())
     })
 }

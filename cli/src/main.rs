@@ -8,6 +8,7 @@ mod manual;
 mod opened;
 mod run;
 mod selftest;
+mod status;
 mod text;
 
 use std::{env, ffi::OsString, io::Write, path::Path, process::ExitCode};
@@ -31,6 +32,8 @@ enum Command {
     Info(info::Args),
     /// Run an MPI or UCX program on rucx
     Run(run::Args),
+    /// Show what running processes wait for, with their peers and counters
+    Status(status::Args),
     /// Check this host, or the paths to another, and say how to mend what is wrong
     Doctor(doctor::Args),
     /// Test each device of this host, or of two, and print a report to send in
@@ -48,6 +51,7 @@ impl Command {
             Self::Perftest(args) => perftest::run(&args).map(|()| ExitCode::SUCCESS),
             Self::Info(args) => info::run(&args).map(|()| ExitCode::SUCCESS),
             Self::Run(args) => run::run(&args),
+            Self::Status(args) => status::run(&args),
             Self::Doctor(args) => doctor::run(&args),
             Self::Selftest(args) => selftest::run(&args),
             Self::Completions(args) => args.run().map(|()| ExitCode::SUCCESS),

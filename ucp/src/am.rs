@@ -72,9 +72,13 @@ impl Ams {
         }
     }
 
-    /// The id and the sender of each message that is kept.
-    pub fn unhandled(&self) -> impl Iterator<Item = (u16, AccountId)> {
-        self.kept.values().flatten().map(|(account, message)| (message.id, *account))
+    /// The id, the sender and the length of each message that is kept.
+    pub fn unhandled(&self) -> impl Iterator<Item = (u16, AccountId, usize)> {
+        self.kept.values().flatten().map(|(account, it)| (it.id, *account, it.len))
+    }
+
+    pub fn count_unhandled(&self) -> usize {
+        self.kept.values().map(Vec::len).sum()
     }
 
     /// Whether the owner answers calls, as one that names its handlers does.

@@ -49,6 +49,9 @@ mod memory;
 
 mod query;
 
+#[doc(hidden)]
+pub mod status;
+
 mod request;
 
 mod event;

@@ -10,6 +10,7 @@ use crate::{
     flow::{AccountId, Held},
     memory::Target,
     request::{Done, Entry, List, Place, Posted, Request, Ticket, Waiting, canceled},
+    status::{self, Census, Kind, WaitsFor},
 };
 
 /// The room that a stream keeps when it has been read.
@@ -126,6 +127,21 @@ impl Streams {
 
     pub fn has_readers(&self) -> bool {
         self.streams.values().any(|stream| !stream.readers.is_empty())
+    }
+
+    pub fn census(&self, net: &Net, census: &mut Census) {
+        // Unless somebody has asked, it must not cost more with each idle stream.
+        let streams = self.streams.iter().take(if census.room > 0 { usize::MAX } else { 1024 });
+        let readers = streams.flat_map(|(key, it)| it.readers.iter().map(move |it| (key, it)));
+        census.walk(
+            readers,
+            |(_, reader), now| reader.first_seen(now),
+            |(endpoint, reader)| {
+                let conn = net.endpoints.get(*endpoint).map_or(Key::NONE, |it| it.conn());
+                let room = Some(reader.entry.target.capacity());
+                (conn, status::Request::new(Kind::StreamReceive, WaitsFor::Message, room))
+            },
+        );
     }
 
     pub fn has_unread(&self, key: Key) -> bool {

@@ -173,6 +173,12 @@ impl Label {
         }
     }
 
+    /// The tag of a tagged message, and the id of an active one.
+    pub(crate) fn names(self) -> (Option<u64>, Option<u16>) {
+        let word: AmWord = transmute!(self.word);
+        (self.ends().map(|_| self.word), self.is_am().then_some(word.id))
+    }
+
     /// Whether the sender waits for the match.
     #[inline]
     pub(crate) fn is_sync(self) -> bool {

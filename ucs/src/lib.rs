@@ -11,6 +11,7 @@ mod error;
 mod fd;
 pub mod fork;
 pub mod log;
+pub mod mailbox;
 mod per_process;
 mod poll;
 mod random;

@@ -1,5 +1,5 @@
-//! Settings, `rucx info`, `rucx doctor` and `rucx selftest`, as a user meets them. Each fault is a
-//! real one, made with the mock fabric, a namespace or a limit.
+//! Settings, `rucx info`, `rucx doctor`, `rucx selftest` and `rucx status`, as a user meets them.
+//! Each fault is a real one, made with the mock fabric, a namespace or a limit.
 
 mod doctor;
 mod fabric;
@@ -8,6 +8,7 @@ mod info;
 mod pair;
 mod selftest;
 mod shell;
+mod status;
 
 use libtest_mimic::{Arguments, Trial};
 
@@ -21,6 +22,7 @@ fn main() -> std::process::ExitCode {
         ("fabric", fabric::CASES),
         ("gpu", gpu::CASES),
         ("selftest", selftest::CASES),
+        ("status", status::CASES),
     ];
     let trials = groups.into_iter().flat_map(|(group, cases)| {
         cases.iter().map(move |case| {

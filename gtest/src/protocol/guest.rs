@@ -139,7 +139,9 @@ fn thousands_of_regions_fit_in_the_usual_descriptors() {
 
 /// The bytes that each segment of shared memory takes.
 fn segments() -> Vec<u64> {
-    let segments = descriptors().into_iter().filter(|(_, what)| what.contains("memfd:"));
+    let segments = descriptors()
+        .into_iter()
+        .filter(|(_, what)| what.contains("memfd:") && !what.contains("rucx-status"));
     segments
         .map(|(fd, _)| fs::metadata(format!("/proc/self/fd/{fd}")).unwrap().blocks() * 512)
         .collect()

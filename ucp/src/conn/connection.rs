@@ -248,6 +248,18 @@ impl Conn {
         self.counters
     }
 
+    /// What we may still send, and what the peer may.
+    pub fn credits(&self, flow: &Flow) -> (isize, isize) {
+        let unsettled = (self.slack.1 - self.slack.0) as isize;
+        (self.credit.credit(), flow.standing(self.account).0 - unsettled)
+    }
+
+    /// Whether the peer has shown that its end is open too. Its first act there is to grant credit.
+    pub fn has_heard(&self) -> bool {
+        let Counters { messages_received, bytes_received, .. } = self.counters;
+        self.credit.has_had_grant() || messages_received > 0 || bytes_received > 0
+    }
+
     /// A number that changes when anything is sent or received.
     pub fn activity(&self) -> u64 {
         let Counters { bytes_sent, bytes_received, messages_sent, messages_received, .. } =

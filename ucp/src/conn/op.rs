@@ -3,7 +3,10 @@
 use ucs::{Error, Key, Status, Table};
 use uct::{Refused, Token};
 
-use crate::request::{Place, Ticket};
+use crate::{
+    request::{Place, Ticket},
+    status::{Census, Request, Timeline, WaitsFor},
+};
 
 /// Which part holds an operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -135,6 +138,11 @@ impl Op {
         self.tokens > 0
     }
 
+    /// What it waits for, as far as that shows here.
+    pub fn waits_for(&self) -> WaitsFor {
+        if self.started { WaitsFor::Transfer } else { WaitsFor::Turn }
+    }
+
     #[inline]
     pub fn start(&mut self) {
         self.started = true;
@@ -246,11 +254,11 @@ impl RangeTokens {
 }
 
 /// The operations of one [`Kind`], each with its part's own state.
-pub struct Ops<T, const KIND: u8>(Table<(Op, T)>);
+pub struct Ops<T, const KIND: u8>(Table<(Op, T)>, Timeline);
 
 impl<T, const KIND: u8> Default for Ops<T, KIND> {
     fn default() -> Self {
-        Self(Table::default())
+        Self(Table::default(), Timeline::default())
     }
 }
 
@@ -312,6 +320,19 @@ impl<T, const KIND: u8> Ops<T, KIND> {
 
     pub fn iter(&self) -> impl Iterator<Item = (OpId, &Op, &T)> {
         self.0.iter().map(|(key, (op, state))| (OpId(key.bits() | Self::BITS), op, state))
+    }
+
+    /// Counts them all, and describes as many as the census has room for.
+    pub fn census(&mut self, census: &mut Census, describe: impl Fn(&Op, &T) -> Request) {
+        if self.0.is_empty() {
+            return self.1 = Timeline::default();
+        }
+        self.1.mark(self.next_id().serial() as u32, census.now);
+        census.total += self.count();
+        for (id, op, state) in self.iter().take(census.room.min(self.count())) {
+            let since = self.1.first_seen(id.serial() as u32).unwrap_or(census.now);
+            census.list(op.conn, since, describe(op, state));
+        }
     }
 
     /// Runs `change` on the state of each that belongs to a connection.

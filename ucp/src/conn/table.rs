@@ -84,6 +84,10 @@ impl Conns {
         self.table.keys(pick)
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = (Key, &Conn)> {
+        self.table.iter()
+    }
+
     pub fn of_peer(&self, peer: PeerKey) -> Option<Key> {
         self.by_peer.get(&peer).copied()
     }
@@ -153,6 +157,11 @@ impl Conns {
         if self.table.get_mut(key).is_some_and(|conn| conn.begin_burst(clock)) {
             self.activate(key);
         }
+    }
+
+    /// It starts at 1, and changes with each progress call.
+    pub fn turn(&self) -> u32 {
+        self.turn
     }
 
     #[inline]
@@ -299,6 +308,10 @@ impl<T> Side<T> {
 
     pub fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
         self.0.iter_mut().flatten().map(|it| &mut it.1)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Key, &T)> {
+        self.0.iter().flatten().map(|it| (it.0, &it.1))
     }
 
     pub fn values(&self) -> impl Iterator<Item = &T> {

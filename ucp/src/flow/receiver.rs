@@ -231,6 +231,11 @@ impl<P> Receiver<P> {
         &self.accounts[id.0 as usize].peer
     }
 
+    /// The credit of an account's sender as far as this has heard, and the bytes held for it.
+    pub fn standing(&self, id: AccountId) -> (isize, usize) {
+        self.accounts.get(id.0 as usize).map_or((0, 0), |it| (it.credit, it.held.iter().sum()))
+    }
+
     /// All that is held.
     #[inline]
     pub fn held(&self) -> usize {

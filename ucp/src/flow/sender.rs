@@ -8,11 +8,17 @@ pub struct Sender {
     rendezvous: bool,
     /// [`blocks`](Self::blocks) has been true since the last grant.
     has_told: bool,
+    has_had_grant: bool,
 }
 
 impl Default for Sender {
     fn default() -> Self {
-        Self { credit: FIRST_WINDOW as isize, rendezvous: false, has_told: false }
+        Self {
+            credit: FIRST_WINDOW as isize,
+            rendezvous: false,
+            has_told: false,
+            has_had_grant: false,
+        }
     }
 }
 
@@ -30,7 +36,15 @@ impl Sender {
 
     pub fn add(&mut self, grant: Grant) {
         self.credit = self.credit.saturating_add_unsigned(grant.bytes);
-        (self.rendezvous, self.has_told) = (grant.rendezvous, false);
+        (self.rendezvous, self.has_told, self.has_had_grant) = (grant.rendezvous, false, true);
+    }
+
+    pub fn credit(&self) -> isize {
+        self.credit
+    }
+
+    pub fn has_had_grant(&self) -> bool {
+        self.has_had_grant
     }
 
     /// Whether the receiver has asked for long tagged payloads to go by rendezvous.

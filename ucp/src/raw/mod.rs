@@ -8,6 +8,7 @@
 //! exception is a generic datatype, which is called only within the owner's own calls.
 #![doc(hidden)]
 
+mod desk;
 mod linger;
 mod worker;
 

@@ -10,7 +10,8 @@ use uct::Atomic;
 
 use super::{
     AmMessage, Caller, Canceled, Close, EndpointId, Event, Events, Label, ListenerId, MessageId,
-    Posted, Probed, RemoteKey, Request, Signal, Source, Target, Ticket, Want, linger::Linger,
+    Posted, Probed, RemoteKey, Request, Signal, Source, Target, Ticket, Want, desk::Listing,
+    linger::Linger,
 };
 use crate::{
     conn::Deadline,
@@ -25,6 +26,8 @@ use crate::{
 /// Dropping it without [`shutdown`](Self::shutdown) stops all access to buffers at once, and is a
 /// death in the eyes of its peers.
 pub struct Worker {
+    /// It drops first, so that no answer waits for a worker that is gone.
+    listing: Option<Listing>,
     engine: Engine<State>,
     signal: Arc<Signal>,
     context: Context,
@@ -37,11 +40,18 @@ impl Worker {
         let watched = Watched::new()?;
         let signal = Arc::new(Signal::new(&watched)?);
         let state = State::new(context, watched.clone(), Arc::clone(&signal))?;
+        let (id, tray) = (state.id(), state.tray());
         let engine = Engine::new(state, (!context.clock().is_simulated()).then_some(watched))?;
-        if !context.clock().is_simulated() {
+        let listing = (!context.clock().is_simulated()).then(|| {
             engine.before_exit(State::prepare_exit);
-        }
-        Ok(Self { engine, signal, context: context.clone(), linger: Linger::default() })
+            Listing::new(id, engine.visitor(), tray)
+        });
+        Ok(Self { listing, engine, signal, context: context.clone(), linger: Linger::default() })
+    }
+
+    /// Tells `rucx status` its name, and the bits of its tags that name their sender.
+    pub fn describe(&self, name: Option<String>, tag_sender_mask: Option<u64>) {
+        self.listing.iter().for_each(|it| it.describe(name.clone(), tag_sender_mask));
     }
 
     /// The context that it was made from.

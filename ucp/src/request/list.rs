@@ -1,6 +1,6 @@
 //! Receives that wait, linked through their own requests.
 
-use std::{marker::PhantomData, mem::MaybeUninit, ptr::NonNull};
+use std::{marker::PhantomData, mem::MaybeUninit, ptr::NonNull, time::Duration};
 
 use super::{Place, Request, Ticket};
 use crate::memory::Target;
@@ -51,6 +51,23 @@ impl<T: Copy> Waiting<T> {
     }
 }
 
+/// A receive in a list, to look at.
+pub struct Listed<'a, T> {
+    pub entry: &'a Entry<T>,
+    request: &'a Request,
+}
+
+impl<T> Listed<'_, T> {
+    /// When this was first asked. The time is kept in the result, which is 0 until the request ends.
+    pub fn first_seen(&self, now: Duration) -> Duration {
+        let result = &self.request.result;
+        if result.get()[0] == 0 {
+            result.set([now.as_nanos() as u64, 0]);
+        }
+        Duration::from_nanos(result.get()[0])
+    }
+}
+
 /// Dropping it touches none of its requests, which their owners may have freed.
 pub struct List<T> {
     first: Link,
@@ -91,6 +108,15 @@ impl<T: Copy> List<T> {
     pub fn front(&mut self) -> Option<&mut Entry<T>> {
         // SAFETY: the list holds the request, and is borrowed for as long as the entry.
         self.first.map(|first| unsafe { &mut *entry(first) })
+    }
+
+    /// Oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = Listed<'_, T>> {
+        // SAFETY: the list holds its requests, each with its entry and its links, and is borrowed.
+        unsafe {
+            std::iter::successors(self.first, |it| it.as_ref().next.get().assume_init())
+                .map(|it| Listed { entry: &*entry(it), request: it.as_ref() })
+        }
     }
 
     #[inline]

@@ -21,7 +21,7 @@ use std::{
 
 use ucs::{Error, Key, Span, Status};
 
-pub(crate) use list::{Entry, List, Waiting};
+pub(crate) use list::{Entry, List, Listed, Waiting};
 pub use pool::Pool;
 
 use crate::memory::Target;
@@ -145,7 +145,7 @@ pub(crate) enum Place {
 /// While it is pending, everything but its status is guarded by the engine's lock.
 #[repr(C)]
 pub struct Request {
-    /// In the layout of C's `ucp_tag_recv_info_t`.
+    /// In the layout of C's `ucp_tag_recv_info_t`. See also [`Listed::first_seen`].
     result: Cell<[u64; 2]>,
     /// Stored last with `Release`, for an owner that reads it outside the engine.
     status: AtomicI8,

@@ -14,6 +14,7 @@ use crate::{
     conn::{Class, Conn, Deadline, Due, Job, Net, Op, OpId, Ports, Step, Task},
     event::EndpointId,
     request::{Done, Ticket},
+    status::{Kind, Request, WaitsFor},
     wire::Note,
 };
 
@@ -48,6 +49,16 @@ pub struct Flush {
 impl Flush {
     fn new(purpose: Purpose) -> Self {
         Self { purpose, stage: 0, covers: [0; 3], unanswered: 0, deadline: None }
+    }
+
+    pub(super) fn describe(&self, op: &Op) -> Request {
+        let kind = match self.purpose {
+            Purpose::User | Purpose::PartOf(_) => Kind::Flush,
+            Purpose::Barrier { .. } => Kind::Fence,
+            Purpose::Close { .. } => Kind::Close,
+            Purpose::Goodbye => Kind::Goodbye,
+        };
+        Request::new(kind, if self.stage > 0 { WaitsFor::Transfer } else { op.waits_for() }, None)
     }
 }
 

@@ -32,7 +32,10 @@ pub use flush::Purpose;
 pub use serve::Server;
 pub use what::What;
 
-use crate::conn::{Conn, Kind, Net, Op, OpId, Ops, Side};
+use crate::{
+    conn::{Conn, Kind, Net, Op, OpId, Ops, Side},
+    status::{self, Census, Request},
+};
 
 /// Requests that may wait for the peer's answer, which it has to hold until we take it.
 const MAX_ASKED: usize = 1 << 16;
@@ -177,6 +180,18 @@ impl Rma {
 
     pub fn ops(&self) -> impl Iterator<Item = (OpId, &Op)> {
         self.accesses.ops().chain(self.flushes.ops())
+    }
+
+    pub fn census(&mut self, census: &mut Census) {
+        self.accesses.census(census, |op, access| {
+            let kind = match access.what {
+                What::Put(_) => status::Kind::Put,
+                What::Get(_) => status::Kind::Get,
+                What::Atomic { .. } => status::Kind::Atomic,
+            };
+            Request::new(kind, op.waits_for(), Some(access.what.needs().0))
+        });
+        self.flushes.census(census, |op, flush| flush.describe(op));
     }
 
     /// Whether a connection has writes that no flush has covered.

@@ -11,7 +11,7 @@ use ucs::SpanMut;
 
 use crate::{
     memory::Target,
-    request::{Entry as Receive, List, Place, Request, Ticket, Waiting},
+    request::{Entry as Receive, List, Listed, Place, Request, Ticket, Waiting},
 };
 
 /// Entries that are looked at before an index is used.
@@ -155,6 +155,12 @@ impl PostedQueue {
         removed.map(Waiting::into_parts);
     }
 
+    /// Every receive. Those that are indexed are the older ones, and come first in no order.
+    pub fn iter(&self) -> impl Iterator<Item = Listed<'_, Posting>> {
+        let indexed = self.groups.iter().flat_map(|group| group.buckets.values());
+        indexed.chain([&self.recent]).flat_map(List::iter)
+    }
+
     /// Removes every receive.
     pub fn drain(&mut self) -> Vec<Ticket> {
         let indexed = self.groups.drain(..).flat_map(|group| group.buckets.into_values());
@@ -296,7 +302,9 @@ impl<T> UnexpectedQueue<T> {
 
     /// Every tag and message, oldest first.
     pub fn iter(&self) -> impl Iterator<Item = (u64, &T)> {
-        self.entries.iter().filter_map(|(tag, message)| Some((*tag, message.as_ref()?)))
+        self.entries[self.head..]
+            .iter()
+            .filter_map(|(tag, message)| Some((*tag, message.as_ref()?)))
     }
 
     /// Drops the message at such a place.

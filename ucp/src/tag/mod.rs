@@ -16,7 +16,8 @@ use crate::{
     event::MessageId,
     flow::AccountId,
     memory::{Block, Target},
-    request::{Done, Posted, Request, Ticket},
+    request::{Done, Listed, Posted, Request, Ticket},
+    status::{self, Census, Hex, Kind, WaitsFor},
     transfer::{Arrivals, NO_MEMORY, Receives, held_kind},
     wire::{Envelope, Violation},
 };
@@ -258,20 +259,29 @@ impl Tags {
         Some(Probed { tag, len, claimed: Some(MessageId(key)) })
     }
 
-    /// The tag and the sender's account of each message that waits.
+    /// The tag, the sender's account and the length of each message that waits.
     pub fn unexpected<'a>(
         &'a self,
         arrivals: &'a Arrivals,
-    ) -> impl Iterator<Item = (u64, AccountId)> {
+    ) -> impl Iterator<Item = (u64, AccountId, usize)> {
         self.unexpected.iter().filter_map(|(tag, body)| match body {
-            Body::Inline(account, ..) | Body::Pooled(account, _) => Some((tag, *account)),
-            Body::Arrival(key) => Some((tag, arrivals.get(*key)?.1)),
+            Body::Inline(account, len, _) => Some((tag, *account, (*len).into())),
+            Body::Pooled(account, block) => Some((tag, *account, block.len())),
+            Body::Arrival(key) => arrivals.get(*key).map(|(len, account)| (tag, account, len)),
         })
     }
 
     /// How many there are.
     pub fn count_unexpected(&self, arrivals: &mut Arrivals) -> usize {
         self.unexpected.len() - *arrivals.forgotten()
+    }
+
+    pub fn census(&self, census: &mut Census) {
+        census.walk(self.posted.iter(), Listed::first_seen, |Listed { entry, .. }| {
+            let (Want { tag, mask }, room) = (entry.what.0, Some(entry.target.capacity()));
+            let receive = status::Request::new(Kind::TagReceive, WaitsFor::Message, room);
+            (Key::NONE, status::Request { tag: Some(Hex(tag)), mask: Some(Hex(mask)), ..receive })
+        });
     }
 
     /// # Safety

@@ -15,6 +15,7 @@ use crate::{
     conn::{Halt, Kind, Net, Op, OpId, Ops, Ports, Side, Step, Task},
     memory::Target,
     request::{Done, Ticket},
+    status::{self, Census, Hex, Request, WaitsFor},
     wire::{Data, Envelope, Note, RangeKey, Violation},
 };
 
@@ -37,6 +38,14 @@ impl Receives {
 
     pub fn ops(&self) -> impl Iterator<Item = (OpId, &Op)> {
         self.ops.ops()
+    }
+
+    pub fn census(&mut self, census: &mut Census) {
+        self.ops.census(census, |_, it| Request {
+            // An active message has 0 here.
+            tag: (it.word != 0).then_some(Hex(it.word)),
+            ..Request::new(status::Kind::MatchedReceive, WaitsFor::Transfer, Some(it.len))
+        });
     }
 
     /// Whether any is the owner's.

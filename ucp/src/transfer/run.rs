@@ -4,9 +4,11 @@
 use ucs::{Key, Span};
 use uct::Refused;
 
+use super::send::describe;
 use crate::{
     conn::{Kind, Net, Op, OpId, Ops, Ports, Step},
     request::{Done, Place, Ticket},
+    status::{Census, Request, WaitsFor},
     wire::Label,
 };
 
@@ -52,6 +54,15 @@ impl Runs {
 
     pub fn ops(&self) -> impl Iterator<Item = (OpId, &Op)> {
         self.ops.ops()
+    }
+
+    /// A run is listed as its first message.
+    pub fn census(&mut self, census: &mut Census) {
+        self.ops.census(census, |_, run| {
+            let first = &run.messages[run.next.min(run.end - 1)];
+            let followers = (run.end - run.next).saturating_sub(1) as u64;
+            Request { followers, ..describe(first.label, first.data.len(), WaitsFor::Turn) }
+        });
     }
 
     /// The run with this id, if it can take another of the endpoint's messages.

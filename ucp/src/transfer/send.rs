@@ -18,6 +18,7 @@ use crate::{
     flow::{Part, SHORT},
     memory::{Context, PIECE, Source},
     request::{Done, canceled},
+    status::{self, Census, Hex, Request, WaitsFor},
     wire::{self, Envelope, Label, Note, RangeRequest, Rtr, Violation},
 };
 
@@ -41,6 +42,18 @@ fn is_packed_at_once(source: &mut Source, label: Label, protocols: &Protocols) -
         Some(reader) => len <= SHORT && !(may_ipc && reader.layout.is_resident()),
         None => source.is_generic() && len <= PIECE,
     }
+}
+
+/// A send as `rucx status` shows it.
+pub(super) fn describe(label: Label, len: usize, waits_for: WaitsFor) -> Request {
+    let (tag, am_id) = label.names();
+    let kind = match () {
+        () if label.is_sync() => status::Kind::TagSendSync,
+        () if label.is_stream() => status::Kind::StreamSend,
+        () if label.is_am() => status::Kind::AmSend,
+        () => status::Kind::TagSend,
+    };
+    Request { tag: tag.map(Hex), am_id, ..Request::new(kind, waits_for, Some(len)) }
 }
 
 impl Send {
@@ -250,6 +263,17 @@ impl Sends {
 
     pub fn ops(&self) -> impl Iterator<Item = (OpId, &Op)> {
         self.ops.ops()
+    }
+
+    pub fn census(&mut self, census: &mut Census) {
+        self.ops.census(census, |op, send| {
+            let waits_for = match send.sent < send.body_len() {
+                true => WaitsFor::Turn,
+                false if send.is_unanswered => WaitsFor::Receive,
+                false => op.waits_for(),
+            };
+            describe(send.label, send.source.len(), waits_for)
+        });
     }
 
     #[inline]

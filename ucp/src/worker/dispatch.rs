@@ -88,7 +88,8 @@ impl Parts {
             ucs::log!(Warn, "{error}");
         }
         net.conns.bind(link, Bound::Deaf);
-        net.defer(Task::End(conn, error));
+        net.defer(Task::End(conn, error.clone()));
+        self.note_loss(conn, &error);
         Flow::More
     }
 

@@ -15,7 +15,11 @@ use crate::{
 };
 
 impl Worker {
-    fn resource(&self, port: u8) -> &Resource {
+    pub fn id(&self) -> u64 {
+        self.parts.own.identity.id
+    }
+
+    pub(super) fn resource(&self, port: u8) -> &Resource {
         &self.parts.net.context.0.domains[usize::from(port)].resource
     }
 
@@ -27,7 +31,7 @@ impl Worker {
 
     pub fn info(&mut self) -> WorkerInfo {
         WorkerInfo {
-            id: self.parts.own.identity.id,
+            id: self.id(),
             resources: self
                 .parts
                 .own
@@ -122,7 +126,7 @@ impl Worker {
         Err(Error::new(Status::InvalidParam, cause))
     }
 
-    fn counters(&self, conn: &Conn) -> Counters {
+    pub(super) fn counters(&self, conn: &Conn) -> Counters {
         let (conns, sent) = (&self.parts.net.conns, conn.counters());
         let mirror = conn.peer().and_then(|(peer, _)| conns.of_peer(peer.with_mirror(true)));
         let received = mirror.map_or(sent, |mirror| conns[mirror].counters());
@@ -178,7 +182,7 @@ impl Worker {
 }
 
 /// Whether the lane at `place` is a rail that no protocol uses: it carries no copies.
-fn is_idle(conn: &Conn, plan: &Plan, place: usize) -> bool {
+pub(super) fn is_idle(conn: &Conn, plan: &Plan, place: usize) -> bool {
     let rail = place.checked_sub(plan.main()).and_then(|place| conn.rails().get(place));
     rail.is_some_and(|rail| !rail.has_messages) && conn.protocols().scheme == Scheme::Copy
 }

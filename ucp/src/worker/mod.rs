@@ -14,16 +14,19 @@
 //! | `endpoints` | The life of endpoints |
 //! | `stall` | The timers of flow control |
 //! | `info` | Answers to queries |
+//! | `report`, `journal` | The answer to `rucx status`, and the incidents that it tells of |
 
 mod calls;
 mod dispatch;
 mod endpoints;
 mod info;
+mod journal;
 mod moves;
 mod ops;
 mod post;
 mod progress;
 mod pump;
+mod report;
 mod stall;
 mod wiring;
 
@@ -36,6 +39,7 @@ use wireup::{Address, Wireup};
 pub use endpoints::Close;
 pub use ops::Canceled;
 pub use progress::Signal;
+pub use report::Tray;
 
 use crate::{
     am::Ams,
@@ -75,6 +79,8 @@ struct Parts {
     registry: endpoints::Registry,
     watch: stall::Watch,
     own: Arc<Address>,
+    lookout: report::Lookout,
+    journal: journal::Journal,
 }
 
 impl Worker {
@@ -112,6 +118,8 @@ impl Worker {
             server: Server::default(),
             watch: stall::Watch::default(),
             own,
+            lookout: report::Lookout::new(context.clock().now()),
+            journal: journal::Journal::default(),
         };
         Ok(Self { parts, ports, wiring, moves: moves::Moves::default() })
     }

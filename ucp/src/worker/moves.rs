@@ -20,7 +20,7 @@ use uct::Caps;
 use wireup::{Fabric, Link, NewLanes, PeerKey};
 use zerocopy::IntoBytes;
 
-use super::Worker;
+use super::{Worker, journal::Entry};
 use crate::{
     conn::{Bound, Due, Side, Task},
     wire::{self, Move},
@@ -268,6 +268,11 @@ impl Worker {
         self.moves.busy.remove(key);
         self.consider_moving(key);
         self.announce(key, &lanes.plan, "moved the connection to");
+        if let Some((_, address)) = self.parts.net.conns[key].peer() {
+            let text =
+                format!("moved the connection to {address} onto {}", self.resource(main.iface));
+            self.parts.record(Entry::LanesMoved, text);
+        }
         if !self.wiring.is_paired(peer)
             && let Some(next) = self.moves.waiting.take().and_then(|it| self.peer_of(it))
             && !self.wiring.is_paired(next)

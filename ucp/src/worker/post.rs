@@ -291,7 +291,9 @@ impl Worker {
     pub fn tag_probe(&mut self, want: Want, claim: bool) -> Option<Probed> {
         let parts = &mut self.parts;
         let found = parts.tags.probe((&mut parts.net, &mut parts.arrivals), want, claim);
-        parts.watch.has_looked(found.is_some());
+        if !parts.watch.has_looked(found.is_some()) {
+            parts.lookout.has_missed(want);
+        }
         found
     }
 

@@ -343,6 +343,7 @@ impl Worker {
     fn survey(&mut self, has_ticked: bool) -> usize {
         if has_ticked {
             self.parts.show_receives();
+            self.parts.tick();
         }
         let (is_busy, pace) = (self.is_wiring(), &mut self.parts.pace);
         let (has_woken, is_simulated) =
@@ -440,6 +441,7 @@ impl Worker {
     pub fn finds_work(&mut self, has_ticked: bool) -> bool {
         if has_ticked {
             self.parts.pace.survey_soon();
+            self.parts.tick();
         }
         self.poll(self.parts.pace.hot) + self.follow_up() > 0 || self.has_news()
     }
@@ -545,6 +547,14 @@ impl Driven for Worker {
                 > 0
         });
         if has_moved { Armed::Busy } else { self.arm_ports(self.parts.pace.is_armed, !left_alone) }
+    }
+
+    fn tick(&mut self) {
+        self.parts.tick();
+    }
+
+    fn report(&mut self) {
+        self.fill_order();
     }
 
     fn fail(&mut self, cause: &Error) -> bool {

@@ -15,7 +15,7 @@ use wireup::{
     Selection, Site, Suspects, Wireup,
 };
 
-use super::Worker;
+use super::{Worker, journal::Entry};
 use crate::{
     conn::{Bound, Due, OpId, Rail, Scheme, Task},
     memory::any_part_of,
@@ -188,6 +188,7 @@ impl Worker {
         if let Some(&(peer, _)) = conn.peer() {
             ucs::log!(Debug, "a connection has ended: {error}");
             self.log_traffic(&conn);
+            self.parts.journal.count_traffic(conn.counters());
             self.forget_moves(key);
             for (_, link) in self.wiring.own.extract_if(.., |it| it.0 == key).collect::<Vec<_>>() {
                 Fabric::close(self, link);
@@ -323,6 +324,7 @@ impl Worker {
             Bound::To(conn) if self.main_lane_will_explain(conn, link) => {}
             Bound::To(conn) => {
                 let error = self.parts.net.conns[conn].loss(&self.parts.net.context, link, error);
+                self.parts.note_loss(conn, &error);
                 self.end_conn(conn, &error)
             }
             Bound::Retired(conn) => self.close_retired(conn),
@@ -510,6 +512,9 @@ impl Fabric for Worker {
         net.schedule(key);
         self.consider_moving(key);
         self.announce(key, plan, "connected to");
+        if !peer.mirror {
+            self.parts.journal.count_connection();
+        }
         self.parts.channels_are_ready(key);
     }
 
@@ -536,7 +541,8 @@ impl Fabric for Worker {
         let net = &mut self.parts.net;
         let waited = self.wiring.calls.get(&key).map(|&first| net.context.clock().now() - first);
         if waited.is_none_or(|waited| waited + CALL_PAUSE >= limit) {
-            return net.agenda.push_first(Task::End(conn, error));
+            net.agenda.push_first(Task::End(conn, error.clone()));
+            return self.parts.record(Entry::ConnectFailed, error);
         } else if !std::mem::replace(&mut self.wiring.has_warned, true) {
             ucs::log!(Warn, "calling again, in case a link is down: {}", failures[0].error);
         }

@@ -64,6 +64,12 @@ pub(crate) unsafe fn forget() {
     unsafe { ENGINES.0.get().write(Mutex::new(BTreeMap::new())) };
 }
 
+/// Ends the process now. It runs no exit handler, since other threads may hold what those need.
+pub fn end_process(status: u8) -> ! {
+    // SAFETY: it has no precondition.
+    unsafe { libc::_exit(status.into()) }
+}
+
 extern "C" fn finalize() {
     let _the_process_ends_anyway = catch_unwind(AssertUnwindSafe(finish_engines));
 }

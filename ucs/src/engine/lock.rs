@@ -46,6 +46,8 @@ pub(super) struct Notes {
     pub parked: bool,
     /// Control work is waiting: whoever gets in first does it.
     asked: bool,
+    /// The same for a report.
+    wants_report: bool,
     closed: bool,
     /// The async thread serves the engine no more. The gate stays shut from then on.
     failure: Option<Error>,
@@ -146,6 +148,7 @@ impl<T: Driven> Lock<T> {
         gate.open.store(self.wiped_on_fork && thread::has_barrier(), Relaxed);
         notes.entered = true;
         let (parked, asked) = (std::mem::take(&mut notes.parked), std::mem::take(&mut notes.asked));
+        let wants_report = std::mem::take(&mut notes.wants_report);
         drop(notes);
         if parked {
             self.wake.notify_one();
@@ -153,6 +156,10 @@ impl<T: Driven> Lock<T> {
         if asked {
             // SAFETY: `inside` was raised under the mutex, so no borrower is in or can get in.
             unsafe { self.state().as_mut() }.control();
+        }
+        if wants_report {
+            // SAFETY: as above.
+            unsafe { self.state().as_mut() }.report();
         }
         true
     }
@@ -168,29 +175,46 @@ impl<T: Driven> Lock<T> {
         self.borrow_with(self.notes.try_lock().ok()?, false)
     }
 
+    /// Gives the state if the owner is outside. It stays there for as long as `notes` is held, since
+    /// its next entry queues on that mutex.
+    fn shut_gate(&self, notes: &MutexGuard<'_, Notes>) -> Option<NonNull<T>> {
+        let gate = self.gate();
+        if notes.closed {
+            return None;
+        } else if gate.open.swap(false, Relaxed) {
+            thread::barrier();
+        }
+        // Pairs with the release in `Entered::drop`.
+        (!gate.inside.load(Acquire)).then(|| self.state())
+    }
+
     fn borrow_with<'a>(
         &'a self,
         mut notes: MutexGuard<'a, Notes>,
         control: bool,
     ) -> Option<Borrowed<'a, T>> {
-        let gate = self.gate();
-        if notes.closed {
-            return None;
-        }
-        notes.asked |= control;
-        if gate.open.swap(false, Relaxed) {
-            thread::barrier();
-        }
-        // Pairs with the release in `Entered::drop`.
-        if gate.inside.load(Acquire) {
-            return None;
-        }
-        // SAFETY: the owner is outside, and its next entry queues on the mutex that we hold.
-        let state = unsafe { self.state().as_mut() };
+        notes.asked |= control && !notes.closed;
+        // SAFETY: we hold the mutex for as long as the state.
+        let state = unsafe { self.shut_gate(&notes)?.as_mut() };
         if std::mem::take(&mut notes.asked) {
             state.control();
         }
         Some(Borrowed { state, notes })
+    }
+
+    /// See [`Visitor::ask`](super::Visitor::ask).
+    pub fn ask_for_report(&self) -> Result<()> {
+        let mut notes = self.notes();
+        if let Some(cause) = &notes.failure {
+            return Err(cause.clone());
+        }
+        notes.wants_report = true;
+        if let Some(mut state) = self.shut_gate(&notes) {
+            notes.wants_report = false;
+            // SAFETY: we hold the mutex.
+            unsafe { state.as_mut() }.report();
+        }
+        Ok(())
     }
 
     /// Whether control work still waits for somebody to get in.

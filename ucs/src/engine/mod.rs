@@ -21,10 +21,12 @@ use std::{cell::Cell, marker::PhantomData, sync::Arc, task::Waker, time::Duratio
 
 pub use biased::{BiasedGuard, BiasedLock};
 pub use control::{Alarm, Control, Seat};
+pub use exit::end_process;
 pub(crate) use exit::forget as forget_engines;
 pub use lock::Entered;
 pub(crate) use thread::forget as forget_thread;
 pub use thread::{Task, Thread, is_async_thread};
+pub(crate) use watch::register;
 pub use watch::watch;
 
 use crate::{Error, Poller, Result};
@@ -39,6 +41,11 @@ pub trait Driven: Send + 'static {
     fn control(&mut self);
     /// Moves a bounded amount of data for the absent owner, then asks for events.
     fn stand_in(&mut self) -> Armed;
+    /// A [`TICK`] has passed in which the owner made no progress call. This comes 16 times after the
+    /// last sign of work, and then no more.
+    fn tick(&mut self) {}
+    /// A [`Visitor`] has asked.
+    fn report(&mut self) {}
     /// The async thread has failed, perhaps within one of the other methods. Ends all work with
     /// `cause`, and wakes the owner. This is called again whenever the owner enters, and unless it
     /// returns true the owner gets `cause` instead of the state.
@@ -101,6 +108,11 @@ impl<T: Driven> Engine<T> {
         exit::register(&self.owner.lock, round);
     }
 
+    /// For the async thread to ask for reports with.
+    pub fn visitor(&self) -> Visitor<T> {
+        Visitor(Arc::clone(&self.owner.lock))
+    }
+
     /// Enters the state. Fails in a forked child, and for an owner that is inside already.
     #[inline(always)]
     #[allow(unsafe_code)]
@@ -116,6 +128,17 @@ impl<T: Driven> Engine<T> {
     pub fn try_enter(&self) -> Option<Entered<'_, T>> {
         // SAFETY: as in `enter`.
         unsafe { self.owner.try_enter() }
+    }
+}
+
+/// Asks an engine for reports, and never waits for its owner.
+pub struct Visitor<T>(Arc<Lock<T>>);
+
+impl<T: Driven> Visitor<T> {
+    /// Has [`Driven::report`] run: now, or if the owner is inside, when it next enters. It may never
+    /// do that, so ask until the report is there. The error is why the engine has failed.
+    pub fn ask(&self) -> Result<()> {
+        self.0.ask_for_report()
     }
 }
 

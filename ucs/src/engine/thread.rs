@@ -51,7 +51,7 @@ static RUNNING: PerProcess<Weak<Runtime>> = PerProcess::new();
 static HAS_BARRIER: AtomicBool = AtomicBool::new(false);
 
 /// Tells every task of one that has failed.
-pub(super) type Failures = watch::Sender<Option<Error>>;
+pub(crate) type Failures = watch::Sender<Option<Error>>;
 
 /// The fields drop in this order, which ends the threads and then waits for them.
 struct Runtime {
@@ -73,7 +73,7 @@ pub struct Task {
 }
 
 impl Task {
-    pub(super) fn start<F>(work: impl FnOnce(Failures) -> F) -> Result<Self>
+    pub(crate) fn start<F>(work: impl FnOnce(Failures) -> F) -> Result<Self>
     where
         F: Future<Output = ()> + Send + 'static,
     {

@@ -76,7 +76,7 @@ async fn announce(failures: &Failures, work: impl Future<Output = Error>) {
 }
 
 #[allow(unsafe_code)]
-fn register<S: AsRawFd>(set: Arc<S>) -> Result<AsyncFd<Arc<S>>> {
+pub(crate) fn register<S: AsRawFd>(set: Arc<S>) -> Result<AsyncFd<Arc<S>>> {
     // SAFETY: a set keeps one descriptor open for as long as it lives.
     let registered = unsafe { AsyncFd::register_with_interest(set, Interest::READABLE) };
     registered.map_err(|error| Error::os("watch a descriptor", std::io::Error::from(error)))
@@ -151,6 +151,9 @@ async fn serve<T: Driven>(lock: &Lock<T>, Watched { control, events, .. }: Watch
             continue;
         }
         let armed = borrowed.state.stand_in();
+        if ticked {
+            borrowed.state.tick();
+        }
         busy = armed == Armed::Busy;
         if standing_in.is_none() {
             standing_in = register(Arc::clone(&events)).ok();

@@ -83,6 +83,9 @@ settings! {
     "CLOSE_TIMEOUT" close_timeout: Duration = "10s", ANY_TIME;
     /// Idle time after which a peer's host is asked for a sign of life.
     "KEEPALIVE_INTERVAL" keepalive_interval: Duration = "20s", Time(Duration::from_millis(1));
+    /// Whether the process ends, with status 69, when a connected peer dies or is cut off. It is for
+    /// MPI jobs, whose ranks would otherwise wait for ever.
+    "EXIT_ON_PEER_LOSS" exit_on_peer_loss: bool = "n", SWITCH;
 
     /// A directory for the sockets that introduce local peers, for containers that share no
     /// network namespace. Empty means the abstract namespace.

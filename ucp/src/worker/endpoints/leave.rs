@@ -3,10 +3,10 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use foldhash::HashSet;
-use ucs::Key;
+use ucs::{Error, Key, engine::end_process};
 
 use super::{
-    super::{Parts, Worker, wiring::shut_down},
+    super::{Parts, Worker, journal::Entry, wiring::shut_down},
     close::GRACE,
 };
 use crate::{
@@ -19,8 +19,26 @@ use crate::{
 
 /// How long `exit` waits for a peer before transports leave what they can to the kernel.
 const EXIT_GRACE: Duration = Duration::from_millis(250);
+/// The status with which `UCX_EXIT_ON_PEER_LOSS` ends a process: `EX_UNAVAILABLE`.
+const PEER_LOST: u8 = 69;
 
 impl Parts {
+    /// Queues a goodbye for each peer that has yet to get one.
+    fn say_goodbye(&mut self) {
+        let conns = &self.net.conns;
+        for conn in conns.keys(|it| !it.peer_left() && (it.is_connected() || it.has_queued())) {
+            if !self.is_to_self(conn)
+                && !std::mem::replace(
+                    &mut self.registry.channels.entry(conn).has_said_goodbye,
+                    true,
+                )
+            {
+                let op = Op::new(Ticket::NONE, conn, Key::NONE);
+                self.rma.queue_flush(&mut self.net, op, Purpose::Goodbye);
+            }
+        }
+    }
+
     /// Ends the operations that have a generic datatype to pack, and the messages that could leave
     /// only after them.
     fn abandon_generic(&mut self) {
@@ -37,29 +55,17 @@ impl Worker {
     /// One round of leaving in good order. True when nothing is left to wait for.
     pub fn leave(&mut self) -> bool {
         let parts = &mut self.parts;
+        parts.registry.is_leaving = true;
         parts.registry.cm.close_listeners();
         if parts.net.events.owner_is_here() {
             // The program may have taken down what its datatypes would touch.
             parts.net.events.set_owner_away(true);
             parts.abandon_generic();
         }
-        for conn in
-            parts.net.conns.keys(|it| !it.peer_left() && (it.is_connected() || it.has_queued()))
-        {
-            if !parts.is_to_self(conn)
-                && !std::mem::replace(
-                    &mut parts.registry.channels.entry(conn).has_said_goodbye,
-                    true,
-                )
-            {
-                parts.rma.queue_flush(
-                    &mut parts.net,
-                    Op::new(Ticket::NONE, conn, Key::NONE),
-                    Purpose::Goodbye,
-                );
-            }
-        }
+        parts.say_goodbye();
         self.work_while_leaving(true);
+        // A peer that has connected meanwhile would take the hang-up for a death.
+        self.parts.say_goodbye();
         !self.parts.rma.is_saying_goodbye()
     }
 
@@ -75,6 +81,7 @@ impl Worker {
     /// One round of delivering the completed sends of a process that has called `exit`. True when
     /// there is nothing more to wait for.
     pub fn prepare_exit(&mut self, waited: Duration) -> bool {
+        self.parts.registry.is_leaving = true;
         let context = &self.parts.net.context;
         let limit = context.settings().close_timeout;
         let is_urgent = waited >= EXIT_GRACE.min(limit);
@@ -110,6 +117,21 @@ impl Parts {
         }
     }
 
+    /// A connection has failed. That is the loss of a peer, unless either side was leaving, both
+    /// had agreed to part, or the peer never got as far as to owe us a goodbye.
+    #[cold]
+    pub(in crate::worker) fn note_loss(&mut self, key: Key, error: &Error) {
+        let (conn, channels) = (&self.net.conns[key], self.registry.channels.get(key));
+        let is_parting = channels.is_some_and(|it| it.disconnect.is_under_way());
+        if self.registry.is_leaving || conn.peer_left() || is_parting || !conn.has_heard() {
+            return;
+        } else if self.net.context.settings().exit_on_peer_loss {
+            ucs::log!(Fatal, "ending this process, as UCX_EXIT_ON_PEER_LOSS asks: {error}");
+            end_process(PEER_LOST);
+        }
+        self.record(Entry::PeerLost, error);
+    }
+
     pub(in crate::worker) fn goodbye_is_over(&mut self, key: Key) {
         let error =
             self.net.conns.get(key).map(|it| it.loss(&self.net.context, it.main(), shut_down()));
@@ -123,8 +145,8 @@ impl Parts {
         /// Of each, enough to find the mistake by.
         const SHOWN: usize = 4;
         let tagged =
-            self.tags.unexpected(&self.arrivals).map(|(tag, account)| ((true, tag), account));
-        let active = self.ams.unhandled().map(|(id, account)| ((false, id.into()), account));
+            self.tags.unexpected(&self.arrivals).map(|(tag, account, _)| ((true, tag), account));
+        let active = self.ams.unhandled().map(|(id, account, _)| ((false, id.into()), account));
         let (mut count, mut names, mut senders) = (0, BTreeSet::new(), Vec::new());
         for (name, account) in tagged.chain(active) {
             count += 1;

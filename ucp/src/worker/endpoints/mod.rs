@@ -56,6 +56,8 @@ pub struct Registry {
     twin: Option<Key>,
     /// The endpoint that a handler was last given, which spares the next message a search.
     last_reply: Key,
+    /// The worker is being destroyed, or its process is exiting.
+    is_leaving: bool,
 }
 
 impl Registry {
@@ -70,7 +72,7 @@ impl Registry {
             framing,
         );
         let (lives, channels, dialing, twin) = Default::default();
-        Self { lives, channels, cm, dialing, twin, last_reply: Key::NONE }
+        Self { lives, channels, cm, dialing, twin, last_reply: Key::NONE, is_leaving: false }
     }
 
     pub fn peer(&self, endpoint: Key) -> Option<&Arc<Address>> {
