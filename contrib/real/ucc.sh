@@ -106,10 +106,10 @@ settings() {
     [ "$on" = ucx ] || UCC_TL_UCP_NPOLLS=many check "a bad value is refused by name" refused 'UCC_TL_UCP_NPOLLS=many is not valid'
 }
 
-# Two pinned ranks, in rounds that alternate. UCX runs with its defaults, and with UCX_TLS=posix.
+# Two pinned ranks, in five rounds that alternate. It prints the median and the range of each time.
 timing() {
     local contestant run
-    build collectives || return
+    check "build the collectives" build collectives || return
     for _ in 1 2 3 4 5; do
         for contestant in rucx:all ucx:all ucx:posix,self rucx:tcp ucx:tcp; do
             run=("$rucx" run)
@@ -117,7 +117,9 @@ timing() {
             UCX_TLS=${contestant#*:} alone "${launcher[0]}" --map-by :hwtcpus --bind-to hwthread "${enable[@]}" -n 2 "${run[@]}" \
                 "$scratch/collectives.$mpi" time "${contestant%:*}" | sed -n "s/^time \([^ ]*\)/\1 $contestant/p"
         done
-    done | sort -k1,2 -k3g | awk '{ at[++n] = $3 } n == 5 { printf "%-16s %-16s %8.2f us (%.2f to %.2f)\n", $1, $2, at[3], at[1], at[5]; n = 0 }'
+    done | sort -k1,2 -k3g >"$scratch/times"
+    check "every round ended" test "$(wc -l <"$scratch/times")" = 125 &&
+        awk '{ at[++n] = $3 } n == 5 { printf "%-16s %-16s %8.2f us (%.2f to %.2f)\n", $1, $2, at[3], at[1], at[5]; n = 0 }' "$scratch/times"
 }
 
 [ $# = 0 ] && set -- libucs ranks settings
