@@ -32,6 +32,14 @@ impl ucp_config_t {
             }
             text += &format!("UCX_{}={}\n", setting.name, setting.value(&self.settings));
         }
+        for (name, value) in self.settings.ignored_values() {
+            if flags & UCS_CONFIG_PRINT_CONFIG != 0 {
+                if flags & UCS_CONFIG_PRINT_DOC != 0 {
+                    text += "\n# A setting of UCX that has no effect in rucx.\n";
+                }
+                text += &format!("UCX_{}={}\n", name.escape_debug(), value.escape_debug());
+            }
+        }
         text
     }
 }
@@ -78,7 +86,7 @@ pub unsafe extern "C" fn ucp_config_modify(
     })
 }
 
-/// Prints the settings.
+/// Prints the settings, and then those that were given and that only UCX has.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_config_print(
     config: *const ucp_config_t,

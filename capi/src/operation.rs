@@ -151,7 +151,7 @@ impl Options {
             Kind::Plain,
             None,
             #[inline(always)]
-            |ticket| post(source, ticket),
+            |ticket| post(source, noting(ticket, len, MemoryKind::Host)),
         )
     }
 
@@ -186,7 +186,9 @@ impl Options {
                 return Ok(at_once(has_left));
             }
             let (source, started) = found.source(context)?;
-            Ok(self.launch(worker, Kind::Plain, started, |it| post(source, noting(it, memory))))
+            let len = source.len();
+            Ok(self
+                .launch(worker, Kind::Plain, started, |it| post(source, noting(it, len, memory))))
         };
         attempt().unwrap_or_else(|error| match error.status() {
             Status::ExceedsLimit if is_forced => at_once(false),
@@ -218,7 +220,7 @@ impl Options {
             kind(),
             None,
             #[inline(always)]
-            |ticket| post(target, ticket),
+            |ticket| post(target, noting(ticket, len, MemoryKind::Host)),
         )
     }
 
@@ -239,7 +241,8 @@ impl Options {
         };
         match target {
             Ok((memory, (target, started))) => {
-                self.launch(worker, kind, started, |it| post(target, noting(it, memory)))
+                let len = target.capacity();
+                self.launch(worker, kind, started, |it| post(target, noting(it, len, memory)))
             }
             Err(error) => self.refuse(worker, kind, error),
         }
@@ -357,11 +360,12 @@ fn at_once(has_left: bool) -> ucs_status_ptr_t {
     if has_left { ptr::null_mut() } else { status::pointer(UCS_ERR_NO_RESOURCE) }
 }
 
-/// Tells the request of a new ticket what memory its buffer lies in.
-fn noting(ticket: Ticket, memory: MemoryKind) -> Ticket {
+/// Tells the request of a new ticket about its buffer.
+#[inline(always)]
+fn noting(ticket: Ticket, len: usize, memory: MemoryKind) -> Ticket {
     if let Some(request) = ticket.as_ptr() {
         // SAFETY: every ticket that `launch` gives out is of one of our requests.
-        unsafe { Request::from_raw(request) }.set_memory(memory);
+        unsafe { Request::from_raw(request) }.set_buffer(len, memory);
     }
     ticket
 }

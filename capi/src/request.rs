@@ -62,7 +62,9 @@ struct Own {
     is_released: Cell<bool>,
     /// Its final status, unless there is something to [absorb](Request::absorb) first.
     outcome: Cell<ucs_status_t>,
+    /// Its buffer, for `ucp_request_query`.
     memory: Cell<MemoryKind>,
+    len: Cell<usize>,
     worker: ucp_worker_h,
     callback: Cell<ucp_request_callback_t>,
     user_data: *mut c_void,
@@ -132,6 +134,7 @@ impl Request {
                 is_released: Cell::new(false),
                 outcome: Cell::new(if has_more { UCS_INPROGRESS } else { UCS_OK }),
                 memory: Cell::new(MemoryKind::Host),
+                len: Cell::new(0),
                 worker,
                 callback: Cell::new(callback),
                 user_data,
@@ -198,9 +201,30 @@ impl Request {
         self.own().kind
     }
 
-    /// Notes what memory its buffer lies in, for `ucp_request_query`.
-    pub fn set_memory(self, memory: MemoryKind) {
+    /// Notes its buffer's length and memory.
+    #[inline(always)]
+    pub fn set_buffer(self, len: usize, memory: MemoryKind) {
+        self.own().len.set(len);
         self.own().memory.set(memory);
+    }
+
+    /// What it is, in words. UCXX's tests look for those of UCX in the length and in a stream's receive.
+    fn description(self) -> String {
+        let (len, memory) = (self.own().len.get(), self.own().memory.get());
+        let buffer = format!("length {len} in {memory} memory");
+        match self.kind() {
+            Kind::Tag(Some(Want { tag, mask })) => {
+                format!("receive of tag {tag:#x} under mask {mask:#x}, {buffer}")
+            }
+            Kind::Tag(None) => format!("receive of a probed message, {buffer}"),
+            Kind::Bytes => format!("receive of an active message, {buffer}"),
+            Kind::Stream(_) => {
+                format!("receive from a stream, {buffer}, no debug info beyond that")
+            }
+            Kind::Fetch(..) => "fetching atomic".into(),
+            Kind::Plain if len == 0 => "flush, close, atomic, SGL or empty send".into(),
+            Kind::Plain => format!("send, put or get, {buffer}"),
+        }
     }
 
     /// Gives it the result of a call that has failed.
@@ -459,17 +483,11 @@ pub unsafe extern "C" fn ucp_request_query(
         answer!(attr.mem_type, UCP_REQUEST_ATTR_FIELD_MEM_TYPE, memory_type);
         if let Some(room) = flagged!(attr.debug_string, UCP_REQUEST_ATTR_FIELD_INFO_STRING) {
             let size = flagged!(attr.debug_string_size, UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE);
-            let text = match request.kind() {
-                Kind::Tag(Some(Want { tag, mask })) => {
-                    format!("receive of tag {tag:#x} under mask {mask:#x}")
-                }
-                Kind::Tag(None) => "receive of a probed message".into(),
-                Kind::Bytes => "receive of an active message".into(),
-                Kind::Stream(_) => "receive from a stream".into(),
-                Kind::Fetch(..) => "fetching atomic".into(),
-                Kind::Plain => "send, transfer, flush or close".into(),
-            };
-            convert::write_string(&text, room, required(size, "debug_string_size")?);
+            convert::write_string(
+                request.description(),
+                room,
+                required(size, "debug_string_size")?,
+            );
         }
         Ok(())
     })

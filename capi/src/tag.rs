@@ -3,7 +3,10 @@
 
 use std::ptr;
 
-use ucp::raw::{Label, SendEnds, Span, SpanMut, Want, gpu};
+use ucp::{
+    MemoryKind,
+    raw::{Label, SendEnds, Span, SpanMut, Want, gpu},
+};
 
 use crate::{
     abi::*,
@@ -114,14 +117,17 @@ unsafe fn try_receive(
     // SAFETY: passed on from the caller.
     unsafe {
         let (options, mut request) = (Options::new(param), ptr::null_mut());
-        let start = || {
+        let mut start = |len| {
             let started = options.try_start(worker, Kind::Tag(Some(want)))?;
+            started.set_buffer(len, MemoryKind::Host);
             request = started.to_c();
             Some(started.ticket())
         };
         match options.contiguous_if(count, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL, is_host) {
             Some(len)
-                if worker.raw.tag_post(want, SpanMut::from_raw(buffer.cast(), len), start) =>
+                if worker
+                    .raw
+                    .tag_post(want, SpanMut::from_raw(buffer.cast(), len), || start(len)) =>
             {
                 request
             }

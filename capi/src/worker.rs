@@ -32,7 +32,7 @@ use crate::{
 const ADDRESS_ROOM: usize = 4096;
 
 /// The room that `ucp_request_query` can fill.
-const MAX_DESCRIPTION: usize = 96;
+const MAX_DESCRIPTION: usize = 128;
 
 /// A pooled request: our `header`, and then the program's part.
 #[derive(Clone, Copy)]

@@ -166,7 +166,7 @@ CASE(cancel_ends_only_an_unmatched_receive)
 {
     struct seen seen = {0};
     ucp_request_param_t param = on_tag(&seen);
-    char text[64], got;
+    char text[128], got;
     ucp_request_attr_t attr = {
         UCP_REQUEST_ATTR_FIELD_STATUS | UCP_REQUEST_ATTR_FIELD_INFO_STRING | UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE,
         .debug_string = text, .debug_string_size = sizeof text};
@@ -174,7 +174,7 @@ CASE(cancel_ends_only_an_unmatched_receive)
     open_pair();
     void *receive = ucp_tag_recv_nbx(b.worker, &got, 1, 0x5a, ALL_BITS, &param);
     OK(ucp_request_query(receive, &attr));
-    CHECK(attr.status == UCS_INPROGRESS && strstr(text, "0x5a"));
+    CHECK(attr.status == UCS_INPROGRESS && strstr(text, "0x5a") && strstr(text, "length 1 in host memory"));
     ucp_request_cancel(b.worker, receive);
     CHECK(seen.calls == 1 && seen.status == UCS_ERR_CANCELED);
     ucp_request_cancel(b.worker, receive);

@@ -116,6 +116,14 @@ if printf 'glibc 2.35\n%s\n' "$(getconf GNU_LIBC_VERSION)" | sort -CV; then
     check "a program with much static thread-local storage starts, once" says 0 '^a word$' "$rucx" run "$other/roomy" 'a word'
     check "the doctor sees the redirection" says 0 "loads rucx, $prefix/lib/libucp" \
         env UCX_TLS=posix "$rucx" run "$rucx" doctor --program "$other/ucx-app"
+    if command -v python3 >/dev/null; then
+        mkdir "$other/wheel.libs" && cp "$other/libucp-0a1b2c3d.so.0.0.0" "$other/wheel.libs" && : >"$other/job.py"
+        doctor=(env UCX_TLS=posix PYTHONPATH="$other" "$rucx" doctor --program "$other/job.py")
+        check "the doctor finds a wheel's own UCX" says 0 "would load UCX and not rucx: $other/wheel.libs/libucp-" "${doctor[@]}"
+        check "and sees that redirected too" says 0 "loads rucx, $prefix/lib/libucp.so.0, in place of $other/wheel" "$rucx" run "${doctor[@]}"
+    else
+        echo "skipped the doctor's look at wheels: Python is not installed"
+    fi
     if command -v valgrind >/dev/null; then
         check "valgrind finds nothing new" says 0 '^a word$' "$rucx" run sh -c "valgrind -q $other/roomy 'a word' && valgrind -q $other/ucx-app"
     else

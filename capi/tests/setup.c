@@ -32,6 +32,9 @@ CASE(settings_come_from_prefix_then_environment_then_file)
     CHECK(PRINTED(ucp_config_print(config, stream, "", UCS_CONFIG_PRINT_CONFIG), "UCX_RNDV_THRESH=3K\n"));
     CHECK(strstr(printed, "UCX_ZCOPY_THRESH=2K\n") && strstr(printed, "UCX_MAX_RNDV_RAILS=1\n"));
     CHECK(strstr(printed, "UCX_CLOSE_TIMEOUT=3s\n"));
+    OK(ucp_config_modify(config, "SEG_SIZE", "3M"));
+    EQUAL(ucp_config_modify(config, "SEG_SIZE", "large"), UCS_ERR_INVALID_PARAM);
+    CHECK(PRINTED(ucp_config_print(config, stream, "", UCS_CONFIG_PRINT_CONFIG), "UCX_SEG_SIZE=3M\n"));
     ucp_config_release(config);
 
     setenv("UCX_RNDV_THRESH", "large", 1);

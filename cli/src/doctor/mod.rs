@@ -9,6 +9,7 @@ mod host;
 mod job;
 mod mpi;
 mod paths;
+mod python;
 mod report;
 mod trial;
 
@@ -41,7 +42,7 @@ pub struct Args {
     /// The number of processes in the job [default: from Slurm or the MPI launcher]
     #[arg(short = 'n', long, value_name = "COUNT")]
     ranks: Option<u32>,
-    /// Check which UCX this MPI program would load [default: the MPI on PATH]
+    /// Check which UCX this program or Python script would load [default: the MPI on PATH]
     #[arg(long, value_name = "PATH")]
     program: Option<PathBuf>,
     /// How long each step of a transfer may take

@@ -8,7 +8,7 @@ use std::{
 
 use ucs::{Error, Result, Status};
 
-use super::{Finding, Level, Report};
+use super::{Finding, Level, Report, python};
 use crate::run::inspect::{component, dependency, find, obstacles};
 
 pub fn check(program: Option<&Path>, report: &mut Report) -> Result<()> {
@@ -18,6 +18,10 @@ pub fn check(program: Option<&Path>, report: &mut Report) -> Result<()> {
         Some(program) => {
             let path = find(program.as_os_str())
                 .or_else(|| find(Path::new(".").join(program).as_os_str()));
+            if let Some(python) = python::interpreter(path.as_deref().unwrap_or(program)) {
+                python::check(&python, program, report);
+                return Ok(());
+            }
             let cause = format!("--program {} is no program", program.display());
             let missing = Error::new(Status::InvalidParam, cause)
                 .with_remedy("give the path of an executable");
@@ -59,6 +63,7 @@ fn ucx_of(program: &Path) -> Option<PathBuf> {
     let preloaded = env::var("LD_PRELOAD").unwrap_or_default();
     let preloaded = preloaded.split([':', ' ']).find(|it| it.contains("libucp.so"));
     let linked = dependency(program, "libucp.so")
+        .or_else(|| dependency(program, "libucp-"))
         .or_else(|| dependency(&component(&dependency(program, "libmpi.so")?)?, "libucp.so"))?;
     Some(preloaded.map_or(linked, PathBuf::from))
 }

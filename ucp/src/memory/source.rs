@@ -124,8 +124,14 @@ impl Source {
         Self(From::Other(Gather::Generic(packing).into()))
     }
 
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// How many bytes it has.
     #[inline]
-    pub(crate) fn len(&self) -> usize {
+    pub fn len(&self) -> usize {
         match &self.0 {
             From::Span(span) => span.len(),
             From::Other(other) => match &**other {

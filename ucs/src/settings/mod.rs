@@ -92,6 +92,8 @@ impl fmt::Display for Source {
 struct Origin {
     sources: BTreeMap<&'static str, Source>,
     ignored: Vec<String>,
+    /// The last value of each of those, by its plain name.
+    ignored_values: BTreeMap<String, String>,
     warnings: Vec<Error>,
     /// The values that one transport has for itself.
     own: BTreeMap<Key, (Entry, Setting)>,
@@ -234,6 +236,7 @@ impl Settings {
             Meaning::Foreign => {
                 self.origin.ignored.push(entry.name.clone());
                 let key = (names::plain(&entry.name), None);
+                self.origin.ignored_values.insert(key.0.clone(), kind::bare(&entry.value).into());
                 self.origin.unheeded.remove(&key);
                 if let Some(instead) = names::replacement(&entry.name, kind::bare(&entry.value)) {
                     let warning = entry.verdict("has no effect in rucx");
@@ -317,6 +320,11 @@ impl Settings {
                 self.tolerate(spelling, &entry)
             }
             Meaning::Foreign => {
+                let text = kind::bare(value);
+                if names::is_foreign_size(name) && !text.eq_ignore_ascii_case("auto") {
+                    let refused = |remedy| entry.verdict("is not valid").with_remedy(remedy);
+                    text.parse::<Bytes>().map_err(refused)?;
+                }
                 self.classify(&entry);
                 Ok(())
             }
@@ -356,6 +364,11 @@ impl Settings {
     /// The settings of UCX that were given and mean nothing here.
     pub fn ignored(&self) -> &[String] {
         &self.origin.ignored
+    }
+
+    /// The name, without its prefix, and the strongest value of each of those.
+    pub fn ignored_values(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.origin.ignored_values.iter().map(|(name, value)| (&name[..], &value[..]))
     }
 
     /// Misspelt names, and files or lines that could not be read.

@@ -87,6 +87,11 @@ const FOREIGN: &str = "ACC_DEVICES ADAPTIVE_PROGRESS ADDRESS_* ALLOC ALLOC_PRIO 
     SINGLE_NET_DEVICE SOCKADDR_* STATS_* SYSV_* TCP_CM_* TM_* TOPO_PRIO UGNI_* UNIFIED_MODE \
     USE_MT_MUTEX VFS_* WIREUP_VIA_AM_LANE XPMEM_* ZE_*";
 
+/// Those among them that are sizes, and that UCX checks as soon as a program sets them.
+const FOREIGN_SIZES: &str = "BCOPY_THRESH MIN_RMA_CHUNK_SIZE MIN_RNDV_CHUNK_SIZE RNDV_ALIGN_THRESH \
+    RNDV_MEMTYPE_DIRECT_SIZE RNDV_PIPELINE_SEND_THRESH RNDV_SEND_NBR_THRESH RNDV_THRESH_FALLBACK \
+    SEG_SIZE TM_FORCE_THRESH TM_MAX_BB_SIZE TM_THRESH";
+
 /// The prefixes under which UCX has the settings of the transports that we have too.
 const TRANSPORTS: &str =
     "IB_ IB_MLX5_ RC_ RC_VERBS_ RC_MLX5_ UD_ UD_VERBS_ UD_MLX5_ SRD_ TCP_ POSIX_ MM_ SM_";
@@ -139,6 +144,10 @@ pub(super) fn meaning(name: &str) -> Meaning {
         }
         None => Meaning::Unknown,
     }
+}
+
+pub(super) fn is_foreign_size(name: &str) -> bool {
+    FOREIGN_SIZES.split(' ').any(|it| it == plain(name))
 }
 
 /// The transports that a plain name is for. None means that it is for no transport in particular.
