@@ -24,6 +24,8 @@ pub struct Endpoint {
     pub is_passed_over: Cell<bool>,
     /// Only the callbacks that its close runs can see this.
     pub is_closed: Cell<bool>,
+    /// It was made with `UCP_ERR_HANDLING_MODE_PEER`.
+    pub handles_errors: Cell<bool>,
     on_error: Cell<ucp_err_handler_cb_t>,
     /// The program made or accepted it, and so will close it.
     owned: Cell<bool>,
@@ -46,6 +48,12 @@ impl Endpoint {
                 self.on_error.set(handler.cb);
                 self.user_data.set(handler.arg);
                 self.worker.handles_errors.update(|handles| handles || handler.cb.is_some());
+            }
+            if flagged!(params.err_mode, UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE)
+                > Some(UCP_ERR_HANDLING_MODE_NONE)
+            {
+                self.handles_errors.set(true);
+                self.worker.keep_awake();
             }
             if flagged!(params.sockaddr, UCP_EP_PARAM_FIELD_SOCK_ADDR).is_some() {
                 self.is_dialed.set(true);
@@ -84,6 +92,7 @@ pub fn for_reply(worker: ucp_worker_h, id: EndpointId) -> ucp_ep_h {
             receives: Cell::new(0),
             is_passed_over: Cell::new(false),
             is_closed: Cell::new(false),
+            handles_errors: Cell::new(false),
             on_error: Cell::new(None),
             owned: Cell::new(false),
             is_dialed: Cell::new(false),

@@ -90,6 +90,9 @@ pub unsafe extern "C" fn ucp_get_nbx(
         } else if options.datatype() == UCP_DATATYPE_SGL {
             return sgl::get(ep, (buffer, count), options);
         }
+        // UCX gives such a get a request even from mapped memory, and UCXX counts on one.
+        let needs_request = options.has(UCP_OP_ATTR_FIELD_CALLBACK) && ep.handles_errors.get();
+        let options = if needs_request { options.with_request() } else { options };
         options.receive(
             ep.worker,
             || Kind::Plain,

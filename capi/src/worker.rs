@@ -71,6 +71,7 @@ pub struct Worker {
     pub client_id: u64,
     /// The program has set an error handler, so a failed peer is no news for the log.
     pub handles_errors: Cell<bool>,
+    is_kept_awake: Cell<bool>,
     last_logged: RefCell<String>,
     /// Strings that C has been given pointers to.
     strings: RefCell<BTreeSet<CString>>,
@@ -108,6 +109,7 @@ impl Worker {
             listeners,
             client_id,
             handles_errors,
+            is_kept_awake: Cell::new(false),
             last_logged,
             strings,
             thread_mode,
@@ -157,6 +159,14 @@ impl Worker {
             ucs::log::emit(level, format_args!("{error}"));
         }
         status::of(error)
+    }
+
+    /// On UCX, the keepalive of an endpoint that handles errors ends every sleep in time. Programs
+    /// that go to sleep with nothing left to wait for, as UCXX can, finish only by that.
+    pub fn keep_awake(&self) {
+        if !self.is_kept_awake.replace(true) {
+            self.raw.wake_every(self.raw.context().settings().keepalive_interval);
+        }
     }
 
     /// `text` as a C string that lives as long as the worker.

@@ -214,3 +214,25 @@ CASE(endpoints_that_are_made_again_at_once_are_paired)
         connect_to(&b, &a);
     }
 }
+
+/* UCXX's blocking progress sleeps once for each of its requests, even those that have ended. */
+CASE(a_sleeper_with_an_endpoint_that_handles_errors_wakes_at_each_keepalive)
+{
+    ucp_ep_params_t params = {UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE,
+                              .err_mode = UCP_ERR_HANDLING_MODE_PEER};
+    ucp_address_t *address;
+    size_t length;
+
+    setenv("UCX_KEEPALIVE_INTERVAL", "10ms", 1);
+    open_side(&a, NULL);
+    OK(ucp_worker_get_address(a.worker, &address, &length));
+    params.address = address;
+    OK(ucp_ep_create(a.worker, &params, &a.ep));
+    ucp_worker_release_address(a.worker, address);
+    OK(finish(ucp_ep_flush_nbx(a.ep, &plain)));
+    for (int i = 0; i < 20; i++) {
+        while (ucp_worker_progress(a.worker))
+            continue;
+        OK(ucp_worker_wait(a.worker));
+    }
+}

@@ -183,20 +183,26 @@ pub fn emit(level: Level, text: fmt::Arguments<'_>) {
     } else if is_enabled(level) {
         let (text, place) = (one_line(text), Location::caller());
         if !DIVERSION.get().is_some_and(|diversion| diversion(level, place, &text)) {
-            write(format_args!("rucx {:5} {text}", format!("{level:?}").to_uppercase()));
+            let level = format!("{level:?}").to_uppercase();
+            write_or("stderr", format_args!("rucx {level:5} {text}"));
         }
     }
 }
 
-/// Writes one line to the log, whatever the level, after the time and the process.
+/// Writes a caller's line to the log, whatever the level, after the time and the process. Without
+/// `UCX_LOG_FILE` it goes to standard output, where UCX puts it.
 pub fn write(text: fmt::Arguments<'_>) {
+    write_or("stdout", text);
+}
+
+fn write_or(default: &str, text: fmt::Arguments<'_>) {
     let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     let (host, pid) = (one_line(host_name()), std::process::id());
     let mut line = format!("[{}.{:06}] [{host}:{pid}] ", time.as_secs(), time.subsec_micros());
     let _infallible = writeln!(line, "{}", one_line(text));
     let path = FILE.read().map(|path| path.clone()).unwrap_or_default();
-    let written = match path.as_str() {
-        "" | "stderr" => false,
+    let written = match if path.is_empty() { default } else { &path } {
+        "stderr" => false,
         "stdout" => std::io::stdout().write_all(line.as_bytes()).is_ok(),
         _ => {
             let program = std::env::current_exe().unwrap_or_default();

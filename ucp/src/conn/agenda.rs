@@ -64,6 +64,8 @@ pub enum Due {
     Patrol,
     /// The owner is reminded.
     Reminder,
+    /// An owner that has asked for it is woken, whether or not there is work.
+    Wakeup,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

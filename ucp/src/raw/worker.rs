@@ -113,6 +113,11 @@ impl Worker {
         self.engine.enter()?.arm()
     }
 
+    /// From now on, also wakes a sleeper each `period`, though there may be no work.
+    pub fn wake_every(&self, period: Duration) {
+        self.with(|state| state.wake_every(period));
+    }
+
     /// Leaves in good order: blocks until what was sent has reached each peer's host, that peer is
     /// dead, or `UCX_CLOSE_TIMEOUT` passes. Then ends every other operation as cancelled, and
     /// returns the last events. The worker is useless afterwards. Unless it `ends_receives`, posted

@@ -424,6 +424,10 @@ impl Worker {
                 Due::Patrol => parts.patrol(),
                 Due::Reminder => parts.net.events.push(Event::Reminder),
                 Due::Stall => parts.stall_is_due(),
+                Due::Wakeup => {
+                    parts.pace.rouse();
+                    parts.net.agenda.after(limit, Due::Wakeup);
+                }
             }
         }
     }
@@ -468,6 +472,10 @@ impl Worker {
         }
         pace.is_armed = armed != Armed::Busy;
         Ok(pace.is_armed)
+    }
+
+    pub fn wake_every(&mut self, period: Duration) {
+        self.parts.net.agenda.after(period, Due::Wakeup);
     }
 
     /// Arms for a sleep with a limit, whatever events wait for the owner.
