@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import argparse
 import ctypes
-import faulthandler
 import importlib
 import multiprocessing
 import os
 import random
 import signal
 import statistics
+import subprocess
 import sys
 import time
 import traceback
@@ -222,14 +222,18 @@ def check(side: Side, options: argparse.Namespace) -> None:
 
 
 def measure(side: Side, options: argparse.Namespace) -> None:
-    target, sizes, times = Target(side, options), [BLOCK] * options.blocks, []
+    target, sizes = Target(side, options), [BLOCK] * options.blocks
+    times: list[float] = []
     target.move(options.operation, sizes, 1)
     transfer = target.prepare(options.operation, side.places(sizes, 1), target.call("places", sizes, 2))
+    crowd = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(options.crowd)]
     end = time.monotonic() + options.seconds
     while len(times) < 3 or time.monotonic() < end:
         start = time.perf_counter()
         target.finish(transfer, side.agent.transfer(transfer))
         times.append(time.perf_counter() - start)
+    for process in crowd:
+        process.kill()
     target.kill()
     print(f"{statistics.median(times) * 1e3:.2f}")
 
@@ -243,9 +247,9 @@ def main() -> None:
     parser.add_argument("--blocks", type=int, default=1000)
     parser.add_argument("--stale", action="store_true", help="also check that a deregistered region is refused")
     parser.add_argument("--operation", choices=["READ", "WRITE"], default="READ")
+    parser.add_argument("--crowd", type=int, default=0, help="other processes that compute meanwhile")
     parser.add_argument("--seconds", type=float, default=1)
     options = parser.parse_args()
-    faulthandler.register(signal.SIGUSR1)
     leave(lambda: (check if options.task == "check" else measure)(Side("initiator", options), options))
 
 

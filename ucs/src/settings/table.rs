@@ -144,8 +144,9 @@ settings! {
     /// How much is logged: `fatal`, `error`, `warn`, `info` or `debug`.
     "LOG_LEVEL" log_level: Level = "warn", LEVEL;
     /// Where the log goes: `stderr`, `stdout` or a file. `%p` is the process id, `%h` the host, `%u`
-    /// the user, `%i` the user's id, `%e` the program, `%c` its first CPU and `%t` the time.
-    "LOG_FILE" log_file: String = "stderr", Text;
+    /// the user, `%i` the user's id, `%e` the program, `%c` its first CPU and `%t` the time. Empty
+    /// means `stderr`, but `stdout` for the lines that a C program logs through `libucs`.
+    "LOG_FILE" log_file: String = "", Text;
     /// Whether to print the lanes and the protocol for each size when a connection is made.
     "PROTO_INFO" proto_info: bool = "n", SWITCH_OR_PATTERN;
     /// Whether to warn of variables whose names look like settings and are none.

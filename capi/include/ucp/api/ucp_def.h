@@ -904,7 +904,7 @@ void ucp_config_release(struct ucp_config *config);
 // name that neither has gives `UCS_ERR_INVALID_PARAM`.
 ucs_status_t ucp_config_modify(struct ucp_config *config, const char *name, const char *value);
 
-// Prints the settings.
+// Prints the settings, and then those that were given and that only UCX has.
 void ucp_config_print(const struct ucp_config *config, FILE *stream, const char *title, ucs_config_print_flags_t print_flags);
 
 // Gives the newest release of UCX whose programs this library serves.
