@@ -26,8 +26,9 @@ INSTALLED := bin/rucx bin/ucx_perftest bin/ucx_info $(COPIED) \
 install: install-core install-cumock
 	IBMOCK_CARGO_PROFILE=$(PROFILE) contrib/ibmock/link.sh "$(ROOT)/lib/rucx/ibmock"
 
+# Beside the other two packages it would change how they are optimised, and so build them again.
 install-cumock: no-other-ucx
-	$(CARGO) build --profile $(PROFILE) $(PACKAGES) -p rucx-cumock
+	$(CARGO) build --profile $(PROFILE) $(filter --workspace,$(PACKAGES)) -p rucx-cumock
 	install -D "$(BUILT)/libcumock.so" "$(ROOT)/lib/rucx/cumock/libcuda.so.1"
 	ln -sf libcuda.so.1 "$(ROOT)/lib/rucx/cumock/libnvidia-ml.so.1"
 
