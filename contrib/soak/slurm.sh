@@ -72,8 +72,9 @@ stuck() {
     block 'rucx status' >"$home/ask.sh" &&
         printf '#!/bin/bash\nsrun --mpi=pmix rucx run ./app\n' >"$home/job.sh" &&
         on_cluster 'module load rucx; job=$(sbatch --parsable --ntasks=2 job.sh)
-            until [ "$(grep -cs waiting slurm-$job.out)" = 2 ]; do sleep 0.2; done; . ask.sh' &&
-        [ "$(grep -c 'waits for' "$scratch/log")" -ge 2 ]
+            until [ "$(grep -cs waiting slurm-$job.out)" = 2 ]; do sleep 0.2; done
+            until . ask.sh | tee answer | grep -q Cycle; do sleep 0.2; done; cat answer' &&
+        grep -q 'rank 0 .* waits for rank 1' "$scratch/log" && grep -q 'rank 1 .* waits for rank 0' "$scratch/log"
 }
 
 untried() {
