@@ -7,7 +7,7 @@
 static struct {
     const char *name;
     void (*run)(void);
-} cases[128];
+} cases[256];
 static int case_count;
 static void *buffers[128];
 static int buffer_count;
@@ -191,14 +191,33 @@ int shares_memory(void)
     return !getenv("UCX_TLS") || strstr(getenv("UCX_TLS"), "posix");
 }
 
+static int passed, failed;
+static pid_t children[sizeof cases / sizeof *cases];
+
+static void wait_for_a_case(void)
+{
+    int status, i = 0;
+    pid_t child = wait(&status);
+
+    CHECK(child > 0);
+    while (children[i] != child)
+        i++;
+    children[i] = 0;
+    status ? failed++ : passed++;
+    if (status)
+        fprintf(stderr, "FAILED %s (%s)\n", cases[i].name, WIFSIGNALED(status) ? strsignal(WTERMSIG(status)) : "a check");
+}
+
+/* JOBS says how many cases run at once. */
 int main(int argc, char **argv)
 {
-    int passed = 0, failed = 0, status;
+    int jobs = getenv("JOBS") ? atoi(getenv("JOBS")) : 1, started = 0;
+
     for (int i = 0; i < case_count; i++) {
         if (argc > 1 && !strstr(cases[i].name, argv[1]))
             continue;
-        pid_t child = fork();
-        if (child == 0) {
+        CHECK((children[i] = fork()) >= 0);
+        if (children[i] == 0) {
             alarm(60);
             cases[i].run();
             close_side(&a);
@@ -208,12 +227,11 @@ int main(int argc, char **argv)
                 free(buffers[--buffer_count]);
             exit(0);
         }
-        CHECK(waitpid(child, &status, 0) == child);
-        status ? failed++ : passed++;
-        if (status)
-            fprintf(stderr, "FAILED %s (%s)\n", cases[i].name,
-                    WIFSIGNALED(status) ? strsignal(WTERMSIG(status)) : "a check");
+        if (++started - passed - failed >= jobs)
+            wait_for_a_case();
     }
+    while (passed + failed < started)
+        wait_for_a_case();
     printf("%d passed, %d failed, 0 skipped\n", passed, failed);
     return failed || !passed;
 }

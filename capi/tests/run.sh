@@ -1,6 +1,7 @@
 #!/bin/bash
 # Installs rucx into a scratch prefix, and checks the C library, `rucx run` and `make uninstall`.
-# Usage: capi/tests/run.sh [PART_OF_A_CASE_NAME]     WRAP='valgrind -q' runs the cases under a tool.
+# Usage: capi/tests/run.sh [PART_OF_A_CASE_NAME]     WRAP='valgrind -q' runs only the cases, under a tool.
+# JOBS=2 runs two cases at once.
 set -u
 cd "$(dirname "$0")/../.." || exit 1
 prefix=$(mktemp -d) scratch=$(mktemp -d)
@@ -73,17 +74,21 @@ build_awkward() {
 
 check "make install" make install-core PREFIX="$prefix" PROFILE=dev || exit 1
 check "build the cases" build_cases cases capi/tests/*.c || exit 1
-check "build the GPU cases" build_cases gpu-cases capi/tests/harness.c capi/tests/gpu/*.c || exit 1
-check "install the mock GPU driver" make install-cumock PREFIX="$prefix" PROFILE=dev || exit 1
+on_gpu=true
+if [ ${#wrap[@]} != 0 ] && [ $# = 0 ]; then
+    echo "skipped the GPU cases: under a tool they are slow, and run only when named"
+    on_gpu=false
+else
+    check "build the GPU cases" build_cases gpu-cases capi/tests/harness.c capi/tests/gpu/*.c || exit 1
+    check "install the mock GPU driver" make install-cumock PREFIX="$prefix" PROFILE=dev || exit 1
+fi
 for transports in ${TRANSPORTS:-self,posix,cma tcp}; do
     check "cases on $transports" run_cases cases "$transports" "$@"
-    if [ ${#wrap[@]} != 0 ] && [ $# = 0 ]; then
-        echo "skipped the GPU cases: under a tool they are slow, and run only when named"
-        continue
-    fi
+    $on_gpu || continue
     LD_LIBRARY_PATH=$prefix/lib/rucx/cumock CUMOCK_MISUSE=abort \
         check "GPU cases on $transports" run_cases gpu-cases "$transports" "$@"
 done
+[ ${#wrap[@]} = 0 ] || exit $failed
 
 other=$scratch/other
 (build_strangers) || exit 1

@@ -145,5 +145,5 @@ if need header libucx-dev pkg-config g++ cmake python3; then
     fi
 fi
 need valgrind valgrind && WRAP='valgrind -q --fair-sched=yes --error-exitcode=9 --leak-check=full --show-leak-kinds=definite --errors-for-leak-kinds=definite' \
-    TRANSPORTS=self,posix,cma check "our cases under valgrind" capi/tests/run.sh
+    JOBS=$(nproc) TRANSPORTS=self,posix,cma check "our cases under valgrind" capi/tests/run.sh
 finish
