@@ -3,7 +3,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use ucs::Settings;
+use ucs::{Error, Settings, Status};
 
 use crate::{
     abi::*,
@@ -26,6 +26,14 @@ pub struct Context {
 
 impl Object for ucp_context {
     type Rust = Context;
+}
+
+/// Settings that leave no transport, as a misspelt `UCX_TLS` does, are a lack of devices to UCX.
+fn as_in_ucx(error: Error) -> Error {
+    match error.status() {
+        Status::InvalidSetting => Error::new(Status::NoDevice, error.to_string()),
+        _ => error,
+    }
 }
 
 /// Gives the newest release of UCX whose programs this library serves.
@@ -80,7 +88,7 @@ pub unsafe extern "C" fn ucp_init_version(
             config.as_ref().map_or_else(Settings::from_env, |it| Ok(it.settings.clone()))?;
         let estimate = flagged!(params.estimated_num_eps, UCP_PARAM_FIELD_ESTIMATED_NUM_EPS);
         settings.num_eps = settings.num_eps.or(estimate);
-        let inner = ucp::Context::new(ucp::Config::new(settings))?;
+        let inner = ucp::Context::new(ucp::Config::new(settings)).map_err(as_in_ucx)?;
         crate::libucs::publish_log_level();
         let unique = format!("ucp_context_{}", MADE.fetch_add(1, Relaxed));
         let name = convert::name(flagged!(params.name, UCP_PARAM_FIELD_NAME), &unique);

@@ -41,6 +41,15 @@ CASE(settings_come_from_prefix_then_environment_then_file)
     EQUAL(ucp_config_read(NULL, NULL, &config), UCS_ERR_INVALID_PARAM);
 }
 
+/* JUCX compares the status's words. */
+CASE(an_unknown_transport_is_a_missing_device)
+{
+    setenv("UCX_TLS", "tpc", 1);
+    capture_log();
+    EQUAL(ucp_init(&(ucp_params_t){UCP_PARAM_FIELD_FEATURES, UCP_FEATURE_TAG}, NULL, &a.context), UCS_ERR_NO_DEVICE);
+    CHECK(has_logged("did you mean tcp?"));
+}
+
 CASE(only_flagged_fields_are_touched)
 {
     /* Under valgrind, the short block also shows any read past the flagged fields. */
