@@ -75,7 +75,7 @@ sanitized() {
 # Open MPI 5 opens every transport through UCT, learns that none has an operation, and says nothing.
 uct_btl() {
     OMPI_MCA_btl_uct_memory_domains=all plainly inside "$scratch/plain.$mpi" && carried 2 posix &&
-        ! grep -v 'checks passed' "$scratch/log"
+        [ "$(<"$scratch/log")" = 'checks passed on 2 ranks' ]
 }
 
 plain() {

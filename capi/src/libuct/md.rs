@@ -38,6 +38,8 @@ impl Object for uct_md {
 
 impl Domain {
     fn new(transport: Arc<dyn Component>, settings: Settings) -> Self {
+        // The program may have no context yet, or never make one.
+        ucs::log::configure_early();
         let left_out = |why: &Error| ucs::log!(Info, "{} is not listed: {why}", transport.name());
         let mut devices = transport.devices(&settings).inspect_err(left_out).unwrap_or_default();
         devices.retain(|device| device.fault.as_ref().inspect(|why| left_out(why)).is_none());
