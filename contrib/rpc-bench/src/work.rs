@@ -27,20 +27,25 @@ pub fn answer(argument: &[u8]) -> Vec<u8> {
 }
 
 /// The calls a second of `tasks` that each make one after another.
-pub async fn measure(client: impl Client, len: usize, tasks: usize, time: Duration) -> Result<f64> {
+pub async fn measure<C: Client>(
+    client: C,
+    len: usize,
+    tasks: usize,
+    time: Duration,
+) -> Result<f64> {
     let start = Instant::now() + WARM_UP;
-    let caller = |mut client: _| async move {
+    let caller = |mut client: C| async move {
         let mut count = 0_u64;
         // Not 0, for which the allocator may spare the writing.
         for byte in (1..u8::MAX).cycle() {
-            let reply = Client::call(&mut client, vec![byte; len]).await?;
+            let reply = client.call(vec![byte; len]).await?;
             assert_eq!((read(reply.as_ref()), reply.as_ref().len()), (byte + 1, len));
             match Instant::now().checked_duration_since(start) {
                 Some(since) if since >= time => break,
                 since => count += u64::from(since.is_some()),
             }
         }
-        Ok(count)
+        Result::Ok(count)
     };
     let callers: JoinSet<_> = std::iter::repeat_n(client, tasks).map(caller).collect();
     let count = callers.join_all().await.into_iter().sum::<Result<u64>>()?;

@@ -15,7 +15,7 @@ use ucs::{Error, Result, Status};
 
 use super::{
     Canceled, Endpoint, Local, Mode, Request, Shared, Signal,
-    call::{Callers, Calls},
+    call::{Callers, Calls, Spares},
     endpoint::Users,
     listener::Backlog,
     ready::Blocked,
@@ -47,6 +47,7 @@ pub(super) struct Core<M: Mode> {
     pub dispatching: AtomicUsize,
     context: Context,
     pub signal: Signal,
+    pub spares: Spares,
 }
 
 pub(super) struct State {
@@ -111,6 +112,7 @@ impl<M: Mode> Handle<M> {
             dispatching: AtomicUsize::new(0),
             context: context.clone(),
             signal,
+            spares: Spares::default(),
         };
         Ok(Self(core.into()))
     }

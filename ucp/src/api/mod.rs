@@ -34,7 +34,7 @@ mod misuse;
 
 pub use am::{Am, AmId, AmMessage};
 pub use buffer::{Buf, BufMut, Part};
-pub use call::{Call, Method, Reply};
+pub use call::{Call, Method, Payload, Reply};
 pub use datatype::{Generic, Iov, Pack, RecvBuf, SendBuf, Unpack};
 pub use dial::HostPort;
 pub use endpoint::Endpoint;

@@ -12,7 +12,7 @@ use std::{
 use foldhash::HashMap;
 use ucs::Error;
 
-use super::{MAX_TEXT, Method, Outcome};
+use super::{MAX_TEXT, Method, Outcome, Payload};
 use crate::{
     Endpoint, Fits, Handle, Local, Mode, SendBuf, Worker,
     api::handle::State,
@@ -27,7 +27,7 @@ const SHARE: usize = 4;
 /// A call that has arrived, with all of its argument. It can move to another task, and be answered
 /// at any later time. Dropping it fails the caller with [`Canceled`](crate::Status::Canceled).
 pub struct Call<M: Mode = Local> {
-    argument: Vec<u8>,
+    argument: Payload,
     debt: Debt<M>,
 }
 
@@ -64,7 +64,7 @@ pub(in crate::api) struct Callers {
     pub(super) accounts: HashMap<EndpointId, Account>,
     /// Accounts that may have room for a waiting call.
     due: Vec<EndpointId>,
-    fetched: VecDeque<(Entry, Vec<u8>)>,
+    fetched: VecDeque<(Entry, Payload)>,
 }
 
 type Handler<M> = Box<dyn FnMut(Call<M>)>;
@@ -130,7 +130,7 @@ impl<M: Mode> Methods<M> {
             (_, None) => {
                 let debt = handle.debt(&mut state, entry);
                 drop(state);
-                return self.run(Call { argument: message.data().to_vec(), debt });
+                return self.run(Call { argument: message.data().into(), debt });
             }
             (_, Some(id)) => {
                 account.waiting.push_back((Entry { long: len, ..entry }, id));
@@ -189,7 +189,7 @@ impl<M: Mode> Handle<M> {
             let Some((entry, id)) = waiting.pop_front_if(fits) else { return };
             *long += entry.long;
             drop(state);
-            self.fetch(id, entry.long, move |handle, result| {
+            self.fetch((endpoint, id), entry.long, move |handle, result| {
                 let mut state = handle.state();
                 match result
                     .and_then(|argument| state.raw().map(|raw| (raw.remind_now(), argument)))
@@ -212,8 +212,8 @@ impl<M: Mode> Call<M> {
         &self.argument
     }
 
-    /// The same without a copy. It leaves an empty argument.
-    pub fn take_argument(&mut self) -> Vec<u8> {
+    /// Takes the argument out, to keep it or send it on. That leaves an empty one.
+    pub fn take_argument(&mut self) -> Payload {
         std::mem::take(&mut self.argument)
     }
 

@@ -10,7 +10,7 @@ use std::{
 
 use ucs::{Error, Result, Status};
 
-use super::{Method, Outcome};
+use super::{Method, Outcome, Payload};
 use crate::{
     Endpoint, Fits, Handle, Local, Mode, Request, SendBuf,
     api::timer::Timer,
@@ -35,12 +35,12 @@ enum Stage {
     Unanswered,
     /// A long reply is on its way, and that transfer will tell how the call ends.
     Fetching,
-    Ended(Result<Vec<u8>>),
+    Ended(Result<Payload>),
 }
 
 impl Open {
     #[must_use]
-    fn end(&mut self, result: Result<Vec<u8>>) -> Option<Waker> {
+    fn end(&mut self, result: Result<Payload>) -> Option<Waker> {
         self.stage = Stage::Ended(result);
         self.waker.take()
     }
@@ -123,11 +123,11 @@ impl<M: Mode> Handle<M> {
         };
         let result = match (Outcome(message.id), message.rendezvous) {
             (Outcome::REPLIED, _) if len > open.method.limit => Err(too_long(open.method, len)),
-            (Outcome::REPLIED, None) => Ok(message.data().to_vec()),
+            (Outcome::REPLIED, None) => Ok(message.data().into()),
             (Outcome::REPLIED, Some(id)) => {
                 open.stage = Stage::Fetching;
                 drop(state);
-                return self.fetch(id, len, move |handle, result| {
+                return self.fetch((endpoint, id), len, move |handle, result| {
                     let waker =
                         handle.state().calls.open.get_mut(&key).and_then(|it| it.end(result));
                     waker.into_iter().for_each(Waker::wake);
@@ -171,12 +171,12 @@ impl<B, M: Mode> Reply<B, M> {
         self.timer = None;
     }
 
-    fn poll_result(&mut self, cx: &mut Context<'_>) -> Poll<Result<Vec<u8>>> {
+    fn poll_result(&mut self, cx: &mut Context<'_>) -> Poll<Result<Payload>> {
         let key = (self.endpoint.id, self.number.expect("the reply was taken already"));
         let (mut waker, mut state) = (Some(cx.waker().clone()), self.endpoint.handle.state());
         let open = state.calls.open.get_mut(&key).expect("only its future removes a call");
         if let Stage::Ended(result) = &mut open.stage {
-            let result = mem::replace(result, Ok(Vec::new()));
+            let result = mem::replace(result, Ok(Payload::default()));
             (self.number, _) = (None, state.calls.open.remove(&key));
             return Poll::Ready(result);
         }
@@ -194,7 +194,7 @@ impl<B, M: Mode> Reply<B, M> {
 }
 
 impl<B, M: Mode> Future for Reply<B, M> {
-    type Output = Result<Vec<u8>>;
+    type Output = Result<Payload>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let result = self.poll_result(cx);

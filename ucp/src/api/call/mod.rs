@@ -10,6 +10,7 @@
 
 mod callee;
 mod caller;
+mod payload;
 #[cfg(test)]
 mod tests;
 
@@ -17,6 +18,8 @@ pub use callee::Call;
 pub(super) use callee::{Callers, Methods};
 pub(super) use caller::Calls;
 pub use caller::Reply;
+pub use payload::Payload;
+pub(super) use payload::Spares;
 use ucs::{Error, Result, Status};
 
 use super::{Handle, Mode, slots::Kind};
@@ -116,17 +119,17 @@ impl<M: Mode> Handle<M> {
         message.rendezvous.into_iter().for_each(|id| self.discard(id));
     }
 
-    /// Brings a payload that is still at its sender. The room is zeroed, since only the peer's word
-    /// says that it has been filled.
+    /// Brings a payload that is still at `peer`.
     fn fetch(
         &self,
-        id: MessageId,
+        (peer, id): (EndpointId, MessageId),
         len: usize,
-        next: impl FnOnce(&Self, Result<Vec<u8>>) + 'static,
+        next: impl FnOnce(&Self, Result<Payload>) + 'static,
     ) {
-        let (handle, post) =
-            (self.clone(), |raw: &raw::Worker, target, it| raw.receive(id, target, it));
-        let request = self.receive(Kind::Other, vec![0; len], |_, _| (), post);
-        request.then(move |done| next(&handle, done.result.map(|()| done.buf)));
+        let post = |raw: &raw::Worker, target, ticket| raw.receive(id, target, ticket);
+        let (handle, room) = (self.clone(), self.0.spares.room(peer, len));
+        self.receive(Kind::Other, room, |_, _| (), post).then(move |done| {
+            next(&handle, done.result.map(|()| handle.0.spares.filled(peer, done.buf)));
+        });
     }
 }
