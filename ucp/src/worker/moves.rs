@@ -249,6 +249,7 @@ impl Worker {
                 };
                 self.moves.handovers.extend(handover.map(|it| (key, it)));
                 let error = self.parts.net.conns[key].loss(&self.parts.net.context, main, error);
+                self.parts.note_loss(key, &error);
                 self.end_conn(key, &error);
             }
         }
@@ -301,5 +302,40 @@ impl Worker {
         self.close_retired(key);
         self.moves.handovers.remove(&key);
         self.moves.busy.remove(key);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{sync::Arc, time::Instant};
+
+    use ucs::{Settings, engine::Watched};
+
+    use super::*;
+    use crate::{Config, memory::Context, worker::Signal};
+
+    #[test]
+    fn a_peer_whose_move_breaks_off_is_lost() {
+        let mut settings = Settings::default();
+        settings.set("TLS", "posix").unwrap();
+        let context = Context::new(Config::new(settings)).unwrap();
+        let [mut ours, mut theirs] = [(); 2].map(|()| {
+            let watched = Watched::new().unwrap();
+            let signal = Arc::new(Signal::new(&watched).unwrap());
+            Worker::new(&context, watched, signal).unwrap()
+        });
+        let endpoint = ours.connect(&theirs.address(false), None).unwrap();
+        let (conn, start) = (ours.parts.net.endpoints[endpoint.0].conn(), Instant::now());
+        while !ours.parts.net.conns[conn].has_heard() {
+            for worker in [&mut ours, &mut theirs] {
+                ucs::engine::Driven::control(worker);
+                worker.progress(true);
+            }
+            assert!(start.elapsed() < Duration::from_secs(30));
+        }
+        ours.moves.handovers.insert(conn, Handover::Asked(None));
+        ours.on_move(conn, Move { word: Move::YES, attempt: 0 });
+        assert!(ours.parts.net.conns.get(conn).is_none());
+        assert_eq!(ours.parts.journal.counters().peers_lost, 1);
     }
 }
