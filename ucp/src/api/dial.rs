@@ -117,6 +117,7 @@ macro_rules! addresses {
 }
 
 addresses!(SocketAddr, SocketAddrV4, SocketAddrV6, (IpAddr, u16), (Ipv4Addr, u16), (Ipv6Addr, u16));
+addresses!(([u8; 4], u16), ([u16; 8], u16), ([u8; 16], u16));
 
 #[cfg(test)]
 mod tests {
@@ -130,6 +131,10 @@ mod tests {
         for text in ["10.0.0.3:7000", "[::1]:7000"] {
             assert_eq!(place(text).unwrap(), Place::Address(text.parse().unwrap()));
         }
+        assert_eq!(
+            HostPort::from(([10, 0, 0, 3], 7000)).0.unwrap(),
+            place("10.0.0.3:7000").unwrap()
+        );
         for (text, fault) in [
             ("cache-3", "has no port"),
             ("cache-3:70000", "65535"),
