@@ -188,6 +188,27 @@ fn one_client_can_neither_fill_a_server_nor_hold_up_another() {
 }
 
 #[test]
+fn short_calls_with_long_replies_wait_until_earlier_replies_have_left() {
+    on_each_runtime(&[("MAX_UNEXPECTED", "4M")], async |context| {
+        let (mut server, client) = (running(context), running(context));
+        let (reply, (note, mut held)) = (Arc::<[u8]>::from(pattern(1 << 20)), unbounded_channel());
+        let ours = Arc::clone(&reply);
+        server.on_call(HOLD, move |call| {
+            note.send(Arc::strong_count(&reply) - 2).unwrap();
+            call.reply(Arc::clone(&reply));
+        });
+        let [peer, _far] = join(&client, &server, true).await;
+        let calls: Vec<_> = (0..40).map(|it| peer.call(HOLD, vec![0; LENGTHS[it / 36]])).collect();
+        for call in calls {
+            assert!(call.await.unwrap() == ours);
+            // One fills the quarter, and one may be on its way out of the account.
+            let unsent = held.recv().await.unwrap();
+            assert!(unsent <= 2, "the handler ran with {unsent} replies unsent");
+        }
+    });
+}
+
+#[test]
 fn a_local_worker_calls_itself_with_no_runtime() {
     on_each_transport(|context| {
         let (mut worker, count) = (Worker::new(context).unwrap(), Rc::new(Cell::new(0)));

@@ -1,7 +1,7 @@
 //! The side that answers calls.
 //!
-//! A call counts against its endpoint from its arrival until its answer has left. So one client can
-//! neither fill the server's memory nor hold up another.
+//! A call counts against its endpoint from its arrival until its answer has left, and so does its
+//! reply. So one client can neither fill the server's memory nor hold up another.
 
 use std::{
     collections::VecDeque,
@@ -15,13 +15,14 @@ use ucs::Error;
 use super::{MAX_TEXT, Method, Outcome, Payload};
 use crate::{
     Endpoint, Fits, Handle, Local, Mode, SendBuf, Worker,
-    api::handle::State,
+    api::{handle::State, slots::Kind},
     raw::{self, EndpointId, Label, MessageId},
 };
 
 /// The memory that a call takes beside its argument.
 const RECORD: usize = 256;
-/// An endpoint's long arguments may fill one in this many parts of `UCX_MAX_UNEXPECTED`.
+/// An endpoint's long arguments may fill one in this many parts of `UCX_MAX_UNEXPECTED`, and so may
+/// its replies.
 const SHARE: usize = 4;
 
 /// A call that has arrived, with all of its argument. It can move to another task, and be answered
@@ -40,6 +41,7 @@ struct Entry {
     /// What it adds to the account's fields of these names.
     short: usize,
     long: usize,
+    replies: usize,
 }
 
 /// The duty to answer. Dropping it settles the account, and tells the caller if nothing else has.
@@ -57,6 +59,9 @@ pub(super) struct Account {
     /// Arguments that have been asked for. Past its limit, others stay at the caller.
     long: usize,
     waiting: VecDeque<(Entry, MessageId)>,
+    /// Replies that have not left. Past its limit, no call reaches its handler.
+    replies: usize,
+    arrived: VecDeque<(Entry, Payload)>,
 }
 
 #[derive(Default)]
@@ -64,7 +69,6 @@ pub(in crate::api) struct Callers {
     pub(super) accounts: HashMap<EndpointId, Account>,
     /// Accounts that may have room for a waiting call.
     due: Vec<EndpointId>,
-    fetched: VecDeque<(Entry, Payload)>,
 }
 
 type Handler<M> = Box<dyn FnMut(Call<M>)>;
@@ -117,7 +121,7 @@ impl<M: Mode> Methods<M> {
         let Some((endpoint, number, _)) = handle.unpack_call(message) else { return };
         let (method, len, short) = (message.id, message.len, RECORD + message.data().len());
         let (entry, mut state) =
-            (Entry { endpoint, number, method, short, long: 0 }, handle.state());
+            (Entry { endpoint, number, method, short, long: 0, replies: 0 }, handle.state());
         let account = state.callers.accounts.entry(endpoint).or_default();
         let is_full = account.short > handle.context().settings().max_unexpected.0;
         account.short += short;
@@ -127,6 +131,9 @@ impl<M: Mode> Methods<M> {
                 (Outcome::TOO_LONG, format!("{len} bytes are over its limit of {limit}"))
             }
             _ if is_full => (Outcome::OVERLOADED, String::new()),
+            (_, None) if account.replies > handle.share() || !account.arrived.is_empty() => {
+                return account.arrived.push_back((entry, message.data().into()));
+            }
             (_, None) => {
                 let debt = handle.debt(&mut state, entry);
                 drop(state);
@@ -147,13 +154,11 @@ impl<M: Mode> Methods<M> {
     /// Takes the steps that have come due outside the dispatcher.
     pub fn go_on(&mut self, handle: &Handle<M>) {
         let due = std::mem::take(&mut handle.state().callers.due);
-        due.into_iter().for_each(|endpoint| handle.fetch_waiting(endpoint));
-        loop {
-            let mut state = handle.state();
-            let Some((entry, argument)) = state.callers.fetched.pop_front() else { return };
-            let debt = handle.debt(&mut state, entry);
-            drop(state);
-            self.run(Call { argument, debt });
+        for endpoint in due {
+            handle.fetch_waiting(endpoint);
+            while let Some(call) = handle.next_arrived(endpoint) {
+                self.run(call);
+            }
         }
     }
 
@@ -175,9 +180,21 @@ impl<M: Mode> Handle<M> {
         Debt { entry, is_paid: false, caller: self.endpoint(state, entry.endpoint, false) }
     }
 
+    fn share(&self) -> usize {
+        self.context().settings().max_unexpected.0 / SHARE
+    }
+
+    /// An endpoint's oldest call that is here in full, if its account has room for a reply.
+    fn next_arrived(&self, endpoint: EndpointId) -> Option<Call<M>> {
+        let mut state = self.state();
+        let Account { replies, arrived, .. } = state.callers.accounts.get_mut(&endpoint)?;
+        let (entry, argument) = arrived.pop_front_if(|_| *replies <= self.share())?;
+        Some(Call { argument, debt: self.debt(&mut state, entry) })
+    }
+
     /// Asks for the long arguments for which an endpoint's account has room, and for at least one.
     fn fetch_waiting(&self, endpoint: EndpointId) {
-        let share = self.context().settings().max_unexpected.0 / SHARE;
+        let share = self.share();
         loop {
             let mut state = self.state();
             let Some(Account { long, waiting, .. }) = state.callers.accounts.get_mut(&endpoint)
@@ -194,7 +211,12 @@ impl<M: Mode> Handle<M> {
                 match result
                     .and_then(|argument| state.raw().map(|raw| (raw.remind_now(), argument)))
                 {
-                    Ok(((), argument)) => state.callers.fetched.push_back((entry, argument)),
+                    Ok(((), argument)) => {
+                        let Callers { accounts, due } = &mut state.callers;
+                        let account = accounts.get_mut(&endpoint).expect("it holds this call");
+                        account.arrived.push_back((entry, argument));
+                        due.push(endpoint);
+                    }
                     Err(error) => {
                         let debt = handle.debt(&mut state, entry);
                         drop(state);
@@ -225,8 +247,24 @@ impl<M: Mode> Call<M> {
     /// Answers the call. The worker frees `reply` once that has left, or its caller has gone.
     pub fn reply<B: SendBuf + Fits<M> + 'static>(self, reply: B) {
         let (mut debt, label) = (self.debt, Label::answer(Outcome::REPLIED.0));
-        let header = debt.entry.number.to_le_bytes();
-        debt.caller.send(label, header[..].into(), reply).then(move |done| match done.result {
+        let (header, mut len) = (debt.entry.number.to_le_bytes(), 0);
+        let (Endpoint { handle, id }, header) = (&debt.caller, header[..].into());
+        let send = handle.send(
+            Kind::On(*id),
+            reply,
+            |raw, bytes| raw.send_now(*id, label, header, bytes),
+            |raw, source, ticket| {
+                len = source.len();
+                raw.send(*id, label, header, source, ticket)
+            },
+        );
+        if !send.is_done()
+            && let Some(account) = handle.state().callers.accounts.get_mut(id)
+        {
+            account.replies += len;
+            debt.entry.replies = len;
+        }
+        send.then(move |done| match done.result {
             Ok(()) => debt.settle(),
             Err(error) => debt.refuse(Outcome::DROPPED, error.cause()),
         });
@@ -265,17 +303,19 @@ impl<M: Mode> Drop for Debt<M> {
             let is_panic = std::thread::panicking();
             return heir.refuse(if is_panic { Outcome::PANICKED } else { Outcome::DROPPED }, "");
         }
-        let (Entry { endpoint, short, long, .. }, mut state) =
+        let (Entry { endpoint, short, long, replies, .. }, mut state) =
             (self.entry, self.caller.handle.state());
-        let State { raw: Some(raw), callers: Callers { accounts, due, .. }, .. } = &mut *state
-        else {
+        let State { raw: Some(raw), callers: Callers { accounts, due }, .. } = &mut *state else {
             return;
         };
         let account = accounts.get_mut(&endpoint).expect("it holds this call");
         (account.short, account.long) = (account.short - short, account.long - long);
+        account.replies -= replies;
         if account.short == 0 {
             accounts.remove(&endpoint);
-        } else if long > 0 && !account.waiting.is_empty() {
+        } else if (long > 0 && !account.waiting.is_empty())
+            || (replies > 0 && !account.arrived.is_empty())
+        {
             due.push(endpoint);
             raw.remind_now();
         }
