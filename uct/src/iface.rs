@@ -203,6 +203,12 @@ pub trait Iface: Send {
         false
     }
 
+    /// Fills `into` within the call, with a key from [`Md::guard`](crate::Md::guard). After false
+    /// any part of it may have been filled, and the caller must find another way.
+    fn get_guarded(&mut self, ep: EpId, into: SpanMut<'_>, from: Remote<'_>) -> bool {
+        false
+    }
+
     /// Reads into memory that need not be registered.
     fn get_bcopy(
         &mut self,

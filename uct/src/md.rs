@@ -122,8 +122,9 @@ pub trait Md: Send + Sync {
         Err(Error::new(Status::Unsupported, "this transport reaches no GPU memory"))
     }
 
-    /// Opens `len` bytes at `address` to [`Iface::put_guarded`], in a domain that does not check
-    /// keys otherwise. Dropping the result waits for the puts under way, and refuses later ones.
+    /// Opens `len` bytes at `address` to [`Iface::put_guarded`] and [`Iface::get_guarded`], in a
+    /// domain that does not check keys otherwise. Dropping the result waits for the puts under way,
+    /// fails the gets under way, and refuses later ones.
     ///
     /// # Safety
     /// As for [`register`](Self::register) with [`Access::REMOTE_WRITE`].

@@ -187,6 +187,7 @@ impl Iface for Meter<Box<dyn Iface>> {
         fn create_rail(&mut self) -> Result<(EpId, Vec<u8>)>;
         fn close(&mut self, ep: EpId);
         fn put_guarded(&mut self, ep: EpId, data: Span<'_>, to: Remote<'_>) -> bool;
+        fn get_guarded(&mut self, ep: EpId, into: SpanMut<'_>, from: Remote<'_>) -> bool;
         fn flush(&mut self, ep: EpId, token: Token) -> Result<Posted, Refused>;
         fn fence(&mut self, ep: EpId) -> Result<(), Refused>;
         fn prepare_exit(&mut self, is_urgent: bool) -> bool;

@@ -1,4 +1,4 @@
-//! Puts into the ordinary memory of a local peer that makes no calls.
+//! Puts into and gets from the ordinary memory of a local peer that makes no calls.
 
 use std::{fs::File, os::unix::fs::FileExt};
 
@@ -12,6 +12,7 @@ cases![
     puts_keep_their_order_whichever_way_they_go,
     a_flood_goes_through_the_ring,
     a_stale_key_is_refused,
+    a_batch_of_gets_goes_on_while_the_peer_has_no_processor,
 ];
 
 const LEN: usize = 100_000;
@@ -131,4 +132,37 @@ fn a_stale_key_is_refused() {
     it.put(2000);
     let flushed = it.site.wait(it.endpoint.flush()).result;
     assert_eq!((flushed.unwrap_err().status(), it.word()), (Status::RemoteAccess, 1000));
+}
+
+fn a_batch_of_gets_goes_on_while_the_peer_has_no_processor() {
+    let (mut it, bytes) = (Watched::new(), pattern(7, LEN));
+    it.site.ok(it.remote.put(0, bytes.clone()));
+    it.site.ok(it.endpoint.flush());
+    it.peer.pause();
+    let mut gets: Vec<_> = (0..100).map(|at| it.remote.get(at as u64, vec![0; LEN - at])).collect();
+    it.site.until("the last get ends", || gets[99].is_done().then_some(()));
+    assert!(!gets[0].is_done(), "the peer was asked for nothing");
+
+    // A get behind a put stays there, since the put waits in the ring.
+    let put = it.remote.put(100, vec![9; 8]);
+    let behind = it.remote.get(100, vec![0; LEN - 100]);
+    it.site.linger();
+    it.peer.resume();
+    for (at, get) in gets.drain(..).enumerate() {
+        assert_same(&it.site.ok(get).1[108 - at..], &bytes[108..], "a get");
+    }
+    it.site.ok(put);
+    assert_eq!(it.site.ok(behind).1[..8], [9; 8]);
+
+    it.site.ok(it.endpoint.flush());
+    it.peer.link.send(b"unmap");
+    it.peer.link.recv();
+    it.peer.pause();
+    let stale: Vec<_> = (0..20).map(|_| it.remote.get(0, vec![0; LEN])).collect();
+    it.site.linger();
+    it.peer.resume();
+    for done in stale.into_iter().map(|get| it.site.wait(get)) {
+        assert_eq!(done.result.unwrap_err().status(), Status::RemoteAccess);
+        assert!(done.buf.iter().all(|&byte| byte == 0));
+    }
 }

@@ -8,6 +8,7 @@ use super::{
     Path, Rma, What, gpu,
     lanes::{Access, Lane, native, path, put_copy},
     refused,
+    share::Share,
 };
 use crate::{
     conn::{Halt, Net, Op, OpId, Ports, Step},
@@ -172,8 +173,8 @@ impl Rma {
         net.conns.touch(conn_key);
         let key = key.clone();
         let access = move || {
-            let (plan, pins, reading, got) = Default::default();
-            Access { what, key, address, may_stripe, is_copying: false, plan, pins, reading, got }
+            let (is_copying, plan, pins, reading, got, shared) = Default::default();
+            Access { what, key, address, may_stripe, is_copying, plan, pins, reading, got, shared }
         };
         if holds_messages {
             net.conns[conn_key].set_fenced(true);
@@ -188,8 +189,16 @@ impl Rma {
         id: OpId,
     ) -> Result<Step, Refused> {
         let Some((op, access)) = self.accesses.live(id) else { return Ok(Step::Done) };
-        let is_mapped = access.key.window().is_some();
-        let step = if is_mapped && !net.events.owner_is_here() && access.what.is_generic() {
+        let (is_mapped, mut share) = (access.key.window().is_some(), Share::Theirs);
+        if let What::Get(target) = &access.what
+            && let Some(room) = target.whole().filter(|_| access.plan.stripes().is_empty())
+        {
+            let (peer, from) = (self.peers.entry(op.conn()), (&access.key, access.address));
+            (share, access.shared) = peer.share((net, ports, op.conn()), from, room);
+        }
+        let step = if share != Share::Theirs {
+            Ok(if share == Share::Ours { Step::Done } else { Step::Yields })
+        } else if is_mapped && !net.events.owner_is_here() && access.what.is_generic() {
             Err(Halt::Owner)
         } else if is_mapped && let Some(result) = access.what.on_window(&access.key, access.address)
         {
@@ -274,6 +283,7 @@ impl Rma {
         }
         ucs::Copier::fill_part(*end, bytes.len(), || net.events.write(target, offset, bytes));
         *got += bytes.len() as u64;
+        self.peers.entry(conn).sharing.on_data();
         if *got < *end as u64 {
             if *got == *asked as u64 {
                 net.schedule(conn);
@@ -315,6 +325,7 @@ impl Rma {
         let (conn, (ticket, mut error)) = (op.conn(), net.end(op));
         if let Some(peer) = self.peers.get_mut(conn) {
             peer.queued -= 1;
+            peer.sharing.on_end(access.shared, peer.queued == 0);
             if access.is_copying {
                 peer.copying -= 1;
             }

@@ -81,7 +81,19 @@ fn direct_rail(conn: &Conn) -> Option<&Rail> {
     conn.rails().iter().find(|rail| rail.link.is_some() && !rail.has_messages)
 }
 
+/// The kernel's way to a key's memory.
+pub(super) fn direct_way<'a>(conn: &Conn, key: &'a RemoteKey) -> Option<(Link, &'a uct::Rkey)> {
+    direct_rail(conn).and_then(|rail| rail.link.zip(key.native(rail.lane.remote)))
+}
+
 impl Peer {
+    /// Whether every write that has left has taken effect, though a refusal may be unreported.
+    pub(super) fn are_writes_applied(&self) -> bool {
+        let [emulated, native] = [Path::Emulated, Path::Native].map(|path| path as usize);
+        self.written[native] == self.flushed[native]
+            && [self.bypass.served, self.flushed[emulated]].contains(&self.written[emulated])
+    }
+
     /// Writes `data` now, unless something earlier would be overtaken.
     #[inline(never)]
     pub(super) fn put_directly(
@@ -93,11 +105,8 @@ impl Peer {
     ) -> bool {
         let (conn, clock, written) =
             (&net.conns[conn], net.context.clock(), self.written[Path::Emulated as usize]);
-        let way = direct_rail(conn).and_then(|rail| rail.link.zip(key.native(rail.lane.remote)));
-        // Every access has taken effect, though a refusal may be unreported.
-        let is_applied = self.queued == 0
-            && !self.is_pending(Path::Native)
-            && (written == self.bypass.served || !self.is_pending(Path::Emulated));
+        let way = direct_way(conn, key);
+        let is_applied = self.queued == 0 && self.are_writes_applied();
         let is_clear = is_applied && !conn.has_jobs() && !conn.is_fenced() && data.len() <= LONGEST;
         let start = clock.now();
         let put = |(link, key): (Link, _)| {

@@ -36,6 +36,8 @@ pub struct Access {
     pub(super) reading: Option<Path>,
     /// What an emulated get has got, or the word that an atomic has fetched.
     pub got: u64,
+    /// What the window of shared gets counts of it.
+    pub shared: usize,
 }
 
 pub struct Way {

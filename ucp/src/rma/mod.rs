@@ -13,6 +13,7 @@ mod flush;
 mod gpu;
 mod lanes;
 mod serve;
+mod share;
 #[cfg(test)]
 mod tests;
 mod what;
@@ -77,6 +78,7 @@ struct Peer {
     /// A refusal that no request could report, and that the next flush does.
     fault: Option<Error>,
     bypass: bypass::Bypass,
+    sharing: share::Sharing,
 }
 
 impl Peer {

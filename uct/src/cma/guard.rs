@@ -1,9 +1,12 @@
-//! Puts that the target can revoke, although it takes no part in them.
+//! Puts and gets that the target can revoke, although it takes no part in them.
 //!
 //! A writer names the guard in its [`Board`], reads the guard, writes if that is intact, and clears
 //! its board. An owner spoils the guard, and then waits until no board of its [`Roster`] names it.
 //! Each stores before it reads, so at least one sees the other. A writer that is not on the roster
 //! would not be waited for, and does not write.
+//!
+//! A reader is not waited for. It reads the guard before and after the data, which count only if it
+//! was intact both times.
 
 use std::{
     mem::offset_of,
@@ -15,7 +18,7 @@ use std::{
 };
 
 use nix::Error as Errno;
-use ucs::{Result, Span, fork::Process};
+use ucs::{Result, Span, SpanMut, fork::Process};
 use zerocopy::IntoBytes;
 
 use super::copy::Target;
@@ -41,7 +44,7 @@ pub(super) struct Roster {
     writers: Mutex<(Vec<Target>, Vec<u64>)>,
 }
 
-/// Allows puts into a range until it is dropped.
+/// Allows puts and gets in a range until it is dropped.
 pub(super) struct Guard {
     /// The secret, and the range's start and length.
     words: Box<[AtomicU64; 3]>,
@@ -57,6 +60,20 @@ impl Target {
     fn words<const N: usize>(&self, at: u64) -> nix::Result<[u64; N]> {
         let mut words = [0; N];
         self.read(words.as_mut_bytes().into(), at).map(|()| words)
+    }
+
+    /// Fails unless the guard that `key` names is there, and covers `len` bytes at `address`.
+    fn pass(&self, [guard_at, secret]: [u64; 2], address: u64, len: usize) -> nix::Result<()> {
+        let [found, start, size] = self.words(guard_at)?;
+        let room = size.checked_sub(address.wrapping_sub(start));
+        let is_allowed = found == secret && room.is_some_and(|room| len as u64 <= room);
+        is_allowed.then_some(()).ok_or(Errno::EFAULT)
+    }
+
+    /// Fills `into` from `from`, and fails unless the guard that `key` names covers that throughout.
+    pub fn get(&self, key: [u64; 2], into: SpanMut<'_>, from: u64) -> nix::Result<()> {
+        self.pass(key, from, into.len())?;
+        Self { cookie_at: key[0], cookie: key[1], ..*self }.read(into, from)
     }
 
     /// The word at `offset` of its board.
@@ -81,15 +98,11 @@ impl Board {
 
     /// Writes `data` at `to`, unless the guard that `key` names is gone or does not cover it.
     pub fn put(&self, target: &Target, key: [u64; 2], data: Span<'_>, to: u64) -> nix::Result<()> {
-        let [guard_at, secret] = key;
-        self.writing.store(guard_at, SeqCst);
+        self.writing.store(key[0], SeqCst);
         // Pairs with the fence in `Guard::drop`.
         fence(SeqCst);
-        let written = target.words(guard_at).and_then(|[found, start, len]| {
-            let room = len.checked_sub(to.wrapping_sub(start));
-            let is_allowed = found == secret && room.is_some_and(|room| data.len() as u64 <= room);
-            if is_allowed { target.write_unchecked(data, to) } else { Err(Errno::EFAULT) }
-        });
+        let written =
+            target.pass(key, to, data.len()).and_then(|()| target.write_unchecked(data, to));
         self.writing.store(0, SeqCst);
         written
     }
@@ -180,6 +193,23 @@ mod tests {
             assert_eq!((put(key, to), word.load(SeqCst)), (Err(Errno::EFAULT), 0));
         }
         assert_eq!((put(key, at), word.load(SeqCst)), (Ok(()), u64::MAX));
+    }
+
+    #[test]
+    fn a_get_keeps_within_its_guard_and_ends_with_it() {
+        let (roster, word) = (Arc::default(), AtomicU64::new(7));
+        let ((_board, owner), at) = (interface(1, &roster), place(&word));
+        let (guard, key) = Guard::new(&roster, at as usize, 8).unwrap();
+        let get = |key, from| {
+            let mut got = 0_u64;
+            (owner.get(key, got.as_mut_bytes().into(), from), got)
+        };
+        for (key, from) in [(key, at + 1), (key, at - 1), ([key[0], !key[1]], at), ([8, 0], at)] {
+            assert_eq!(get(key, from), (Err(Errno::EFAULT), 0));
+        }
+        assert_eq!(get(key, at), (Ok(()), 7));
+        drop(guard);
+        assert_eq!(get(key, at), (Err(Errno::EFAULT), 0));
     }
 
     #[test]

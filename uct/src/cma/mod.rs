@@ -1,7 +1,7 @@
 //! `cma`: the kernel copies straight between the memory of two processes on one host.
 //!
 //! It carries no messages, and the target takes no part. So nothing there checks a key: the
-//! initiator holds itself to the bounds that the key states, or for a [`guard`]ed put to those
+//! initiator holds itself to the bounds that the key states, or for a [`guard`]ed access to those
 //! that it reads at the target.
 #![allow(unsafe_code)]
 
@@ -242,6 +242,11 @@ impl Iface for CmaIface {
         };
         *is_listed = *is_listed || self.board.is_listed_by(target) == Ok(true);
         *is_listed && self.board.put(target, to.key.words, data, to.address).is_ok()
+    }
+
+    fn get_guarded(&mut self, ep: EpId, into: SpanMut<'_>, from: Remote<'_>) -> bool {
+        let peer = self.peers.get(ep.0 as usize).and_then(Option::as_ref);
+        peer.is_some_and(|it| it.target.get(from.key.words, into, from.address).is_ok())
     }
 
     fn get_zcopy(
