@@ -9,7 +9,10 @@ use std::{
 use ucs::{Error, Result, Status};
 
 use super::{Finding, Level, Report, python};
-use crate::run::inspect::{component, dependency, find, obstacles};
+use crate::run::{
+    inspect::{component, dependency, find, obstacles},
+    python::interpreter,
+};
 
 pub fn check(program: Option<&Path>, report: &mut Report) -> Result<()> {
     // These tools link their MPI's library, which the launchers do not.
@@ -18,7 +21,7 @@ pub fn check(program: Option<&Path>, report: &mut Report) -> Result<()> {
         Some(program) => {
             let path = find(program.as_os_str())
                 .or_else(|| find(Path::new(".").join(program).as_os_str()));
-            if let Some(python) = python::interpreter(path.as_deref().unwrap_or(program)) {
+            if let Some(python) = interpreter(path.as_deref().unwrap_or(program)) {
                 python::check(&python, program, report);
                 return Ok(());
             }

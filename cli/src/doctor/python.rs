@@ -2,8 +2,6 @@
 
 use std::{
     ffi::OsStr,
-    fs::File,
-    io::Read,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     process::{Command, Stdio},
@@ -12,29 +10,7 @@ use std::{
 use ucs::{Error, Result, Status};
 
 use super::{Finding, Level, Report};
-use crate::run::{inspect::find, is_ours};
-
-fn is_python(path: &Path) -> bool {
-    path.file_name().is_some_and(|name| name.as_bytes().starts_with(b"python"))
-}
-
-/// The Python that runs `program`: itself, the one in its first lines, or for a plain `.py` file
-/// the one on `PATH`. Where a path is long or has spaces, pip names it in the second line.
-pub fn interpreter(program: &Path) -> Option<PathBuf> {
-    let mut start = Vec::new();
-    File::open(program).ok()?.take(4096).read_to_end(&mut start).ok()?;
-    if is_python(program) && program.extension().is_none_or(|it| it != "py") {
-        return Some(program.into());
-    }
-    let start = String::from_utf8_lossy(&start);
-    let mut lines = start.strip_prefix("#!").unwrap_or_default().lines();
-    let first = lines.next().unwrap_or_default().split_whitespace();
-    let second =
-        lines.next().and_then(|line| line.strip_prefix("'''exec' ")?.split_once(" \"$0\""));
-    let mut words = first.chain(second.map(|(path, _)| path.trim_matches(['"', '\''])));
-    let named = words.find(|word| is_python(Path::new(word)));
-    find(named.or(program.extension().filter(|it| *it == "py").map(|_| "python3"))?.as_ref())
-}
+use crate::run::{inspect::find, is_ours, python::is_python};
 
 /// The paths that `python.py` prints.
 fn ask(python: &Path, library: Option<&Path>) -> Result<Vec<PathBuf>> {
@@ -72,8 +48,7 @@ pub fn check(python: &Path, program: &Path, report: &mut Report) {
                 }
                 (Some(_), Some(_)) => {
                     let cause = format!("{subject} calls rucx, but also loads {asked}");
-                    found(Level::Warning, cause)
-                        .fix("use `rucx run` without --preload, on glibc 2.35 or later")
+                    found(Level::Warning, cause).fix("use `rucx run` without --preload")
                 }
                 (None, _) => {
                     let start = if is_python(program) || find(program.as_os_str()).is_some() {

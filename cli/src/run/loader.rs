@@ -43,11 +43,14 @@ impl<'a> Prefix<'a> {
     }
 
     /// Has `command` and its children load our libraries whenever they ask for UCX's. False if
-    /// the loader cannot do that well, and nothing was changed.
-    pub fn redirect(&self, command: &mut Command) -> bool {
+    /// the loader cannot do that well, and nothing was changed. Only this keeps a wheel's own UCX
+    /// out, so it is worth its cost to a program that `is_python`, whose modules are bound at once.
+    pub fn redirect(&self, command: &mut Command, is_python: impl FnOnce() -> bool) -> bool {
         let audit = self.0.join(AUDIT);
         // The loader passes over a longer name in silence.
-        let works = auditing_is_free() && audit.as_os_str().len() < 255;
+        let works = cfg!(any(target_arch = "x86_64", target_arch = "aarch64"))
+            && (auditing_is_free() || is_python())
+            && audit.as_os_str().len() < 255;
         if works {
             command.env("LD_AUDIT", extended("LD_AUDIT", &[AUDIT], [audit]));
         }
@@ -84,7 +87,14 @@ fn extended(variable: &str, earlier: &[&str], ours: impl IntoIterator<Item = Pat
 
 /// Before glibc 2.35, any audit library sends every call between libraries through the loader.
 fn auditing_is_free() -> bool {
-    cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) && glibc_version() >= Some((2, 35))
+    glibc_version() >= Some((2, 35)) || has_backported_auditing()
+}
+
+/// Red Hat's later builds of glibc 2.28 and 2.34 have the auditing of 2.35, which brought this function.
+#[allow(unsafe_code)]
+fn has_backported_auditing() -> bool {
+    // SAFETY: the name is a C string, and the function is not called.
+    !unsafe { nix::libc::dlsym(nix::libc::RTLD_DEFAULT, c"_dl_audit_preinit".as_ptr()) }.is_null()
 }
 
 #[allow(unsafe_code)]

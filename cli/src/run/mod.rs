@@ -2,6 +2,7 @@
 
 pub mod inspect;
 mod loader;
+pub mod python;
 
 use std::{
     env,
@@ -48,7 +49,7 @@ const RANKS: [&str; 4] = ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "PMI_
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  mpirun -n 4 rucx run ./app\n  rucx run mpirun -n 4 ./app")]
 pub struct Args {
-    /// Load rucx into every process with LD_PRELOAD, as is done anyway before glibc 2.35
+    /// Load rucx into every process with LD_PRELOAD, as is done anyway on an old glibc
     #[arg(long)]
     preload: bool,
     /// The program and its arguments: an MPI program, its launcher, or anything that uses UCX
@@ -62,7 +63,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let (program, arguments) = args.command.split_first().expect("one word is required");
     let (prefix, mut command) = (Prefix::of(&rucx)?, Command::new(in_spawn_path(program)));
     command.args(arguments);
-    if args.preload || !prefix.redirect(&mut command) {
+    let is_python = || inspect::find(program).and_then(|it| python::interpreter(&it)).is_some();
+    if args.preload || !prefix.redirect(&mut command, is_python) {
         prefix.preload(&mut command);
     }
     for (name, value, synonyms) in SETTINGS {

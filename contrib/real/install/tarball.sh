@@ -111,6 +111,9 @@ check_old_glibc() {
         contrib/ibmock/link.sh "$outside/old/mock" "$old_mpi/lib/libibverbs.so.1" &&
         check "glibc 2.28: the main job on RC, on that mock" away "$mpirun"' export IBMOCK_PROFILE=rc-only
             carried rc_verbs $mpirun -x LD_PRELOAD=/mock/libibverbs.so.1 -x UCX_TLS=rc_verbs,tcp /rucx/bin/rucx run /app'
+    check "glibc 2.28: rucx run uses the audit library, since this one is Red Hat's" away "$on_old"'
+        LD_DEBUG=files on_old old /rucx/bin/rucx run /call-cost >loaded 2>&1
+        grep "init: /rucx/lib/rucx/audit.so" loaded; ! grep "init: .*libucp" loaded'
     check "glibc 2.28: the main job with preloading" away "$mpirun"' carried posix $mpirun /rucx/bin/rucx run --preload /app'
     check "glibc 2.28: the main job with the audit library alone" away "$mpirun"'
         carried posix $mpirun -x LD_AUDIT=/rucx/lib/rucx/audit.so --mca pml ucx \
