@@ -158,7 +158,7 @@ fn a_batch_of_gets_goes_on_while_the_peer_has_no_processor() {
     it.peer.link.send(b"unmap");
     it.peer.link.recv();
     it.peer.pause();
-    let stale: Vec<_> = (0..20).map(|_| it.remote.get(0, vec![0; LEN])).collect();
+    let stale: Vec<_> = (0..40).map(|_| it.remote.get(0, vec![0; LEN])).collect();
     it.site.linger();
     it.peer.resume();
     for done in stale.into_iter().map(|get| it.site.wait(get)) {

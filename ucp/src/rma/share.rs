@@ -3,7 +3,7 @@
 //! Through the ring two processors copy at once, which is fastest while the target has one. On a
 //! crowded host it may have none, and then each ring's worth waits for a time slice. So the target
 //! is asked for only a window of bytes. The gets behind it wait their turn for as long as answers
-//! come. Whenever a progress call has brought none, the kernel copies the next get for us.
+//! come. Once they stop, the kernel copies the next get for us.
 //! After a long silence it copies the rest of the batch, whose end would otherwise wait for another.
 
 use std::ops::{Range, RangeInclusive};
@@ -17,11 +17,17 @@ use crate::{
     memory::RemoteKey,
 };
 
-/// It keeps the target busy while we copy. It fits in its ring, so that neither side has to yield.
-const WINDOW: usize = 256 << 10;
+/// With this much asked for, the target never waits for us to ask for more.
+const WINDOW: usize = 2 << 20;
+/// So many polls without an answer take about as long as a copy of our own would.
+const PATIENCE: u32 = 256;
 /// Once we have copied so much without an answer, the target is asked for nothing until we have
 /// copied that much more. The start takes longer than a sleeper needs to wake.
 const ALONE: Range<usize> = 2 << 20..128 << 20;
+/// The window for a target that has lately been silent for so long. It fits in the ring, so nobody has to yield.
+const NARROW_WINDOW: usize = 256 << 10;
+/// It stays narrow until the target has answered so much without such a silence.
+const PROBATION: usize = 16 << 20;
 /// A shorter get is not worth two system calls, and a longer one would make a progress call too long.
 const LENGTHS: RangeInclusive<usize> = 16 << 10..=4 << 20;
 
@@ -40,33 +46,38 @@ pub enum Share {
 pub struct Sharing {
     /// The bytes of such gets that the target has been asked for.
     asked: usize,
-    /// What we have copied since the last answer that came in time.
+    /// What we have copied since the target was last asked.
     copied: usize,
-    /// An answer has come since the last look.
-    has_heard: bool,
-    /// The owner's progress call in which that was.
+    /// The polls since the last answer, and the owner's progress call that made the last of them.
+    silence: u32,
     turn: u32,
+    /// What the target has yet to answer before its window widens again.
+    probation: usize,
 }
 
 impl Sharing {
     /// The stand-in has no `turn`, and polls between any two of its looks.
     fn next(&mut self, turn: Option<u32>, len: usize) -> Share {
         let is_alone = ALONE.contains(&self.copied);
-        if self.asked < WINDOW && !is_alone {
-            self.copied = 0;
+        if !is_alone && self.asked < if self.probation > 0 { NARROW_WINDOW } else { WINDOW } {
+            (self.copied, self.probation) = (0, self.probation.saturating_sub(len));
             return Share::Theirs;
         }
         let has_polled = turn.is_none_or(|turn| std::mem::replace(&mut self.turn, turn) != turn);
-        if !has_polled || (std::mem::take(&mut self.has_heard) && !is_alone) {
+        self.silence = self.silence.saturating_add(has_polled.into());
+        if !has_polled || (self.silence < PATIENCE && !is_alone) {
             return Share::Waits;
         }
         self.copied += len;
+        if self.copied >= ALONE.start {
+            self.probation = PROBATION;
+        }
         Share::Ours
     }
 
     #[inline]
     pub fn on_data(&mut self) {
-        self.has_heard = true;
+        self.silence = 0;
     }
 
     /// An access has ended, of which the window counts `len` bytes. It may be its batch's last.
@@ -74,7 +85,7 @@ impl Sharing {
     pub fn on_end(&mut self, len: usize, is_last: bool) {
         self.asked -= len;
         if is_last {
-            self.copied = 0;
+            (self.copied, self.silence) = (0, 0);
         }
     }
 }
@@ -110,26 +121,37 @@ impl Peer {
 mod tests {
     use super::{Share::*, *};
 
-    fn full() -> Sharing {
-        Sharing { asked: WINDOW, ..Sharing::default() }
+    /// One whose target has been silent for all but the last poll of our patience.
+    fn silent() -> Sharing {
+        let mut sharing = Sharing { asked: WINDOW, ..Sharing::default() };
+        assert!((1..PATIENCE).all(|_| sharing.next(None, 1) == Waits));
+        sharing
     }
 
     #[test]
-    fn we_copy_only_behind_a_full_window_and_after_a_poll_without_answers() {
-        let mut sharing = full();
+    fn we_copy_once_in_each_progress_call_of_a_silence() {
+        let mut sharing = silent();
         assert_eq!([1, 1, 3].map(|turn| sharing.next(Some(turn), 1)), [Ours, Waits, Ours]);
         sharing.on_data();
-        assert_eq!([3, 5, 7].map(|turn| sharing.next(Some(turn), 1)), [Waits, Waits, Ours]);
-        sharing.on_data();
-        assert_eq!([None; 3].map(|turn| sharing.next(turn, 1)), [Waits, Ours, Ours]);
+        assert_eq!(sharing.next(Some(5), 1), Waits);
+    }
+
+    #[test]
+    fn a_long_silence_narrows_the_window_until_the_target_has_kept_up_for_a_while() {
+        let mut sharing = silent();
+        assert_eq!(sharing.next(None, ALONE.start), Ours);
+        sharing.on_end(WINDOW - NARROW_WINDOW, true);
+        assert_eq!(sharing.next(None, 1), Waits);
         sharing.on_end(1, false);
-        assert_eq!(sharing.next(Some(7), 1), Theirs);
+        assert_eq!(sharing.next(None, PROBATION), Theirs);
+        sharing.asked = WINDOW - 1;
+        assert_eq!(sharing.next(None, 1), Theirs);
     }
 
     #[test]
     fn a_target_that_was_long_silent_is_spared_until_the_batch_ends_or_for_a_stretch() {
         for ends in [false, true] {
-            let mut sharing = full();
+            let mut sharing = silent();
             assert_eq!(sharing.next(None, ALONE.start), Ours);
             sharing.on_data();
             sharing.on_end(WINDOW, false);
