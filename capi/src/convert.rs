@@ -49,10 +49,14 @@ pub unsafe fn name(given: Option<*const c_char>, default: &str) -> Name {
     name
 }
 
+pub fn text(name: &Name) -> String {
+    let bytes: Vec<_> = name.iter().take_while(|&&it| it != 0).map(|&it| it as u8).collect();
+    String::from_utf8_lossy(&bytes).into()
+}
+
 /// A name as one line of text.
 pub fn shown(name: &Name) -> String {
-    let bytes: Vec<_> = name.iter().take_while(|&&it| it != 0).map(|&it| it as u8).collect();
-    String::from_utf8_lossy(&bytes).escape_debug().to_string()
+    text(name).escape_debug().to_string()
 }
 
 /// # Safety

@@ -69,7 +69,7 @@ pub unsafe extern "C" fn ucp_worker_create(
         }
         let unique = format!("{:#x}", raw.info()?.id);
         let name = convert::name(flagged!(params.name, UCP_WORKER_PARAM_FIELD_NAME), &unique);
-        raw.describe(Some(convert::shown(&name)), context.tag_sender_mask);
+        raw.describe(Some(convert::text(&name)), context.tag_sender_mask);
         let client_id = flagged!(params.client_id, UCP_WORKER_PARAM_FIELD_CLIENT_ID).unwrap_or(0);
         worker_p.write(Handle::new(Worker::new(
             raw,

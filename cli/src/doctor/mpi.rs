@@ -2,6 +2,8 @@
 
 use std::{
     env,
+    fs::File,
+    io::Read,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -56,9 +58,20 @@ pub fn check(program: Option<&Path>, report: &mut Report) -> Result<()> {
             Finding::new(level(Level::Warning), "mpi", cause)
                 .fix(format!("start it as `mpirun -n 2 rucx run {program}`"))
         }
+        None if is_script(&path) => Finding::new(
+            Level::Note,
+            "mpi",
+            format!("{subject} is a script, which was not looked into"),
+        )
+        .fix("give --program the program that it starts"),
         None => Finding::new(Level::Note, "mpi", format!("{subject} is not linked with UCX")),
     });
     Ok(())
+}
+
+fn is_script(path: &Path) -> bool {
+    let mut start = [0; 2];
+    File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && &start == b"#!"
 }
 
 /// The `libucp` of a program, or of the component that its Open MPI would open.

@@ -40,6 +40,7 @@ fn process(process: &Process) -> Value {
         "inner_pid": process.inner_pid,
         "program": process.program,
         "rank": process.rank.as_ref().map(|it| it.number),
+        "has_moved": process.has_moved,
         "host": answer.map(|it| &it.host),
         "rucx": answer.map(|it| &it.rucx),
         "workers": Value::from_iter(workers),

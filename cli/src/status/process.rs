@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use ucp::status::{Answer, Worker};
+use ucp::status::{Answer, Traffic, Worker};
 use ucs::{Error, Result, Status, log::one_line};
 
 /// The variables in which launchers put a rank. Slurm's comes last, since it also numbers the
@@ -18,6 +18,10 @@ pub struct Process {
     pub program: String,
     pub rank: Option<Rank>,
     pub has_mpich: bool,
+    /// Its MPICH passes messages within a host by itself.
+    pub hides_local_traffic: bool,
+    /// It has sent or received since it was asked a moment earlier.
+    pub has_moved: bool,
     pub answer: Result<Answer>,
 }
 
@@ -71,12 +75,19 @@ impl Process {
     /// One that has not answered yet.
     pub fn new(pid: u32) -> Self {
         let inner = field(pid, "NSpid").and_then(|it| it.split_whitespace().last()?.parse().ok());
+        let has_mpich = has_mapped(pid, &MPICH);
+        let is_all_ours = || {
+            let environment = read(pid, "environ").to_uppercase();
+            matches!(variable(&environment, "MPIR_CVAR_NOLOCAL"), Some("1" | "YES" | "TRUE" | "ON"))
+        };
         Self {
             pid,
             inner_pid: inner.unwrap_or(pid),
             program: one_line(read(pid, "comm").trim_end_matches('\n')),
             rank: rank(pid),
-            has_mpich: has_mapped(pid, &MPICH),
+            has_mpich,
+            hides_local_traffic: has_mpich && !is_all_ours(),
+            has_moved: false,
             answer: Err(Error::new(Status::TimedOut, "it has not been asked")),
         }
     }
@@ -87,6 +98,11 @@ impl Process {
 
     pub fn workers(&self) -> &[Worker] {
         self.answer.as_ref().map_or(&[], |it| &it.workers)
+    }
+
+    /// What its workers have carried.
+    pub fn traffic(&self) -> Vec<&Traffic> {
+        self.workers().iter().map(|it| &it.counters.traffic).collect()
     }
 
     /// What the output calls it.
@@ -101,6 +117,16 @@ impl Process {
     pub fn invented(pid: u32, rank: Option<(u32, u32)>, workers: Vec<Worker>) -> Self {
         let rank = rank.map(|(launcher, number)| Rank { number, job: (launcher, None) });
         let answer = Ok(Answer { pid, workers, ..Answer::default() });
-        Self { pid, inner_pid: pid, program: "app".into(), rank, has_mpich: false, answer }
+        let (program, (has_mpich, hides_local_traffic, has_moved)) = ("app".into(), <_>::default());
+        Self {
+            pid,
+            inner_pid: pid,
+            program,
+            rank,
+            has_mpich,
+            hides_local_traffic,
+            has_moved,
+            answer,
+        }
     }
 }

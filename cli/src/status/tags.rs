@@ -107,6 +107,8 @@ pub fn nearest(layout: Layout, message: &Unmatched, requests: &[Request]) -> Opt
     let distance = |(request, it): (usize, &Request)| {
         let wrong = (it.tag?.0 ^ tag) & it.mask?.0;
         let differs_in = match layout.read(it.tag, it.mask).zip(envelope) {
+            // A collective's later rounds often come early.
+            Some((wanted, got)) if wanted.is_collective && got.is_collective => return None,
             Some((wanted, got)) => match wanted.differences(&got)[..] {
                 [part] => format!("its {part}"),
                 _ => return None,

@@ -4,8 +4,9 @@ use ucp::status::{Hex, Kind, Owner, Peer, PeerState, Request, Traffic, WaitsFor,
 
 use super::{
     process::Process,
+    summary,
     tags::{self, Layout},
-    waits::{self, Job, Party},
+    waits::Job,
 };
 
 /// The most rows of a list. `--json` has more.
@@ -21,7 +22,7 @@ pub fn render(processes: &[Process]) -> String {
         lines.push(format!("{name}: {program} on {}{inner}, rucx {}", answer.host, answer.rucx));
         lines
             .extend(answer.workers.iter().flat_map(|it| worker(&job, Layout::of(process, it), it)));
-        if process.has_mpich && answer.workers.iter().all(|it| it.requests.is_empty()) {
+        if process.hides_local_traffic && answer.workers.iter().all(|it| it.requests.is_empty()) {
             let unseen = "rucx sees MPICH's messages within a host only with MPIR_CVAR_NOLOCAL=1";
             lines.push(format!("  note: {unseen}"));
         }
@@ -30,12 +31,12 @@ pub fn render(processes: &[Process]) -> String {
     if processes.is_empty() {
         lines.push("No process of yours on this host has a worker of rucx.".into());
     } else if !lines.is_empty() {
-        lines.extend(who_waits(&job));
+        lines.extend(summary::lines(&job));
     }
     lines.into_iter().map(|line| line + "\n").collect()
 }
 
-fn time(seconds: f64) -> String {
+pub fn time(seconds: f64) -> String {
     match seconds {
         ..100.0 => format!("{:.1} s", (seconds * 10.0).floor() / 10.0),
         ..6000.0 => format!("{} min", (seconds / 60.0).floor()),
@@ -43,15 +44,16 @@ fn time(seconds: f64) -> String {
     }
 }
 
-fn counted(count: u64, noun: &str) -> String {
+pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 /// What a worker's owner does.
-fn activity(worker: &Worker) -> String {
+pub fn activity(worker: &Worker) -> String {
     let absence = time(worker.seconds_without_progress);
     match worker.owner {
         Owner::Progressing => "makes progress calls".into(),
+        Owner::Asleep if worker.seconds_without_progress < 1.0 => "sleeps until an event".into(),
         Owner::Asleep => {
             format!("sleeps until an event, and has made no progress call for {absence}")
         }
@@ -178,7 +180,7 @@ fn label(layout: Layout, (tag, mask): (Option<Hex>, Option<Hex>), am_id: Option<
 }
 
 /// A request in words, with the name of its `peer`.
-fn describe(layout: Layout, request: &Request, peer: Option<String>) -> String {
+pub fn describe(layout: Layout, request: &Request, peer: Option<String>) -> String {
     let (what, toward) = match request.kind {
         Kind::TagReceive => ("receive", "from"),
         Kind::TagProbe => ("probe", "from"),
@@ -206,7 +208,7 @@ fn describe(layout: Layout, request: &Request, peer: Option<String>) -> String {
     }
 }
 
-fn obstacle(waits_for: WaitsFor) -> &'static str {
+pub fn obstacle(waits_for: WaitsFor) -> &'static str {
     match waits_for {
         WaitsFor::Message => "a message",
         WaitsFor::Receive => "the peer to receive it",
@@ -215,44 +217,4 @@ fn obstacle(waits_for: WaitsFor) -> &'static str {
         WaitsFor::Turn => "earlier operations, or room in the transport",
         WaitsFor::Transfer => "its transfer, or the peer's answer",
     }
-}
-
-fn who_waits(job: &Job<'_>) -> Vec<String> {
-    let (waits, processes) = (job.waits(), job.processes);
-    if waits.is_empty() {
-        return vec!["No request waits for any peer in particular.".into()];
-    }
-    let mut lines = vec!["Who waits for whom:".to_owned()];
-    for wait in &waits {
-        let (from, to) = (processes[wait.from].name(), job.name(&wait.to));
-        let (age, what) = (time(wait.request.seconds), describe(wait.layout, wait.request, None));
-        let proviso = wait.proviso.map(|it| format!(" ({it})")).unwrap_or_default();
-        lines.push(format!("  {from} waits for {to}{proviso}, for {age}: {what}"));
-    }
-    // A chain of waits ends at these.
-    for (place, process) in processes.iter().enumerate() {
-        if waits.iter().any(|it| it.to == Party::Asked(place))
-            && waits.iter().all(|it| it.from != place)
-        {
-            let latest = |a: &&Worker, b: &&Worker| {
-                a.seconds_without_progress.total_cmp(&b.seconds_without_progress)
-            };
-            lines.push(match (&process.answer, process.workers().iter().min_by(latest)) {
-                (Err(error), _) => {
-                    format!("  {} gives no answer: {}", process.name(), error.cause())
-                }
-                (_, worker) => {
-                    let activity = worker.map_or("has no worker".into(), activity);
-                    format!("  {} shows no wait for a peer, and {activity}", process.name())
-                }
-            });
-        }
-    }
-    for cycle in waits::cycles(processes.len(), &waits) {
-        let names = cycle.iter().chain(&cycle[..1]).map(|it| processes[waits[*it].from].name());
-        let is_certain = cycle.iter().all(|it| waits[*it].proviso.is_none());
-        let title = if is_certain { "Cycle" } else { "Possible cycle" };
-        lines.push(format!("{title}: {}", Vec::from_iter(names).join(" -> ")));
-    }
-    lines
 }

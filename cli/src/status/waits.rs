@@ -7,7 +7,7 @@ use ucp::status::{Hex, PeerName, Request, Worker};
 use super::{process::Process, tags::Layout};
 
 /// Shorter waits are those of a job that runs, and make no cycle.
-const LASTING: f64 = 1.0;
+pub const LASTING: f64 = 1.0;
 
 /// Whom a request waits for.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,6 +26,8 @@ pub struct Wait<'a> {
     pub proviso: Option<&'static str>,
     pub layout: Layout,
     pub request: &'a Request,
+    /// How many other listed requests wait for the same party.
+    pub others: u64,
 }
 
 /// The processes that were asked.
@@ -60,7 +62,7 @@ impl<'a> Job<'a> {
     }
 
     /// Whom a request of a process waits for, if anybody in particular, and with what proviso.
-    fn awaited(
+    pub fn awaited(
         &self,
         process: &Process,
         worker: &Worker,
@@ -70,6 +72,9 @@ impl<'a> Job<'a> {
             return Some((self.party(peer), None));
         }
         let envelope = Layout::of(process, worker).read(request.tag, request.mask);
+        // A rank that seems to wait for itself has a communicator that numbers them differently.
+        let own = process.rank.as_ref().map(|it| it.number);
+        let envelope = envelope.filter(|it| it.communicator == 0 || it.source != own);
         let Some((source, communicator)) =
             envelope.and_then(|it| Some((it.source?, it.communicator)))
         else {
@@ -99,11 +104,19 @@ impl<'a> Job<'a> {
                     let Some((to, proviso)) = self.awaited(process, worker, request) else {
                         continue;
                     };
-                    let (key, wait) =
-                        ((from, to.clone()), Wait { from, to, proviso, layout, request });
-                    if longest.get(&key).is_none_or(|known| weight(&wait) > weight(known)) {
-                        longest.insert(key, wait);
-                    }
+                    let key = (from, to.clone());
+                    let wait = Wait { from, to, proviso, layout, request, others: 0 };
+                    let wait = match longest.remove(&key) {
+                        None => wait,
+                        Some(known) => {
+                            let others = known.others + 1;
+                            Wait {
+                                others,
+                                ..if weight(&wait) > weight(&known) { wait } else { known }
+                            }
+                        }
+                    };
+                    longest.insert(key, wait);
                 }
             }
         }

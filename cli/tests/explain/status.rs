@@ -188,7 +188,7 @@ pub const CASES: &[Case] = &[
             touch a.go; wait $a; fails wait $watcher; tail -n 1 rounds
             rucx status --watch --interval 0.01 $b | head -n 1"#
         ),
-        says: &["status 1", "^rucx: *process ", "stuck on "],
+        says: &["status 0", "stuck on "],
         ..ISOLATED
     },
     Case {

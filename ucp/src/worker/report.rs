@@ -164,7 +164,7 @@ impl Worker {
         let request = |(conn, mut request): (Key, Request)| {
             if let Some(conn) = conns.get(conn) {
                 request.peer = conn.peer().map(|(_, address)| (&**address).into());
-                if request.waits_for == WaitsFor::Turn {
+                if request.waits_for == WaitsFor::Turn || !conn.is_connected() {
                     request.waits_for = obstacle(conn, request.kind);
                 }
             }
