@@ -227,6 +227,16 @@ impl Request {
         }
     }
 
+    /// Room for its owner's use, as long as the engine does not hold it.
+    pub fn result(&self) -> &Cell<[u64; 2]> {
+        self.core().result()
+    }
+
+    /// For a request that stands for several operations, one of which has ended with `status`.
+    pub fn keep_first_failure(self, status: ucs_status_t) {
+        self.own().outcome.update(|first| if first == UCS_OK { status } else { first });
+    }
+
     /// Gives it the result of a call that has failed.
     #[cold]
     pub fn fail(self, error: ucs::Error) {

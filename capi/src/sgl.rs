@@ -1,7 +1,7 @@
 //! Scattered puts and gets: many pieces, each with its own address and key, under one request.
 //!
-//! The whole list is checked before any piece moves. Each piece is then an access without a request,
-//! and the list's request is that of the flush behind them.
+//! The whole list is checked before any piece moves. Each piece is then an access with a request of
+//! its own, which the program never sees. The list's request ends with the last of those.
 #![allow(unsafe_code)]
 
 use std::slice;
@@ -14,7 +14,7 @@ use crate::{
     datatype::{BYTES, Buffer},
     operation::Options,
     place::Hints,
-    request::Kind,
+    request::{Kind, Request, Start, ucp_request_release},
     status::{self, invalid, required, unsupported},
 };
 
@@ -92,15 +92,49 @@ unsafe fn pieces<T>(
     }
 }
 
+/// Until the list's request ends, the value of its result counts its open pieces.
+fn count_piece(whole: Request, change: i64) -> u64 {
+    let open = whole.result().get()[0].wrapping_add_signed(change);
+    whole.result().set([open, 0]);
+    open
+}
+
+unsafe extern "C" fn piece_has_ended(_: *mut c_void, status: ucs_status_t, whole: *mut c_void) {
+    // SAFETY: `launch` gave it, and it is pending while it has open pieces.
+    let whole = unsafe { Request::from_c(whole) };
+    whole.keep_first_failure(status);
+    if count_piece(whole, -1) == 0 {
+        whole.report();
+    }
+}
+
 fn launch<T>(
-    ep: ucp_ep_h,
+    worker: ucp_worker_h,
     options: Options,
     pieces: Result<Vec<Piece<T>>>,
-    post: impl Fn(Piece<T>) -> Result<Posted>,
+    post: impl Fn(Piece<T>, Ticket) -> Result<Posted>,
 ) -> ucs_status_ptr_t {
-    options.launch(ep.worker, Kind::Plain, None, |ticket| {
-        pieces?.into_iter().try_for_each(|piece| post(piece).map(drop))?;
-        ep.worker.raw.flush(Some(ep.id), None, ticket)
+    // SAFETY: the ticket is of one of our requests, and each piece's is new and from the pool.
+    options.launch(worker, Kind::Plain, None, |ticket| unsafe {
+        let whole = Request::from_raw(ticket.as_ptr().expect("it has a request"));
+        let callback = ucp_request_callback_t { send: Some(piece_has_ended) };
+        for piece in pieces? {
+            let start =
+                Start { kind: Kind::Plain, callback, user_data: whole.to_c(), datatype: None };
+            let part = Request::start(worker, None, start);
+            let status = match post(piece, part.ticket()) {
+                Ok(Posted::Pending) => {
+                    count_piece(whole, 1);
+                    ucp_request_release(part.to_c());
+                    continue;
+                }
+                Ok(Posted::Done) => part.absorb(),
+                Err(error) => worker.failure(&error),
+            };
+            part.retract(status);
+            whole.keep_first_failure(status);
+        }
+        Ok(if count_piece(whole, 0) == 0 { Posted::Done } else { Posted::Pending })
     })
 }
 
@@ -118,7 +152,9 @@ pub unsafe fn put(
     let pieces = unsafe {
         pieces(list, options, Access::REMOTE_WRITE, |it| Ok(it.source(raw.context())?.0))
     };
-    launch(ep, options, pieces, |it| raw.put(ep.id, &it.key, it.address, it.local, Ticket::NONE))
+    launch(ep.worker, options, pieces, |it, ticket| {
+        raw.put(ep.id, &it.key, it.address, it.local, ticket)
+    })
 }
 
 #[cold]
@@ -131,5 +167,7 @@ pub unsafe fn get(
     // SAFETY: passed on from the caller.
     let pieces =
         unsafe { pieces(list, options, Access::REMOTE_READ, |it| Ok(it.target(raw.context())?.0)) };
-    launch(ep, options, pieces, |it| raw.get(ep.id, &it.key, it.address, it.local, Ticket::NONE))
+    launch(ep.worker, options, pieces, |it, ticket| {
+        raw.get(ep.id, &it.key, it.address, it.local, ticket)
+    })
 }

@@ -290,6 +290,7 @@ static void scattered(void)
     scatter(&put, pattern(LARGE, 1));
     scatter(&get, pattern(LARGE, 2));
     OK(put_scattered(&put));
+    OK(finish(ucp_ep_flush_nbx(a.ep, &plain)));
     OK(finish(ucp_get_nbx(a.ep, &get.local, PIECES, UCP_REMOTE_ADDR_INVALID, UCP_RKEY_INVALID, &get.param)));
     for (int i = 0; i < PIECES; i++) {
         CHECK(!memcmp((char *)put.addresses[i], put.buffers[i], lengths[i]));
@@ -320,6 +321,28 @@ static void badly_scattered(void)
 }
 
 CASE(an_sgl_with_one_bad_piece_moves_nothing) { on_both_kinds(LARGE, badly_scattered); }
+
+CASE(an_sgl_calls_back_once_with_the_failure_of_a_piece_though_its_request_is_released)
+{
+    struct seen seen = {0};
+    struct sgl it;
+
+    open_pair();
+    map(pattern(LARGE, 1), LARGE, 0);
+    scatter(&it, pattern(LARGE, 2));
+    OK(ucp_mem_unmap(b.context, region.memh));
+    it.param.op_attr_mask |= UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+    it.param.cb = on_send(&seen).cb;
+    it.param.user_data = &seen;
+    void *request = ucp_get_nbx(a.ep, &it.local, PIECES, UCP_REMOTE_ADDR_INVALID, UCP_RKEY_INVALID, &it.param);
+    CHECK(UCS_PTR_IS_PTR(request));
+    ucp_request_cancel(a.worker, request);
+    ucp_request_release(request);
+    UNTIL(seen.calls);
+    EQUAL(finish(ucp_ep_flush_nbx(a.ep, &plain)), UCS_ERR_INVALID_ADDR);
+    CHECK(seen.calls == 1 && seen.status == UCS_ERR_INVALID_ADDR);
+    ucp_rkey_destroy(region.key);
+}
 
 CASE(a_device_counter_counts_atomics_and_no_list_is_made)
 {

@@ -51,24 +51,27 @@ pub struct Sharing {
     /// The polls since the last answer, and the owner's progress call that made the last of them.
     silence: u32,
     turn: u32,
+    /// The last look has ended in a copy.
+    has_copied: bool,
     /// What the target has yet to answer before its window widens again.
     probation: usize,
 }
 
 impl Sharing {
-    /// The stand-in has no `turn`, and polls between any two of its looks.
+    /// The stand-in has no `turn`. It polls after each look that waits, so one follows each copy.
     fn next(&mut self, turn: Option<u32>, len: usize) -> Share {
         let is_alone = ALONE.contains(&self.copied);
         if !is_alone && self.asked < if self.probation > 0 { NARROW_WINDOW } else { WINDOW } {
             (self.copied, self.probation) = (0, self.probation.saturating_sub(len));
             return Share::Theirs;
         }
-        let has_polled = turn.is_none_or(|turn| std::mem::replace(&mut self.turn, turn) != turn);
+        let has_copied = std::mem::take(&mut self.has_copied);
+        let has_polled = turn.map_or(!has_copied, |it| std::mem::replace(&mut self.turn, it) != it);
         self.silence = self.silence.saturating_add(has_polled.into());
         if !has_polled || (self.silence < PATIENCE && !is_alone) {
             return Share::Waits;
         }
-        self.copied += len;
+        (self.copied, self.has_copied) = (self.copied + len, true);
         if self.copied >= ALONE.start {
             self.probation = PROBATION;
         }
@@ -132,6 +135,7 @@ mod tests {
     fn we_copy_once_in_each_progress_call_of_a_silence() {
         let mut sharing = silent();
         assert_eq!([1, 1, 3].map(|turn| sharing.next(Some(turn), 1)), [Ours, Waits, Ours]);
+        assert_eq!([None; 3].map(|turn| sharing.next(turn, 1)), [Waits, Ours, Waits]);
         sharing.on_data();
         assert_eq!(sharing.next(Some(5), 1), Waits);
     }
@@ -155,7 +159,7 @@ mod tests {
             assert_eq!(sharing.next(None, ALONE.start), Ours);
             sharing.on_data();
             sharing.on_end(WINDOW, false);
-            assert_eq!(sharing.next(None, if ends { 1 } else { ALONE.len() }), Ours);
+            assert_eq!(sharing.next(Some(1), if ends { 1 } else { ALONE.len() }), Ours);
             sharing.on_end(0, ends);
             assert_eq!(sharing.next(None, 1), Theirs);
         }
