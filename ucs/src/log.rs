@@ -1,7 +1,7 @@
 //! Logging. Events go to the application's `tracing` subscriber if it has one, and otherwise to
 //! standard error or `UCX_LOG_FILE` under `UCX_LOG_LEVEL`. rucx installs no subscriber.
 //!
-//! The C library shares this log with its callers: it writes their lines with [`write`], and shows
+//! The C library shares this log with its callers: it writes their lines with [`write()`], and shows
 //! ours to their handlers through [`divert`].
 
 use std::{
