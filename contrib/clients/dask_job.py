@@ -27,9 +27,10 @@ def main() -> None:
         protocol="ucxx", host="127.0.0.1", n_workers=2, threads_per_worker=1, dashboard_address=None, silence_logs=logging.ERROR
     )
     with cluster, distributed.Client(cluster) as client:
-        rows = array.random.default_rng(1).integers(2**40, size=(side, side), chunks=(width, side)).persist()
-        whole, times = rows.compute(), []
-        for _ in range(options.rounds):
+        times = []
+        for seed in range(options.rounds):
+            rows = array.random.default_rng(seed).integers(2**40, size=(side, side), chunks=(width, side)).persist()
+            whole = rows.compute()
             start = time.perf_counter()
             # Every block of rows gives a piece to every block of columns, from worker to worker.
             columns = rows.rechunk((side, width), method="p2p").persist()
@@ -37,7 +38,6 @@ def main() -> None:
             times.append(time.perf_counter() - start)
             assert numpy.array_equal(columns.compute(), whole), "the shuffle has changed the data"
             assert all(client.has_what().values()), "a worker has taken no part"
-            client.cancel(columns)
         for process in [*(nanny.pid for nanny in cluster.workers.values()), "self"]:
             libraries.check(process)
     print(f"checks passed\n{statistics.median(times):.3f}")

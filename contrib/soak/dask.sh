@@ -10,8 +10,9 @@ MPI_LIMIT=${MPI_LIMIT:-900}
 suite() {
     # The first of these dials a broadcast address, and the second needs a route to the outside.
     on "$1" -m pytest --import-mode=append -p no:cacheprovider -o asyncio_mode=auto --timeout 300 -q -rp \
-        -k 'not test_ucxx_unreachable and not test_ucx_config_w_env_var' --pyargs distributed_ucxx.tests >"$scratch/$1.log" 2>&1
-    tail -n 1 "$scratch/$1.log"
+        -k 'not test_ucxx_unreachable and not test_ucx_config_w_env_var' \
+        "$cache"/ucxx/lib/python*/site-packages/distributed_ucxx/tests >"$scratch/$1.log" 2>&1
+    grep -E "passed|failed|rror" "$scratch/$1.log" | tail -n 1
     grep '^PASSED' "$scratch/$1.log" | sort >"$scratch/$1"
     [ -s "$scratch/$1" ]
 }
