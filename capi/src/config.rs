@@ -22,7 +22,10 @@ impl ucp_config_t {
         if flags & UCS_CONFIG_PRINT_HEADER != 0 {
             text += &format!("#\n# {title}\n#\n");
         }
-        for setting in Settings::TABLE.iter().filter(|_| flags & UCS_CONFIG_PRINT_CONFIG != 0) {
+        if flags & UCS_CONFIG_PRINT_CONFIG == 0 {
+            return text;
+        }
+        for setting in Settings::TABLE {
             if flags & UCS_CONFIG_PRINT_DOC != 0 {
                 text += &format!("\n# {}\n", setting.help.trim());
             }
@@ -33,12 +36,10 @@ impl ucp_config_t {
             text += &format!("UCX_{}={}\n", setting.name, setting.value(&self.settings));
         }
         for (name, value) in self.settings.ignored_values() {
-            if flags & UCS_CONFIG_PRINT_CONFIG != 0 {
-                if flags & UCS_CONFIG_PRINT_DOC != 0 {
-                    text += "\n# A setting of UCX that has no effect in rucx.\n";
-                }
-                text += &format!("UCX_{}={}\n", name.escape_debug(), value.escape_debug());
+            if flags & UCS_CONFIG_PRINT_DOC != 0 {
+                text += "\n# A setting of UCX that has no effect in rucx.\n";
             }
+            text += &format!("UCX_{}={}\n", name.escape_debug(), value.escape_debug());
         }
         text
     }

@@ -50,13 +50,11 @@ pub unsafe extern "C" fn ucp_put_nbx(
     // SAFETY: by the contract.
     unsafe {
         let options = Options::new(param);
-        if options.datatype() == UCP_DATATYPE_SGL {
-            return sgl::put(ep, (buffer, count), options);
-        } else if options
-            .span(buffer, count)
-            .is_some_and(|it| raw.put_now(ep.id, &rkey, remote_addr, it))
+        if options.span(buffer, count).is_some_and(|it| raw.put_now(ep.id, &rkey, remote_addr, it))
         {
             return ptr::null_mut();
+        } else if options.datatype() == UCP_DATATYPE_SGL {
+            return sgl::put(ep, (buffer, count), options);
         }
         let now = |data: Span<'_>, is_forced| match is_forced {
             true => raw.try_put(ep.id, &rkey, remote_addr, data),

@@ -182,11 +182,10 @@ impl<M: Mode> RemoteRegion<M> {
     ) -> impl Future<Output = Done<(), B>> + use<B, M> {
         let (handle, from) = (self.endpoint.handle.clone(), self.address(offset));
         let (mut timer, read) = (handle.timer(limit), raw::Access::REMOTE_READ);
-        let get =
-            handle.capacity_of(&mut buf).and_then(|len| match self.key.allows(from, len, read) {
-                true => Ok(self.read(offset, vec![0; len])),
-                false => Err(self.key.refusal(from, len, read)),
-            });
+        let get = handle.capacity_of(&mut buf).and_then(|len| {
+            self.key.check(from, len, read)?;
+            Ok(self.read(offset, vec![0; len]))
+        });
         let fetched = async move {
             let mut get = get?;
             poll_fn(move |cx| {
