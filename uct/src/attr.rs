@@ -51,6 +51,8 @@ bitflags::bitflags! {
         const BATCH = 1 << 19;
         /// `fence`. Even without one, a put takes effect before any later put, get or atomic.
         const FENCE = 1 << 24;
+        /// `sever` and `writes_in_doubt` count, and the completion of a `put_zcopy` proves its arrival.
+        const SEVER = 1 << 25;
     }
 }
 

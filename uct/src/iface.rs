@@ -1,6 +1,6 @@
 //! The contract between a transport and its user.
 
-use std::{ops::RangeInclusive, os::fd::BorrowedFd};
+use std::{ops::RangeInclusive, os::fd::BorrowedFd, time::Duration};
 
 use ucs::{Error, Result, Span, SpanMut, Status};
 
@@ -58,6 +58,16 @@ pub enum Event {
     Accepted(EpId),
     /// The endpoint could not connect, or its peer closed it or died. This comes once, after
     /// every message that reached this host. The endpoint must still be closed.
+    ///
+    /// The status says whether another call is worthwhile:
+    ///
+    /// | Status | Meaning |
+    /// |---|---|
+    /// | `Unreachable` | The peer's host says that the worker is not there, or another answers |
+    /// | `TimedOut` | The host has been silent for the endpoint's [patience](Iface::set_patience), or for the transport's own limit |
+    /// | `NoDevice` | Our own link, port, address or device is gone |
+    /// | `Protocol`, `RemoteAccess` | One side has broken the rules |
+    /// | Any other | This endpoint has broken, and the path may be fine |
     Failed(EpId, Error),
     /// The operation has ended, and the transport has let go of its buffer. An atomic gives the
     /// word's earlier value, anything else 0.
@@ -99,7 +109,8 @@ pub trait Iface: Send {
     /// What it can do. This never changes.
     fn attr(&self) -> &IfaceAttr;
 
-    /// What peers need to reach it: at most 128 bytes, and as few as possible.
+    /// What peers need to reach it: at most 128 bytes, and as few as possible. It follows the
+    /// device if that gets another address.
     fn address(&self) -> Vec<u8>;
 
     /// Where it sits on its network, for people. `None` if it is on none.
@@ -138,6 +149,24 @@ pub trait Iface: Send {
     /// Ends an endpoint at once. What was not flushed may be lost, and unfinished tokens fail.
     /// Nothing more is reported for `ep`. With `CONNECT_TO_IFACE`, the peer's end fails.
     fn close(&mut self, ep: EpId);
+
+    /// Like `close`. It completes once nothing of `ep` can take effect any more, and gives
+    /// [`writes_in_doubt`](Self::writes_in_doubt) as closely as the device has told by then.
+    fn sever(&mut self, ep: EpId, token: Token) -> Posted {
+        self.close(ep);
+        Posted::Done(0)
+    }
+
+    /// How many of the latest `put_short`, `put_bcopy` and tokenless `atomic` calls that `ep` has
+    /// accepted may not have taken effect. All before them have.
+    fn writes_in_doubt(&self, ep: EpId) -> usize {
+        0
+    }
+
+    /// Says that the user has another path to the peer. From now on `ep` fails as soon as our own
+    /// link is down, or once the peer's host has left a connect or data unanswered for `patience`.
+    /// A process that is only slow or stopped costs no patience where its host answers for it.
+    fn set_patience(&mut self, ep: EpId, patience: Duration) {}
 
     /// Sends `header`, in little-endian order, and a copy of `payload`.
     fn am_short(

@@ -180,12 +180,15 @@ impl Iface for Meter<Box<dyn Iface>> {
         fn control_fd(&self) -> Option<BorrowedFd<'_>>;
         fn event_fd(&self) -> Option<BorrowedFd<'_>>;
         fn retransmits(&self) -> u64;
+        fn writes_in_doubt(&self, ep: EpId) -> usize;
     }
 
     pass_on! {
         fn create_ep(&mut self) -> Result<(EpId, Vec<u8>)>;
         fn create_rail(&mut self) -> Result<(EpId, Vec<u8>)>;
         fn close(&mut self, ep: EpId);
+        fn sever(&mut self, ep: EpId, token: Token) -> Posted;
+        fn set_patience(&mut self, ep: EpId, patience: std::time::Duration);
         fn put_guarded(&mut self, ep: EpId, data: Span<'_>, to: Remote<'_>) -> bool;
         fn get_guarded(&mut self, ep: EpId, into: SpanMut<'_>, from: Remote<'_>) -> bool;
         fn flush(&mut self, ep: EpId, token: Token) -> Result<Posted, Refused>;
