@@ -9,7 +9,7 @@ use ucp::raw::{
 use crate::{
     model::{Endpoint, Kind, Op, tag_of},
     random::content,
-    world::{PART, PARTS, World},
+    world::{Mode, PART, PARTS, World},
 };
 
 /// How a call ends that needs no ticket.
@@ -39,7 +39,7 @@ impl World {
         let Some(endpoint) = self.random.among(own.map(|(number, _)| number)) else {
             return self.connect(node);
         };
-        match self.random.below(100) {
+        match self.random.below(if self.mode == Mode::Failover { 130 } else { 100 }) {
             0..25 => {
                 for _ in 0..self.random.pick(&[1, 1, 1, 3, 12]) {
                     self.tag_send(endpoint);
@@ -52,11 +52,21 @@ impl World {
             }
             48..56 => self.am_send(endpoint),
             56..66 => self.stream(endpoint),
-            66..80 => self.access(endpoint),
+            66..80 | 100..108 => {
+                for _ in 0..self.random.pick(&[1, 1, 2, 5]) {
+                    self.access(endpoint);
+                }
+                match self.random.below(6) {
+                    0 => self.flush(endpoint),
+                    1 => self.am_send(endpoint),
+                    _ => {}
+                }
+            }
             80..85 => self.flush(endpoint),
             85..90 => self.cancel(node),
             90..94 => self.connect(node),
             94..98 => self.close(endpoint, Close::Flush, None),
+            108.. => self.path_fault(endpoint),
             _ if self.faulty => self.fault(endpoint),
             _ => {}
         }
@@ -76,12 +86,16 @@ impl World {
     }
 
     /// A time limit that often passes.
-    fn limit(&mut self) -> Duration {
+    pub fn limit(&mut self) -> Duration {
         Duration::from_micros(self.random.pick(&[0, 10, 60, 400]))
     }
 
     fn connect(&mut self, from: usize) {
-        let to = self.random.below(self.nodes.len());
+        let mut to = self.random.below(self.nodes.len());
+        // A worker's connection to itself crosses no network.
+        if to == from && self.mode == Mode::Failover {
+            to = (to + 1) % self.nodes.len();
+        }
         let limit = (self.faulty && self.random.one_in(20)).then(|| self.limit());
         if limit.is_some() {
             self.model.trouble(from, to);
@@ -114,6 +128,7 @@ impl World {
             to,
             id,
             open: true,
+            has_failed: false,
             streams: !self.model.endpoints.iter().any(|it| (it.from, it.to) == (from, to)),
             stream_sent: 0,
             stream_received: 0,
@@ -188,11 +203,13 @@ impl World {
             (content(op + 1, 0, header), self.random.pick(&[None, None, Some(true), Some(false)]));
         let (label, head) =
             (Label::am(op as u16, self.random.one_in(5), rendezvous), bytes[..].into());
-        let (split, quick) = (self.split(len), self.random.one_in(2));
+        let (split, quick, fenced) =
+            (self.split(len), self.random.one_in(2), self.random.one_in(2));
+        fenced.then(|| self.worker(from).fence());
         self.post(
             from,
             Some(endpoint),
-            Kind::Am { header, len },
+            Kind::Am { header, len, fenced },
             content(op, 0, len),
             |it, data, ticket| match quick && it.send_now(id, label, head, data.span()) {
                 true => at_once(ticket),
@@ -253,6 +270,18 @@ impl World {
         let reader = self.model.endpoints.iter().position(|it| (it.from, it.to) == (to, from))?;
         (streams && self.model.endpoints[reader].open && !self.model.may_fail(endpoint))
             .then_some(reader)
+    }
+
+    /// Whether a receive waits for bytes of this endpoint's stream that have been sent.
+    pub fn stream_is_short(&self, endpoint: usize) -> bool {
+        self.stream_reader(endpoint).is_some_and(|reader| {
+            let left = self.model.endpoints[endpoint].stream_sent
+                - self.model.endpoints[reader].stream_received;
+            self.model.ops.iter().any(|op| {
+                matches!(op.kind, Kind::StreamRecv { unit: 1 } if left > 0)
+                    && (op.endpoint, op.outcome) == (Some(reader), None)
+            })
+        })
     }
 
     pub fn read_rest_of_stream(&mut self, endpoint: usize) {
@@ -354,50 +383,12 @@ impl World {
         }
     }
 
-    fn close(&mut self, endpoint: usize, how: Close, limit: Option<Duration>) {
+    pub fn close(&mut self, endpoint: usize, how: Close, limit: Option<Duration>) {
         let it = &mut self.model.endpoints[endpoint];
         it.open = false;
         let (from, id, kind) = (it.from, it.id, Kind::Close { forced: how == Close::Force });
         self.post(from, Some(endpoint), kind, Vec::new(), |it, _, ticket| {
             it.close(id, how, limit, ticket)
         });
-    }
-
-    fn fault(&mut self, endpoint: usize) {
-        let Endpoint { from, to, .. } = self.model.endpoints[endpoint];
-        let mut pair = [self.nodes[from].id, self.nodes[to].id];
-        pair.sort_unstable();
-        let choice = self.random.below(6);
-        self.say(|| format!("fault {choice} between workers {from} and {to}"));
-        match choice {
-            0 => self.net.lock().stalled.push(pair),
-            1 => self.net.lock().stalled.clear(),
-            2 => {
-                self.model.trouble(from, to);
-                self.net.lock().cut(pair);
-            }
-            3 => {
-                self.model.trouble(from, to);
-                let (how, limit) = (self.random.pick(&[Close::Force, Close::Flush]), self.limit());
-                self.close(endpoint, how, Some(limit));
-            }
-            4 => {
-                (0..self.nodes.len()).for_each(|other| self.model.trouble(from, other));
-                self.model.gone.insert(from);
-                self.nodes[from].worker = None;
-                self.add_node();
-            }
-            _ => {
-                for number in 0..self.model.endpoints.len() {
-                    if self.model.endpoints[number].from == from
-                        && self.model.endpoints[number].open
-                    {
-                        self.close(number, Close::Flush, None);
-                    }
-                }
-                (self.nodes[from].leaving, self.nodes[from].asleep) = (true, false);
-                self.add_node();
-            }
-        }
     }
 }

@@ -136,6 +136,8 @@ pub struct Endpoint {
     pub to: usize,
     pub id: EndpointId,
     pub open: bool,
+    /// Its owner has been told so.
+    pub has_failed: bool,
     /// It is the first of its pair, and so carries their stream.
     pub streams: bool,
     pub stream_sent: usize,
@@ -159,6 +161,7 @@ pub enum Kind {
     Am {
         header: usize,
         len: usize,
+        fenced: bool,
     },
     Recv(Want),
     /// Of the payload of that active message.
@@ -199,6 +202,8 @@ pub struct Model {
     troubled: BTreeSet<[usize; 2]>,
     /// Workers that have crashed or left.
     pub gone: BTreeSet<usize>,
+    /// Those that have crashed.
+    pub dead: BTreeSet<usize>,
     /// Frames are damaged, so all that holds is that each operation completes once and for good.
     pub garbled: bool,
 }
@@ -338,6 +343,33 @@ impl Model {
         assert!(bytes[..len] == content(message, 0, len), "the bytes of message {message}");
     }
 
+    /// Something that has yet to end, to arrive or to be reported.
+    pub fn debt(&self) -> Option<String> {
+        for (id, op) in self.ops.iter().enumerate().filter(|_| !self.garbled) {
+            let is_owed = |endpoint: usize| {
+                let Endpoint { from, to, .. } = self.endpoints[endpoint];
+                op.received_by.is_none() && !self.is_troubled(from, to) && !self.gone.contains(&to)
+            };
+            match (&op.kind, op.outcome) {
+                (Kind::Recv(_) | Kind::StreamRecv { .. }, _) => {}
+                (kind, None) if !self.dead.contains(&op.worker) => {
+                    return Some(format!("operation {id} hangs: {:.70}", format!("{kind:?}")));
+                }
+                (Kind::Tag { .. } | Kind::Am { .. }, Some((true, _)))
+                    if op.endpoint.is_some_and(is_owed) =>
+                {
+                    return Some(format!("message {id} was lost"));
+                }
+                _ => {}
+            }
+        }
+        let is_unaware = |it: &Endpoint| {
+            it.open && !it.has_failed && self.dead.contains(&it.to) && !self.gone.contains(&it.from)
+        };
+        let unaware = self.endpoints.iter().position(is_unaware).filter(|_| !self.garbled);
+        unaware.map(|it| format!("endpoint {it} was not told that its peer has died"))
+    }
+
     /// The rules that can be checked only when everything has been delivered.
     pub fn check_whole(&self) {
         let takes = |by: usize, tag: u64| matches!(self.ops[by].kind, Kind::Recv(want) if (want.tag ^ tag) & want.mask == 0);
@@ -352,16 +384,9 @@ impl Model {
             else {
                 continue;
             };
-            let Endpoint { from, to, .. } = self.endpoints[endpoint];
-            match (op.outcome, op.received_by) {
-                (Some((true, _)), None) => assert!(
-                    self.is_troubled(from, to) || self.gone.contains(&to),
-                    "message {id} was lost"
-                ),
-                (Some((false, _)), Some(_)) => {
-                    assert!(self.may_fail(endpoint), "message {id} was cancelled, and came")
-                }
-                _ => {}
+            let to = self.endpoints[endpoint].to;
+            if let (Some((false, _)), Some(_)) = (op.outcome, op.received_by) {
+                assert!(self.may_fail(endpoint), "message {id} was cancelled, and came")
             }
             let (&Kind::Tag { tag, sync, .. }, Some(by)) = (&op.kind, op.received_by) else {
                 continue;

@@ -6,20 +6,20 @@
 use uct::EpId;
 
 use crate::{
-    Random,
+    Mode, Random,
+    coverage::WIREUP,
     net::{Arrival, KINDS},
     pipe::Pipe,
     world::World,
 };
 
-const WIREUP: u8 = 12;
 const MOST_STEPS: usize = 200;
 
 /// A frame as it reached an end of the network.
 type Frame = (EpId, u8, Vec<u8>);
 
 fn two_workers(random: Random) -> World {
-    let mut world = World::new(random, std::env::var_os("SIM_VERBOSE").is_some());
+    let mut world = World::new(random, Mode::Mixed, std::env::var_os("SIM_VERBOSE").is_some());
     world.model.garbled = true;
     world.net.lock().garbles = None;
     (0..2).for_each(|_| world.add_node());

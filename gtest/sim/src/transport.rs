@@ -1,7 +1,7 @@
 //! Four transports on the simulated network, shaped like shared memory, a socket, RC and UD.
 #![allow(unsafe_code)]
 
-use std::{ops::RangeInclusive, sync::Arc};
+use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 
 use ucs::{Error, Result, Settings, Span, SpanMut, Status};
 use uct::{
@@ -10,17 +10,9 @@ use uct::{
 };
 
 use crate::{
-    net::{Arrival, Packet, Port, Shared},
+    net::{Arrival, Packet, Port, Shape, Shared},
     pipe::Pipe,
 };
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Shape {
-    Ring,
-    Nic,
-    Socket,
-    Datagram,
-}
 
 /// Transports on a network of their own, on which time stands still. They reach nothing real.
 pub fn transports() -> Vec<Arc<dyn Component>> {
@@ -107,7 +99,7 @@ impl Md for Transport {
             | match self.shape {
                 Shape::Ring => Caps::CONNECT_TO_IFACE | Caps::CB_ASYNC,
                 Shape::Datagram => Caps::CONNECT_TO_IFACE | Caps::CB_ASYNC | Caps::BATCH,
-                Shape::Nic => Caps::CONNECT_TO_EP | Caps::BATCH | Caps::FENCE | rma,
+                Shape::Nic => Caps::CONNECT_TO_EP | Caps::BATCH | Caps::FENCE | Caps::SEVER | rma,
                 Shape::Socket => {
                     Caps::CONNECT_TO_IFACE
                         | Caps::CB_ASYNC
@@ -120,16 +112,23 @@ impl Md for Transport {
         (attr.medium, attr.cost) =
             (self.medium(), Cost::new(100, 10, 1000 + 2000 * u32::from(self.device == 0)));
         let limits = &mut attr.limits;
-        (limits.am_short, limits.am_bcopy, limits.am_zcopy) = (24, 512, 1500);
+        // They differ, so that a frame may be too long for the lane on which it is replayed.
+        limits.am_bcopy = match (self.shape, self.device) {
+            (Shape::Ring | Shape::Datagram, _) => 512,
+            (Shape::Nic, 0) => 900,
+            (Shape::Nic, _) => 640,
+            (Shape::Socket, _) => 1100,
+        };
+        (limits.am_short, limits.am_zcopy) = (24, 1500);
         (limits.put_short, limits.put_bcopy, limits.get_bcopy) = (16, 200, 200);
         (limits.put_zcopy, limits.get_zcopy) = (30_000, 30_000);
         let mut net = self.net.lock();
-        let (broken, hangs_up) =
-            (self.first_is_broken && self.device == 0, self.shape != Shape::Nic);
         net.ports.push(Port {
             worker: identity.id,
-            broken,
-            hangs_up,
+            shape: self.shape,
+            device: self.device,
+            broken: self.first_is_broken && self.device == 0,
+            outage: None,
             alive: true,
             inbox: Default::default(),
             ends: Vec::new(),
@@ -205,6 +204,23 @@ impl Interface {
         Ok(token.map_or(Posted::Done(0), |_| Posted::Pending))
     }
 
+    /// A socket may copy a buffer into the kernel at once, and be done with it long before it arrives.
+    fn post_in_place(
+        &self,
+        (ep, limit, token): (EpId, usize, Token),
+        (header, data): (&[u8], Span<'static>),
+        make: impl FnOnce(Vec<u8>, Span<'static>) -> Packet,
+    ) -> Result<Posted, Refused> {
+        let is_copied = self.shape == Shape::Socket && self.net.lock().random.one_in(2);
+        let size = [header.len() + data.len(), limit];
+        match is_copied {
+            true => {
+                self.post(ep, size, None, || make([header, &data.to_vec()].concat(), Span::EMPTY))
+            }
+            false => self.post(ep, size, Some(token), || make(header.into(), data)),
+        }
+    }
+
     fn check_local(&self, key: LocalKey, address: *const u8, len: usize) {
         let covers =
             |window: &Window| window.locate(address.addr() as u64, len, Access::empty()).is_some();
@@ -227,19 +243,23 @@ impl Iface for Interface {
     }
 
     fn reach(&self, peer: Peer<'_>) -> Result<u8> {
+        if self.shape == Shape::Socket {
+            self.net.lock().check_up(self.port)?;
+        }
         (peer.address.get(8) == Some(&self.device))
             .then_some(0)
             .ok_or_else(|| Error::new(Status::Unreachable, "another network"))
     }
 
     fn connect(&mut self, peer: Peer<'_>) -> Result<EpId> {
-        let mut net = self.net.lock();
+        let net = &mut *self.net.lock();
         net.ports.get(number(peer.address)).ok_or_else(nowhere)?;
+        net.check_up(self.port)?;
         let (ours, theirs) = (net.add_end(self.port), net.add_end(number(peer.address)));
         (net.ends[ours].other, net.ends[theirs].other) = (Some(theirs), Some(ours));
-        if self.shape == Shape::Datagram {
-            let (place, pipe) = (net.pipes.len(), Pipe::new(&mut net.random));
-            net.pipes.push(pipe);
+        if let Some(pipes) = net.pipes.as_mut().filter(|_| self.shape == Shape::Datagram) {
+            let place = pipes.len();
+            pipes.push(Pipe::new(&mut net.random));
             (net.ends[ours].pipe, net.ends[theirs].pipe) = (Some((place, 0)), Some((place, 1)));
         }
         net.launch(ours, Packet::Connect, None);
@@ -247,7 +267,9 @@ impl Iface for Interface {
     }
 
     fn create_ep(&mut self) -> Result<(EpId, Vec<u8>)> {
-        let end = self.net.lock().add_end(self.port);
+        let mut net = self.net.lock();
+        net.check_up(self.port)?;
+        let end = net.add_end(self.port);
         Ok((EpId(end as u32), end.to_le_bytes().into()))
     }
 
@@ -263,6 +285,24 @@ impl Iface for Interface {
         let mut net = self.net.lock();
         assert!(!net.ends[ep.0 as usize].closed, "an endpoint was closed twice");
         net.close(ep.0 as usize);
+    }
+
+    fn sever(&mut self, ep: EpId, token: Token) -> Posted {
+        if self.shape != Shape::Nic {
+            self.close(ep);
+            return Posted::Done(0);
+        }
+        let mut net = self.net.lock();
+        assert!(!net.ends[ep.0 as usize].closed, "a closed endpoint was severed");
+        net.sever(ep.0 as usize, token).map_or(Posted::Pending, Posted::Done)
+    }
+
+    fn writes_in_doubt(&self, ep: EpId) -> usize {
+        self.net.lock().ends[ep.0 as usize].in_doubt
+    }
+
+    fn set_patience(&mut self, ep: EpId, patience: Duration) {
+        self.net.lock().ends[ep.0 as usize].patience = Some(patience);
     }
 
     fn am_short(
@@ -309,8 +349,8 @@ impl Iface for Interface {
         _: LocalKey,
         token: Token,
     ) -> Result<Posted, Refused> {
-        let size = [header.len() + payload.len(), self.attr.limits.am_zcopy];
-        self.post(ep, size, Some(token), || Packet::Message(id, header.into(), payload))
+        let make = |bytes, rest| Packet::Message(id, bytes, rest);
+        self.post_in_place((ep, self.attr.limits.am_zcopy, token), (header, payload), make)
     }
 
     fn put_short(&mut self, ep: EpId, data: Span<'_>, to: Remote<'_>) -> Result<(), Refused> {
@@ -331,9 +371,8 @@ impl Iface for Interface {
         token: Token,
     ) -> Result<Posted, Refused> {
         self.check_local(key, data.as_ptr(), data.len());
-        self.post(ep, [data.len(), self.attr.limits.put_zcopy], Some(token), || {
-            Packet::Put(Vec::new(), data, place(to))
-        })
+        let make = |bytes, rest| Packet::Put(bytes, rest, place(to));
+        self.post_in_place((ep, self.attr.limits.put_zcopy, token), (&[], data), make)
     }
 
     fn get_bcopy(
@@ -437,11 +476,7 @@ impl Iface for Interface {
 impl Drop for Interface {
     fn drop(&mut self) {
         let mut net = self.net.lock();
-        for end in 0..net.ends.len() {
-            if net.ends[end].port == self.port && !net.ends[end].closed {
-                net.close(end);
-            }
-        }
+        net.ports[self.port].ends.clone().into_iter().for_each(|end| net.close(end));
         net.ports[self.port].alive = false;
     }
 }

@@ -16,6 +16,7 @@ use ucp::{
 use ucs::Clock;
 
 use crate::{
+    Counts,
     model::{self, Buffer, Kind, Model, Op},
     net::{Net, Shared},
     random::{Random, content},
@@ -27,12 +28,24 @@ pub const PART: usize = 1024;
 pub const PARTS: usize = 16;
 /// Ticks within which a run must come to rest.
 const PATIENCE: usize = 200_000;
+/// Time within which all must be made good once the network is whole. It is far less than an
+/// outage may last, so a death must be found out by a refusal.
+const RECOVERY: Duration = Duration::from_secs(60);
+
+/// What a seed stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// Any transports, with faults that excuse the failures that follow them.
+    Mixed,
+    /// Small worlds, whose links are cut and whose devices go out. That excuses nothing.
+    Failover,
+}
 
 pub struct Node {
     pub worker: Option<Worker>,
     pub id: u64,
     /// Its places in `Net::ports`.
-    ports: Range<usize>,
+    pub ports: Range<usize>,
     pub address: Vec<u8>,
     pub mapping: Mapping,
     pub region: Buffer,
@@ -60,6 +73,7 @@ pub struct World {
     pub model: Model,
     pub random: Random,
     pub net: Shared,
+    pub mode: Mode,
     pub faulty: bool,
     config: Config,
     verbose: bool,
@@ -75,48 +89,49 @@ pub struct Summary {
     pub operations: usize,
     /// The packets that the datagram transport sent again.
     pub resends: usize,
+    /// The faults and recoveries that it had.
+    pub counts: Counts,
     /// A digest of when and how each operation completed. A run with damaged frames has none: what
     /// damage does to a secret depends on the secret, which no seed fixes.
     pub history: Option<u64>,
 }
 
 /// Plays a seed, and with `verbose` prints each step. A violation panics.
-pub fn play(seed: u64, verbose: bool) -> Summary {
-    let mut world = World::new(Random::new(seed), verbose);
-    let crowd = if world.random.one_in(50) { 16 } else { 0 };
-    for _ in 0..2 + crowd + world.random.below(4) {
-        world.add_node();
-    }
+pub fn play(mode: Mode, seed: u64, verbose: bool) -> Summary {
+    let mut world = World::new(Random::new(seed), mode, verbose);
+    let random = &mut world.random;
+    let (workers, acts) = match mode {
+        Mode::Mixed if random.one_in(50) => (18 + random.below(4), 510 + random.below(250)),
+        Mode::Mixed => (2 + random.below(4), 30 + random.below(250)),
+        Mode::Failover if random.one_in(20) => (3 + random.below(2), 30 + random.below(120)),
+        Mode::Failover => (2, 8 + random.below(40)),
+    };
+    (0..workers).for_each(|_| world.add_node());
     let pace = 1 + world.random.below(6);
-    for _ in 0..30 + 30 * crowd + world.random.below(250) {
+    for _ in 0..acts {
         world.act();
         for _ in 0..world.random.below(pace + 1) {
             world.tick(false);
         }
     }
     world.finish();
-    let resends = world.net.lock().pipes.iter().map(|pipe| pipe.resends).sum();
+    let net = world.net.lock();
+    let resends = net.pipes.iter().flatten().map(|pipe| pipe.resends).sum();
     let history = (!world.model.garbled).then_some(world.history);
-    Summary { workers: world.nodes.len(), operations: world.model.ops.len(), resends, history }
+    let (workers, operations) = (world.nodes.len(), world.model.ops.len());
+    Summary { workers, operations, resends, counts: net.coverage.counts, history }
 }
 
 impl World {
-    pub fn new(mut random: Random, verbose: bool) -> Self {
+    pub fn new(mut random: Random, mode: Mode, verbose: bool) -> Self {
         let (net, mut settings) = (Shared::default(), Settings::default());
+        let is_mixed = mode == Mode::Mixed;
+        let networks =
+            ["socket", "nic,socket", "nic,ring:aux", "datagram", "nic,datagram", "^ring"];
+        let others: &[_] =
+            if is_mixed { &["ring", "all"] } else { &["nic,socket", "nic,socket:aux"] };
         for (name, values) in [
-            (
-                "TLS",
-                &[
-                    "ring",
-                    "socket",
-                    "nic,socket",
-                    "nic,ring:aux",
-                    "datagram",
-                    "all",
-                    "nic,datagram",
-                    "^ring",
-                ][..],
-            ),
+            ("TLS", &[&networks, others].concat()[..]),
             ("RNDV_THRESH", &["1", "700", "2000", "auto"]),
             ("RNDV_SCHEME", &["auto", "auto", "get_zcopy", "put_zcopy", "am"]),
             ("ZCOPY_THRESH", &["100", "600", "auto"]),
@@ -131,17 +146,19 @@ impl World {
             verbose.then(|| println!("UCX_{name}={value}"));
         }
         let mut config = Config::new(settings);
-        config.transports = transport::on(&net, || random.one_in(5));
+        config.transports = transport::on(&net, || random.one_in(if is_mixed { 5 } else { 20 }));
         config.clock = Clock::simulated();
         let mut shared = net.lock();
         (shared.window, shared.delay) = (random.pick(&[1, 3, 8, 64]), random.pick(&[1, 3, 12]));
         shared.random = Random::new(random.any());
-        shared.garbles = random.one_in(5).then(|| random.pick(&[10, 60]));
+        (shared.clock, shared.verbose) = (config.clock.clone(), verbose);
+        shared.pipes = is_mixed.then(Vec::new);
+        shared.garbles = (is_mixed && random.one_in(5)).then(|| random.pick(&[10, 60]));
         shared.refuses = random.one_in(3).then(|| random.pick(&[2, 8]));
         let model = Model::new(shared.garbles.is_some());
         drop(shared);
-        let faulty = random.one_in(2);
-        Self { nodes: Vec::new(), model, random, net, faulty, config, verbose, history: 0 }
+        let faulty = random.one_in(if is_mixed { 2 } else { 3 });
+        Self { nodes: Vec::new(), model, random, net, mode, faulty, config, verbose, history: 0 }
     }
 
     pub fn say(&self, what: impl FnOnce() -> String) {
@@ -150,6 +167,7 @@ impl World {
 
     pub fn add_node(&mut self) {
         let id = self.net.lock().random.any();
+        self.say(|| format!("worker {} is {:04x}", self.nodes.len(), id >> 48));
         self.config.worker_id = Some(id);
         let first_port = self.net.lock().ports.len();
         let context = Context::new(self.config.clone()).unwrap();
@@ -239,16 +257,32 @@ impl World {
         if !matches!(op.kind, Kind::Flush | Kind::Close { forced: false }) || done.error.is_some() {
             return;
         }
-        for (number, it) in self.model.endpoints.iter().enumerate() {
-            let covered = op.endpoint.map_or(it.from == worker && it.open, |only| only == number);
-            if covered && it.last_access < id && !self.model.may_fail(number) {
-                let found = &self.nodes[it.to].region.bytes()[it.part..][..it.shadow.len()];
-                assert!(
-                    found == it.shadow,
-                    "flush {id} completed before the writes of endpoint {number}"
-                );
+        let only = op.endpoint;
+        for number in 0..self.model.endpoints.len() {
+            let it = &self.model.endpoints[number];
+            if only.map_or(it.from == worker && it.open, |only| only == number) {
+                self.reuse_part(number, id);
             }
         }
+    }
+
+    /// The operation `by` has proved that an endpoint's earlier accesses are over. Unless it has made
+    /// later ones, its peer checks the memory and overwrites it, which shows any access that is repeated.
+    fn reuse_part(&mut self, endpoint: usize, by: usize) {
+        if self.model.endpoints[endpoint].last_access < by && !self.model.may_fail(endpoint) {
+            assert!(
+                self.has_landed(endpoint),
+                "{by} came before the writes of endpoint {endpoint}"
+            );
+            let it = &mut self.model.endpoints[endpoint];
+            it.shadow = content(by, 1, it.shadow.len());
+            self.nodes[it.to].region.room().skip(it.part).copy_from(it.shadow[..].into());
+        }
+    }
+
+    fn has_landed(&self, endpoint: usize) -> bool {
+        let it = &self.model.endpoints[endpoint];
+        self.nodes[it.to].region.span().skip(it.part).take(it.shadow.len()).to_vec() == it.shadow
     }
 
     fn active_message(&mut self, worker: usize, message: &AmMessage) {
@@ -259,7 +293,7 @@ impl World {
             return;
         }
         let id = usize::from(message.id);
-        let Op { kind: Kind::Am { header, len }, endpoint: Some(endpoint), .. } =
+        let Op { kind: Kind::Am { header, len, fenced }, endpoint: Some(endpoint), .. } =
             self.model.ops[id]
         else {
             panic!("{id} is no message")
@@ -270,6 +304,7 @@ impl World {
             "message {id} is out of order"
         );
         self.model.deliver(id, worker, id);
+        fenced.then(|| self.reuse_part(endpoint, id));
         match message.rendezvous {
             None => assert!(message.data() == content(id, 0, len), "the bytes of message {id}"),
             Some(message) if self.random.one_in(4) => self.worker(worker).discard(message),
@@ -307,6 +342,7 @@ impl World {
                             self.model.may_fail(endpoint) || was_lent,
                             "endpoint {endpoint} failed: {error}"
                         );
+                        self.model.endpoints[endpoint].has_failed = true;
                         self.model.trouble(node, self.model.endpoints[endpoint].to);
                     }
                     None => {
@@ -354,15 +390,22 @@ impl World {
         assert!((0..PATIENCE).any(|_| self.tick(true)), "the workers never come to rest");
     }
 
-    /// Heals the network, receives all that was sent, and expects everything to end.
+    /// Moves the clock on. The timers that this passes wake no sleeper here, so it wakes them all.
+    pub fn wait(&mut self, time: Duration) {
+        self.config.clock.advance(time);
+        self.say(|| format!("it is {:?}", self.config.clock.now()));
+        self.nodes.iter_mut().for_each(|node| node.asleep = false);
+    }
+
+    /// Lets the network heal, receives all that was sent, and expects everything to end.
     pub fn finish(&mut self) {
         self.net.lock().stalled.clear();
-        let mut quiet_rounds = 0;
+        let (mut quiet_rounds, mut waited) = (0, Duration::ZERO);
+        // Budgets give way to the probes below by timers, and so do workers that have lost a path.
+        let mut pause = Duration::from_millis(150);
         while quiet_rounds < 2 {
-            // Budgets give way to the probes below, by timers that wake no sleeper here.
             for _ in 0..2 {
-                self.config.clock.advance(Duration::from_millis(150));
-                self.nodes.iter_mut().for_each(|node| node.asleep = false);
+                self.wait(pause);
                 self.settle();
             }
             let count = self.model.ops.len();
@@ -377,21 +420,22 @@ impl World {
             for endpoint in 0..self.model.endpoints.len() {
                 self.read_rest_of_stream(endpoint);
             }
-            quiet_rounds = if count == self.model.ops.len() { quiet_rounds + 1 } else { 0 };
-        }
-        for (id, op) in self.model.ops.iter().enumerate().filter(|(_, op)| op.outcome.is_none()) {
-            let may_wait =
-                matches!(op.kind, Kind::Recv(_) | Kind::StreamRecv { .. }) || self.model.garbled;
-            assert!(
-                may_wait || self.nodes[op.worker].worker.is_none(),
-                "operation {id} hangs: {:?}",
-                op.kind
-            );
+            let is_waiting = self.net.lock().is_waiting();
+            if count < self.model.ops.len() {
+                quiet_rounds = 0;
+            } else if is_waiting && !self.model.garbled {
+                (quiet_rounds, pause) = (0, (2 * pause).min(RECOVERY / 16));
+                waited = Duration::ZERO;
+            } else if let Some(debt) = self.debt() {
+                (quiet_rounds, pause) = (0, (2 * pause).min(RECOVERY / 16));
+                waited += 2 * pause;
+                assert!(waited < RECOVERY, "{debt}");
+            } else {
+                quiet_rounds += 1;
+            }
+            assert!(self.config.clock.now() < 20 * RECOVERY, "the network never comes to rest");
         }
         self.model.check_whole();
-        if !self.model.garbled {
-            self.check_counters();
-        }
         for node in 0..self.nodes.len() {
             if self.nodes[node].worker.is_some() {
                 self.destroy(node);
@@ -399,7 +443,18 @@ impl World {
         }
     }
 
-    fn check_counters(&self) {
+    /// Something that is not yet as it must be in the end.
+    fn debt(&self) -> Option<String> {
+        if self.model.garbled {
+            return None;
+        }
+        for endpoint in 0..self.model.endpoints.len() {
+            if !self.model.may_fail(endpoint) && !self.has_landed(endpoint) {
+                return Some(format!("the memory of endpoint {endpoint} is not as it was written"));
+            } else if self.stream_is_short(endpoint) {
+                return Some(format!("the stream of endpoint {endpoint} stands still"));
+            }
+        }
         for (number, node) in self.nodes.iter().enumerate() {
             let adds = self.model.ops.iter().filter(|op| matches!(op.kind, Kind::Add));
             let adds: Vec<_> = adds
@@ -407,12 +462,12 @@ impl World {
                 .filter(|it| self.model.endpoints[*it].to == number)
                 .collect();
             let certain = adds.iter().filter(|it| !self.model.may_fail(**it)).count();
-            let sum = usize::from_le_bytes(node.region.bytes()[..8].try_into().unwrap());
-            assert!(
-                (certain..=adds.len()).contains(&sum),
-                "the counter of worker {number} is {sum}"
-            );
+            let sum = usize::from_le_bytes(node.region.span().take(8).to_vec().try_into().unwrap());
+            if !(certain..=adds.len()).contains(&sum) {
+                return Some(format!("the counter of worker {number} is {sum}"));
+            }
         }
+        self.model.debt()
     }
 }
 
