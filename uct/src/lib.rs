@@ -34,6 +34,7 @@ mod room;
 mod socket;
 mod survey;
 mod tcp;
+mod tls;
 mod verbs;
 mod worker;
 

@@ -69,7 +69,10 @@ pub fn greeting(mut random: Random) {
 
 /// Stands between a worker and its own listener, and damages the introduction or the verdict.
 pub fn listener(mut random: Random) {
-    let mut config = Config::new(crate::quiet());
+    let mut settings = crate::quiet();
+    // Inside TLS, no damage would get as far as these parsers.
+    settings.set("TCP_ENCRYPT", "n").unwrap();
+    let mut config = Config::new(settings);
     config.transports = rucx_sim::transports();
     let worker = Worker::new(&Context::new(config).unwrap()).unwrap();
     let drive = || {

@@ -125,7 +125,7 @@ pub fn greeting(kind: u8, called: &Identity, words: [u64; 2]) -> Vec<u8> {
         SipHasher::new_with_keys(u64::from_le_bytes(halves[0]), u64::from_le_bytes(halves[1]));
     proof.write(&[&[kind], &called.id.to_le_bytes()[..]].concat());
     let words = [proof.finish(), words[0], words[1]].map(u64::to_le_bytes);
-    [b"rucx\x03\0", &[kind, 0][..], words.as_flattened()].concat()
+    [b"rucx\x04\0", &[kind, 0][..], words.as_flattened()].concat()
 }
 
 /// What precedes a greeting on a trunk, as `docs/wire.md` lays it out.
@@ -182,6 +182,8 @@ pub struct Subject {
 impl Subject {
     /// Where a TCP address has the port of its IPv4 listener, which comes first.
     const PORT: std::ops::Range<usize> = 9..11;
+    /// How many bytes at its end tell of encryption.
+    const TERMS: usize = 17;
     /// Where a `posix` address has the id of its hub.
     const HUB: std::ops::Range<usize> = 16..24;
 
@@ -226,7 +228,7 @@ impl Subject {
         let mut address = self.iface.address();
         if let Some(at) = listener.local_addr().unwrap().as_socket() {
             address[Self::PORT].copy_from_slice(&at.port().to_le_bytes());
-            address.truncate(Self::PORT.end + 4);
+            address.drain(Self::PORT.end + 4..address.len() - Self::TERMS);
         } else {
             address[Self::HUB].copy_from_slice(&ours.id.to_le_bytes());
         }

@@ -12,6 +12,7 @@ mod rc;
 mod scale;
 mod socket;
 mod tcp;
+mod tls;
 mod verbs;
 
 pub use ::contract::atomic::{model, trials};
@@ -34,6 +35,7 @@ pub const SUITE: Suite = Suite {
         ("posix::", posix::CASES),
         ("cma::", cma::CASES),
         ("tcp::", tcp::CASES),
+        ("tls::", tls::CASES),
         ("verbs::", verbs::CASES),
         ("adapters::", adapters::CASES),
         ("scale::", scale::CASES),
@@ -52,8 +54,9 @@ pub const SUITE: Suite = Suite {
         "gpu::direct::" => config.name == "srd_cuda",
         "gpu::near::" => config.has_gpu() && config.vendor,
         _ if config.has_gpu() => false,
-        "socket::" => ["posix", "tcp"].contains(&config.name),
-        "posix::" | "cma::" | "tcp::" => group.strip_suffix("::") == Some(config.name),
+        "socket::" => ["posix", "tcp"].contains(&config.base),
+        "tls::" => config.name == "tcp_tls",
+        "posix::" | "cma::" | "tcp::" => group.strip_suffix("::") == Some(config.base),
         // These choose their own faults.
         "verbs::" => config.profile.is_some() && config.faults.is_empty(),
         "adapters::" | "scale::" => config.vendor,

@@ -58,7 +58,7 @@ pub fn socket_file(contact: &Contact, id: u64) -> std::path::PathBuf {
 }
 
 /// Drives every node until one has hung up on `stranger`.
-fn turned_away(net: &mut Net, mut stranger: File) {
+pub fn turned_away(net: &mut Net, mut stranger: File) {
     net.until("a hang-up", |_| {
         let has_news = readable(&stranger, std::time::Duration::ZERO);
         (has_news && stranger.read(&mut [0; 64]).unwrap_or(0) == 0).then_some(())

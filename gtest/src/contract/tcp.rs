@@ -112,6 +112,9 @@ fn a_registration_that_ends_fails_a_get() {
 
 /// A bare socket that `to` has accepted, by way of a greeting that `from` makes for it.
 fn impostor(net: &mut Net, from: End, to: End) -> (File, End) {
+    if config().name == "tcp_tls" {
+        skip("a relayed greeting opens nothing");
+    }
     let relay = TcpListener::bind("127.0.0.1:0").unwrap();
     let mut contact = net[to].contact.clone();
     let mut socket = knock(&contact);

@@ -18,7 +18,8 @@ use super::{netns, skip};
 
 pub struct Config {
     pub name: &'static str,
-    /// The name of the configuration that differs from this one only in having host buffers.
+    /// The name of the configuration that differs from this one only in having host buffers, or in
+    /// leaving loopback in clear.
     pub base: &'static str,
     /// The transport under test.
     pub transport: &'static str,
@@ -84,6 +85,7 @@ pub(super) const ALL: &[Config] = &[
     POSIX,
     CMA,
     TCP,
+    Config { name: "tcp_tls", settings: &[("TCP_ENCRYPT", "y")], ..TCP },
     host("tcp_ipv6", "tcp", "tcp"),
     RC,
     Config { settings: &[("RC_SRQ", "n")], ..named(RC, "rc_verbs_no_srq") },

@@ -7,6 +7,7 @@ pub mod cumock;
 pub mod mock;
 pub mod netns;
 mod process;
+pub mod relay;
 mod runner;
 mod sample;
 mod seccomp;

@@ -147,7 +147,9 @@ fn stray_connections_harm_nothing() {
 }
 
 fn another_version_is_named_at_either_end() {
-    let (mut site, client, _server, listener) = serve();
+    let mut site = Site::new(&[("TCP_ENCRYPT", "n")]);
+    let client = site.add();
+    let listener = client.listen(loopback()).unwrap();
     let newer = b"rI\x63\x05\x00";
     let mut stranger = TcpStream::connect(listener.address()).unwrap();
     let mut answer = [0; 5];

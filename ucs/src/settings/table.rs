@@ -102,6 +102,12 @@ settings! {
     /// How long a peer's host may be silent before its TCP connections fail. `auto` is 15 minutes,
     /// or twice `UCX_KEEPALIVE_INTERVAL` if that has been lowered.
     "TCP_USER_TIMEOUT" tcp_user_timeout: Option<Duration> = "auto", Auto(ANY_TIME);
+    /// Whether TCP is encrypted with TLS 1.3. `auto` encrypts between hosts, and `y` within one
+    /// too. `n` must be set on both sides.
+    "TCP_ENCRYPT" tcp_encrypt: Option<bool> = "auto", Auto(SWITCH);
+    /// A file with a secret of at least 32 characters. A listener then admits only clients that
+    /// have the same, and a client talks only to such a listener.
+    "LISTENER_KEY_FILE" listener_key_file: String = "", Text;
 
     /// The index in the port's GID table. By default it is chosen by content.
     "IB_GID_INDEX" ib_gid_index: Option<u16> = "auto", Auto(UpTo(255));

@@ -1,6 +1,7 @@
 //! A client as its server sees it, between the hello and the verdict.
 
 use std::{
+    fmt,
     io::ErrorKind,
     net::SocketAddr,
     sync::{Arc, Weak},
@@ -8,16 +9,16 @@ use std::{
 
 use ucs::{Error, Result, Status, engine::Control};
 
-use super::{Framing, addresses};
-use crate::socket::Wire;
+use super::Framing;
+use crate::socket::{Channel, Wire, addresses};
 
 /// A client that waits for a verdict. Dropping it rejects it.
 ///
 /// It needs its [`Cm`](super::Cm) no more, so any thread may judge it at any time.
-#[derive(Debug)]
 pub struct Caller {
     /// `None` once it is judged.
     wire: Option<Wire<Weak<Control>>>,
+    channel: Channel,
     hello: Vec<u8>,
     sockets: (SocketAddr, SocketAddr),
     framing: Arc<Framing>,
@@ -26,13 +27,14 @@ pub struct Caller {
 impl Caller {
     pub(super) fn new(
         wire: Wire<Weak<Control>>,
+        channel: Channel,
         hello: Vec<u8>,
         framing: &Arc<Framing>,
     ) -> Result<Self> {
         let sockets = addresses(&wire.socket)
             .ok_or_else(|| Error::new(Status::ConnectionReset, "it has hung up"))?;
         wire.leave();
-        Ok(Self { wire: Some(wire), hello, sockets, framing: Arc::clone(framing) })
+        Ok(Self { wire: Some(wire), channel, hello, sockets, framing: Arc::clone(framing) })
     }
 
     /// What it has sent, with the prefix. Untrusted.
@@ -54,13 +56,21 @@ impl Caller {
         let Some(wire) = self.wire.take().filter(|wire| !wire.socket.is_inherited()) else {
             return Ok(());
         };
-        // The first write on a socket fits its buffer, or the client has gone.
-        let error = match wire.socket.send_with_flags(verdict, libc::MSG_NOSIGNAL) {
+        let verdict = self.channel.answer(verdict);
+        // The first long write on a socket fits its buffer, or the client has gone.
+        let error = match wire.socket.send_with_flags(&verdict, libc::MSG_NOSIGNAL) {
             Ok(count) if count == verdict.len() => return Ok(()),
             Ok(_) => ErrorKind::WriteZero.into(),
             Err(error) => error,
         };
         Err(Error::os(format_args!("answer the client at {}", self.sockets.1), error))
+    }
+}
+
+/// It leaves out the hello, which holds the client's secret.
+impl fmt::Debug for Caller {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the client at {}", self.sockets.1)
     }
 }
 

@@ -5,8 +5,8 @@ use std::{collections::VecDeque, net::SocketAddr, sync::Weak, time::Duration};
 use socket2::TcpKeepalive;
 use ucs::{Error, Result, Settings, Status, engine::Control};
 
-use super::{Framing, Notice, addresses, open, read_error};
-use crate::socket::{Dial, Dialed, Fault, Route, STRANGER_TIME, limit_silence};
+use super::{Framing, Notice, explain, open};
+use crate::socket::{Dial, Dialed, Fault, Route, STRANGER_TIME, addresses, limit_silence};
 
 /// What ends a call to a host that has fallen silent.
 #[derive(Clone, Copy)]
@@ -35,7 +35,7 @@ impl Timeouts {
             limit_silence(&socket, self.outage_limit);
             Ok(socket)
         };
-        Route { to: server.into(), name: server.to_string(), open: Box::new(open) }
+        Route { to: server.into(), name: server.to_string(), open: Box::new(open), trust: None }
     }
 }
 
@@ -75,7 +75,7 @@ impl Client {
         let Self { name, server, .. } = *self;
         let dialed = self.dial.advance(now, &|heard| framing.wanted(heard));
         let socket = match &dialed {
-            Ok(Dialed::Answered(wire, _)) => Some(&*wire.socket),
+            Ok(Dialed::Answered(answer)) => Some(&*answer.wire.socket),
             _ => self.dial.connected(),
         };
         if let Some(sockets) = socket.filter(|_| !self.is_reached).and_then(addresses) {
@@ -84,16 +84,14 @@ impl Client {
         }
         let verdict = match dialed {
             Ok(Dialed::Waiting | Dialed::Silent) => return Ok(true),
-            Ok(Dialed::Answered(_, heard)) => framing.check(heard),
+            Ok(Dialed::Answered(answer)) => framing.check(answer.heard),
             Err(Fault::Open(error)) => {
                 return Err(match self.local {
                     Some(local) => Error::os(format_args!("call {server} from {local}"), error),
                     None => Error::os("open a socket", error),
                 });
             }
-            Err(Fault::Connect(error)) => Err(Error::os("connect", error)),
-            Err(Fault::Read(error)) => Err(read_error(error)),
-            Err(Fault::Other(error)) => Err(error),
+            Err(fault) => Err(explain(fault)),
         };
         let verdict = match verdict {
             Err(error)

@@ -30,6 +30,7 @@ impl Cm {
         look_up: impl FnOnce() -> io::Result<Vec<SocketAddr>> + Send + 'static,
         hello: Vec<u8>,
     ) -> Result<()> {
+        self.privacy.trust()?;
         let ((found, lookup), alarm) = (mpsc::channel(), Arc::downgrade(&self.alarm));
         let work = move || {
             let _the_call_may_be_over = found.send(look_up());

@@ -1,7 +1,8 @@
 //! The connection manager (in UCX, `sockcm`): clients find a server by its socket address.
 //!
 //! A client sends a hello over TCP and gets a verdict back, and then the socket closes. Both are
-//! opaque messages, whose length a [`Framing`] reads from their first bytes.
+//! opaque messages, whose length a [`Framing`] reads from their first bytes. They travel inside TLS,
+//! unless `UCX_TCP_ENCRYPT` is `n`.
 //!
 //! Nothing here blocks. The owner calls [`Cm::serve`] for each ready token of its control set from
 //! [`Cm::FIRST_TOKEN`] on, and after that or [`Cm::dial`] calls [`Cm::poll`] until it is empty.
@@ -9,6 +10,7 @@
 mod caller;
 mod client;
 mod hosts;
+mod privacy;
 #[cfg(test)]
 mod tests;
 
@@ -30,15 +32,20 @@ pub use self::caller::Caller;
 use self::{
     client::{Client, Timeouts},
     hosts::Host,
+    privacy::{DISAGREEMENT, Privacy},
 };
-use crate::socket::{AcceptQueue, Dial, Handshake};
+use crate::{
+    socket::{AcceptQueue, Dial, Fault, Handshake, MAX_EXPECTED, Route, is_exposed},
+    tls,
+};
 
 /// Accepted sockets that have sent no hello. Past it, the oldest is dropped.
 const MAX_STRANGERS: usize = 512;
-/// Clients that wait for a verdict. Further ones stay in the kernel's backlog.
-const MAX_CALLERS: usize = 4096;
+/// Clients in a TLS handshake, or waiting for a verdict. Further ones stay in the kernel's backlog.
+const MAX_CALLERS: usize = MAX_EXPECTED;
 
-/// How hellos and verdicts are delimited.
+/// How hellos and verdicts are delimited. None is longer than 60 KiB, or starts like a TLS record,
+/// with a byte of 21 or 22.
 #[derive(Clone, Debug)]
 pub struct Framing {
     /// How many bytes of a message tell its length.
@@ -53,12 +60,18 @@ pub struct Framing {
 impl Framing {
     /// How much to read of the message that starts with `heard`. A bad prefix ends it.
     fn wanted(&self, heard: &[u8]) -> usize {
+        if matches!(heard, [21 | 22, ..]) {
+            return 1;
+        }
         heard.get(..self.prefix).and_then(|prefix| (self.len)(prefix).ok()).unwrap_or(self.prefix)
     }
 
     /// The message that was read, unless its prefix is bad.
     fn check(&self, heard: Vec<u8>) -> Result<Vec<u8>> {
-        (self.len)(&heard[..self.prefix]).map(|_| heard)
+        match heard[0] {
+            21 | 22 => Err(tls::disagreement(true)),
+            _ => (self.len)(&heard[..self.prefix]).map(|_| heard),
+        }
     }
 }
 
@@ -96,6 +109,7 @@ pub struct Cm {
     alarm: Arc<Alarm>,
     clock: Clock,
     timeouts: Timeouts,
+    privacy: Privacy,
     /// Each [`Caller`] holds a clone, which counts them.
     framing: Arc<Framing>,
     last_token: u64,
@@ -122,6 +136,7 @@ impl Cm {
             alarm: Arc::new(alarm),
             clock,
             timeouts: Timeouts::new(settings),
+            privacy: Privacy::new(settings),
             framing: Arc::new(framing),
             last_token: Self::FIRST_TOKEN,
             has_warned: false,
@@ -138,6 +153,9 @@ impl Cm {
 
     /// Listens at `address`, and gives the address that was bound.
     pub fn listen(&mut self, address: SocketAddr) -> Result<(ListenerId, SocketAddr)> {
+        if self.queue.guard.is_none() {
+            self.queue.guard = self.privacy.guard()?;
+        }
         let bind = || -> io::Result<_> {
             let socket = Fd::open(|| open(address))?;
             socket.set_reuse_address(true)?;
@@ -173,7 +191,7 @@ impl Cm {
     }
 
     /// Calls `server`, from `local` if that is given. One [`Notice::Verdict`] with `name` follows,
-    /// unless this fails: then no socket could be opened or bound.
+    /// unless this fails: then no socket could be opened or bound, or the key file is of no use.
     pub fn dial(
         &mut self,
         name: u64,
@@ -181,8 +199,8 @@ impl Cm {
         local: Option<SocketAddr>,
         hello: Vec<u8>,
     ) -> Result<()> {
-        let (token, route) = (self.new_token(), self.timeouts.route(server, local));
-        let now = self.clock.now();
+        let route = Route { trust: self.privacy.trust()?, ..self.timeouts.route(server, local) };
+        let (token, now) = (self.new_token(), self.clock.now());
         let dial = Dial::new(route, hello, &self.control, token, now);
         self.clients.insert(token, Client::new(name, server, local, dial, now));
         self.advance_client(token)?;
@@ -265,7 +283,7 @@ impl Cm {
     fn accept_all(&mut self, listener: u64) {
         let now = self.clock.now();
         let error = loop {
-            if Arc::strong_count(&self.framing) > MAX_CALLERS {
+            if Arc::strong_count(&self.framing) + self.queue.expected() > MAX_CALLERS {
                 break io::Error::other(format!("{MAX_CALLERS} are neither accepted nor rejected"));
             }
             let token = self.new_token();
@@ -287,13 +305,17 @@ impl Cm {
         let Some((stranger, result)) = self.queue.hear(token, &|it| self.framing.wanted(it)) else {
             return;
         };
-        let Handshake { wire, heard } = stranger.handshake;
-        let hello = result.map_err(read_error).and_then(|()| self.framing.check(heard));
-        if hello.as_ref().is_err_and(|error| error.status() == Status::Unsupported) {
+        let Handshake { wire, heard, mut channel, .. } = stranger.handshake;
+        let is_tls = !channel.is_encrypted() && heard.first() == Some(&tls::FIRST_BYTE);
+        let mut hello = result.map_err(explain).and_then(|()| self.framing.check(heard));
+        if is_tls || (hello.is_ok() && is_exposed(self.privacy.mode(), &wire.socket, &channel)) {
+            let _it_may_have_left = wire.send_with(&DISAGREEMENT, &[]);
+            hello = Err(tls::disagreement(is_tls));
+        } else if hello.as_ref().is_err_and(|error| error.status() == Status::Unsupported) {
             // A rejection in our own version lets the client name both.
-            let _it_may_have_left = wire.send_with(&self.framing.rejection, &[]);
+            let _it_may_have_left = wire.send_with(&channel.answer(&self.framing.rejection), &[]);
         }
-        match hello.and_then(|hello| Caller::new(wire, hello, &self.framing)) {
+        match hello.and_then(|hello| Caller::new(wire, channel, hello, &self.framing)) {
             Ok(caller) => {
                 self.notices.push_back(Notice::Called(ListenerId(stranger.listener), caller));
             }
@@ -306,16 +328,16 @@ fn open(address: SocketAddr) -> io::Result<Socket> {
     Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
 }
 
-/// The local address and the remote one, while the socket is connected.
-fn addresses(socket: &Socket) -> Option<(SocketAddr, SocketAddr)> {
-    Some((socket.local_addr().ok()?.as_socket()?, socket.peer_addr().ok()?.as_socket()?))
-}
-
-fn read_error(error: io::Error) -> Error {
-    match error.kind() {
-        io::ErrorKind::UnexpectedEof => {
+fn explain(fault: Fault) -> Error {
+    match fault {
+        Fault::Read(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
             Error::new(Status::ConnectionReset, "it hung up without a verdict")
         }
-        _ => Error::os("read from it", error),
+        Fault::Open(error) => Error::os("open a socket", error),
+        Fault::Connect(error) => Error::os("connect", error),
+        Fault::Read(error) => Error::os("read from it", error),
+        Fault::Clear(heard) if heard == DISAGREEMENT => tls::disagreement(false),
+        Fault::Clear(_) => Error::new(Status::Protocol, "what answered is not rucx"),
+        Fault::Other(error) => error,
     }
 }

@@ -19,14 +19,21 @@ struct Bench {
 }
 
 impl Bench {
+    /// It speaks in clear, so that a bare socket can be its peer.
     fn new() -> Self {
+        Self::with(&[("TCP_ENCRYPT", "n")])
+    }
+
+    fn with(values: &[(&str, &str)]) -> Self {
+        let mut settings = Settings::default();
+        values.iter().for_each(|(name, value)| settings.set(name, value).unwrap());
         let len = |prefix: &[u8]| match prefix[0] {
             0 => Err(Error::new(Status::Unsupported, "another version")),
             len => Ok(len.into()),
         };
         let (watched, clock) = (Watched::new().unwrap(), Clock::simulated());
         let framing = Framing { prefix: 1, len, rejection: REJECTION.into() };
-        let cm = Cm::new(watched.control.clone(), &Settings::default(), clock.clone(), framing);
+        let cm = Cm::new(watched.control.clone(), &settings, clock.clone(), framing);
         Self { cm, watched, clock }
     }
 
@@ -37,9 +44,13 @@ impl Bench {
                 return found;
             }
             assert!(start.elapsed() < Duration::from_secs(20), "nothing happens");
-            for ready in self.watched.control.ready(&mut [Ready::empty(); 8]) {
-                self.cm.serve(ready.data());
-            }
+            self.serve();
+        }
+    }
+
+    fn serve(&mut self) {
+        for ready in self.watched.control.ready(&mut [Ready::empty(); 8]) {
+            self.cm.serve(ready.data());
         }
     }
 
@@ -163,4 +174,61 @@ fn a_call_that_is_given_up_leaves_no_socket_and_no_notice() {
     let error = client.cm.dial(8, address, Some(address), b"\x01".into()).unwrap_err();
     assert!(error.cause().contains(&format!("call {address} from {address}")), "{error}");
     assert!(client.cm.poll().is_none());
+}
+
+/// Makes one call between managers with these settings. A client that is heard is accepted.
+fn call_between(client: &[(&str, &str)], server: &[(&str, &str)]) -> Result<Vec<u8>> {
+    let (mut client, mut server) = (Bench::with(client), Bench::with(server));
+    client.cm.dial(7, server.cm.listen(loopback())?.1, None, b"\x03hi".into())?;
+    client.until(|cm| {
+        server.serve();
+        if let Some(Notice::Called(_, caller)) = server.cm.poll() {
+            assert_eq!(caller.hello(), b"\x03hi");
+            caller.accept(b"\x03ok".into()).unwrap();
+        }
+        if let Notice::Verdict { verdict, .. } = cm.poll()? { Some(verdict) } else { None }
+    })
+}
+
+#[test]
+fn sides_that_disagree_on_encryption_name_the_setting() {
+    let call =
+        |client, server| call_between(&[("TCP_ENCRYPT", client)], &[("TCP_ENCRYPT", server)]);
+    for (client, server) in [("auto", "auto"), ("auto", "y"), ("y", "auto"), ("n", "auto")] {
+        assert_eq!(call(client, server).unwrap(), b"\x03ok");
+    }
+    for (client, server, cause) in
+        [("auto", "n", "it has UCX_TCP_ENCRYPT=n"), ("n", "y", "it demands")]
+    {
+        let error = call(client, server).unwrap_err();
+        assert!(
+            error.status() == Status::Unsupported && error.cause().starts_with(cause),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn a_listener_with_a_key_file_admits_only_its_holders() {
+    let directory = nix::unistd::mkdtemp(&std::env::temp_dir().join("rucx-keys.XXXXXX")).unwrap();
+    let saved =
+        [("one", "1".repeat(32)), ("copy", "1".repeat(32) + "\r\n"), ("two", "2".repeat(32))];
+    let paths = saved.map(|(name, key)| {
+        std::fs::write(directory.join(name), key).unwrap();
+        directory.join(name).display().to_string()
+    });
+    let [one, copy, two] = paths.each_ref().map(|path| ("LISTENER_KEY_FILE", path.as_str()));
+    let clear = ("TCP_ENCRYPT", "n");
+    assert_eq!(call_between(&[copy], &[one]).unwrap(), b"\x03ok");
+    for (client, server, status) in [
+        (&[two][..], &[one][..], Status::Rejected),
+        (&[], &[one], Status::InvalidSetting),
+        (&[one], &[], Status::InvalidSetting),
+        (&[clear], &[one], Status::Unsupported),
+        (&[one, clear], &[], Status::InvalidSetting),
+        (&[], &[("LISTENER_KEY_FILE", "/no/such/file")], Status::InvalidSetting),
+    ] {
+        assert_eq!(call_between(client, server).unwrap_err().status(), status, "{client:?}");
+    }
+    std::fs::remove_dir_all(directory).unwrap();
 }

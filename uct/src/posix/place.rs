@@ -119,7 +119,7 @@ impl Place {
 
     pub fn route(&self, hub: u64) -> Result<Route> {
         let to = self.socket(hub).map_err(|error| Error::os("name a Unix socket", error))?;
-        Ok(Route { to, name: "its Unix socket".into(), open: Box::new(stream) })
+        Ok(Route { to, name: "its Unix socket".into(), open: Box::new(stream), trust: None })
     }
 
     pub fn remove(&self, id: u64) {

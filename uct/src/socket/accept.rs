@@ -2,19 +2,25 @@
 //!
 //! Those are strangers. Their number and their time are limited, and the oldest goes first. Every
 //! socket is known by its token in the control set.
+//!
+//! A TLS handshake takes two round trips, so a crowd of honest callers is in it together. Those that
+//! [are expected](crate::tls::Handshake::is_expected) have a wider limit of their own.
 
-use std::{collections::VecDeque, io, time::Duration};
+use std::{collections::VecDeque, io, sync::Arc, time::Duration};
 
 use socket2::Socket;
 use ucs::{Fd, Interest, Result};
 
 use super::{
-    handshake::{Handshake, Len},
+    handshake::{Fault, Handshake, Len},
     wire::{Set, Wire},
 };
+use crate::tls::Guard;
 
 /// The time that a stranger has for its hello.
 pub(crate) const STRANGER_TIME: Duration = Duration::from_secs(10);
+/// The most that are expected, and in the middle of their handshakes.
+pub(crate) const MAX_EXPECTED: usize = 4096;
 /// How long listeners pause when no further socket can be taken.
 const PAUSE: Duration = Duration::from_millis(100);
 
@@ -30,13 +36,22 @@ pub(crate) struct AcceptQueue<S: Set> {
     /// Oldest first.
     strangers: VecDeque<Stranger<S>>,
     max_strangers: usize,
+    /// With this, callers may speak TLS.
+    pub guard: Option<Arc<Guard>>,
     paused_until: Option<Duration>,
 }
 
 impl<S: Set> AcceptQueue<S> {
     pub fn new(set: &S, max_strangers: usize) -> Self {
         let (listeners, strangers) = Default::default();
-        Self { set: set.clone(), listeners, strangers, max_strangers, paused_until: None }
+        Self {
+            set: set.clone(),
+            listeners,
+            strangers,
+            max_strangers,
+            guard: None,
+            paused_until: None,
+        }
     }
 
     /// Serves `socket`, which listens and does not block.
@@ -83,13 +98,14 @@ impl<S: Set> AcceptQueue<S> {
         if wire.join(Interest::EPOLLIN).is_err() {
             return Err(wire);
         }
-        let (handshake, deadline) = (Handshake::new(wire), now + STRANGER_TIME);
+        let (handshake, deadline) =
+            (Handshake::answer(wire, self.guard.clone()), now + STRANGER_TIME);
         self.strangers.push_back(Stranger { listener, handshake, deadline });
         Ok(())
     }
 
     /// Reads from a stranger, and gives it up once its hello is whole or its socket has failed.
-    pub fn hear(&mut self, token: u64, len: Len<'_>) -> Option<(Stranger<S>, io::Result<()>)> {
+    pub fn hear(&mut self, token: u64, len: Len<'_>) -> Option<(Stranger<S>, Result<(), Fault>)> {
         let place = self.strangers.iter().rposition(|it| it.handshake.wire.token() == token)?;
         match self.strangers[place].handshake.hear(len) {
             Ok(false) => None,
@@ -102,10 +118,26 @@ impl<S: Set> AcceptQueue<S> {
         self.strangers.retain(|it| it.handshake.wire.token() != token);
     }
 
+    /// How many strangers are expected.
+    pub fn expected(&self) -> usize {
+        self.strangers.iter().filter(|it| it.handshake.is_expected()).count()
+    }
+
     /// Drops a stranger that is late or one too many, and gives its token.
     pub fn evict(&mut self, now: Duration) -> Option<u64> {
-        let is_crowded = self.strangers.len() > self.max_strangers;
-        let oldest = self.strangers.pop_front_if(|it| is_crowded || it.deadline <= now)?;
+        let place = match self.strangers.front()? {
+            oldest if oldest.deadline <= now => 0,
+            _ if self.strangers.len() <= self.max_strangers => return None,
+            _ => {
+                let expected = self.expected();
+                let is_expected = expected > MAX_EXPECTED;
+                if !is_expected && self.strangers.len() - expected <= self.max_strangers {
+                    return None;
+                }
+                self.strangers.iter().position(|it| it.handshake.is_expected() == is_expected)?
+            }
+        };
+        let oldest = self.strangers.remove(place)?;
         Some(oldest.handshake.wire.token())
     }
 

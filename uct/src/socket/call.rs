@@ -5,7 +5,7 @@ use std::{collections::VecDeque, io, sync::Arc, time::Duration};
 use ucs::{Error, Result, Status};
 use zerocopy::IntoBytes;
 
-use super::{Dial, Dialed, Fault, Greeting, Kind, Opened, Route, Sets};
+use super::{Dial, Dialed, Fault, Greeting, Handshake, Kind, Opened, Route, Sets};
 use crate::{EpId, Identity};
 
 /// A crowded listener hangs up on callers that have not spoken yet, but not this often.
@@ -62,9 +62,10 @@ impl Calling {
         match self.dial.advance(now, &Greeting::len) {
             Ok(Dialed::Waiting) => Ok(None),
             Ok(Dialed::Silent) => Err(silence("its host does not answer")),
-            Ok(Dialed::Answered(wire, heard)) => {
+            Ok(Dialed::Answered(Handshake { wire, heard, channel, .. })) => {
                 let words = Greeting::parse(&heard).check(Kind::Welcome, &self.call.identity)?;
-                Ok(Some(Opened { ep, wire, words, name: std::mem::take(&mut self.call.name) }))
+                let name = std::mem::take(&mut self.call.name);
+                Ok(Some(Opened { ep, wire, channel, words, name }))
             }
             Err(Fault::Read(error)) if matches!(error.kind(), ConnectionReset | UnexpectedEof) => {
                 if self.hang_ups == MAX_HANG_UPS {
@@ -76,6 +77,7 @@ impl Calling {
             }
             Err(Fault::Open(error)) => Err(Error::os("open a socket", error)),
             Err(Fault::Connect(error) | Fault::Read(error)) => Err(explain(error)),
+            Err(Fault::Clear(heard)) => Err(Greeting::in_clear(&heard, &self.call.identity)),
             Err(Fault::Other(error)) => Err(error),
         }
     }

@@ -9,9 +9,10 @@ use socket2::{SockAddr, Socket};
 use ucs::{Error, Fd, Interest, Status};
 
 use super::{
-    handshake::{Handshake, Len},
+    handshake::{Fault, Handshake, Len},
     wire::{Set, Wire},
 };
+use crate::tls::Trust;
 
 /// How long a host may ignore connects before it counts as silent.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -25,6 +26,8 @@ pub(crate) struct Route {
     pub name: String,
     /// Makes the socket, bound and tuned.
     pub open: Box<dyn Fn() -> io::Result<Socket> + Send>,
+    /// Whom to accept inside TLS. With `None` the call is in clear.
+    pub trust: Option<Trust>,
 }
 
 /// Has the kernel end a call whose hello or probes stay unacknowledged for `outage_limit`. The
@@ -39,15 +42,7 @@ pub(crate) enum Dialed<S: Set> {
     Waiting,
     /// The host has taken no connect for [`PATIENCE`]. The kernel goes on with the last one.
     Silent,
-    Answered(Wire<S>, Vec<u8>),
-}
-
-/// Where a [`Dial`] has failed.
-pub(crate) enum Fault {
-    Open(io::Error),
-    Connect(io::Error),
-    Read(io::Error),
-    Other(Error),
+    Answered(Handshake<S>),
 }
 
 pub(crate) struct Dial<S: Set> {
@@ -57,9 +52,6 @@ pub(crate) struct Dial<S: Set> {
     token: u64,
     /// `None` in a pause.
     handshake: Option<Handshake<S>>,
-    /// How much of the hello the kernel has. With any, the peer's host has taken the connect, and
-    /// its process may take any time to answer.
-    sent: usize,
     due: Option<Duration>,
     redial_until: Duration,
     attempts: u32,
@@ -69,17 +61,7 @@ impl<S: Set> Dial<S> {
     /// It opens no socket until it is advanced.
     pub fn new(route: Route, hello: Vec<u8>, set: &S, token: u64, now: Duration) -> Self {
         let (set, redial_until) = (set.clone(), now + PATIENCE);
-        Self {
-            route,
-            hello,
-            set,
-            token,
-            handshake: None,
-            sent: 0,
-            due: None,
-            redial_until,
-            attempts: 0,
-        }
+        Self { route, hello, set, token, handshake: None, due: None, redial_until, attempts: 0 }
     }
 
     /// When to call `advance` even if the socket is quiet.
@@ -89,7 +71,7 @@ impl<S: Set> Dial<S> {
 
     /// The socket, once the peer's host has taken the connect.
     pub fn connected(&self) -> Option<&Socket> {
-        self.handshake.as_ref().filter(|_| self.sent > 0).map(|it| &*it.wire.socket)
+        self.handshake.as_ref().filter(|it| it.has_sent).map(|it| &*it.wire.socket)
     }
 
     /// Hangs up, and is as new.
@@ -111,12 +93,13 @@ impl<S: Set> Dial<S> {
                 return self.connect(socket, now, len);
             }
         };
-        self.send_hello(&handshake.wire)?;
+        handshake.send()?;
         let mut dialed = Dialed::Waiting;
-        if self.sent > 0 {
+        if handshake.has_sent {
+            // The peer's host has taken the connect, and its process may take any time to answer.
             self.due = None;
-            if handshake.hear(len).map_err(Fault::Read)? {
-                return Ok(Dialed::Answered(handshake.wire, handshake.heard));
+            if handshake.hear(len)? {
+                return Ok(Dialed::Answered(handshake));
             }
         } else if self.due.take_if(|due| *due <= now).is_some() {
             if now >= self.redial_until {
@@ -139,7 +122,7 @@ impl<S: Set> Dial<S> {
         len: Len<'_>,
     ) -> Result<Dialed<S>, Fault> {
         let wire = Wire::new(socket, &self.set, self.token);
-        (self.sent, self.attempts) = (0, self.attempts + 1);
+        self.attempts += 1;
         match wire.socket.connect(&self.route.to) {
             // The backlog of a Unix socket is full.
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
@@ -162,27 +145,8 @@ impl<S: Set> Dial<S> {
         }
         let wait = |attempts: u32| now + spread(now, 50 << attempts.min(6));
         self.due = Some(self.redial_until.clamp(wait(0), wait(self.attempts)));
-        self.handshake = Some(Handshake::new(wire));
+        self.handshake = Some(Handshake::call(wire, self.route.trust.as_ref(), &self.hello)?);
         self.advance(now, len)
-    }
-
-    fn send_hello(&mut self, wire: &Wire<S>) -> Result<(), Fault> {
-        use io::ErrorKind::{BrokenPipe, ConnectionReset, WouldBlock};
-        while self.sent < self.hello.len() {
-            match wire.socket.send_with_flags(&self.hello[self.sent..], libc::MSG_NOSIGNAL) {
-                Ok(count) => self.sent += count,
-                Err(error) if error.kind() == WouldBlock => break,
-                // It may have said why before it hung up.
-                Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset) => {
-                    self.sent = self.hello.len();
-                }
-                Err(error) => return Err(Fault::Connect(error)),
-            }
-            if self.sent == self.hello.len() {
-                wire.await_only(Interest::EPOLLIN);
-            }
-        }
-        Ok(())
     }
 }
 

@@ -7,6 +7,7 @@
 //!
 //! A proof is a hash of the kind and the called worker's id, keyed with its secret. So the secret
 //! never travels, and whoever answers in that worker's place cannot make the welcome from the call.
+//! A call in clear can be replayed. Between hosts both greetings travel inside [TLS](crate::tls).
 
 use ucs::{Error, Result, Status};
 use zerocopy::{
@@ -14,17 +15,18 @@ use zerocopy::{
     little_endian::{U16, U64},
 };
 
-use crate::{Identity, host::digest};
+use crate::{Identity, host::digest, tls};
 
 const MAGIC: [u8; 4] = *b"rucx";
 /// Covers everything that follows the greeting too: frames, and the layout of shared memory.
-const VERSION: u16 = 3;
+const VERSION: u16 = 4;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Kind {
     Call = 1,
     Welcome = 2,
     /// The first word is an `errno`, or 0 for a call that was not meant for this worker.
+    /// `ENOKEY` refuses clear text.
     Refusal = 3,
 }
 
@@ -59,7 +61,7 @@ impl Greeting {
     /// What was heard, filled up with zeroes.
     pub(super) fn parse(heard: &[u8]) -> Self {
         let mut bytes = [0; size_of::<Self>()];
-        bytes[..heard.len()].copy_from_slice(heard);
+        bytes.iter_mut().zip(heard).for_each(|(byte, heard)| *byte = *heard);
         zerocopy::transmute!(bytes)
     }
 
@@ -75,6 +77,16 @@ impl Greeting {
             ucs::log!(Warn, "refused a peer's connection: {error}");
         }
         Self::new(Kind::Refusal, called, [errno as u64, 0])
+    }
+
+    /// The error for a call inside TLS that was answered with `heard` in clear. That may be the
+    /// refusal of a callee which has not read the call, or cannot. It is never a welcome.
+    pub(super) fn in_clear(heard: &[u8], called: &Identity) -> Error {
+        let greeting = Self::parse(heard);
+        let is_refusal = heard.len() == size_of::<Self>()
+            && (greeting.magic, greeting.kind.get()) == (MAGIC, Kind::Refusal as u16);
+        let refusal = greeting.check(Kind::Welcome, called).err().filter(|_| is_refusal);
+        refusal.unwrap_or_else(|| tls::disturbed("what answered is not rucx"))
     }
 
     /// The transport's words, if this is the greeting expected.
@@ -93,12 +105,12 @@ impl Greeting {
             let error = Error::new(Status::Rejected, format!("it refused the call: {reason}"));
             Err(match words[0] as i32 {
                 libc::EMFILE => error.with_remedy("raise its descriptor limit with `ulimit -n`"),
+                libc::ENOKEY => tls::disagreement(true),
                 libc::EALREADY => Error::new(Status::Busy, error.cause()),
                 _ => error,
             })
         } else {
-            Err(Error::new(Status::Unreachable, "another worker answered")
-                .with_remedy("check that the address is complete and from this run of the peer"))
+            Err(tls::another_worker())
         }
     }
 }

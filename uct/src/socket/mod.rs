@@ -13,6 +13,7 @@ mod wire;
 
 use std::{
     collections::VecDeque,
+    net::SocketAddr,
     os::fd::{AsFd, BorrowedFd},
     sync::{Arc, Mutex, OnceLock, PoisonError, Weak},
     time::Duration,
@@ -27,14 +28,17 @@ use zerocopy::IntoBytes;
 
 use self::call::Calling;
 pub(crate) use self::{
-    accept::{AcceptQueue, STRANGER_TIME},
+    accept::{AcceptQueue, MAX_EXPECTED, STRANGER_TIME},
     call::Call,
-    dial::{Dial, Dialed, Fault, Route, limit_silence},
+    dial::{Dial, Dialed, Route, limit_silence},
     greeting::{Greeting, Kind},
-    handshake::Handshake,
+    handshake::{Channel, Fault, Handshake},
     wire::{Sets, Wire},
 };
-use crate::{EpId, Identity, Refused};
+use crate::{
+    EpId, Identity, Refused,
+    tls::{Guard, Mode},
+};
 
 /// How many callers may be connected without having spoken.
 const MAX_STRANGERS: usize = 64;
@@ -56,10 +60,26 @@ fn spare() -> Result<Arc<Spare>> {
 pub(crate) struct Opened {
     pub ep: EpId,
     pub wire: Wire,
+    pub channel: Channel,
     /// The words that came with its greeting.
     pub words: [u64; 2],
     /// The peer in words, if we called it.
     pub name: String,
+}
+
+impl Opened {
+    fn answer(&mut self, greeting: Greeting) -> Result<()> {
+        let bytes = self.channel.answer(greeting.as_bytes());
+        self.wire.send_with(&bytes, &[]).map_err(|error| Error::os("answer a call", error))
+    }
+}
+
+/// Which callers a connector takes.
+pub(crate) struct Admission {
+    /// Says which may speak in clear.
+    pub mode: Mode,
+    /// Answers those that speak TLS.
+    pub guard: Option<Arc<Guard>>,
 }
 
 /// What the transport must act on.
@@ -87,6 +107,7 @@ enum Line {
 
 pub(crate) struct Connector {
     identity: Identity,
+    mode: Mode,
     sets: Arc<Sets>,
     queue: AcceptQueue<Arc<Sets>>,
     lines: Slab<Line>,
@@ -108,6 +129,7 @@ impl Connector {
         let (lines, steps, ready, reminder) = Default::default();
         Ok(Self {
             identity: *identity,
+            mode: Mode::Never,
             sets,
             queue,
             lines,
@@ -116,6 +138,12 @@ impl Connector {
             reminder,
             spare: spare()?,
         })
+    }
+
+    /// Without this, every caller speaks in clear.
+    pub fn with_admission(mut self, admission: Admission) -> Self {
+        (self.mode, self.queue.guard) = (admission.mode, admission.guard);
+        self
     }
 
     pub fn control_fd(&self) -> Option<BorrowedFd<'_>> {
@@ -170,16 +198,14 @@ impl Connector {
         }
     }
 
-    pub fn welcome(&self, wire: &Wire, words: [u64; 2]) -> Result<()> {
-        let greeting = Greeting::new(Kind::Welcome, &self.identity, words);
-        (wire.send_with(greeting.as_bytes(), &[])).map_err(|e| Error::os("answer a call", e))
+    pub fn welcome(&self, caller: &mut Opened, words: [u64; 2]) -> Result<()> {
+        caller.answer(Greeting::new(Kind::Welcome, &self.identity, words))
     }
 
     /// Turns a call down for want of something that `error` names, and frees its id.
-    pub fn refuse(&mut self, ep: EpId, wire: &Wire, error: &Error) {
-        let greeting = Greeting::refusal(&self.identity, error);
-        let _it_may_have_left = wire.send_with(greeting.as_bytes(), &[]);
-        self.release(ep);
+    pub fn refuse(&mut self, mut caller: Opened, error: &Error) {
+        let _it_may_have_left = caller.answer(Greeting::refusal(&self.identity, error));
+        self.release(caller.ep);
     }
 
     /// Frees an id, and gives up its call if that is still under way.
@@ -244,15 +270,8 @@ impl Connector {
                 let Some((stranger, result)) = self.queue.hear(ep.0.into(), &Greeting::len) else {
                     return;
                 };
-                let Handshake { wire, heard } = stranger.handshake;
-                if let Err(error) = result {
-                    return self.refuse(ep, &wire, &Error::os("take a call", error));
-                }
-                let Ok(words) = Greeting::parse(&heard).check(Kind::Call, &self.identity) else {
-                    self.turn_away(&wire, 0);
-                    return self.release(ep);
-                };
-                Step::Called(Opened { ep, wire, words, name: String::new() })
+                let Some(caller) = self.screen(ep, stranger.handshake, result) else { return };
+                Step::Called(caller)
             }
         };
         self.lines[ep.0 as usize] = Line::Taken;
@@ -260,6 +279,36 @@ impl Connector {
             opened.wire.attend(Interest::empty());
         }
         self.steps.push_back(step);
+    }
+
+    /// Judges a stranger whose hello has ended. Unless it is a peer, its id is freed.
+    fn screen(
+        &mut self,
+        ep: EpId,
+        Handshake { wire, heard, channel, .. }: Handshake<Arc<Sets>>,
+        result: Result<(), Fault>,
+    ) -> Option<Opened> {
+        let mut caller = Opened { ep, wire, channel, words: [0; 2], name: String::new() };
+        let errno = match result.map(|()| Greeting::parse(&heard).check(Kind::Call, &self.identity))
+        {
+            Ok(Ok(_)) if is_exposed(self.mode, &caller.wire.socket, &caller.channel) => {
+                libc::ENOKEY
+            }
+            Ok(Ok(words)) => return Some(Opened { words, ..caller }),
+            Ok(Err(_)) => 0,
+            Err(Fault::Read(error)) => {
+                self.refuse(caller, &Error::os("take a call", error));
+                return None;
+            }
+            Err(_) => {
+                self.release(ep);
+                return None;
+            }
+        };
+        let refusal = Greeting::new(Kind::Refusal, &self.identity, [errno as u64, 0]);
+        let _it_may_have_left = caller.answer(refusal);
+        self.release(ep);
+        None
     }
 
     fn accept(&mut self, listener: u64) {
@@ -321,6 +370,18 @@ impl Connector {
         }
         self.reminder.inspect(|&due| self.fire_by(due));
     }
+}
+
+/// The local address and the remote one, while an IP socket is connected.
+pub(crate) fn addresses(socket: &Socket) -> Option<(SocketAddr, SocketAddr)> {
+    Some((socket.local_addr().ok()?.as_socket()?, socket.peer_addr().ok()?.as_socket()?))
+}
+
+/// Whether a caller speaks in clear where `mode` forbids that.
+pub(crate) fn is_exposed(mode: Mode, socket: &Socket, channel: &Channel) -> bool {
+    !channel.is_encrypted()
+        && mode != Mode::Never
+        && addresses(socket).is_none_or(|(own, peer)| mode.insists(own.ip(), peer.ip()))
 }
 
 /// The error for a peer that has hung up.

@@ -1,7 +1,7 @@
 //! Where an interface listens, how its sockets are set up, and the routes from there to a peer.
 //!
 //! ```text
-//! address:   | network: u64 | listener | listener, if there is a second |
+//! address:   | network: u64 | listener | listener, if there is a second | terms of privacy |
 //! listener:  | length of the IP address: u8 | port: u16 | IP address |
 //!        or  | that length + 0x80: u8 | port: u16 | count: u8 | so many IP addresses |
 //! ```
@@ -21,7 +21,10 @@ use nix::sys::socket::{setsockopt, sockopt::IpBindAddressNoPort};
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 use ucs::{Error, Fd, Result, Status, settings::Bytes};
 
-use super::device::{Net, is_link_local};
+use super::{
+    device::{Net, is_link_local},
+    privacy::{Privacy, Terms},
+};
 use crate::{
     Peer,
     room::SHARED_ADDRESS,
@@ -36,6 +39,9 @@ const LIST: u8 = 0x80;
 /// The most routes to one interface that are tried.
 const MAX_ROUTES: usize = 4;
 
+/// A distance, our address and the peer's.
+type Way = (u8, IpAddr, SocketAddr);
+
 /// What the interfaces on one device have in common.
 pub(super) struct DeviceConfig {
     pub device: String,
@@ -45,6 +51,7 @@ pub(super) struct DeviceConfig {
     pub is_shared: bool,
     /// See [`Host::network`](crate::host::Host::network).
     pub network: u64,
+    pub privacy: Privacy,
     pub ports: RangeInclusive<u16>,
     pub keepalive: Duration,
     /// How long a peer's host may be silent.
@@ -214,6 +221,7 @@ impl Binding {
                 address.extend([&[ip.len() as u8][..], &port, &ip].concat());
             }
         }
+        self.config.privacy.append_to(&mut address);
         address
     }
 
@@ -223,9 +231,26 @@ impl Binding {
         crate::Attachment::new(addresses.join(" and "), mtu)
     }
 
-    /// The ways to `peer`, nearest first, and the distance of that one.
-    pub fn routes(&self, peer: Peer<'_>) -> Result<(u8, VecDeque<Route>)> {
-        let (network, listeners) = parse(peer.address)
+    /// The distance of the nearest way to `peer`.
+    pub fn reach(&self, peer: Peer<'_>) -> Result<u8> {
+        self.ways(peer).map(|(_, ways)| ways[0].0)
+    }
+
+    /// The routes to `peer`, nearest first. It fails if the two sides disagree on encrypting that one.
+    pub fn routes(&self, peer: Peer<'_>) -> Result<VecDeque<Route>> {
+        let (terms, ways) = self.ways(peer)?;
+        let mut routes = ways.into_iter().map(|(_, from, to)| -> Result<_> {
+            let trust = self.config.privacy.trust((peer.identity, terms), from, to.ip());
+            Ok(Route { trust: trust.map_err(|it| it.context(peer.name))?, ..self.route(from, to) })
+        });
+        let nearest = routes.next().transpose()?;
+        Ok(nearest.into_iter().chain(routes.flatten()).collect())
+    }
+
+    /// At least one way to `peer`, nearest first.
+    fn ways(&self, peer: Peer<'_>) -> Result<(Terms, Vec<Way>)> {
+        let ((network, listeners), terms) = Terms::split(peer.address)
+            .and_then(|(address, terms)| Some((parse(address)?, terms)))
             .ok_or_else(|| Error::new(Status::InvalidParam, "the TCP address is malformed"))?;
         let (mut found, mut why) = (Vec::new(), None);
         let (is_list, same_network) = (listeners.len() > 2, network == self.config.network);
@@ -246,13 +271,13 @@ impl Binding {
             }
         }
         found.sort_by_key(|&(distance, ..)| distance);
-        let Some(&(distance, ..)) = found.first() else {
+        if found.is_empty() {
             let why = why.unwrap_or_else(|| "one has only IPv4 and the other only IPv6".into());
             let device = if self.config.is_shared { "others" } else { &self.config.device };
             let cause = format!("{device} does not reach {}: {why}", peer.name);
             return Err(Error::new(Status::Unreachable, cause));
-        };
-        Ok((distance, found.into_iter().map(|(_, from, to)| self.route(from, to)).collect()))
+        }
+        Ok((terms, found))
     }
 
     fn route(&self, from: IpAddr, to: SocketAddr) -> Route {
@@ -266,7 +291,7 @@ impl Binding {
             limit_silence(&socket, config.outage_limit);
             Ok(socket)
         };
-        Route { to: to.into(), name: to.to_string(), open: Box::new(open) }
+        Route { to: to.into(), name: to.to_string(), open: Box::new(open), trust: None }
     }
 
     /// Names the peer of an accepted socket.
@@ -331,6 +356,7 @@ mod tests {
                 send_buffer: None,
                 receive_buffer: None,
                 network: 0,
+                privacy: Privacy::new(&settings).unwrap(),
                 ports: 0..=0,
                 keepalive: settings.keepalive_interval,
                 outage_limit: settings.tcp_outage_limit(),

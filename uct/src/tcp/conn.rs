@@ -9,10 +9,15 @@ use super::{
     Common,
     buffer::Buffer,
     frame::{Extent, Frame, MAX_AWAITED, MAX_COPIED_GET},
-    outbox::{MAX_OWED, Outbox},
+    outbox::{MAX_OWED, Outbox, Outlet},
+    sealed::Sealed,
     sys,
 };
-use crate::{Event, Posted, Refused, Token, socket::Wire};
+use crate::{
+    Event, Posted, Refused, Token,
+    socket::Wire,
+    tls::{MAX_RECORD, Session},
+};
 
 /// The send buffer that any user may ask for, under the default `net.core.wmem_max` of old.
 const GRANTED_BUFFER: usize = 416 << 10;
@@ -41,6 +46,7 @@ pub(super) enum Expect {
 
 pub(super) struct Conn {
     pub wire: Wire,
+    pub sealed: Option<Box<Sealed>>,
     pub name: String,
 
     pub outbox: Outbox,
@@ -73,9 +79,10 @@ pub(super) struct Conn {
 }
 
 impl Conn {
-    pub fn new(wire: Wire, name: String) -> Self {
+    pub fn new(wire: Wire, session: Option<Session>, name: String) -> Self {
         let mut conn = Self {
             wire,
+            sealed: session.map(|it| Sealed::new(it).into()),
             name,
             outbox: Outbox::default(),
             blocked: false,
@@ -105,6 +112,8 @@ impl Conn {
         if size != std::mem::replace(&mut self.send_buffer, size) {
             // The kernel counts its own overhead, and overshoots the mark by up to one packet.
             let unsent = size - size / 16 - MAX_OWED - (64 << 10);
+            // The last of what is owed may share a record with more.
+            let unsent = unsent - if self.sealed.is_some() { MAX_RECORD } else { 0 };
             let _exit_waits_otherwise = self.wire.socket.set_tcp_notsent_lowat(unsent as u32);
         }
     }
@@ -125,9 +134,14 @@ impl Conn {
         !self.outbox.is_empty() && self.broken.is_none() && self.write_outbox(common)
     }
 
+    #[inline(always)]
+    fn write_once(&mut self, common: &mut Common) -> io::Result<usize> {
+        self.outbox.write(Outlet(&self.wire.socket, self.sealed.as_deref_mut()), common)
+    }
+
     #[inline(never)]
     fn write_outbox(&mut self, common: &mut Common) -> bool {
-        match self.outbox.write(&self.wire.socket, common) {
+        match self.write_once(common) {
             Ok(count) if self.blocked != self.outbox.is_empty() => count != 0,
             written => self.follow_write(written, common),
         }
@@ -155,7 +169,7 @@ impl Conn {
         if self.outbox.owes() && self.wire.socket.set_tcp_notsent_lowat(u32::MAX).is_ok() {
             self.send_buffer = 0;
             while self.outbox.owes()
-                && let count @ 1.. = self.outbox.write(&self.wire.socket, common)?
+                && let count @ 1.. = self.write_once(common)?
             {
                 written += count;
             }
@@ -234,6 +248,7 @@ impl Conn {
         if end != self.flushed {
             self.ping(common);
             self.flushed = self.outbox.end();
+            self.sealed.iter_mut().for_each(|sealed| sealed.follow(self.flushed));
         }
         Ok(Posted::Pending)
     }
@@ -293,8 +308,10 @@ impl Conn {
         self.write_owed(common) && sys::ignore_input(&self.wire.socket)
     }
 
-    fn acknowledged(&self) -> Option<u64> {
-        Some(self.outbox.written.saturating_sub(sys::unacknowledged(&self.wire.socket)?))
+    fn acknowledged(&mut self) -> Option<u64> {
+        let missing = sys::unacknowledged(&self.wire.socket)?;
+        let in_clear = self.outbox.written.saturating_sub(missing);
+        Some(self.sealed.as_mut().map_or(in_clear, |sealed| sealed.acknowledged(missing)))
     }
 
     #[inline(always)]

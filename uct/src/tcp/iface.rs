@@ -204,10 +204,10 @@ impl TcpIface {
         count
     }
 
-    fn adopt(&mut self, Opened { ep, wire, .. }: Opened, name: String) {
+    fn adopt(&mut self, Opened { ep, wire, channel, .. }: Opened, name: String) {
         let index = ep.0 as usize;
         self.conns.resize_with(self.conns.len().max(index + 1), || None);
-        self.conns[index] = Some(Box::new(Conn::new(wire, name)));
+        self.conns[index] = Some(Box::new(Conn::new(wire, channel.into_session(), name)));
         self.open += 1;
         self.pace.reset();
     }
@@ -314,11 +314,11 @@ impl Iface for TcpIface {
     }
 
     fn reach(&self, peer: Peer<'_>) -> Result<u8> {
-        self.binding.routes(peer).map(|(distance, _)| distance)
+        self.binding.reach(peer)
     }
 
     fn connect(&mut self, peer: Peer<'_>) -> Result<EpId> {
-        let (_, routes) = self.binding.routes(peer)?;
+        let routes = self.binding.routes(peer)?;
         let (identity, name) = (*peer.identity, peer.name.into());
         Ok(self.connector.dial(Call { identity, name, routes, words: [0; 2] }))
     }
@@ -490,17 +490,17 @@ impl Iface for TcpIface {
         self.follow_pace();
         while let Some(step) = self.connector.step() {
             match step {
-                Step::Called(caller) => {
-                    let (ep, wire) = (caller.ep, &caller.wire);
-                    let welcomed = (wire.watch(Interest::EPOLLIN))
-                        .and_then(|()| self.connector.welcome(wire, [0; 2]));
+                Step::Called(mut caller) => {
+                    let ep = caller.ep;
+                    let welcomed = (caller.wire.watch(Interest::EPOLLIN))
+                        .and_then(|()| self.connector.welcome(&mut caller, [0; 2]));
                     if let Err(error) = welcomed {
-                        self.connector.refuse(ep, wire, &error);
+                        self.connector.refuse(caller, &error);
                         continue;
                     }
                     // Keepalive rests until the welcome is acknowledged.
                     self.connector.remind(self.check_interval);
-                    let name = Binding::name_of(&wire.socket);
+                    let name = Binding::name_of(&caller.wire.socket);
                     self.adopt(caller, name);
                     sink.event(Event::Accepted(ep));
                 }

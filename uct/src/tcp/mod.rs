@@ -1,7 +1,7 @@
 //! `tcp`: one socket per endpoint, and one device per network interface.
 //!
 //! Everything travels as [`frame`]s, in order. Puts, gets and atomics are served by the target's
-//! interface from the registrations of its memory domain.
+//! interface from the registrations of its memory domain. Between hosts the frames are [`sealed`].
 #![allow(unsafe_code)]
 
 mod address;
@@ -12,7 +12,9 @@ mod frame;
 mod iface;
 mod outbox;
 mod pace;
+mod privacy;
 mod receive;
+mod sealed;
 mod sys;
 
 use std::{collections::VecDeque, sync::Arc};
@@ -27,6 +29,7 @@ use address::{Binding, DeviceConfig};
 use buffer::Spares;
 use device::{Interface, Net};
 use frame::{MAX_LEN, MAX_MESSAGE};
+use privacy::Privacy;
 
 const CAPS: Caps = Caps::of([
     Caps::AM_SHORT,
@@ -85,7 +88,7 @@ unsafe impl Component for Tcp {
                 .with_remedy("`rucx info -d` lists them")
         })?;
         interface.fault().map_or(Ok(()), Err)?;
-        Ok(Domain::open(&interface, None, settings))
+        Domain::open(&interface, None, settings)
     }
 }
 
@@ -98,7 +101,7 @@ pub(crate) fn open_together(devices: &[String], settings: &Settings) -> Result<A
         Error::new(Status::Unsupported, "the other interfaces have only link-local addresses")
             .with_remedy("to use one of them, name it in UCX_NET_DEVICES")
     })?;
-    Ok(Domain::open(first, Some(all.iter().filter_map(Interface::routable).collect()), settings))
+    Domain::open(first, Some(all.iter().filter_map(Interface::routable).collect()), settings)
 }
 
 struct Domain {
@@ -109,7 +112,11 @@ struct Domain {
 
 impl Domain {
     /// With `shared` it serves all those networks, and takes `interface` to be typical of them.
-    fn open(interface: &Interface, shared: Option<Vec<Net>>, settings: &Settings) -> Arc<dyn Md> {
+    fn open(
+        interface: &Interface,
+        shared: Option<Vec<Net>>,
+        settings: &Settings,
+    ) -> Result<Arc<dyn Md>> {
         let attr = IfaceAttr {
             medium: Medium::Socket,
             caps: CAPS,
@@ -122,13 +129,14 @@ impl Domain {
             is_shared: shared.is_some(),
             nets: shared.unwrap_or_else(|| interface.nets.clone()),
             network: Host::current().network,
+            privacy: Privacy::new(settings)?,
             ports: settings.tcp_port_range.clone(),
             keepalive: settings.keepalive_interval,
             outage_limit: settings.tcp_outage_limit(),
             send_buffer: settings.tcp_sndbuf,
             receive_buffer: settings.tcp_rcvbuf,
         };
-        Arc::new(Self { attr, config: Arc::new(config), registry: Registry::default() })
+        Ok(Arc::new(Self { attr, config: Arc::new(config), registry: Registry::default() }))
     }
 }
 
@@ -144,6 +152,7 @@ impl Md for Domain {
     fn open_seated(&self, identity: &Identity, seat: Seat) -> Result<Box<dyn Iface>> {
         let (binding, listeners) = Binding::open(&self.config)?;
         let connector = Connector::new(identity, listeners, seat)?.with_events()?;
+        let connector = connector.with_admission(self.config.privacy.admission(identity));
         let registry = self.registry.clone();
         let common = Common { registry, spares: Spares::default(), events: VecDeque::new() };
         Ok(Box::new(iface::TcpIface::new(self.attr, common, connector, binding)))

@@ -10,6 +10,7 @@ use super::{
     Common,
     buffer::{Buffer, Spares},
     frame::{Extent, Frame, MAX_AWAITED, MAX_COPIED_GET, REFUSED_AT},
+    sealed::Sealed,
     sys::{self, MAX_PARTS},
 };
 use crate::{Event, Token};
@@ -29,6 +30,19 @@ pub(super) enum Source {
     User(Span<'static>, Token),
     /// The answer to a get. Its `Reply` follows.
     Registered(Extent),
+}
+
+/// A socket, and its encryption if it has any.
+pub(super) struct Outlet<'a>(pub &'a Socket, pub Option<&'a mut Sealed>);
+
+impl Outlet<'_> {
+    #[inline(always)]
+    fn send(self, parts: &[Span<'_>], spares: &mut Spares) -> io::Result<usize> {
+        match self {
+            Self(socket, None) => sys::send(socket, parts),
+            Self(socket, Some(sealed)) => sealed.send(socket, parts, spares),
+        }
+    }
 }
 
 struct Loan {
@@ -131,13 +145,13 @@ impl Outbox {
 
     /// Writes once, and returns how many bytes went. Finished loans complete their tokens.
     #[inline(always)]
-    pub fn write(&mut self, socket: &Socket, common: &mut Common) -> io::Result<usize> {
+    pub fn write(&mut self, to: Outlet<'_>, common: &mut Common) -> io::Result<usize> {
         let count = if self.loans.is_empty() {
-            let count = sys::send(socket, &[self.copied.bytes().into()])?;
+            let count = to.send(&[self.copied.bytes().into()], &mut common.spares)?;
             self.consume_copied(count);
             count
         } else {
-            self.write_with_loans(socket, common)?
+            self.write_with_loans(to, common)?
         };
         self.written += count as u64;
         self.copied.release(&mut common.spares);
@@ -151,8 +165,8 @@ impl Outbox {
     }
 
     #[inline(never)]
-    fn write_with_loans(&mut self, socket: &Socket, common: &mut Common) -> io::Result<usize> {
-        let count = self.send_parts(socket, common)?;
+    fn write_with_loans(&mut self, to: Outlet<'_>, common: &mut Common) -> io::Result<usize> {
+        let count = self.send_parts(to, common)?;
         let mut left = count;
         loop {
             let ahead = self.loans.front().map(|loan| (loan.after - self.copied_written) as usize);
@@ -176,7 +190,7 @@ impl Outbox {
         }
     }
 
-    fn send_parts(&mut self, socket: &Socket, common: &Common) -> io::Result<usize> {
+    fn send_parts(&mut self, to: Outlet<'_>, common: &mut Common) -> io::Result<usize> {
         let is_get = |loan: &Loan| matches!(loan.source, Source::Registered(_));
         let table = self.loans.iter().any(is_get).then(|| common.registry.read());
         let find = |from: Extent| table.as_ref()?.window(from.key)?.source(from.address, from.len);
@@ -198,11 +212,11 @@ impl Outbox {
             parts.extend([copied.take(after).skip(taken), payload]);
             taken = after;
             if payload.len() < loan.source.len() || parts.len() + 3 > MAX_PARTS {
-                return sys::send(socket, &parts);
+                return to.send(&parts, &mut common.spares);
             }
         }
         parts.push(copied.skip(taken));
-        sys::send(socket, &parts)
+        to.send(&parts, &mut common.spares)
     }
 
     /// The tokens of the payloads that were not written.

@@ -1,7 +1,7 @@
 //! Reading a socket: messages go to the sink, and the peer's puts, gets and atomics are served.
 //!
 //! Frames are read into the inbox, many at once. The payload of a put or a get that is not there
-//! yet is read straight to where it belongs.
+//! yet is read straight to where it belongs, unless it has to be decrypted and checked first.
 
 use std::io;
 
@@ -18,6 +18,7 @@ use crate::{
     EpId, Event, Flow, Sink,
     registry::{Table, refusal},
     socket::gone,
+    tls::MAX_RECORD,
 };
 
 /// What one read asks for when nothing is known of what comes.
@@ -26,6 +27,8 @@ const READ: usize = 64 << 10;
 const PEEK: usize = 512;
 /// The most of one payload in one read.
 const MAX_PIECE: usize = 4 << 20;
+/// The most in one read of records.
+const SEALED_READ: usize = 256 << 10;
 /// Reads in one call, while each finds all that it asks for.
 const MAX_READS: usize = 4;
 
@@ -54,6 +57,9 @@ impl Conn {
     /// `None` if nothing came, and otherwise whether there may be more.
     #[inline(always)]
     fn read(&mut self, common: &mut Common) -> Result<Option<bool>> {
+        if self.sealed.is_some() {
+            return self.read_sealed(common);
+        }
         if self.inbox.len() > 0 || !matches!(self.expect, Expect::Frame) {
             return self.read_rest(common);
         }
@@ -82,6 +88,37 @@ impl Conn {
         self.advance(count.min(direct_len));
         self.inbox.commit(count.saturating_sub(direct_len));
         Ok(Some(count == direct_len + beyond))
+    }
+
+    /// The same for records. After a forged one, what came before is delivered and the next read fails.
+    #[inline(never)]
+    fn read_sealed(&mut self, common: &mut Common) -> Result<Option<bool>> {
+        let Some(sealed) = self.sealed.as_mut().filter(|it| !it.is_forged()) else {
+            return Err(self.forged());
+        };
+        let mut len = READ;
+        if self.inbox.len() > 0 || self.expect != Expect::Frame {
+            self.inbox.compact();
+            let missing = match (self.expect, Frame::parse(self.inbox.bytes())) {
+                (Expect::Put(Extent { len, .. }) | Expect::Data(len), _) => len,
+                (_, Ok(Some((Frame::Message { len, .. }, size)))) => size + len - self.inbox.len(),
+                _ => 0,
+            };
+            // What is read beyond a message has to be moved.
+            len = (missing.min(SEALED_READ) + MAX_RECORD).max(READ);
+        }
+        let read = sealed.recv(&self.wire.socket, &mut self.inbox, len, &mut common.spares);
+        if sealed.is_forged() {
+            self.broken = Some(self.forged());
+        }
+        Ok(self.check_read(read)?.map(|count| count == len))
+    }
+
+    #[cold]
+    fn forged(&self) -> Error {
+        let cause =
+            format!("a TLS record from {} was altered, repeated or lost on its way", self.name);
+        Error::new(Status::ConnectionReset, cause)
     }
 
     #[inline(always)]

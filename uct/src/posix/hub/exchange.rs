@@ -382,14 +382,15 @@ impl Exchange {
         self.send(hub);
     }
 
-    fn take_trunk(&mut self, socket::Opened { ep: id, wire, words: [hub, _], .. }: socket::Opened) {
+    fn take_trunk(&mut self, mut caller: socket::Opened) {
+        let (id, [hub, _]) = (caller.ep, caller.words);
         let is_taken = |trunk: &Trunk| trunk.wire.is_some() || self.id < hub;
         let welcomed = match hub == self.id || self.trunks.get(&hub).is_some_and(is_taken) {
             true => Err(Error::new(Status::Busy, "there is a socket between the two already")),
-            false => self.board.welcome(&wire, [0; 2]),
+            false => self.board.welcome(&mut caller, [0; 2]),
         };
         if let Err(error) = welcomed {
-            return self.board.refuse(id, &wire, &error);
+            return self.board.refuse(caller, &error);
         }
         let trunk = self.trunks.entry(hub).or_insert_with(|| Trunk::new(id));
         let dialled = std::mem::replace(&mut trunk.id, id);
@@ -397,7 +398,7 @@ impl Exchange {
             self.board.release(dialled);
         }
         self.hubs.insert(id, hub);
-        self.open_trunk(hub, wire);
+        self.open_trunk(hub, caller.wire);
     }
 
     fn open_trunk(&mut self, hub: u64, wire: socket::Wire) {
