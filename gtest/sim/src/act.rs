@@ -115,6 +115,7 @@ impl World {
     ) {
         let id = match self.worker(from).connect(address, limit) {
             Err(_) if self.model.garbled => return,
+            Err(_) if self.net.lock().is_down(self.nodes[from].ports.clone()) => return,
             id => id.unwrap(),
         };
         self.say(|| {

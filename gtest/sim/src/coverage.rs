@@ -18,6 +18,8 @@ macro_rules! classes {
 }
 
 classes! {
+    CutSchedules "schedules with a cut",
+    StrictSchedules "schedules in which nothing had an excuse to fail",
     Cuts "cuts",
     CutsInWireup "cuts in wireup",
     CutsInRecovery "cuts in recovery",
@@ -27,6 +29,7 @@ classes! {
     LostAtHost "messages lost at their host",
     DevicesDown "devices down",
     DevicesSilent "devices silent",
+    AddressChanges "address changes",
     WritesLost "severs with writes lost",
     WritesInDoubt "severs with landed writes in doubt",
     Resumes "resumes",
@@ -79,7 +82,11 @@ impl Coverage {
         self.counts.0[class as usize] += 1;
     }
 
-    fn count_if(&mut self, class: Class, has_happened: bool) {
+    pub fn has_had(&self, class: Class) -> bool {
+        self.counts.0[class as usize] > 0
+    }
+
+    pub fn count_if(&mut self, class: Class, has_happened: bool) {
         self.counts.0[class as usize] += usize::from(has_happened);
     }
 
@@ -91,6 +98,7 @@ impl Coverage {
             was_recovering |= std::mem::replace(&mut direction.is_recovering, true);
         }
         let is_wireup = matches!(next, Some(Packet::Message(WIREUP, ..)));
+        self.count_if(Class::CutSchedules, !self.has_had(Class::Cuts));
         self.count(Class::Cuts);
         self.count_if(Class::CutsInWireup, is_wireup);
         self.count_if(Class::CutsInRecovery, was_recovering);

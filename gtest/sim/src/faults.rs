@@ -40,12 +40,31 @@ impl World {
                 let (spared, repeats) = (random.below(most), random.pick(&[0, 0, 1, 1, 4]));
                 self.net.lock().traps.push(Trap { pair, counts, spared, repeats });
             }
+            5 if random.one_in(4) => {
+                let Endpoint { from, to, .. } = self.model.endpoints[endpoint];
+                let node = random.pick(&[from, to]);
+                self.say(|| format!("worker {node} gets another address"));
+                self.net.lock().renumber(self.nodes[node].ports.clone());
+            }
             5 | 6 => self.outage(endpoint),
             _ => {
                 let time = Duration::from_millis(random.pick(&[200, 1100, 2100, 2100, 8000]));
                 self.wait(time);
                 (0..self.random.below(40)).for_each(|_| _ = self.tick(false));
             }
+        }
+    }
+
+    /// Sees to it that a schedule does not end without a cut.
+    pub fn cut_at_last(&mut self) {
+        while !self.net.lock().coverage.has_had(Class::Cuts) {
+            match self.random.among(0..self.model.endpoints.len()) {
+                Some(endpoint) if self.random.one_in(2) => {
+                    self.net.lock().cut_one(self.pair(endpoint))
+                }
+                _ => self.act(),
+            }
+            self.tick(false);
         }
     }
 

@@ -42,7 +42,7 @@ fn run_all(mode: Mode, runs: u64, first: u64, most_failures: u64) -> (u64, u64) 
         counts += summary.counts;
     }
     println!("{workers} workers, {operations} operations checked, {resends} packets resent");
-    if mode == Mode::Failover {
+    if mode == Mode::Failover && runs > 1 {
         print!("{counts}");
         if let Some(class) = counts.missing().filter(|_| passed >= ENOUGH_RUNS) {
             println!("the schedules have had no {class}");

@@ -223,6 +223,10 @@ impl Model {
         self.troubled.insert([a.min(b), a.max(b)]);
     }
 
+    pub fn has_trouble(&self) -> bool {
+        !self.troubled.is_empty()
+    }
+
     fn is_troubled(&self, a: usize, b: usize) -> bool {
         self.garbled || self.troubled.contains(&[a.min(b), a.max(b)])
     }

@@ -129,6 +129,7 @@ impl Md for Transport {
             device: self.device,
             broken: self.first_is_broken && self.device == 0,
             outage: None,
+            renumbered: 0,
             alive: true,
             inbox: Default::default(),
             ends: Vec::new(),
@@ -239,7 +240,8 @@ impl Iface for Interface {
     }
 
     fn address(&self) -> Vec<u8> {
-        [&self.port.to_le_bytes()[..], &[self.device]].concat()
+        let renumbered = self.net.lock().ports[self.port].renumbered;
+        [&self.port.to_le_bytes()[..], &[self.device, renumbered]].concat()
     }
 
     fn reach(&self, peer: Peer<'_>) -> Result<u8> {
@@ -253,10 +255,11 @@ impl Iface for Interface {
 
     fn connect(&mut self, peer: Peer<'_>) -> Result<EpId> {
         let net = &mut *self.net.lock();
-        net.ports.get(number(peer.address)).ok_or_else(nowhere)?;
+        let present = net.ports.get(number(peer.address)).ok_or_else(nowhere)?.renumbered;
         net.check_up(self.port)?;
         let (ours, theirs) = (net.add_end(self.port), net.add_end(number(peer.address)));
         (net.ends[ours].other, net.ends[theirs].other) = (Some(theirs), Some(ours));
+        net.ends[ours].is_cut = peer.address.get(9).is_some_and(|it| *it < present);
         if let Some(pipes) = net.pipes.as_mut().filter(|_| self.shape == Shape::Datagram) {
             let place = pipes.len();
             pipes.push(Pipe::new(&mut net.random));

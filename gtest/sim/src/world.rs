@@ -16,7 +16,7 @@ use ucp::{
 use ucs::Clock;
 
 use crate::{
-    Counts,
+    coverage::{Class, Counts},
     model::{self, Buffer, Kind, Model, Op},
     net::{Net, Shared},
     random::{Random, content},
@@ -114,8 +114,11 @@ pub fn play(mode: Mode, seed: u64, verbose: bool) -> Summary {
             world.tick(false);
         }
     }
+    (mode == Mode::Failover).then(|| world.cut_at_last());
+    let nobody_went = world.model.gone.is_empty();
     world.finish();
-    let net = world.net.lock();
+    let mut net = world.net.lock();
+    net.coverage.count_if(Class::StrictSchedules, nobody_went && !world.model.has_trouble());
     let resends = net.pipes.iter().flatten().map(|pipe| pipe.resends).sum();
     let history = (!world.model.garbled).then_some(world.history);
     let (workers, operations) = (world.nodes.len(), world.model.ops.len());

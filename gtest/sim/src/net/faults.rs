@@ -31,17 +31,6 @@ pub struct Trap {
     pub repeats: usize,
 }
 
-impl Shape {
-    /// How long it bears silence if it has been given no patience.
-    fn outage_limit(self) -> Duration {
-        Duration::from_secs(match self {
-            Self::Nic => 7,
-            Self::Datagram => 300,
-            Self::Ring | Self::Socket => 900,
-        })
-    }
-}
-
 impl Net {
     /// Breaks every pipe between two workers, the lower id first.
     pub fn cut_all(&mut self, pair: [u64; 2]) {
@@ -94,6 +83,7 @@ impl Net {
     /// Cuts a link for good. Each end finds out at once, soon, late, or only by sending.
     fn cut(&mut self, end: usize) {
         self.say(end, || "is cut".into());
+        self.is_timed = true;
         let (shape, other) = (self.port(end).shape, self.ends[end].other);
         let next = self.ends[end].flying.front().map(|(_, packet, _)| packet);
         let [ours, theirs] = [end, other.unwrap_or(end)].map(|it| &self.ports[self.ends[it].port]);
@@ -116,7 +106,7 @@ impl Net {
                 _ => Some(KEEPALIVE),
             };
             // An end that has not been accepted is nobody's yet.
-            let is_known = self.ends[end].connected || !self.ends[end].flying.is_empty();
+            let is_known = self.ends[end].connected || self.ends[end].other > Some(end);
             self.ends[end].is_cut = true;
             self.ends[end].notices = wait.filter(|_| is_known).map(|it| self.clock.now() + it);
         }
@@ -200,7 +190,23 @@ impl Net {
             }
             self.ports[port].outage = Some(outage);
         }
+        self.is_timed = true;
         self.coverage.count(if outage.is_down { Class::DevicesDown } else { Class::DevicesSilent });
+    }
+
+    /// Gives the first socket device among `ports` another address. The old one is silent for good.
+    pub fn renumber(&mut self, mut ports: Range<usize>) {
+        let is_first =
+            |it: &usize| (self.ports[*it].shape, self.ports[*it].device) == (Shape::Socket, 0);
+        let Some(port) = ports.find(is_first) else { return };
+        for end in self.ports[port].ends.clone() {
+            if self.workers(end).is_some_and(|pair| self.may_cut(end, pair)) {
+                self.cut(end);
+            }
+        }
+        self.ports[port].renumbered += 1;
+        self.is_timed = true;
+        self.coverage.count(Class::AddressChanges);
     }
 
     pub(super) fn end_outages(&mut self) {
@@ -234,7 +240,12 @@ impl Net {
             return self.ends[end].silent_since = None;
         }
         let (now, port) = (self.clock.now(), self.port(end));
-        let limit = port.shape.outage_limit();
+        let limit = Duration::from_secs(match port.shape {
+            Shape::Nic => 7,
+            Shape::Datagram => 300,
+            Shape::Ring | Shape::Socket if self.ends[end].connected => 900,
+            Shape::Ring | Shape::Socket => 127,
+        });
         let is_down = port.outage.is_some_and(|it| it.is_down);
         let it = &mut self.ends[end];
         let since = (!it.flying.is_empty()).then(|| *it.silent_since.get_or_insert(now));
@@ -249,9 +260,11 @@ impl Net {
 
     /// The error of a call that needs a port whose device is down.
     pub fn check_up(&self, port: usize) -> ucs::Result<()> {
-        match self.ports[port].outage {
-            Some(Outage { is_down: true, .. }) => Err(lost(Status::NoDevice)),
-            _ => Ok(()),
-        }
+        if self.is_down(port..port + 1) { Err(lost(Status::NoDevice)) } else { Ok(()) }
+    }
+
+    /// Whether the device of any of these ports is down.
+    pub fn is_down(&self, ports: Range<usize>) -> bool {
+        self.ports[ports].iter().any(|port| port.outage.is_some_and(|it| it.is_down))
     }
 }

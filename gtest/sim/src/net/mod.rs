@@ -60,6 +60,8 @@ pub struct Port {
     /// Nothing ever crosses it.
     pub broken: bool,
     pub outage: Option<Outage>,
+    /// How often its address has changed.
+    pub renumbered: u8,
     pub alive: bool,
     pub inbox: VecDeque<Arrival>,
     /// Those that are not closed.
@@ -90,7 +92,7 @@ pub struct End {
     /// Completes once it has nothing in flight.
     severed: Option<Token>,
     /// Nothing that it sends will ever arrive.
-    is_cut: bool,
+    pub is_cut: bool,
     /// When it finds that out by itself.
     notices: Option<Duration>,
     /// Since when what it has in flight has gone unanswered.
@@ -118,6 +120,8 @@ pub struct Net {
     /// Pairs of workers between which nothing moves for now.
     pub stalled: Vec<[u64; 2]>,
     pub traps: Vec<Trap>,
+    /// A path has had a fault, so from now on it matters how long a broken port keeps a caller waiting.
+    is_timed: bool,
     pub coverage: Coverage,
     pub verbose: bool,
 }
@@ -344,6 +348,7 @@ impl Net {
             _ if is_hanging_up && !self.ends[end].closed => {
                 self.ends[end].flying[0].0 = self.now + 1
             }
+            _ if is_broken && self.is_timed => self.ends[end].is_cut = true,
             _ if is_broken => self.fail(end, Status::TimedOut),
             _ if is_connect => self.fail(end, Status::Unreachable),
             // A queue pair that is gone says nothing, and the wait for that may have been short.
