@@ -22,6 +22,8 @@ pub struct Context {
     pub _public: Public<VerbsContext>,
     pub device: u8,
     pub events: EventQueue<AsyncEvent>,
+    /// Its device has died. Whatever was made from it can only be destroyed, even after the device is back.
+    pub is_dead: bool,
 }
 
 pub struct Pd {
@@ -135,12 +137,18 @@ impl Adapter {
     }
 
     pub fn device_of(&mut self, context: Handle) -> Result<u8, Errno> {
-        Ok(lookup(&mut self.contexts, "context", context)?.device)
+        let context = lookup(&mut self.contexts, "context", context)?;
+        if context.is_dead { Err(Errno::EIO) } else { Ok(context.device) }
+    }
+
+    pub fn is_dead(&self, context: Handle) -> bool {
+        self.contexts.get(&context).is_some_and(|context| context.is_dead)
     }
 
     /// The context and the device of a protection domain.
     pub fn owner_of(&mut self, pd: Handle) -> Result<(Handle, u8), Errno> {
-        lookup(&mut self.pds, "PD", pd).map(|pd| (pd.context, pd.device))
+        let context = lookup(&mut self.pds, "PD", pd)?.context;
+        Ok((context, self.device_of(context)?))
     }
 
     pub fn port(&self, device: u8) -> Port {
@@ -173,9 +181,12 @@ impl Adapter {
 
     /// Applies a change of settings, and raises the port events that follow from it.
     pub fn reconfigure(&mut self, change: impl FnOnce(&mut Settings)) {
-        let ports = |settings: &Settings| -> [(bool, bool); MAX_DEVICES as usize] {
-            std::array::from_fn(|device| settings.faults(device as u8))
-                .map(|faults| (faults.port == port::ACTIVE, faults.sparse_gids))
+        let ports = |settings: &Settings| -> [_; MAX_DEVICES as usize] {
+            std::array::from_fn(|device| {
+                let faults = settings.faults(device as u8);
+                let gids = (faults.sparse_gids, faults.no_gids, faults.subnet.of(device as u8));
+                (faults.port == port::ACTIVE, gids)
+            })
         };
         let before = ports(&self.settings);
         change(&mut self.settings);
@@ -183,11 +194,16 @@ impl Adapter {
             report::print("error", format_args!("{why}"));
         }
         let after = ports(&self.settings);
-        for context in self.contexts.values_mut() {
+        for context in self.contexts.values_mut().filter(|context| !context.is_dead) {
+            context.is_dead = self.settings.faults(context.device).fatal;
             let (before, after) =
                 (before[usize::from(context.device)], after[usize::from(context.device)]);
             let mut raise =
                 |event_type| context.events.push(AsyncEvent { element: Handle(1), event_type });
+            if context.is_dead {
+                raise(event::DEVICE_FATAL);
+                continue;
+            }
             if before.0 != after.0 {
                 raise(if after.0 { event::PORT_ACTIVE } else { event::PORT_ERR });
             }

@@ -35,6 +35,11 @@ pub struct Faults {
     pub reorder: f64,
     pub rnr: f64,
     pub qp_error: f64,
+    /// The next send stops its QP.
+    pub one_qp_error: bool,
+    /// Requests take effect, and their answers vanish.
+    pub acks_lost: bool,
+    pub fatal: bool,
     /// How many neighbour lookups time out before each one that succeeds.
     pub arp_loss: u64,
     /// How many milliseconds each of those takes.
@@ -77,6 +82,9 @@ impl Faults {
         reorder: 0.0,
         rnr: 0.0,
         qp_error: 0.0,
+        one_qp_error: false,
+        acks_lost: false,
+        fatal: false,
         arp_loss: 0,
         arp_wait: 0,
         max_qp: u64::MAX,
@@ -137,7 +145,14 @@ impl Faults {
             ("dup", _) => self.dup = chance()?,
             ("reorder", _) => self.reorder = chance()?,
             ("rnr", _) => self.rnr = chance()?,
-            ("qp_error", _) => self.qp_error = chance()?,
+            ("qp_error", "once") => self.one_qp_error = true,
+            ("qp_error", _) => {
+                self.qp_error = chance().or(Err("a probability from 0 to 1, or once"))?
+            }
+            ("acks", "lost") => self.acks_lost = true,
+            ("acks", _) => return Err("lost"),
+            ("adapter", "dead") => self.fatal = true,
+            ("adapter", _) => return Err("dead"),
             ("arp_loss", _) => self.arp_loss = count()?,
             ("arp_wait", _) => self.arp_wait = count()?,
             ("max_qp", _) => self.max_qp = count()?,
@@ -187,7 +202,7 @@ impl Faults {
             ("blackhole", _) => return Err("rc, ud, srd or all"),
             _ => {
                 return Err(
-                    "one of loss, dup, reorder, rnr, qp_error, arp_loss, arp_wait, max_qp, port, blackhole, memlock, gids, open, sysfs, speed, mtu, subnet, fabric, tclass, lossless, ah, provider, dmabuf, peermem, device, after, seed",
+                    "one of loss, dup, reorder, rnr, qp_error, acks, adapter, arp_loss, arp_wait, max_qp, port, blackhole, memlock, gids, open, sysfs, speed, mtu, subnet, fabric, tclass, lossless, ah, provider, dmabuf, peermem, device, after, seed",
                 );
             }
         }
@@ -196,7 +211,7 @@ impl Faults {
 
     /// Whether a request can enter or leave the device.
     pub fn passes(&self, transport: Transport) -> bool {
-        self.port == port::ACTIVE && self.blackhole & (1 << transport as u8) == 0
+        self.port == port::ACTIVE && !self.fatal && self.blackhole & (1 << transport as u8) == 0
     }
 }
 

@@ -15,6 +15,7 @@ mod counts;
 mod cq;
 mod events;
 mod fabric;
+mod fault_file;
 mod faults;
 mod gpu;
 mod memory;

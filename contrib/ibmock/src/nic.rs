@@ -4,6 +4,7 @@ use crate::abi::Handle;
 use crate::adapter::{Adapter, Table};
 use crate::cq::{Entry, Slots};
 use crate::fabric::{LISTENER, LOOPBACK, TIMER, Token};
+use crate::fault_file::FaultFile;
 use crate::qp::{self, Pause, Qp};
 use crate::wire::{self, Garbled, Op, Verdict};
 use nix::sys::epoll::EpollEvent;
@@ -29,15 +30,19 @@ pub struct Nic {
     sleeping: Table<Instant>,
     /// QPs that may hold back a peer's request.
     holding: BTreeSet<Handle>,
+    fault_file: Option<FaultFile>,
     /// Buffers kept for their capacity.
     inbox: Vec<u8>,
     looped: Vec<u8>,
 }
 
 impl Nic {
-    pub fn new(adapter: Adapter) -> Self {
+    pub fn new(mut adapter: Adapter) -> Self {
+        let mut fault_file = FaultFile::from_environment();
+        fault_file.iter_mut().for_each(|file| file.look(&mut adapter));
         Self {
             adapter,
+            fault_file,
             qps: Table::new(),
             numbers: BTreeMap::new(),
             qps_made: 0,
@@ -154,6 +159,7 @@ impl Nic {
 
     fn wake_sleepers(&mut self) {
         self.adapter.fabric.clear_timer();
+        self.fault_file.iter_mut().for_each(|file| file.look(&mut self.adapter));
         self.release_held(false);
         let now = Instant::now();
         self.runnable

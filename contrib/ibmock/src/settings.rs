@@ -22,6 +22,8 @@ pub struct Settings {
     pub devices: Vec<Public<IbvDevice>>,
     /// Sends posted since the faults were set.
     pub sends: u64,
+    /// One of those has stopped its QP.
+    pub has_stopped_qp: bool,
     pub has_registered: bool,
     pub fork_prepared: bool,
     /// Each root that sysfs has had, the present one last. Callers may still point to the others.
@@ -46,6 +48,7 @@ impl Settings {
             faults: Faults::parse(&variable("IBMOCK_FAULTS").unwrap_or_default(), profile)?,
             devices: (0..profile.devices).map(|index| describe(profile, index)).collect(),
             sends: 0,
+            has_stopped_qp: false,
             has_registered: false,
             fork_prepared: false,
             roots: Vec::new(),
@@ -83,6 +86,10 @@ impl Settings {
         }
         self.roots.push(root);
         Ok(())
+    }
+
+    pub fn replace_faults(&mut self, faults: Vec<Faults>) {
+        (self.faults, self.sends, self.has_stopped_qp) = (faults, 0, false);
     }
 
     pub fn sysfs(&self) -> &CStr {

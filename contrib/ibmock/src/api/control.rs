@@ -42,7 +42,7 @@ pub unsafe extern "C" fn ibmock_set_faults(text: *const c_char) -> i32 {
         Faults::parse(&text, settings.profile).map_err(|why| process::bad_setting(&why))
     };
     code(process.settings().and_then(parse).and_then(|faults| {
-        let change = |settings: &mut Settings| (settings.faults, settings.sends) = (faults, 0);
+        let change = |settings: &mut Settings| settings.replace_faults(faults);
         if let Some(nic) = process.nic() {
             nic.run();
             nic.adapter.reconfigure(change);

@@ -66,6 +66,9 @@ fn open(handle: Handle) -> Result<Handle, Errno> {
     if settings.faults(device).open_denied {
         return Err(Errno::EACCES);
     }
+    if settings.faults(device).fatal {
+        return Err(Errno::EIO);
+    }
     let (events, qp_ex) = (EventQueue::new()?, settings.profile.qp_ex);
     let public = Public::new(|verbs: &mut VerbsContext| {
         verbs.sz = size_of::<VerbsContext>();
@@ -83,7 +86,11 @@ fn open(handle: Handle) -> Result<Handle, Errno> {
         (context.num_comp_vectors, context.abi_compat) = (1, usize::MAX);
     });
     let context = Handle(public.handle().0 + offset_of!(VerbsContext, context));
-    process.start()?.adapter.contexts.insert(context, Context { _public: public, device, events });
+    process
+        .start()?
+        .adapter
+        .contexts
+        .insert(context, Context { _public: public, device, events, is_dead: false });
     Ok(context)
 }
 

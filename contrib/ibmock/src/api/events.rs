@@ -100,7 +100,8 @@ pub extern "C" fn ibv_ack_cq_events(cq: Handle, count: u32) {
 }
 
 fn is_about_object(event: &AsyncEvent) -> bool {
-    ![event::PORT_ACTIVE, event::PORT_ERR, event::GID_CHANGE].contains(&event.event_type)
+    ![event::DEVICE_FATAL, event::PORT_ACTIVE, event::PORT_ERR, event::GID_CHANGE]
+        .contains(&event.event_type)
 }
 
 #[unsafe(no_mangle)]

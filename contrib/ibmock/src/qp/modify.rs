@@ -46,6 +46,7 @@ impl Qp {
         given: &QpAttr,
         mask: u32,
     ) -> Result<(), Errno> {
+        adapter.device_of(self.context)?;
         let (profile, number, from) = (adapter.profile(), self.number, self.state());
         let to = if mask & STATE != 0 { given.qp_state } else { from };
         let change = format!(

@@ -24,11 +24,20 @@ impl Qp {
     /// Returns whether there is more to send.
     pub fn take_answer(&mut self, adapter: &mut Adapter, answer: &Header, payload: &[u8]) -> bool {
         let serial = answer.serial;
+        if adapter.is_dead(self.context) {
+            return false;
+        }
         let Some(work) =
             self.sq.unfinished(serial).filter(|work| work.header.attempt == answer.attempt)
         else {
             return false;
         };
+        if adapter.settings.faults(self.device).acks_lost {
+            // No responder here knows a second copy, so none may reach it.
+            work.progress.lost = true;
+            self.refused(adapter, serial, Verdict::Silence, 0);
+            return true;
+        }
         let node = work.node;
         match (answer.verdict, &work.data) {
             (Verdict::Accepted, Data::List(list))
@@ -56,6 +65,9 @@ impl Qp {
     /// The connection to `node` has closed, so what was sent there gets no answer. Attempts after `written` never left,
     /// and may be meant for a process that has opened its devices anew.
     pub fn lose_node(&mut self, adapter: &mut Adapter, node: u16, written: u64) {
+        if adapter.is_dead(self.context) {
+            return;
+        }
         let sent = self.sq.serials(|work| work.node == node && work.header.attempt != 0);
         for &serial in
             sent.iter().take(if self.transport == Transport::Rc { 1 } else { usize::MAX })
@@ -169,7 +181,6 @@ impl Qp {
 
     fn report(&mut self, adapter: &mut Adapter, index: usize, outcome: Result<(), Failure>) {
         let (work, efa) = (&self.sq.work[index], adapter.profile().is_efa());
-        self.sq.unreported += 1;
         let opcode = match work.header.op {
             Op::Send => wc::SEND,
             Op::Write => wc::RDMA_WRITE,
@@ -180,17 +191,32 @@ impl Qp {
         };
         let byte_len = if work.header.op.fetches() && !efa { work.header.total } else { 0 };
         let wc = match outcome {
-            Ok(()) if !work.signaled => return,
+            Ok(()) if !work.signaled => return self.sq.unreported.push(work.wr_id),
             Ok(()) => {
                 Wc { wr_id: work.wr_id, opcode, byte_len, qp_num: self.number, ..Wc::default() }
             }
             Err(failure) => failure.completion(work.wr_id, self.number, efa),
         };
-        let slots = Slots::Send(std::mem::take(&mut self.sq.unreported));
+        if outcome.is_err() {
+            self.flush_unreported(adapter);
+        }
+        let slots = Slots::Send(1 + self.sq.unreported.drain(..).len() as u32);
         adapter.complete(self.init.send_cq, Entry { wc, qp: self.public.handle(), slots }, false);
     }
 
+    /// `bnxt_re_poll_flush_wcs` and `irdma_uk_cq_poll_cmpl` in rdma-core flush all that no completion has covered.
+    fn flush_unreported(&mut self, adapter: &mut Adapter) {
+        if matches!(adapter.profile().driver, "bnxt_en" | "ice") {
+            for wr_id in std::mem::take(&mut self.sq.unreported) {
+                let wc = Failure::FLUSHED.completion(wr_id, self.number, false);
+                let entry = Entry { wc, qp: self.public.handle(), slots: Slots::Send(1) };
+                adapter.complete(self.init.send_cq, entry, false);
+            }
+        }
+    }
+
     pub(super) fn flush_sends(&mut self, adapter: &mut Adapter) {
+        self.flush_unreported(adapter);
         let efa = adapter.profile().is_efa();
         for index in 0..self.sq.work.len() {
             if !efa || self.sq.work[index].progress.outcome.is_none() {

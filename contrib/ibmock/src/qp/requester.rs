@@ -53,14 +53,16 @@ impl Qp {
         self.sq.work.push_back(work);
         self.sq.used += 1;
         adapter.count_send();
-        if self.state() == state::ERR {
+        if self.state() == state::ERR && !adapter.is_dead(self.context) {
             self.flush_sends(adapter);
         }
     }
 
     pub fn transmit(&mut self, adapter: &mut Adapter) -> Pause {
         let now = Instant::now();
-        if self.transport == Transport::Rc {
+        if adapter.is_dead(self.context) {
+            Pause::default()
+        } else if self.transport == Transport::Rc {
             self.transmit_in_order(adapter, now)
         } else {
             self.transmit_datagrams(adapter, now)
@@ -152,7 +154,9 @@ impl Qp {
         };
         let (faults, dice) = (adapter.settings.faults(self.device), &mut self.send_dice);
         work.progress.judged = true;
-        if dice.chance(faults.qp_error) {
+        if dice.chance(faults.qp_error) || (faults.one_qp_error && !adapter.settings.has_stopped_qp)
+        {
+            adapter.settings.has_stopped_qp = true;
             self.raise(adapter, event::QP_FATAL);
             self.fail(adapter);
             return false;

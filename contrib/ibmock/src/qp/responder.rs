@@ -42,6 +42,7 @@ pub fn respond(
     payload: &[u8],
 ) {
     let result = match qp {
+        Some(qp) if adapter.is_dead(qp.context) => Err(Verdict::Silence),
         qp if !arrives(adapter, &header) => {
             qp.into_iter().for_each(|qp| qp.release(adapter));
             Err(Verdict::Silence)

@@ -54,8 +54,8 @@ pub struct SendQueue {
     pub resume: Option<Instant>,
     /// Slots that no polled completion has given back.
     pub used: u32,
-    /// Finished unsignalled requests, whose slots go with the next completion.
-    pub unreported: u32,
+    /// The ids of finished unsignalled requests, whose slots go with the next completion.
+    pub unreported: Vec<u64>,
     /// Nodes that have ever answered.
     pub answered: BTreeSet<u16>,
 }
