@@ -14,6 +14,7 @@ cases![
     a_close_fails_the_peer_after_its_flushed_messages,
     a_close_ends_every_token_and_then_is_silent,
     a_close_leaves_other_endpoints_alone,
+    a_sever_doubts_every_put_that_is_missing_and_none_that_is_old,
     a_reused_id_gets_nothing_of_the_old_connection,
     a_dropped_interface_touches_no_buffer,
     flushed_messages_outlive_their_sender,
@@ -88,6 +89,28 @@ fn a_close_leaves_other_endpoints_alone() {
     net.send(near, 50..scaled(2000));
     net.expect(far, 0..scaled(2000));
     net.flush(near);
+}
+
+fn a_sever_doubts_every_put_that_is_missing_and_none_that_is_old() {
+    const OLD: usize = 21;
+    const PUTS: usize = 50;
+    let (mut net, a, b) = Net::pair(Caps::SEVER | Caps::PUT_BCOPY);
+    let (local, target) = (Buffer::plain(1), net.targets(a, b, PUTS, Access::all()).remove(0));
+    local.write(0, &[1]);
+    target.buffer.write(0, &[0; PUTS]);
+    let landed = || target.buffer.read(0..PUTS).iter().take_while(|&&byte| byte == 1).count();
+    for byte in 0..PUTS {
+        if byte == OLD {
+            net.until("the old puts to be confirmed", |net| {
+                (net[a].with(|iface| iface.writes_in_doubt(a.ep)) == 0).then_some(())
+            });
+            assert_eq!(landed(), OLD);
+        }
+        net.call(a, Op::PutBcopy, &Call::rma(&local, 0..1, target.at(byte))).unwrap();
+    }
+    let token = net[a].sever(a.ep);
+    let in_doubt = net.finish(a, token).unwrap() as usize;
+    assert!((PUTS - landed()..=PUTS - OLD).contains(&in_doubt), "{in_doubt}, {}", landed());
 }
 
 fn a_reused_id_gets_nothing_of_the_old_connection() {

@@ -203,6 +203,12 @@ impl Node {
         }
     }
 
+    /// Closes `ep`, on a node without a worker. The token gives the count of writes in doubt.
+    pub fn sever(&mut self, ep: EpId) -> Token {
+        self.seen().eps.remove(&ep);
+        self.try_post(|iface, token| Ok(iface.sever(ep, token))).unwrap()
+    }
+
     /// Tries an operation once, under a new token that uses all 64 bits.
     pub fn try_post(
         &mut self,

@@ -93,6 +93,12 @@ impl Error {
         }
     }
 
+    /// The same cause and remedy, under another status.
+    pub fn with_status(mut self, status: Status) -> Self {
+        Arc::make_mut(&mut self.0).status = status;
+        self
+    }
+
     /// A panic of `who`, from what `catch_unwind` has caught.
     #[cold]
     pub fn panicked(who: impl fmt::Display, panic: Box<dyn Any + Send>) -> Self {

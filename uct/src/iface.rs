@@ -166,6 +166,8 @@ pub trait Iface: Send {
     /// Says that the user has another path to the peer. From now on `ep` fails as soon as our own
     /// link is down, or once the peer's host has left a connect or data unanswered for `patience`.
     /// A process that is only slow or stopped costs no patience where its host answers for it.
+    ///
+    /// An RC queue pair takes its timeouts when it connects, so call this before `connect_ep`.
     fn set_patience(&mut self, ep: EpId, patience: Duration) {}
 
     /// Sends `header`, in little-endian order, and a copy of `payload`.

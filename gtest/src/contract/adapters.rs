@@ -147,7 +147,7 @@ fn a_neighbour_that_never_answers_fails_its_endpoint_alone() {
     let (mut net, _peer, slow, (a, b)) = start_slow_connect("arp_loss=1000,arp_wait=300");
     assert_eq!(net.try_send(slow, 0), Err(Refused::Full));
     let error = net.failure(slow);
-    assert_eq!(error.status(), Status::Unreachable);
+    assert_eq!(error.status(), if is_rc() { Status::TimedOut } else { Status::ConnectionReset });
     assert_says(&error, &[Contact::NAME, "no path", "ping"]);
     net.send(a, 0..50);
     net.expect(b, 0..50);

@@ -217,6 +217,10 @@ fn a_dead_peer_is_explained() {
     let a = net.connect_over(&mut peer.link, true);
     peer.kill();
     let words: &[_] = if is_ud() { &["UCX_UD_TIMEOUT"] } else { &["send", "vendor code 9"] };
+    assert_eq!(
+        net.failure(a).status(),
+        if is_ud() { Status::TimedOut } else { Status::Unreachable }
+    );
     assert_says(&net.failure(a), &[words, &["probably gone"]].concat());
 }
 

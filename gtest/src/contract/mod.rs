@@ -7,6 +7,7 @@ mod cma;
 mod datagram;
 mod direct;
 mod gpu;
+mod outage;
 mod posix;
 mod rc;
 mod scale;
@@ -37,6 +38,7 @@ pub const SUITE: Suite = Suite {
         ("tcp::", tcp::CASES),
         ("tls::", tls::CASES),
         ("verbs::", verbs::CASES),
+        ("outage::", outage::CASES),
         ("adapters::", adapters::CASES),
         ("scale::", scale::CASES),
         ("rc::", rc::CASES),
@@ -59,6 +61,12 @@ pub const SUITE: Suite = Suite {
         "posix::" | "cma::" | "tcp::" => group.strip_suffix("::") == Some(config.base),
         // These choose their own faults.
         "verbs::" => config.profile.is_some() && config.faults.is_empty(),
+        "outage::" => {
+            let vendors = ["rc_verbs_bnxt", "rc_verbs_irdma"];
+            config.profile.is_some()
+                && config.faults.is_empty()
+                && (!config.vendor || vendors.contains(&config.name))
+        }
         "adapters::" | "scale::" => config.vendor,
         "rc::" => config.transport == "rc_verbs",
         "datagram::" => ["ud_verbs", "srd"].contains(&config.transport) && config.faults.is_empty(),

@@ -142,7 +142,7 @@ fn a_broken_path_names_both_ends() {
         Net::new(Caps::empty(), &[("RC_TIMEOUT", "10ms")], false).with_peer(false);
     net.send(a, 0..1);
     let error = net.failure(a);
-    assert_eq!(error.status(), Status::ConnectionReset);
+    assert_eq!(error.status(), Status::TimedOut);
     assert_says(
         &error,
         &["send", &config().devices()[0], Contact::NAME, "GID", "retries exceeded"],

@@ -135,6 +135,11 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
             unsettled: false,
             contends: false,
             controls: 0,
+            completions: 0,
+            writes: Default::default(),
+            severed: None,
+            has_other_path: false,
+            watchdog: None,
         });
         self.inbox.expect(self.endpoints.len());
         self.plan_sweep(self.clock.now());
@@ -147,12 +152,11 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
         if control.kind == Kind::Connect {
             let Some((address, tail)) = sender else { return };
             let Some((hello, name)) = tail.read::<Hello>() else { return };
-            if !self.admissions.is_for_us(&hello) {
+            if !self.admissions.is_for_us(&hello) || self.admissions.leaving {
                 return self.answer(&control, Kind::Refuse, &address);
             }
             match self.admissions.granted.get(&hello.nonce.get()) {
                 Some(&route) => control.to = route,
-                None if self.admissions.leaving => {}
                 None => return self.accept(&control, (&address, &hello, name), sink),
             }
         }
@@ -214,7 +218,7 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
         endpoint.link.tx.free_all(|packet| self.out.messages.release(packet));
         self.events.retain(|event| !matches!(event, Event::Failed(ep, _) if ep.0 == slot));
         endpoint.flushes.fail(&closed(), &mut self.events);
-        endpoint.stage = Stage::Closed;
+        (endpoint.stage, endpoint.watchdog) = (Stage::Closed, None);
         self.settle(slot);
     }
 }

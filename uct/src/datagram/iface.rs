@@ -16,6 +16,7 @@ use super::{
     connect::Admissions,
     inbox::{self, Inbox},
     link::{Config, Header, Hello, Kind, Link, WINDOW},
+    outage::{Watchdog, Writes},
     outbox::{GROWTH, Outbox},
     rma::{Flushes, Transfer},
 };
@@ -63,6 +64,14 @@ pub struct Endpoint {
     pub contends: bool,
     /// Its packets without a message that a reliable device still has.
     pub controls: u32,
+    /// Counts what else the device has told of: those packets, transfers and bounces.
+    pub completions: u32,
+    pub writes: Writes,
+    /// What completes when the device has finished its transfers.
+    pub severed: Option<Token>,
+    /// Its user has set a patience.
+    pub has_other_path: bool,
+    pub watchdog: Option<Watchdog>,
 }
 
 impl Endpoint {
@@ -219,7 +228,9 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
         {
             return Err(Refused::Full);
         }
-        let Endpoint { link, timed, .. } = &mut self.endpoints[ep.0 as usize];
+        let endpoint = &mut self.endpoints[ep.0 as usize];
+        let is_woken = endpoint.wake_watchdog(|| self.clock.now());
+        let Endpoint { link, timed, .. } = endpoint;
         let kind =
             if link.tx.is_clear() { Some(Kind::Data) } else { link.admit(|| self.clock.now()) };
         if is_rationed && kind.is_some() {
@@ -227,7 +238,7 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
         }
         if kind.is_none() && link.has_output() {
             self.settle(ep.0);
-        } else if !*timed {
+        } else if !*timed || is_woken {
             self.watch_deadline(ep.0);
         }
         kind.ok_or(Refused::Full)
@@ -310,7 +321,7 @@ fn attributes(queue: &Queue, reliable: bool) -> IfaceAttr {
     caps |= Caps::CONNECT_TO_IFACE | Caps::CB_SYNC | Caps::CB_ASYNC;
     caps.set(Caps::EVENT_RECV | Caps::EVENT_SEND, queue.cq.event_fd().is_some());
     caps.set(Caps::GET_BCOPY | Caps::GET_ZCOPY, read > 0);
-    caps.set(Caps::PUT_BCOPY | Caps::PUT_ZCOPY, write > 0);
+    caps.set(Caps::PUT_BCOPY | Caps::PUT_ZCOPY | Caps::SEVER, write > 0);
     let limits = Limits {
         am_short: am_bcopy - 8,
         am_bcopy,
@@ -344,7 +355,10 @@ impl<const RELIABLE: bool> Iface for Datagram<RELIABLE> {
     }
 
     fn reach(&self, peer: Peer<'_>) -> Result<u8> {
-        self.out.queue.reach(&Address::parse(peer.address)?)
+        self.broken.clone().map_or(Ok(()), Err)?;
+        let distance = self.out.queue.reach(&Address::parse(peer.address)?)?;
+        // A connect can wait for a port that is down, but any other is better.
+        Ok(if self.out.queue.events.outage().is_some() { u8::MAX } else { distance })
     }
 
     fn connect(&mut self, peer: Peer<'_>) -> Result<EpId> {
@@ -353,6 +367,18 @@ impl<const RELIABLE: bool> Iface for Datagram<RELIABLE> {
 
     fn close(&mut self, ep: EpId) {
         self.close_endpoint(ep.0);
+    }
+
+    fn sever(&mut self, ep: EpId, token: Token) -> Posted {
+        self.sever_endpoint(ep.0, token)
+    }
+
+    fn writes_in_doubt(&self, ep: EpId) -> usize {
+        self.endpoints.get(ep.0 as usize).map_or(0, |it| it.writes.in_doubt() as usize)
+    }
+
+    fn set_patience(&mut self, ep: EpId, patience: Duration) {
+        self.limit_patience(ep.0, patience);
     }
 
     fn am_short(&mut self, ep: EpId, id: u8, header: u64, data: Span<'_>) -> Result<(), Refused> {

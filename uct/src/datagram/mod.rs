@@ -9,6 +9,7 @@ mod iface;
 mod inbox;
 #[doc(hidden)]
 pub(crate) mod link;
+mod outage;
 mod outbox;
 mod progress;
 mod rma;

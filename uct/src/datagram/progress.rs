@@ -145,6 +145,7 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
             let now = self.clock.now();
             if let Some(endpoint) = self.find(route) {
                 endpoint.controls -= 1;
+                endpoint.completions = endpoint.completions.wrapping_add(1);
                 endpoint.link.on_vouched(now);
             }
         }
@@ -186,7 +187,10 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
         match wc.status {
             // The link repeats its requests by itself.
             sys::WC_RNR_RETRY_EXC_ERR if tag == tag::CONTROL => {}
-            sys::WC_RNR_RETRY_EXC_ERR => endpoint.link.on_bounced(seq, now),
+            sys::WC_RNR_RETRY_EXC_ERR => {
+                endpoint.completions = endpoint.completions.wrapping_add(1);
+                endpoint.link.on_bounced(seq, now);
+            }
             _ => endpoint.fail(verbs::failed_completion(&port, &wc, "send", &endpoint.peer)),
         }
         self.unsettle(route.slot);
@@ -194,9 +198,7 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
 
     #[cold]
     fn on_broken_cq(&mut self) -> usize {
-        let name = &self.out.queue.port.name;
-        let error = Error::new(Status::Io, format!("a completion queue of {name} is broken"));
-        self.break_down(&error.with_remedy(verbs::DRIVER_LOG));
+        self.break_down(&verbs::fatal(&self.out.queue.port.hca, "a broken completion queue"));
         0
     }
 
@@ -266,11 +268,13 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
     /// Stops the device for good, and fails every endpoint and token.
     #[cold]
     fn break_down(&mut self, why: &Error) {
+        let why = &why.clone().with_status(Status::NoDevice);
         self.out.stop();
         (self.broken, self.stalled, self.attention) = (Some(why.clone()), None, true);
         self.abandon_transfers(why);
         for slot in self.slots() {
             let endpoint = &mut self.endpoints[slot as usize];
+            endpoint.flushes.forget_transfers();
             endpoint.fail(why.clone().context(&endpoint.peer));
             self.unsettle(slot);
         }
@@ -291,6 +295,7 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
             match event {
                 DeviceEvent::Fatal(why) => self.break_down(&why),
                 DeviceEvent::QpFailed(_, why) => self.stall(|port| why.context(&port.name)),
+                DeviceEvent::Port => self.on_port_event(),
                 DeviceEvent::LastReceive(_) => {}
             }
         }

@@ -26,6 +26,8 @@ pub struct Transfer {
     /// Its number within the endpoint.
     serial: u64,
     token: Option<Token>,
+    /// Its number among the endpoint's [`Writes`](super::outage::Writes), if it has no token.
+    write: Option<u32>,
     /// The buffer through which it is copied, and where a read's bytes belong.
     copy: Option<(Packet, Option<SpanMut<'static>>)>,
 }
@@ -58,6 +60,11 @@ impl Flushes {
     /// How many transfers are in flight.
     pub fn transfers(&self) -> u32 {
         self.unfinished
+    }
+
+    /// The device has been stopped, and will finish none of them.
+    pub fn forget_transfers(&mut self) {
+        self.unfinished = 0;
     }
 
     /// Whether a new flush would have to wait for messages only.
@@ -118,9 +125,14 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
         let (owner, serial) = (endpoint.link.local(), endpoint.flushes.posted);
         endpoint.flushes.posted += 1;
         endpoint.flushes.unfinished += 1;
-        let index = self.transfers.insert(Transfer { direction, owner, serial, token, copy });
+        let write = token.is_none().then(|| endpoint.writes.add());
+        let index =
+            self.transfers.insert(Transfer { direction, owner, serial, token, write, copy });
         // SAFETY: the caller's promise.
         unsafe { self.out.rdma(direction, &endpoint.to, local, remote, index as u32) };
+        if endpoint.wake_watchdog(|| self.clock.now()) {
+            self.watch_deadline(ep.0);
+        }
     }
 
     /// Moves the bytes of a span with a static lifetime.
@@ -145,7 +157,14 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
     }
 
     pub fn put_copy(&mut self, ep: EpId, data: Span<'_>, to: Remote<'_>) -> Result<(), Refused> {
-        if self.may_transfer(ep, data.len(), self.attr.limits.put_bcopy)? {
+        let has_bytes = self.may_transfer(ep, data.len(), self.attr.limits.put_bcopy)?;
+        let writes = &mut self.endpoints[ep.0 as usize].writes;
+        if !writes.has_room() {
+            return Err(Refused::Full);
+        } else if !has_bytes {
+            let number = writes.add();
+            writes.land(number);
+        } else {
             self.find_buffer().then_some(()).ok_or(Refused::Full)?;
             let (packet, slot) = self.out.messages.take(data.len());
             slot.bytes().copy_from(data);
@@ -185,13 +204,24 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
             return self.end_transfer(transfer, Err(closed()));
         };
         let (port, name) = (&self.out.queue.port, transfer.direction.name());
-        let fault = failure.map(|wc| verbs::failed_completion(port, wc, name, &endpoint.peer));
+        let fault = failure.map(|wc| {
+            let fault = verbs::failed_completion(port, wc, name, &endpoint.peer);
+            // The one queue pair has stopped, and the interface with it.
+            let is_flushed = wc.status == sys::WC_WR_FLUSH_ERR;
+            if is_flushed { fault.with_status(Status::NoDevice) } else { fault }
+        });
         // A bad key, or a device without the operation, says nothing against the connection.
         let is_fatal =
             |it: &Error| !matches!(it.status(), Status::RemoteAccess | Status::Unsupported);
         if let Some(fault) = fault.clone().filter(is_fatal) {
             endpoint.fail(fault);
         }
+        // A refused write is over too, if a flush can still tell of it.
+        let is_over = fault.is_none() || endpoint.link.is_open();
+        if let Some(number) = transfer.write.filter(|_| is_over) {
+            endpoint.writes.land(number);
+        }
+        endpoint.completions = endpoint.completions.wrapping_add(1);
         let unreported = fault.clone().filter(|fault| transfer.token.is_none() || is_fatal(fault));
         endpoint.flushes.on_finished(transfer.serial, unreported);
         let result = match (&endpoint.stage, fault) {
@@ -200,7 +230,7 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
             (Stage::Failed(error), None) => Err(error.clone()),
             (Stage::InUse, None) => Ok(0),
         };
-        if endpoint.flushes.is_waiting() || failure.is_some() {
+        if endpoint.flushes.is_waiting() || failure.is_some() || endpoint.severed.is_some() {
             self.unsettle(slot);
         }
         self.end_transfer(transfer, result);

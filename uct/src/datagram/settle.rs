@@ -47,7 +47,10 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
             endpoint.link.tx.free_all(|packet| out.messages.release(packet));
             endpoint.flushes.fail(&error, events);
             events.push_back(Event::Failed(EpId(slot), error.clone()));
-            endpoint.stage = Stage::Failed(error);
+            (endpoint.stage, endpoint.watchdog) = (Stage::Failed(error), None);
+        }
+        if let Some(token) = endpoint.severed.take_if(|_| endpoint.flushes.transfers() == 0) {
+            events.push_back(Event::Completed(token, Ok(endpoint.writes.in_doubt().into())));
         }
         self.attention |= !events.is_empty();
 
@@ -66,11 +69,12 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
                 self.admissions.tail(control.kind, &out.queue.address, endpoint.hello.as_ref());
             out.send_control(&control, &tail, &endpoint.to, route);
             endpoint.controls += u32::from(RELIABLE);
+            endpoint.wake_watchdog(|| self.clock.now());
         }
 
         if endpoint.link.has_output() {
             self.unsettle(slot);
-        } else if endpoint.link.is_gone() && !endpoint.unsettled {
+        } else if endpoint.link.is_gone() && !endpoint.unsettled && endpoint.severed.is_none() {
             if self.endpoints.remove(slot as usize).timed {
                 self.timed.retain(|&other| other != slot);
             }
@@ -81,7 +85,8 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
 
     pub fn watch_deadline(&mut self, slot: u32) {
         let endpoint = &mut self.endpoints[slot as usize];
-        if let Some(deadline) = endpoint.link.deadline() {
+        let look = endpoint.watchdog.as_ref().and_then(|dog| dog.due);
+        if let Some(deadline) = endpoint.link.deadline().into_iter().chain(look).min() {
             self.timer.fire_by(deadline);
             if !std::mem::replace(&mut endpoint.timed, true) {
                 self.timed.push(slot);
@@ -105,6 +110,7 @@ impl<const RELIABLE: bool> Datagram<RELIABLE> {
             if endpoint.link.deadline().is_some_and(|deadline| deadline <= now) {
                 endpoint.on_time(now, |link| link.on_deadline(now));
             }
+            endpoint.look_for_silence(now, &self.out.queue.port.name);
             self.unsettle(slot);
         }
         if self.sweep.take_if(|due| *due <= now).is_some() {
@@ -150,17 +156,26 @@ impl Endpoint {
 
 #[cold]
 fn explain(end: End, endpoint: &Endpoint, port: &Port, config: Config) -> Error {
-    let (timeout, path_timeout) = (config.timeout, config.path_timeout());
+    let patience = endpoint.link.patience();
+    let [timeout, path_timeout] =
+        [config.timeout, config.path_timeout()].map(|it| it.min(patience));
     let (peer, name, host) = (&endpoint.peer, &port.name, ucs::log::host_name());
     let here = format!("{name} on {host} ({})", port.address);
     let path = "check the links between the two ports; on RoCE, UDP port 4791 must be open, and on \
                 EFA the security group must allow all traffic to and from itself";
     let error = |status, cause| Error::new(status, cause);
     let silence = |status, cause: String, remedy: String| match port.fault() {
-        Some(fault) => fault.context(cause),
+        Some(fault) if endpoint.has_other_path => fault.context(cause),
+        Some(fault) => fault.context(cause).with_status(status),
         None => error(status, cause).with_remedy(remedy),
     };
     match (end, &endpoint.fault) {
+        // The device, or a neighbour lookup, gives up long before the only path counts as lost.
+        (End::Device, Some(fault))
+            if fault.status() == Status::TimedOut && !endpoint.has_other_path =>
+        {
+            fault.clone().with_status(Status::ConnectionReset)
+        }
         (End::Device, Some(fault)) => fault.clone(),
         (End::Closed | End::Device, _) => {
             error(Status::ConnectionReset, format!("{peer} has closed the connection"))

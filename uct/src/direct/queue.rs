@@ -150,6 +150,8 @@ pub(crate) struct Queue {
     extended: Option<ptr::NonNull<sys::QpEx>>,
     /// A handle stays for as long as a send may name it.
     handles: HashMap<PortAddress, Arc<Handle>>,
+    /// Those that lead from an earlier address of the port.
+    former_handles: Vec<Arc<Handle>>,
     neighbours: Neighbours,
     pub cq: Cq,
     pub events: Events,
@@ -175,6 +177,7 @@ impl Queue {
         let most = 1 << hca.attr.max_qp_wr.min(hca.attr.max_cqe / 2).max(1).ilog2();
         let (sends, receives) = (sends.min(most), receives.min(most));
         let events = Events::new(port)?;
+        let port = &Arc::clone(&events.port);
         let cq = Cq::new(&events, sends + receives)?;
         let create = |max_inline_data| {
             let (max_send_wr, max_recv_wr) = (sends as u32, receives as u32);
@@ -224,6 +227,7 @@ impl Queue {
             batch: Box::new([lone; _]),
             batched: 0,
             handles: HashMap::new(),
+            former_handles: Vec::new(),
             neighbours: Neighbours::default(),
             cq,
             events,
@@ -247,17 +251,28 @@ impl Queue {
             rnr_retry: RNR_RETRIES,
             ..Default::default()
         };
-        let caps = self.port.hca.efa.map_or(0, |efa| efa.device_caps);
-        let bounces =
-            self.service == Service::Srd && caps & sys::EFADV_DEVICE_ATTR_CAPS_RNR_RETRY != 0;
         [
             (sys::QPS_INIT, sys::QP_PKEY_INDEX | sys::QP_PORT | sys::QP_QKEY),
             (sys::QPS_RTR, 0),
-            (sys::QPS_RTS, sys::QP_SQ_PSN | if bounces { sys::QP_RNR_RETRY } else { 0 }),
+            (sys::QPS_RTS, sys::QP_SQ_PSN | if self.bounces() { sys::QP_RNR_RETRY } else { 0 }),
         ]
         .into_iter()
         .try_for_each(|(state, mask)| self.qp.modify(state, attr, mask))
         .map_err(|error| Error::os(format_args!("start a queue pair on {}", self.port.name), error))
+    }
+
+    /// Whether the device reports a receiver that has no buffer, instead of waiting for one.
+    pub fn bounces(&self) -> bool {
+        let caps = self.port.hca.efa.map_or(0, |efa| efa.device_caps);
+        self.service == Service::Srd && caps & sys::EFADV_DEVICE_ATTR_CAPS_RNR_RETRY != 0
+    }
+
+    /// As [`Events::follow_port`]. After a move, peers get new address handles.
+    pub fn follow_port(&mut self) -> Option<Error> {
+        let moved = self.events.follow_port()?;
+        (self.port, self.address.port) = (self.events.port.clone(), self.events.port.address);
+        self.former_handles.extend(self.handles.drain().map(|(_, ah)| ah));
+        Some(moved)
     }
 
     /// Takes every buffer back from the device. What was outstanding need not complete.
@@ -308,6 +323,7 @@ impl Queue {
     /// No send or RDMA operation is outstanding.
     pub unsafe fn release_handles(&mut self) {
         self.handles.retain(|_, ah| Arc::strong_count(ah) > 1);
+        self.former_handles.retain(|ah| Arc::strong_count(ah) > 1);
     }
 
     /// Posts a send, and returns 0 or an `errno`.

@@ -4,6 +4,7 @@
 use std::{
     ops::RangeInclusive,
     os::fd::{AsFd, BorrowedFd},
+    time::Duration,
 };
 
 use ucs::{Result, Span, SpanMut};
@@ -12,7 +13,7 @@ use zerocopy::IntoBytes;
 use super::{
     RcIface,
     send::Action,
-    wire::{self, BUFFER},
+    wire::{self, BUFFER, Kind},
 };
 use crate::{
     Armed, Atomic, AtomicOp, Caps, EpId, Iface, IfaceAttr, LocalKey, Peer, Posted, Refused, Remote,
@@ -68,6 +69,7 @@ impl Iface for RcIface {
     }
 
     fn reach(&self, peer: Peer<'_>) -> Result<u8> {
+        self.check_port()?;
         self.events.port.reach(&wire::port_address(peer.address)?)
     }
 
@@ -86,6 +88,20 @@ impl Iface for RcIface {
     fn close(&mut self, ep: EpId) {
         self.close_endpoint(ep.0 as usize);
         self.release_if_unused();
+    }
+
+    fn sever(&mut self, ep: EpId, token: Token) -> Posted {
+        let posted = self.sever_endpoint(ep.0 as usize, token);
+        self.release_if_unused();
+        posted
+    }
+
+    fn writes_in_doubt(&self, ep: EpId) -> usize {
+        self.eps.get(ep.0 as usize).map_or(0, |ep| ep.writes.in_doubt())
+    }
+
+    fn set_patience(&mut self, ep: EpId, patience: Duration) {
+        self.limit_patience(ep.0 as usize, patience);
     }
 
     fn am_short(
@@ -133,7 +149,7 @@ impl Iface for RcIface {
 
     fn put_bcopy(&mut self, ep: EpId, data: Span<'_>, to: Remote<'_>) -> Result<(), Refused> {
         within(data.len(), BUFFER)?;
-        self.send_copy(ep, Action::Write(to), data.len(), |room| _ = room.put(data))
+        self.send_copy(ep, Action::Put(to), data.len(), |room| _ = room.put(data))
     }
 
     fn put_zcopy(
@@ -188,7 +204,8 @@ impl Iface for RcIface {
         if !offered || !at.address.is_multiple_of(8) {
             return Err(Refused::Invalid);
         }
-        self.fetch(ep, Action::Atomic(at, atomic), None, token)
+        let kind = if token.is_some() { Kind::Atomic } else { Kind::Update };
+        self.fetch(ep, Action::Atomic(at, atomic, kind), None, token)
     }
 
     fn fence(&mut self, ep: EpId) -> Result<(), Refused> {
@@ -221,8 +238,11 @@ impl Iface for RcIface {
     }
 
     fn control(&mut self, sink: &mut dyn Sink) {
-        self.take_device_events(sink);
+        self.serve_device(sink);
         self.join_resolved();
+        if self.timer.take() {
+            self.confirm_writes();
+        }
         if !self.pending.is_empty() {
             self.progress(sink);
         }

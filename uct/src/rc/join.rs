@@ -10,9 +10,8 @@ use super::{
     life::{Cause, Phase},
     open::SHALLOW,
     receive::{FOR_CREDITS, LEAST_BUFFERS, Receiver},
-    send::Action,
     window::Window,
-    wire::{self, BUFFER, EpAddress, Kind, MAX_ENDPOINTS, NUMBER_MASK},
+    wire::{self, BUFFER, EpAddress, MAX_ENDPOINTS, NUMBER_MASK},
 };
 use crate::{
     Access, EpId, Peer,
@@ -30,10 +29,12 @@ pub(super) struct Resolving {
 }
 
 impl RcIface {
+    pub(super) fn check_port(&self) -> Result<()> {
+        self.dead.clone().or_else(|| self.events.outage()).map_or(Ok(()), Err)
+    }
+
     pub(super) fn new_endpoint(&mut self, is_rail: bool) -> Result<(EpId, Vec<u8>)> {
-        if let Some(error) = &self.dead {
-            return Err(error.clone());
-        }
+        self.check_port()?;
         self.release_if_unused();
         if self.cq.entries() == 0 {
             return self.with_queues(|this| this.add_endpoint(true));
@@ -68,6 +69,10 @@ impl RcIface {
             window: Window::default(),
             receiver,
             in_flight: Default::default(),
+            writes: Default::default(),
+            is_watched: false,
+            timeout: None,
+            severed: None,
             phase: Phase::New,
             closed: false,
             is_deep,
@@ -128,8 +133,7 @@ impl RcIface {
         let Some(ep @ Endpoint { phase: Phase::New, qp: Some(_), .. }) = self.eps.get_mut(index)
         else {
             let cause = "the endpoint is unknown, or has been connected before";
-            let unknown = || Error::new(Status::InvalidParam, cause);
-            return Err(self.dead.clone().unwrap_or_else(unknown));
+            return self.check_port().and(Err(Error::new(Status::InvalidParam, cause)));
         };
         ep.peer = format!("{} ({place}, QP {:#x})", peer.name, remote.qp.get()).into();
         match self.neighbours.look_up(&self.events, &place) {
@@ -156,12 +160,9 @@ impl RcIface {
             };
             if let Err(error) = self.connect_qp(index, &place, &remote, found.map(drop)) {
                 self.stop(index, Cause::Call, |_| error);
-            } else if has_refused
-                // Its completion is the event that tells of room.
-                && self.eps[index].window.take_signalled(false, &mut self.budget)
-                && let Err(error) = self.send_own(index, Action::Empty(Kind::Flush))
-            {
-                self.post_failed(index, error);
+            } else if has_refused {
+                // That is the event which tells of room.
+                self.ask_for_completion(index);
             }
         }
     }
@@ -176,7 +177,10 @@ impl RcIface {
         let (port, tuning, ep) = (&self.events.port, &self.tuning, &mut self.eps[index]);
         let qp = ep.qp.as_ref().expect("an endpoint that may connect has a queue pair");
         self.flow = self.flow.wrapping_add(1);
+        // Code 0 stands for no limit.
+        let timeouts = [Some(tuning.timers.timeout), ep.timeout].into_iter().flatten();
         let attr = sys::QpAttr {
+            timeout: timeouts.filter(|&code| code != 0).min().unwrap_or(0),
             ah_attr: port.flow_to(place, self.flow),
             path_mtu: port.address.mtu_code().min(place.mtu_code()),
             dest_qp_num: remote.qp.get(),

@@ -10,7 +10,7 @@ use ucs::{Error, Status};
 
 use super::{Endpoint, RcIface, join::Resolving, send::Action, wire::Kind};
 use crate::{
-    EpId, Event, Sink,
+    EpId, Event, Iface, Sink,
     iface::closed,
     verbs::{DeviceEvent, sys},
 };
@@ -165,6 +165,9 @@ impl RcIface {
             }
             self.sender.finish(operation, false);
         }
+        if let Some(token) = ep.severed.take() {
+            sink.event(Event::Completed(token, Ok(ep.writes.in_doubt() as u64)));
+        }
         if !ep.closed {
             sink.event(Event::Failed(EpId(index as u32), error));
         }
@@ -231,9 +234,24 @@ impl RcIface {
         }
     }
 
+    /// Acts on the device's events. No completion may be in the course of being handled.
+    pub(super) fn serve_device(&mut self, sink: &mut dyn Sink) {
+        let events = self.events.take();
+        if events.iter().any(|event| matches!(event, DeviceEvent::Fatal(_))) {
+            // What it completed before it died still counts.
+            let _all = (0..self.cq.entries()).any(|_| self.progress(sink) == 0);
+        }
+        self.act_on(events, sink);
+    }
+
     pub(super) fn take_device_events(&mut self, sink: &mut dyn Sink) {
-        for event in self.events.take() {
+        self.act_on(self.events.take(), sink);
+    }
+
+    fn act_on(&mut self, events: Vec<DeviceEvent>, sink: &mut dyn Sink) {
+        for event in events {
             match event {
+                DeviceEvent::Port => self.on_port_event(),
                 DeviceEvent::Fatal(error) => self.die(error, sink),
                 DeviceEvent::QpFailed(number, error) => {
                     let Some(&index) = self.by_number.get(&number) else { continue };
@@ -255,7 +273,7 @@ impl RcIface {
         }
     }
 
-    fn in_context(&self, index: usize, error: Error) -> Error {
+    pub(super) fn in_context(&self, index: usize, error: Error) -> Error {
         let (port, peer) = (&self.events.port, &self.eps[index].peer);
         error
             .context(format_args!("the connection of {} ({}) with {peer}", port.name, port.address))

@@ -4,12 +4,15 @@
 //! All sends and receives of an interface complete on one queue. `window` decides what may be
 //! posted and signalled, `send` posts, `receive` owns the receive buffers, `progress` reads the
 //! completions, `join` makes and connects an endpoint, and `life` takes it on to the destruction of
-//! its queue pair. `queues` makes what the endpoints share, for as long as there are any.
+//! its queue pair. `queues` makes what the endpoints share, for as long as there are any. `outage`
+//! and `doubt` serve a user who moves to another path.
 
+mod doubt;
 mod iface;
 mod join;
 mod life;
 mod open;
+mod outage;
 mod pinned;
 mod progress;
 mod queues;
@@ -22,10 +25,10 @@ use std::collections::VecDeque;
 
 use foldhash::HashMap;
 use slab::Slab;
-use ucs::Error;
+use ucs::{Error, Timer};
 
 use crate::{
-    IfaceAttr,
+    IfaceAttr, Token,
     verbs::{Cq, Events, Neighbours, Qp, Transport, sys},
 };
 
@@ -68,6 +71,9 @@ struct RcIface {
     neighbours: Neighbours,
     /// Endpoints that wait for one of those lookups.
     resolving: Vec<usize>,
+    /// Endpoints that have made a put since `timer` was set.
+    watched: Vec<usize>,
+    timer: Timer,
     /// Counts the queue pairs that were connected, from a random start.
     flow: u32,
     events: Events,
@@ -89,6 +95,13 @@ struct Endpoint {
     receiver: receive::Receiver,
     /// Posted operations that hold a buffer or a token, oldest first.
     in_flight: VecDeque<send::InFlight>,
+    writes: doubt::Writes,
+    /// Whether it is in [`RcIface::watched`].
+    is_watched: bool,
+    /// The code of the timeout that fits its patience, if it was given any.
+    timeout: Option<u8>,
+    /// What completes when its queue pair has been drained.
+    severed: Option<Token>,
     phase: life::Phase,
     /// The user has closed it, and hears no more of it.
     closed: bool,

@@ -2,7 +2,7 @@
 
 use std::{io, sync::Arc};
 
-use ucs::{Error, Result, Settings, Status};
+use ucs::{Error, Result, Settings, Status, Timer};
 
 use super::{
     RcIface,
@@ -31,6 +31,8 @@ pub(super) struct Tuning {
     pub most_deep: usize,
     inline: u32,
     pub wants_srq: bool,
+    /// Only a completion of its own would tell whether a put has landed.
+    pub signals_puts: bool,
     /// The largest window of an endpoint with receive buffers of its own.
     pub own_window: usize,
     pub reads_served: u8,
@@ -52,6 +54,7 @@ impl Tuning {
             most_deep: 0,
             inline: 0,
             wants_srq: settings.rc_srq,
+            signals_puts: !port.hca.flushes_exactly(),
             own_window: 0,
             reads_served: device.max_qp_rd_atom.clamp(0, 16) as u8,
             reads_issued: device.max_qp_init_rd_atom.clamp(0, 16) as u8,
@@ -123,7 +126,9 @@ pub(super) fn check(port: &Arc<Port>) -> Result<()> {
 
 pub(super) fn iface(port: &Arc<Port>, settings: &Settings, _: &Identity) -> Result<Box<dyn Iface>> {
     let (events, mut tuning) = (Events::new(port)?, Tuning::new(port, settings)?);
+    let timer = Timer::new()?;
     events.listen()?;
+    events.watch(&timer)?;
     let cq = tuning.probe(&events, &[MAX_INLINE as u32, 96, 64, 32])?;
     let (buffers, inline) = (Pool::empty(&port.hca, BUFFER), tuning.inline as usize);
     Ok(Box::new(RcIface {
@@ -143,6 +148,8 @@ pub(super) fn iface(port: &Arc<Port>, settings: &Settings, _: &Identity) -> Resu
         may_be_unused: false,
         neighbours: Default::default(),
         resolving: vec![],
+        watched: vec![],
+        timer,
         flow: ucs::random()?,
         events,
         tuning,
@@ -164,6 +171,7 @@ fn attributes(port: &Port, cq: &Cq, inline: usize) -> IfaceAttr {
         | Caps::CB_SYNC
         | Caps::PUT_THEN_AM
         | Caps::FENCE
+        | Caps::SEVER
         | Caps::BATCH;
     caps.set(Caps::EVENT_RECV | Caps::EVENT_SEND, cq.event_fd().is_some());
     caps.set(Caps::ATOMIC_BASIC, port.hca.attr.atomic_cap != sys::ATOMIC_NONE);

@@ -7,11 +7,11 @@ use super::{
     POLLED, RcIface,
     life::{Cause, Phase},
     window::is_reached,
-    wire::{CREDIT, GRANT, Kind},
+    wire::{CREDIT, GRANT, Kind, Place},
 };
 use crate::{
     Armed, EpId, Event, Flow, Sink,
-    verbs::{failed_completion, sys},
+    verbs::{failed_completion, fatal, sys},
 };
 
 /// Whether `wc` is a successful receive. The two fields are neighbours, and compared as one word.
@@ -64,8 +64,7 @@ impl RcIface {
     #[cold]
     fn cq_failed(&mut self, sink: &mut dyn Sink) -> usize {
         self.take_device_events(sink);
-        let cause = format!("the completion queue on {} has failed", self.events.port.name);
-        self.die(Error::new(Status::Io, cause), sink);
+        self.die(fatal(&self.events.port.hca, "a broken completion queue"), sink);
         1
     }
 
@@ -197,14 +196,21 @@ impl RcIface {
     fn handle(&mut self, at: usize, sink: &mut dyn Sink) {
         let wc = self.polled[at];
         match Kind::of(wc.wr_id) {
-            Some((kind, index, sequence))
+            Some((kind, index, mut place))
                 if wc.status == sys::WC_SUCCESS && kind != Kind::Marker =>
             {
-                self.completed(index, wc.qp_num, sequence, sink);
+                place.writes = place.writes.wrapping_add(kind.is_counted().into());
+                self.completed(index, wc.qp_num, place, sink);
             }
-            Some((kind, _, sequence)) => {
+            Some((kind, _, place)) => {
                 let Some(&index) = self.by_number.get(&wc.qp_num) else { return };
+                let ep = &mut self.eps[index];
+                if kind.is_counted() {
+                    ep.writes.lose_after(place.writes);
+                }
                 if kind == Kind::Marker {
+                    ep.writes.finish(place.writes);
+                    let sequence = ep.window.widen(place.sequence);
                     self.marker_returned(index, sequence, sink);
                 } else {
                     self.request_failed(index, &wc, kind.name());
@@ -233,12 +239,14 @@ impl RcIface {
         true
     }
 
-    /// The signalled request `sequence` has succeeded, and so have all before it.
-    fn completed(&mut self, index: usize, number: u32, sequence: u32, sink: &mut dyn Sink) {
+    /// The signalled request at `place` has succeeded, and so have all before it.
+    fn completed(&mut self, index: usize, number: u32, place: Place, sink: &mut dyn Sink) {
         let Some(ep) = self.eps.get_mut(index) else { return };
         if ep.qp.as_ref().is_none_or(|qp| qp.number != number) {
             return;
         }
+        let sequence = ep.window.widen(place.sequence);
+        ep.writes.finish(place.writes);
         ep.window.retire(sequence, &mut self.budget);
         while let Some(operation) =
             ep.in_flight.pop_front_if(|first| is_reached(first.sequence, sequence))

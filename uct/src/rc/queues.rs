@@ -72,7 +72,9 @@ impl RcIface {
         self.may_be_unused = false;
         let is_finished = |ep: &Endpoint| {
             matches!(ep.phase, Phase::Stopped(_))
-                || ep.closed && ep.in_flight.iter().all(|operation| operation.token.is_none())
+                || ep.closed
+                    && ep.severed.is_none()
+                    && ep.in_flight.iter().all(|operation| operation.token.is_none())
         };
         if self.cq.entries() > 0 && self.by_number.values().all(|&it| is_finished(&self.eps[it])) {
             for index in self.by_number.values().copied().collect::<Vec<_>>() {

@@ -13,7 +13,7 @@ use super::{
     life::{Cause, Phase},
     pinned::Pinned,
     window::Flush,
-    wire::{CREDIT, GRANT, Kind},
+    wire::{CREDIT, GRANT, Kind, Place},
 };
 use crate::{
     Atomic, AtomicOp, EpId, LocalKey, Posted, Refused, Remote, Token,
@@ -87,9 +87,12 @@ enum Fetch {
 pub(super) enum Action<'a> {
     /// With its id, and perhaps a grant.
     Message(u32),
+    /// A write of a copy.
+    Put(Remote<'a>),
     Write(Remote<'a>),
     Read(Remote<'a>),
-    Atomic(Remote<'a>, Atomic),
+    /// With [`Kind::Atomic`] or [`Kind::Update`].
+    Atomic(Remote<'a>, Atomic, Kind),
     Credits(u8),
     /// An empty write, which needs no key and no buffer at the peer.
     Empty(Kind),
@@ -104,7 +107,7 @@ impl Sender {
             unsafe {
                 (*request).sges[0] = sge((&raw const (*request).inline).cast(), HEADER, 0);
                 (*request).wr = sys::SendWr {
-                    wr_id: Kind::Send.id(0, 0),
+                    wr_id: Kind::Send.id(0, Place::default()),
                     sg_list: (&raw mut (*request).sges).cast(),
                     num_sge: 2,
                     opcode: sys::WR_SEND_WITH_IMM,
@@ -199,7 +202,7 @@ impl Sender {
     fn stage<const N: usize>(
         &mut self,
         index: usize,
-        ep: &Endpoint,
+        ep: &mut Endpoint,
         action: Action<'_>,
         flags: u32,
         (sges, count): ([sys::Sge; N], usize),
@@ -228,6 +231,10 @@ impl Sender {
                 wr.imm_data = (CREDIT | ep.immediate | u32::from(grants)).to_le();
                 (Kind::Send, sys::WR_SEND_WITH_IMM)
             }
+            Action::Put(to) => {
+                wr.wr = rdma(to);
+                (Kind::Put, sys::WR_RDMA_WRITE)
+            }
             Action::Write(to) => {
                 wr.wr = rdma(to);
                 (Kind::Write, sys::WR_RDMA_WRITE)
@@ -236,7 +243,7 @@ impl Sender {
                 wr.wr = rdma(from);
                 (Kind::Read, sys::WR_RDMA_READ)
             }
-            Action::Atomic(at, Atomic { op, value, compare, .. }) => {
+            Action::Atomic(at, Atomic { op, value, compare, .. }, kind) => {
                 let (opcode, compare_add, swap) = match op {
                     AtomicOp::CompareSwap => (sys::WR_ATOMIC_CMP_AND_SWP, compare, value),
                     _ => (sys::WR_ATOMIC_FETCH_AND_ADD, value, 0),
@@ -247,26 +254,40 @@ impl Sender {
                     swap,
                     rkey: rkey(at),
                 };
-                (Kind::Atomic, opcode)
+                (kind, opcode)
             }
             Action::Empty(kind) => {
                 wr.wr.rdma = sys::RdmaTarget::default();
                 (kind, sys::WR_RDMA_WRITE)
             }
         };
-        wr.wr_id = kind.id(index, ep.window.posted());
+        let place = Place { sequence: ep.window.posted() as u16, writes: ep.writes.posted() };
+        wr.wr_id = kind.id(index, place);
+        if kind.is_counted() {
+            ep.writes.add();
+        }
         (wr.next, wr.num_sge, wr.send_flags) = (ptr::null_mut(), count as i32, flags);
     }
 
     /// Posts what is staged.
     #[inline]
-    fn post(&mut self, ep: &Endpoint) -> io::Result<()> {
+    fn post(&mut self, ep: &mut Endpoint) -> io::Result<()> {
         let (1.., Some(qp)) = (std::mem::take(&mut self.count), &ep.qp) else { return Ok(()) };
         // SAFETY: `stage` built the list. Its buffers are inline, or held by `in_flight`.
         match unsafe { qp.post_send(self.staged.at(0).cast()) } {
             0 => Ok(()),
-            errno => Err(io::Error::from_raw_os_error(errno.abs())),
+            errno => Err(self.refused(ep, errno)),
         }
+    }
+
+    /// No completion will tell of what the device has refused.
+    #[cold]
+    fn refused(&self, ep: &mut Endpoint, errno: i32) -> io::Error {
+        // SAFETY: nobody else is using the requests.
+        if let Some((_, _, first)) = Kind::of(unsafe { (*self.staged.at(0)).wr.wr_id }) {
+            ep.writes.lose_after(first.writes);
+        }
+        io::Error::from_raw_os_error(errno.abs())
     }
 }
 
@@ -385,7 +406,7 @@ impl RcIface {
     /// If the device refuses, the endpoint fails, and with it the operations just accepted.
     #[inline(never)]
     pub(super) fn post_staged(&mut self, index: usize) {
-        if let Some(Err(error)) = self.eps.get(index).map(|ep| self.sender.post(ep)) {
+        if let Some(Err(error)) = self.eps.get_mut(index).map(|ep| self.sender.post(ep)) {
             self.post_failed(index, error);
         }
     }
@@ -407,7 +428,9 @@ impl RcIface {
         fill: impl FnOnce(SpanMut<'_>),
     ) -> Result<(), Refused> {
         let buffered = len > self.sender.inline;
-        let (ep, sender, mut flags) = self.admit(id, &mut action, buffered, false)?;
+        let is_put = matches!(action, Action::Put(_));
+        let signalled = is_put && self.tuning.signals_puts;
+        let (ep, sender, mut flags) = self.admit(id, &mut action, buffered, signalled)?;
         let (buffer, sge, room) =
             if buffered { sender.take_buffer(len) } else { sender.inline_room(len) };
         fill(room);
@@ -417,6 +440,9 @@ impl RcIface {
             flags |= sys::SEND_INLINE;
         }
         sender.stage(id.0 as usize, ep, action, flags, ([sge], usize::from(len > 0)));
+        if is_put && !ep.is_watched && !signalled {
+            self.watch_writes(id.0 as usize);
+        }
         self.submit(id);
         Ok(())
     }
@@ -504,20 +530,25 @@ impl RcIface {
         let behind: Vec<_> =
             self.eps.iter().filter(|(_, ep)| is_behind(ep)).map(|(index, _)| index).collect();
         for &index in &behind {
-            let window = &mut self.eps[index].window;
-            if window.flush() == Flush::AfterAnother
-                && window.take_signalled(false, &mut self.budget)
-                && let Err(error) = self.send_own(index, Action::Empty(Kind::Flush))
-            {
-                self.post_failed(index, error);
+            if self.eps[index].window.flush() == Flush::AfterAnother {
+                self.ask_for_completion(index);
             }
         }
         behind.is_empty()
     }
 
+    /// Posts an empty signalled write. False if there is no room for it.
+    pub(super) fn ask_for_completion(&mut self, index: usize) -> bool {
+        let has_room = self.eps[index].window.take_signalled(false, &mut self.budget);
+        if has_room && let Err(error) = self.send_own(index, Action::Empty(Kind::Flush)) {
+            self.post_failed(index, error);
+        }
+        has_room
+    }
+
     /// Posts an empty signalled request of our own, which the endpoint's window has admitted.
     pub(super) fn send_own(&mut self, index: usize, action: Action<'_>) -> io::Result<()> {
-        let ep = &self.eps[index];
+        let ep = &mut self.eps[index];
         self.sender.stage(index, ep, action, sys::SEND_SIGNALED, NO_DATA);
         self.sender.post(ep)
     }

@@ -10,6 +10,8 @@ use crate::verbs::share;
 
 /// At least one request in so many is signalled.
 const PERIOD: u32 = 32;
+/// A request's id has room for 16 bits of its number.
+const MOST_SLOTS: u32 = 1 << 15;
 /// Entries that only markers may take, so that endpoints can always be stopped.
 const FOR_MARKERS: u32 = 4;
 
@@ -63,7 +65,7 @@ impl Window {
         // Close to the limit, so that every connection of some length tests wrapping.
         let start = u32::MAX - 100;
         let (reserved, signalled, retired, settled) = (start, start, start, start);
-        let (credits, depth, step) = (window, slots - 1, window / 2);
+        let (credits, depth, step) = (window, slots.min(MOST_SLOTS) - 1, window / 2);
         Self {
             quota: 0,
             credits,
@@ -86,6 +88,12 @@ impl Window {
     #[inline]
     pub fn posted(&self) -> u32 {
         self.reserved.wrapping_sub(self.quota)
+    }
+
+    /// The number of the request in flight whose number ends in these bits.
+    #[inline]
+    pub fn widen(&self, low: u16) -> u32 {
+        self.retired.wrapping_add(low.wrapping_sub(self.retired as u16).into())
     }
 
     /// Whether a signalled request is in flight.

@@ -80,6 +80,10 @@ fn malformed(what: &str) -> Error {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
     Send,
+    /// A copying put, which counts among the [writes](super::doubt).
+    Put,
+    /// An atomic without a token, which does too.
+    Update,
     Write,
     Read,
     Atomic,
@@ -88,27 +92,44 @@ pub(super) enum Kind {
     Marker,
 }
 
+/// A request's place in its send queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Place {
+    /// The low bits of its sequence number.
+    pub sequence: u16,
+    /// How many [writes](super::doubt) came before it.
+    pub writes: u16,
+}
+
 impl Kind {
     /// The `wr_id` of a send request. It is odd; that of a receive is an aligned pointer.
     #[inline]
-    pub fn id(self, ep: usize, sequence: u32) -> u64 {
-        u64::from(sequence) << 32 | (ep as u64) << 8 | (self as u64) << 1 | 1
+    pub fn id(self, ep: usize, Place { sequence, writes }: Place) -> u64 {
+        let place = u64::from(sequence) << 48 | u64::from(writes) << 32;
+        place | (ep as u64) << 8 | (self as u64) << 1 | 1
     }
 
-    /// The kind, endpoint and sequence number in a `wr_id`, or `None` for a receive.
+    /// The kind, endpoint and place in a `wr_id`, or `None` for a receive.
     #[inline]
-    pub fn of(id: u64) -> Option<(Self, usize, u32)> {
+    pub fn of(id: u64) -> Option<(Self, usize, Place)> {
         use Kind::*;
-        let kind = *[Send, Write, Read, Atomic, Flush, Marker].get(usize::from(id as u8 >> 1))?;
-        (id & 1 == 1).then_some((kind, id as u32 as usize >> 8, (id >> 32) as u32))
+        let kinds = [Send, Put, Update, Write, Read, Atomic, Flush, Marker];
+        let kind = *kinds.get(usize::from(id as u8 >> 1))?;
+        let place = Place { sequence: (id >> 48) as u16, writes: (id >> 32) as u16 };
+        (id & 1 == 1).then_some((kind, id as u32 as usize >> 8, place))
+    }
+
+    #[inline]
+    pub fn is_counted(self) -> bool {
+        matches!(self, Self::Put | Self::Update)
     }
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Send => "send",
-            Self::Write => "RDMA write",
+            Self::Put | Self::Write => "RDMA write",
             Self::Read => "RDMA read",
-            Self::Atomic => "atomic",
+            Self::Update | Self::Atomic => "atomic",
             Self::Flush | Self::Marker => "flush",
         }
     }
@@ -143,8 +164,9 @@ mod tests {
 
     #[test]
     fn request_ids_keep_their_parts() {
-        let id = Kind::Marker.id(MAX_ENDPOINTS - 1, u32::MAX);
-        assert_eq!(Kind::of(id), Some((Kind::Marker, MAX_ENDPOINTS - 1, u32::MAX)));
+        let place = Place { sequence: u16::MAX, writes: 0x8001 };
+        let id = Kind::Marker.id(MAX_ENDPOINTS - 1, place);
+        assert_eq!(Kind::of(id), Some((Kind::Marker, MAX_ENDPOINTS - 1, place)));
         assert_eq!(Kind::of(0x7f00_0000_1000), None);
     }
 

@@ -132,7 +132,9 @@ pub(crate) fn resolve<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<
 /// The device refused the path to `peer`.
 pub(crate) fn no_path(port: &Port, peer: &PortAddress, error: &io::Error) -> Error {
     let cause = format!("{} ({}) has no path to {peer}: {error}", port.name, port.address);
-    Error::new(Status::Unreachable, cause).with_remedy(match port.link {
+    let status =
+        if error.kind() == io::ErrorKind::TimedOut { Status::TimedOut } else { Status::Io };
+    Error::new(status, cause).with_remedy(match port.link {
         Link::Efa => "EFA reaches only instances in the same availability zone",
         Link::InfiniBand => "check with `ibstat` that both ports are active in one subnet",
         Link::RoceV1 | Link::RoceV2 => {

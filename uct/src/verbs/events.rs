@@ -26,6 +26,16 @@ pub(crate) enum DeviceEvent {
     LastReceive(u32),
     /// The device, a completion queue or a shared receive queue is lost, and the interface with it.
     Fatal(Error),
+    /// The port has gone down or come up, or its tables have changed: see [`Events::follow_port`].
+    Port,
+}
+
+/// Who must hear of an event.
+enum Audience {
+    Everybody,
+    /// The subscriber with this tag.
+    Owner(*mut c_void),
+    UsersOf(i32),
 }
 
 struct Subscriber {
@@ -65,6 +75,8 @@ pub(crate) struct Events {
     poller: Arc<Poller>,
     bell: Arc<Doorbell>,
     pub port: Arc<Port>,
+    /// The port could carry no traffic at its latest event.
+    was_down: bool,
 }
 
 impl Events {
@@ -85,7 +97,30 @@ impl Events {
             reads: false,
         };
         subscribers.by_id.insert(id, subscriber);
-        Ok(Self { id, poller, bell, port: Arc::clone(port) })
+        drop(subscribers);
+        let mut events = Self { id, poller, bell, port: Arc::clone(port), was_down: false };
+        if port.hca.has_changed.load(Relaxed) {
+            let _nothing_uses_the_old_address = events.follow_port();
+        }
+        Ok(events)
+    }
+
+    /// Brings `port` up to date. If it has moved to another address, this gives the error for
+    /// the connections that have the old one.
+    pub fn follow_port(&mut self) -> Option<Error> {
+        let present = self.port.present();
+        self.was_down = present.is_err();
+        let old = std::mem::replace(&mut self.port, present.ok()?);
+        (!Arc::ptr_eq(&old, &self.port)).then(|| {
+            let (name, new) = (&old.name, self.port.address);
+            Error::new(Status::NoDevice, format!("port {name} had {}, and now {new}", old.address))
+                .with_remedy("connect again")
+        })
+    }
+
+    /// Why the port carries no traffic, if an event has told so. Otherwise this costs nothing.
+    pub fn outage(&self) -> Option<Error> {
+        self.was_down.then(|| self.port.present().err())?
     }
 
     /// Promises to call `take` whenever the descriptor is readable. Others may rely on that.
@@ -133,9 +168,19 @@ impl Events {
                     hca.is_lost.store(true, Relaxed);
                     silence(hca.async_fd());
                 }
-                let Some((owner, event)) = routed else { continue };
+                let Some((audience, event)) = routed else { continue };
                 for (&id, subscriber) in &mut subscribers.by_id {
-                    if owner.is_none_or(|owner| owner.addr() == id) {
+                    let is_concerned = match audience {
+                        Audience::Everybody => true,
+                        Audience::Owner(tag) => tag.addr() == id,
+                        Audience::UsersOf(port) => port == subscriber.port.into(),
+                    };
+                    // One look at the port answers any number of its events.
+                    let is_repeated = matches!(
+                        (subscriber.inbox.last(), &event),
+                        (Some(DeviceEvent::Port), DeviceEvent::Port)
+                    );
+                    if is_concerned && !is_repeated {
                         subscriber.inbox.push(event.clone());
                         subscriber.bell.ring();
                     }
@@ -146,7 +191,7 @@ impl Events {
         subscribers.by_id.get_mut(&self.id).map_or(vec![], |own| std::mem::take(&mut own.inbox))
     }
 
-    /// What an event means, and the tag of its owner unless it concerns everybody.
+    /// What an event means, and to whom.
     ///
     /// # Safety
     /// The event is not acknowledged yet, which keeps the queue that it names alive.
@@ -154,40 +199,37 @@ impl Events {
         &self,
         raw: &sys::AsyncEvent,
         subscribers: &Subscribers,
-    ) -> Option<(Option<*mut c_void>, DeviceEvent)> {
+    ) -> Option<(Audience, DeviceEvent)> {
         let device = &self.port.hca.name;
-        let fatal = |what: &str| {
-            let error = Error::new(Status::Io, format!("{device} reports {what}"));
-            DeviceEvent::Fatal(error.with_remedy(explain::DRIVER_LOG))
-        };
+        let fatal = |what: &str| DeviceEvent::Fatal(explain::fatal(&self.port.hca, what));
         let of_qp = |event: &dyn Fn(u32) -> DeviceEvent| {
             let qp = raw.element.cast::<sys::Qp>();
             // SAFETY: only called for events about a queue pair.
-            unsafe { Some((Some((*qp).qp_context), event((*qp).qp_num))) }
+            unsafe { Some((Audience::Owner((*qp).qp_context), event((*qp).qp_num))) }
         };
         let qp_failed = |status, cause: &str| {
             of_qp(&|number| DeviceEvent::QpFailed(number, Error::new(status, cause)))
         };
-        // Links come back, and traffic that cannot wait for that fails by itself.
         let of_port = |what: &str| {
             // SAFETY: for an event about a port, the element starts with its number.
             let port = unsafe { (&raw const raw.element).cast::<i32>().read() };
             if subscribers.by_id.values().any(|user| i32::from(user.port) == port) {
                 ucs::log!(Info, "{device}:{port} {what}");
             }
-            None
+            self.port.hca.has_changed.store(true, Relaxed);
+            Some((Audience::UsersOf(port), DeviceEvent::Port))
         };
         match raw.event_type {
-            sys::EVENT_DEVICE_FATAL => Some((None, fatal("a fatal error"))),
+            sys::EVENT_DEVICE_FATAL => Some((Audience::Everybody, fatal("a fatal error"))),
             sys::EVENT_CQ_ERR => {
                 // SAFETY: the event is about a completion queue.
                 let owner = unsafe { (*raw.element.cast::<sys::Cq>()).cq_context };
-                Some((Some(owner), fatal("a broken completion queue")))
+                Some((Audience::Owner(owner), fatal("a broken completion queue")))
             }
             sys::EVENT_SRQ_ERR => {
                 // SAFETY: the event is about a shared receive queue.
                 let owner = unsafe { (*raw.element.cast::<sys::Srq>()).srq_context };
-                Some((Some(owner), fatal("a broken shared receive queue")))
+                Some((Audience::Owner(owner), fatal("a broken shared receive queue")))
             }
             sys::EVENT_QP_FATAL => qp_failed(Status::Io, "the device stopped the queue pair"),
             sys::EVENT_QP_REQ_ERR => {
@@ -200,9 +242,7 @@ impl Events {
             sys::EVENT_QP_LAST_WQE_REACHED => of_qp(&DeviceEvent::LastReceive),
             sys::EVENT_PORT_ERR => of_port("has lost its link"),
             sys::EVENT_PORT_ACTIVE => of_port("is active"),
-            sys::EVENT_LID_CHANGE => {
-                of_port("has a new LID: workers made before cannot be reached")
-            }
+            sys::EVENT_LID_CHANGE => of_port("has a new LID"),
             sys::EVENT_GID_CHANGE => of_port("has a changed GID table"),
             sys::EVENT_PKEY_CHANGE => of_port("has a changed partition table"),
             _ => None,

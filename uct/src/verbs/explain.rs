@@ -122,6 +122,11 @@ pub(super) fn not_registered(hca: &Hca, len: usize, error: io::Error) -> Error {
     }
 }
 
+/// The device has reported `what`, after which nothing on it works.
+pub(crate) fn fatal(hca: &Hca, what: &str) -> Error {
+    Error::new(Status::NoDevice, format!("{} reports {what}", hca.name)).with_remedy(DRIVER_LOG)
+}
+
 pub(super) fn inherited(hca: &Hca) -> Error {
     Error::new(Status::InvalidParam, format!("{} was opened before fork", hca.name))
         .with_remedy("a child process must create its own context")
@@ -196,7 +201,7 @@ fn status_meaning(status: u32) -> Meaning {
     use Status::*;
     match status {
         sys::WC_RETRY_EXC_ERR | sys::WC_RESP_TIMEOUT_ERR => (
-            ConnectionReset,
+            TimedOut,
             "transport retries exceeded: the peer process has probably gone, or the path is broken",
             "if the peer is alive, check the links, the MTU and, for RoCE, that UDP port 4791 is \
              open; UCX_RC_TIMEOUT and UCX_RC_RETRY_COUNT set the patience",
@@ -239,20 +244,20 @@ fn efa_meaning(code: u32) -> Option<Meaning> {
         4 => (Io, "bad address handle", DRIVER_LOG),
         7 => BAD_KEY,
         9 => (
-            ConnectionReset,
+            Unreachable,
             "bad destination queue pair number: the peer process has probably gone",
             PEER_LOG,
         ),
         10 => (TimedOut, "receiver not ready: the peer had no receive buffer posted", PEER_LOG),
         11 => (Protocol, "the peer's receive buffer is too small", PEER_LOG),
         13 => (
-            ConnectionReset,
+            TimedOut,
             "the peer's device has stopped answering",
             "check that its instance is still running",
         ),
         14 => (Io, "the target has no address handle for us", "it must add this peer before RDMA"),
         15 => (
-            Unreachable,
+            TimedOut,
             "the peer's device has never answered",
             "both instances need one subnet, and a security group that allows all traffic to and \
              from itself",
@@ -282,9 +287,11 @@ pub(crate) fn failed_completion(
         wc.status,
         wc.vendor_err,
     );
-    match port.fault().filter(|_| matches!(status, Status::ConnectionReset | Status::Unreachable)) {
-        Some(fault) => Error::new(Status::Unreachable, format!("{place}: {}", fault.cause()))
-            .with_remedy(fault.remedy().unwrap_or(DRIVER_LOG)),
+    match port
+        .fault()
+        .filter(|_| matches!(status, Status::ConnectionReset | Status::TimedOut | Status::Io))
+    {
+        Some(fault) => fault.context(place),
         None => Error::new(status, format!("{place}: {what}")).with_remedy(remedy),
     }
 }

@@ -14,6 +14,16 @@ impl Gid {
     pub(crate) fn ip(self) -> IpAddr {
         Ipv6Addr::from(self.0).to_canonical()
     }
+
+    /// The kind of that address, from the most useful to the least.
+    pub(super) fn scope(self) -> u8 {
+        match self.ip() {
+            IpAddr::V4(ip) if !ip.is_link_local() => 0,
+            IpAddr::V6(ip) if !ip.is_unicast_link_local() => 1,
+            IpAddr::V4(_) => 2,
+            IpAddr::V6(_) => 3,
+        }
+    }
 }
 
 /// The port's entries that an address vector can name, best first.
@@ -27,13 +37,7 @@ pub(super) fn ranked(hca: &Hca, port: u8, attr: &sys::PortAttr) -> Vec<GidEntry>
 fn rank(mut entries: Vec<GidEntry>) -> Vec<GidEntry> {
     entries.retain(|entry| entry.gid.0[8..] != [0; 8] && entry.gid_index <= u8::MAX.into());
     entries.sort_by_key(|entry| {
-        let scope = match entry.gid.ip() {
-            _ if entry.gid_type == sys::GID_TYPE_IB => 0,
-            IpAddr::V4(ip) if !ip.is_link_local() => 0,
-            IpAddr::V6(ip) if !ip.is_unicast_link_local() => 1,
-            IpAddr::V4(_) => 2,
-            IpAddr::V6(_) => 3,
-        };
+        let scope = if entry.gid_type == sys::GID_TYPE_IB { 0 } else { entry.gid.scope() };
         (entry.gid_type != sys::GID_TYPE_ROCE_V2, scope, entry.gid_index)
     });
     entries

@@ -124,6 +124,8 @@ pub(crate) struct Hca {
     pub(super) registrations: AtomicUsize,
     /// It has reported a fatal error, and whoever needs it next must open it again.
     pub(super) is_lost: AtomicBool,
+    /// A port has had an event, so what was found when it was opened may be out of date.
+    pub(super) has_changed: AtomicBool,
     async_fd: LibraryFd,
     /// A child that kept this open would keep our queue pairs answering after our death.
     _command_fd: Option<LibraryFd>,
@@ -193,6 +195,7 @@ impl Hca {
                 subscribers: Mutex::default(),
                 handles: Mutex::default(),
                 is_lost: AtomicBool::new(false),
+                has_changed: AtomicBool::new(false),
                 registrations: AtomicUsize::new(0),
                 async_fd,
                 _command_fd: (command_fd > 2).then(|| Fd::new(BorrowedFd::borrow_raw(command_fd))),

@@ -30,7 +30,7 @@ pub(crate) use component::Transport;
 pub(crate) use cq::Cq;
 pub(crate) use events::{DeviceEvent, Events};
 pub(crate) use explain::{
-    DRIVER_LOG, Scarce, exhausted, failed_completion, memlock_remedy, memlock_share, refused,
+    DRIVER_LOG, Scarce, exhausted, failed_completion, fatal, memlock_remedy, memlock_share, refused,
 };
 pub(crate) use hca::{Hca, Object};
 pub(crate) use memory::{Buffers, Region, remote_flags, rkey, sge};

@@ -1,7 +1,11 @@
 //! A usable port with the `UCX_IB_*` settings applied, and the address by which peers know it.
 #![allow(unsafe_code)]
 
-use std::{fmt, net::IpAddr, sync::Arc};
+use std::{
+    fmt,
+    net::IpAddr,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use ucs::{Error, Result, Settings, Status};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, little_endian::U16};
@@ -100,7 +104,8 @@ impl fmt::Display for PortAddress {
     }
 }
 
-/// An active port.
+/// A port, as it was when it was last found active.
+#[derive(Clone)]
 pub(crate) struct Port {
     pub hca: Arc<Hca>,
     /// Like `mlx5_0:1`.
@@ -114,6 +119,8 @@ pub(crate) struct Port {
     /// Whether registrations are to ask for relaxed ordering, where that breaks no promise.
     pub(super) relaxes: bool,
     gid_index: u8,
+    /// The user has chosen that index.
+    is_index_fixed: bool,
     /// The leading bits of a GID that name its subnet.
     prefix: u32,
     service_level: u8,
@@ -189,6 +196,7 @@ impl Port {
             pkey_index,
             relaxes,
             gid_index: entry.gid_index as u8,
+            is_index_fixed: settings.ib_gid_index.is_some(),
             prefix,
             service_level,
             traffic_class,
@@ -236,10 +244,47 @@ impl Port {
 
     /// Why the port cannot carry traffic now, if it cannot.
     pub fn fault(&self) -> Option<Error> {
-        match self.hca.query_port(self.number) {
-            Ok(attr) => explain::port_state(&self.name, &attr, self.link == Link::Efa),
-            Err(error) => Some(error),
+        self.query().err()
+    }
+
+    /// Its present attributes, if it is active.
+    fn query(&self) -> Result<sys::PortAttr> {
+        if self.hca.is_lost.load(Relaxed) {
+            return Err(explain::fatal(&self.hca, "a fatal error"));
         }
+        let attr = (self.hca.query_port(self.number)).map_err(|error| {
+            Error::new(Status::NoDevice, error.cause()).with_remedy(explain::DRIVER_LOG)
+        })?;
+        explain::port_state(&self.name, &attr, self.link == Link::Efa).map_or(Ok(attr), Err)
+    }
+
+    /// The same port with its present LID and GID, or why it cannot carry traffic. Only a GID of
+    /// the same kind replaces one that has gone, since peers could reach no other.
+    pub(super) fn present(self: &Arc<Self>) -> Result<Arc<Self>> {
+        let (attr, old) = (self.query()?, Gid(self.address.gid));
+        let mut entries = gid::ranked(&self.hca, self.number, &attr);
+        entries.retain(|entry| match self.is_index_fixed {
+            true => entry.gid_index == self.gid_index.into(),
+            false => {
+                (entry.gid_type == sys::GID_TYPE_ROCE_V2) == (self.link == Link::RoceV2)
+                    && (!self.link.is_roce() || entry.gid.scope() == old.scope())
+            }
+        });
+        let changes =
+            |entry: &&GidEntry| (entry.gid != old, entry.gid_index != self.gid_index.into());
+        let entry = entries.iter().min_by_key(changes).ok_or_else(|| {
+            Error::new(Status::NoDevice, format!("port {} has lost GID {}", self.name, old.ip()))
+                .with_remedy("give its network interface an IP address again (`ip address`)")
+        })?;
+        if changes(&entry) == (false, false) && attr.lid == self.address.lid.get() {
+            return Ok(Arc::clone(self));
+        }
+        Ok(Arc::new(Self {
+            address: PortAddress { gid: entry.gid.0, lid: attr.lid.into(), ..self.address },
+            gid_index: entry.gid_index as u8,
+            prefix: if self.link.is_roce() { subnet_prefix(entry.gid.ip()) } else { self.prefix },
+            ..Self::clone(self)
+        }))
     }
 
     /// The nominal data rate.

@@ -6,6 +6,7 @@ use std::ffi::c_int;
 use super::{Hca, sys};
 
 const INTEL: u32 = 0x8086;
+const SOFT_ROCE: u32 = 0xff_ffff;
 /// Its IEEE and its PCI number: devices report either.
 const MELLANOX: [u32; 2] = [0x02c9, 0x15b3];
 
@@ -14,6 +15,12 @@ impl Hca {
     /// the first, and reports success. No call gives the provider's release.
     pub fn gathers_inline(&self) -> bool {
         self.attr.vendor_id != INTEL && self.attr.max_sge >= 2
+    }
+
+    /// Whether a stopped queue pair flushes only what has not been acknowledged. Broadcom's and
+    /// Intel's providers flush everything since the last completion.
+    pub fn flushes_exactly(&self) -> bool {
+        MELLANOX.contains(&self.attr.vendor_id) || self.attr.vendor_id == SOFT_ROCE
     }
 
     /// Whether strict ordering on PCIe holds it below its line rate here. This is UCX's rule.

@@ -120,6 +120,10 @@ pub struct Link<T> {
     heard: (Duration, Seq),
     /// Deadlines that have passed since.
     unanswered: u32,
+    /// When the first of them did.
+    doubted: Duration,
+    /// How long requests may go unanswered, however short the silence before them.
+    patience: Duration,
     /// When a message last arrived at the peer or none was in flight, and `tx.acked` then.
     advanced: (Duration, Seq),
     /// Rounds of resends since.
@@ -152,6 +156,8 @@ impl<T: Copy + Default> Link<T> {
             paused: false,
             heard: (now, Seq::FIRST),
             unanswered: 0,
+            doubted: now,
+            patience: Duration::MAX,
             advanced: (now, Seq::FIRST),
             setbacks: 0,
             seen: (Seq::FIRST, Seq::FIRST),
@@ -392,6 +398,19 @@ impl<T: Copy + Default> Link<T> {
         }
     }
 
+    pub fn patience(&self) -> Duration {
+        self.patience
+    }
+
+    pub fn set_patience(&mut self, patience: Duration) {
+        self.patience = patience;
+    }
+
+    /// Sends a poll.
+    pub fn ask_for_life(&mut self) {
+        self.owes_request |= self.is_open();
+    }
+
     /// Tells the peer what has arrived, unasked.
     pub fn volunteer_status(&mut self) {
         self.owes_status |= self.is_open() && !self.config.reliable;
@@ -413,7 +432,13 @@ impl<T: Copy + Default> Link<T> {
         let (next, acked) = std::mem::replace(&mut self.seen, (self.tx.next(), self.tx.acked()));
         let in_flight = !self.config.reliable && !self.tx.is_idle();
         let stalled = in_flight && (acked == self.tx.acked() || self.urgent.is_some());
-        let is_silent = |time| self.unanswered >= TRIES && now.saturating_sub(self.heard.0) >= time;
+        if self.unanswered == 0 {
+            self.doubted = now;
+        }
+        let is_impatient = now.saturating_sub(self.doubted) >= self.patience;
+        let is_silent = |time| {
+            self.unanswered >= TRIES && (is_impatient || now.saturating_sub(self.heard.0) >= time)
+        };
         let is_stuck = now.saturating_sub(self.advanced.0) >= self.config.path_timeout();
         match self.state {
             State::Connecting if is_silent(self.config.path_timeout()) => {
@@ -447,7 +472,8 @@ impl<T: Copy + Default> Link<T> {
     }
 
     fn longest_wait(&self) -> Duration {
-        (self.config.timeout / (2 * TRIES)).clamp(PATIENCE_AFTER_LOSS, LONGEST_WAIT)
+        (self.config.timeout.min(self.patience) / (2 * TRIES))
+            .clamp(PATIENCE_AFTER_LOSS, LONGEST_WAIT)
     }
 
     /// Whether `pop_resend` or `pop_control` has something.
