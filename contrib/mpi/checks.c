@@ -1,4 +1,5 @@
-/* Checks an MPI on any number of ranks from 2 up. Usage: checks [threads] */
+/* Checks an MPI on any number of ranks from 2 up. Usage: checks [threads | until FILE]
+ * With `until`, the checks are repeated until FILE exists, and each round prints a line. */
 #include <mpi.h>
 #include <pthread.h>
 
@@ -228,6 +229,17 @@ static void threads(void)
         EXPECT(!pthread_join(ids[i], NULL));
 }
 
+static int goes_on(const char *until)
+{
+    int is_missing = access(until, F_OK) != 0;
+    MPI_Bcast(&is_missing, 1, MPI_INT, 0, WORLD);
+    if (rank == 0) {
+        puts("a round has passed");
+        fflush(stdout);
+    }
+    return is_missing;
+}
+
 int main(int argc, char **argv)
 {
     void (*const checks[])(void) = {
@@ -245,10 +257,12 @@ int main(int argc, char **argv)
     out = malloc(LONGEST * sizeof *out);
     in = malloc(LONGEST * sizeof *in);
 
-    for (int i = 0; i < COUNT(checks); i++) {
-        checks[i]();
-        MPI_Barrier(WORLD);
-    }
+    do {
+        for (int i = 0; i < COUNT(checks); i++) {
+            checks[i]();
+            MPI_Barrier(WORLD);
+        }
+    } while (argc > 2 && !strcmp(argv[1], "until") && goes_on(argv[2]));
     if (wanted == MPI_THREAD_MULTIPLE)
         threads();
     expect_only_rucx();
