@@ -8,6 +8,7 @@ mod datagram;
 mod direct;
 mod gpu;
 mod outage;
+mod paths;
 mod posix;
 mod rc;
 mod scale;
@@ -37,6 +38,7 @@ pub const SUITE: Suite = Suite {
         ("cma::", cma::CASES),
         ("tcp::", tcp::CASES),
         ("tls::", tls::CASES),
+        ("tcp::paths::", paths::CASES),
         ("verbs::", verbs::CASES),
         ("outage::", outage::CASES),
         ("adapters::", adapters::CASES),
@@ -59,6 +61,7 @@ pub const SUITE: Suite = Suite {
         "socket::" => ["posix", "tcp"].contains(&config.base),
         "tls::" => config.name == "tcp_tls",
         "posix::" | "cma::" | "tcp::" => group.strip_suffix("::") == Some(config.base),
+        "tcp::paths::" => config.name == "tcp",
         // These choose their own faults.
         "verbs::" => config.profile.is_some() && config.faults.is_empty(),
         "outage::" => {

@@ -183,7 +183,7 @@ fn a_silent_host_is_dead() {
     net.send(sender, [0]);
     for end in [sender, idler] {
         let error = net.failure(end);
-        assert!(matches!(error.status(), Status::TimedOut | Status::Unreachable), "{error}");
+        assert_eq!(error.status(), Status::TimedOut, "{error}");
     }
 }
 

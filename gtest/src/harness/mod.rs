@@ -12,6 +12,7 @@ mod runner;
 mod sample;
 mod seccomp;
 mod subject;
+pub mod switch;
 mod usage;
 
 use std::{env, process::ExitCode, time::Duration};
@@ -23,7 +24,7 @@ pub use ::contract::{
 pub use buffer::{Buffer, keep_to_the_host, source, target};
 pub use config::{Config, config, full_scale, is_slow, scaled};
 pub use mock::{address_handles, count, doorbells, set_faults};
-pub use seccomp::{forbid_cma, hide_send_queues};
+pub use seccomp::{forbid_cma, forbid_netlink_groups, hide_send_queues};
 #[allow(unused_imports, reason = "the soak uses them")]
 pub use usage::{cap_memory, heap, needs_descriptors, peak_resident, resident, size_in};
 

@@ -33,6 +33,22 @@ pub fn hide_send_queues() {
     ]);
 }
 
+/// From now on, no netlink socket hears of changes, as on gVisor. Asking still works, since
+/// that takes a socket that blocks.
+pub fn forbid_netlink_groups() {
+    let domain = std::mem::offset_of!(libc::seccomp_data, args) as u32;
+    install(&mut [
+        step(BPF_LD | BPF_W | BPF_ABS, 0, 0, 0),
+        step(BPF_JMP | BPF_JEQ | BPF_K, 0, 4, libc::SYS_socket as u32),
+        step(BPF_LD | BPF_W | BPF_ABS, 0, 0, domain),
+        step(BPF_JMP | BPF_JEQ | BPF_K, 0, 2, libc::AF_NETLINK as u32),
+        step(BPF_LD | BPF_W | BPF_ABS, 0, 0, domain + size_of::<u64>() as u32),
+        step(BPF_JMP | libc::BPF_JSET | BPF_K, 1, 0, libc::SOCK_NONBLOCK as u32),
+        step(BPF_RET | BPF_K, 0, 0, libc::SECCOMP_RET_ALLOW),
+        step(BPF_RET | BPF_K, 0, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
+    ]);
+}
+
 fn install(steps: &mut [libc::sock_filter]) {
     let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
     nix::sys::prctl::set_no_new_privs().unwrap();

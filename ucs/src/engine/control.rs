@@ -215,6 +215,11 @@ impl Seat {
         }
     }
 
+    /// Whether both are shares of one control set, which takes a descriptor only once.
+    pub fn shares_set(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.control, &other.control)
+    }
+
     /// Its one alarm.
     pub fn alarm(&self) -> &Arc<Alarm> {
         &self.alarm

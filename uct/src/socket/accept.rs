@@ -64,6 +64,11 @@ impl<S: Set> AcceptQueue<S> {
         self.listeners.iter().any(|it| it.token() == token)
     }
 
+    /// Closes a listener. Its strangers stay.
+    pub fn stop_listening(&mut self, token: u64) {
+        self.listeners.retain(|it| it.token() != token);
+    }
+
     /// Closes the listeners that `pick` accepts, and their strangers.
     pub fn close(&mut self, pick: impl Fn(u64) -> bool) {
         self.listeners.retain(|it| !pick(it.token()));

@@ -27,13 +27,21 @@ pub(super) struct Calling {
     pub dial: Dial<Arc<Sets>>,
     hang_ups: u32,
     waits: u32,
+    /// Whether it has moved on from the nearest route, and if that was refused, how.
+    refusal: Option<Option<Error>>,
 }
 
 impl Calling {
     pub fn new(mut call: Call, ep: EpId, sets: &Arc<Sets>, now: Duration) -> Self {
         let hello = Greeting::new(Kind::Call, &call.identity, call.words).as_bytes().to_vec();
         let route = call.routes.pop_front().expect("a call has a route");
-        Self { call, dial: Dial::new(route, hello, sets, ep.0.into(), now), hang_ups: 0, waits: 0 }
+        let dial = Dial::new(route, hello, sets, ep.0.into(), now);
+        Self { call, dial, hang_ups: 0, waits: 0, refusal: None }
+    }
+
+    /// The routes that are left share `patience`.
+    pub fn set_patience(&mut self, patience: Duration, now: Duration) {
+        self.dial.set_patience(patience / (1 + self.call.routes.len() as u32), now);
     }
 
     /// Goes as far as it can without waiting.
@@ -48,9 +56,14 @@ impl Calling {
                 Err(error) => error,
                 other => return other,
             };
+            let error =
+                error.context(format_args!("{} at {}", self.call.name, self.dial.route.name));
+            let is_refusal = error.status() == Status::Unreachable;
+            let refusal = self.refusal.get_or_insert_with(|| is_refusal.then(|| error.clone()));
             let Some(route) = self.call.routes.pop_front() else {
-                let (name, route) = (&self.call.name, &self.dial.route.name);
-                return Err(error.context(format_args!("{name} at {route}")));
+                // Silence on a further route does not outweigh the word of the peer's host.
+                let is_silence = error.status() == Status::TimedOut;
+                return Err(refusal.take().filter(|_| is_silence).unwrap_or(error));
             };
             (self.dial.route, self.hang_ups) = (route, 0);
             self.dial.restart(now);
@@ -75,6 +88,9 @@ impl Calling {
                 self.dial.pause(now, self.hang_ups);
                 Ok(None)
             }
+            Err(Fault::Open(error)) if error.kind() == io::ErrorKind::AddrNotAvailable => {
+                Err(silence("our own address is gone, or still tentative"))
+            }
             Err(Fault::Open(error)) => Err(Error::os("open a socket", error)),
             Err(Fault::Connect(error) | Fault::Read(error)) => Err(explain(error)),
             Err(Fault::Clear(heard)) => Err(Greeting::in_clear(&heard, &self.call.identity)),
@@ -91,9 +107,8 @@ fn silence(cause: impl Into<String>) -> Error {
 
 /// A link that is down counts as silence.
 fn explain(error: io::Error) -> Error {
-    use io::ErrorKind::{HostUnreachable, NetworkDown, NetworkUnreachable};
-    match error.kind() {
-        HostUnreachable | NetworkUnreachable | NetworkDown => {
+    match error.raw_os_error() {
+        Some(libc::EHOSTUNREACH | libc::EHOSTDOWN | libc::ENETUNREACH | libc::ENETDOWN) => {
             silence(format!("its host does not answer: {error}"))
         }
         _ => Error::os("connect", error),

@@ -5,7 +5,7 @@
 
 use std::{io, time::Duration};
 
-use socket2::{SockAddr, Socket};
+use socket2::{SockAddr, Socket, TcpKeepalive};
 use ucs::{Error, Fd, Interest, Status};
 
 use super::{
@@ -37,6 +37,16 @@ pub(crate) fn limit_silence(socket: &Socket, outage_limit: Duration) {
     let _best_effort = socket.set_tcp_user_timeout(Some(limit));
 }
 
+/// The same for a caller that has another path. It also probes while it waits for the answer.
+fn probe_closely(socket: &Socket, patience: Duration) {
+    let second = Duration::from_secs(1);
+    if socket.keepalive().unwrap_or(false) {
+        let probes = TcpKeepalive::new().with_time(second).with_interval(second);
+        let _best_effort = socket.set_tcp_keepalive(&probes);
+    }
+    let _best_effort = socket.set_tcp_user_timeout(Some(patience.max(second)));
+}
+
 /// How far a [`Dial`] has come.
 pub(crate) enum Dialed<S: Set> {
     Waiting,
@@ -54,6 +64,8 @@ pub(crate) struct Dial<S: Set> {
     handshake: Option<Handshake<S>>,
     due: Option<Duration>,
     redial_until: Duration,
+    /// What the caller has set in place of [`PATIENCE`] and the outage limit.
+    patience: Option<Duration>,
     attempts: u32,
 }
 
@@ -61,7 +73,8 @@ impl<S: Set> Dial<S> {
     /// It opens no socket until it is advanced.
     pub fn new(route: Route, hello: Vec<u8>, set: &S, token: u64, now: Duration) -> Self {
         let (set, redial_until) = (set.clone(), now + PATIENCE);
-        Self { route, hello, set, token, handshake: None, due: None, redial_until, attempts: 0 }
+        let (handshake, due, patience) = (None, None, None);
+        Self { route, hello, set, token, handshake, due, redial_until, patience, attempts: 0 }
     }
 
     /// When to call `advance` even if the socket is quiet.
@@ -74,9 +87,23 @@ impl<S: Set> Dial<S> {
         self.handshake.as_ref().filter(|it| it.has_sent).map(|it| &*it.wire.socket)
     }
 
+    pub fn socket(&self) -> Option<&Socket> {
+        self.handshake.as_ref().map(|it| &*it.wire.socket)
+    }
+
+    /// From now on, the peer's host may leave a connect or the hello unanswered only for this long.
+    pub fn set_patience(&mut self, patience: Duration, now: Duration) {
+        let patience = patience.clamp(Duration::from_millis(1), PATIENCE);
+        (self.patience, self.redial_until) =
+            (Some(patience), self.redial_until.min(now + patience));
+        self.due = self.due.map(|due| due.min(self.redial_until));
+        self.socket().inspect(|socket| probe_closely(socket, patience));
+    }
+
     /// Hangs up, and is as new.
     pub fn restart(&mut self, now: Duration) {
-        (self.handshake, self.redial_until, self.attempts) = (None, now + PATIENCE, 0);
+        (self.handshake, self.redial_until, self.attempts) =
+            (None, now + self.patience.unwrap_or(PATIENCE), 0);
     }
 
     /// Hangs up, and calls again after a time that doubles with `round`.
@@ -121,6 +148,7 @@ impl<S: Set> Dial<S> {
         now: Duration,
         len: Len<'_>,
     ) -> Result<Dialed<S>, Fault> {
+        self.patience.inspect(|&patience| probe_closely(&socket, patience));
         let wire = Wire::new(socket, &self.set, self.token);
         self.attempts += 1;
         match wire.socket.connect(&self.route.to) {

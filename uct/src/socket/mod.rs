@@ -45,6 +45,8 @@ const MAX_STRANGERS: usize = 64;
 
 /// Tokens in the control set. Lower ones are endpoint ids.
 const FIRST_LISTENER: u64 = Seat::TOKENS - 16;
+/// For a descriptor of the transport's own. While that is readable, [`Step::Reminder`] comes.
+pub(crate) const NEWS: u64 = FIRST_LISTENER - 1;
 
 /// A descriptor to give up, so that a caller can be told that we have no other.
 type Spare = Mutex<Option<Doorbell>>;
@@ -185,6 +187,36 @@ impl Connector {
         ep
     }
 
+    /// Serves one more listener, in place of the one that had this number.
+    pub fn listen(&mut self, number: usize, listener: Fd<Socket>) -> Result<()> {
+        let token = FIRST_LISTENER + number as u64;
+        self.queue.stop_listening(token);
+        self.queue.listen(listener, token)
+    }
+
+    /// Has a call fail once the peer's host has been silent for `patience`, and gives its socket.
+    pub fn set_patience(&mut self, ep: EpId, patience: Duration) -> Option<&Socket> {
+        let Line::Dialing(calling) = self.lines.get_mut(ep.0 as usize)? else { return None };
+        calling.set_patience(patience, Clock::default().now());
+        calling.dial.due().inspect(|&due| self.sets.control.alarm().fire_by(due));
+        calling.dial.socket()
+    }
+
+    /// The sockets of the calls that are under way.
+    pub fn calls(&self) -> impl Iterator<Item = (EpId, &Socket)> {
+        self.lines.iter().filter_map(|(index, line)| match line {
+            Line::Dialing(calling) => Some((EpId(index as u32), calling.dial.socket()?)),
+            _ => None,
+        })
+    }
+
+    /// Fails one of those. Call it between two steps.
+    pub fn abort(&mut self, ep: EpId, error: Error) {
+        self.lines[ep.0 as usize] = Line::Taken;
+        self.ready.retain(|&token| token != u64::from(ep.0));
+        self.steps.push_back(Step::Failed(ep, error));
+    }
+
     /// Why an endpoint for which the transport has no socket cannot send.
     #[cold]
     pub fn refusal(&self, ep: EpId) -> Refused {
@@ -221,19 +253,17 @@ impl Connector {
         });
     }
 
-    /// Asks for a [`Step::Reminder`], unless one is coming.
-    #[inline(always)]
+    /// Asks for a [`Step::Reminder`], unless one is coming sooner.
     pub fn remind(&mut self, after: Duration) {
-        if self.reminder.is_none() {
-            self.set_reminder(after);
-        }
+        self.remind_by(Clock::default().now().saturating_add(after));
     }
 
-    #[cold]
-    fn set_reminder(&mut self, after: Duration) {
-        let due = Clock::default().now().saturating_add(after);
-        self.reminder = Some(due);
-        self.fire_by(due);
+    /// The same, for a time on the system's clock.
+    pub fn remind_by(&mut self, due: Duration) {
+        if self.reminder.is_none_or(|coming| due < coming) {
+            self.reminder = Some(due);
+            self.fire_by(due);
+        }
     }
 
     /// Serves the control set until the transport must act, or nothing is ready.
@@ -249,6 +279,7 @@ impl Connector {
             }
             match self.ready.pop()? {
                 token @ FIRST_LISTENER.. => self.accept(token),
+                NEWS => return Some(Step::Reminder),
                 token => self.advance(EpId(token as u32)),
             }
         }

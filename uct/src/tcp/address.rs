@@ -8,6 +8,8 @@
 //!
 //! The second form is that of an interface for many devices, which listens on any address.
 
+mod follow;
+
 use std::{
     collections::VecDeque,
     io,
@@ -19,10 +21,14 @@ use std::{
 
 use nix::sys::socket::{setsockopt, sockopt::IpBindAddressNoPort};
 use socket2::{Domain, Socket, TcpKeepalive, Type};
-use ucs::{Error, Fd, Result, Status, settings::Bytes};
+use ucs::{
+    Error, Fd, Result, Status,
+    settings::{Bytes, IpFamilies},
+};
 
 use super::{
     device::{Net, is_link_local},
+    liveness::MAX_PROBES,
     privacy::{Privacy, Terms},
 };
 use crate::{
@@ -31,8 +37,7 @@ use crate::{
     socket::{Route, limit_silence},
 };
 
-/// The most keepalive probes that the kernel sends, and its longest pause before one in seconds.
-const MAX_PROBES: u64 = 127;
+/// The kernel's longest pause before a keepalive probe, in seconds.
 const MAX_PAUSE: u64 = i16::MAX as u64;
 /// Marks a listener with a list of addresses.
 const LIST: u8 = 0x80;
@@ -43,12 +48,16 @@ const MAX_ROUTES: usize = 4;
 type Way = (u8, IpAddr, SocketAddr);
 
 /// What the interfaces on one device have in common.
+#[derive(Clone)]
 pub(super) struct DeviceConfig {
     pub device: String,
     pub index: u32,
     pub nets: Vec<Net>,
     /// Whether `nets` are those of many devices.
     pub is_shared: bool,
+    /// Those devices, in the order of `nets`.
+    pub members: Arc<[String]>,
+    pub families: IpFamilies,
     /// See [`Host::network`](crate::host::Host::network).
     pub network: u64,
     pub privacy: Privacy,
@@ -64,6 +73,8 @@ pub(super) struct Binding {
     config: Arc<DeviceConfig>,
     /// At most one of each family.
     listening: Vec<SocketAddr>,
+    /// Every listener that is open, in the connector's order. Some may be on former addresses.
+    bound: Vec<SocketAddr>,
 }
 
 impl DeviceConfig {
@@ -86,6 +97,16 @@ impl DeviceConfig {
         if at.ip() == Ipv6Addr::UNSPECIFIED {
             socket.set_only_v6(true)?;
         }
+        self.keep_alive(&socket)?;
+        if at.ip().is_loopback() {
+            // There is no congestion here, and an algorithm that paces only slows us down.
+            let _the_default_serves = socket.set_tcp_congestion(b"reno");
+        }
+        Ok(socket)
+    }
+
+    /// Has the kernel probe an idle socket, and end it at the outage limit.
+    pub fn keep_alive(&self, socket: &Socket) -> io::Result<()> {
         if self.keepalive != Duration::MAX {
             let limit = self.outage_limit.as_secs();
             let idle = self.keepalive.as_secs().min(limit / 2).clamp(1, MAX_PAUSE);
@@ -97,11 +118,16 @@ impl DeviceConfig {
                 .with_retries(probing.div_ceil(pause).clamp(2, MAX_PROBES) as u32);
             socket.set_tcp_keepalive(&probes)?;
         }
-        if at.ip().is_loopback() {
-            // There is no congestion here, and an algorithm that paces only slows us down.
-            let _the_default_serves = socket.set_tcp_congestion(b"reno");
+        Ok(())
+    }
+
+    /// What to bind in order to be reached at `ip`.
+    fn to_bind(&self, ip: IpAddr) -> IpAddr {
+        match ip {
+            IpAddr::V4(_) if self.is_shared => Ipv4Addr::UNSPECIFIED.into(),
+            IpAddr::V6(_) if self.is_shared => Ipv6Addr::UNSPECIFIED.into(),
+            _ => ip,
         }
-        Ok(socket)
     }
 
     fn listen(&self, ip: IpAddr) -> io::Result<(Fd<Socket>, SocketAddr)> {
@@ -169,12 +195,7 @@ impl Binding {
                 at.is_ipv4() == ip.is_ipv4() || (at.ip().is_loopback() && ip.is_loopback())
             };
             if !listening.iter().any(covers) {
-                let any = if ip.is_ipv4() {
-                    Ipv4Addr::UNSPECIFIED.into()
-                } else {
-                    Ipv6Addr::UNSPECIFIED.into()
-                };
-                match config.listen(if config.is_shared { any } else { *ip }) {
+                match config.listen(config.to_bind(*ip)) {
                     Ok((listener, at)) => _ = (listeners.push(listener), listening.push(at)),
                     Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => {
                         fault = Some(Error::os(format_args!("listen on {ip}"), error));
@@ -188,18 +209,11 @@ impl Binding {
                 "check with `ip address show {}` that the address is not tentative",
                 config.device
             ))),
-            _ => Ok((Self { config: Arc::clone(config), listening }, listeners)),
+            _ => Ok((
+                Self { config: Arc::clone(config), bound: listening.clone(), listening },
+                listeners,
+            )),
         }
-    }
-
-    /// How often to look at a connection whose bytes are unacknowledged.
-    #[inline]
-    pub fn check_interval(&self) -> Duration {
-        self.config.keepalive.min(self.config.outage_limit / 2).max(Duration::from_secs(1))
-    }
-
-    pub fn outage_limit(&self) -> Duration {
-        self.config.outage_limit
     }
 
     pub fn address(&self) -> Vec<u8> {
@@ -353,6 +367,8 @@ mod tests {
                 index: 1,
                 nets: vec![],
                 is_shared: false,
+                members: [].into(),
+                families: settings.tcp_af_prio,
                 send_buffer: None,
                 receive_buffer: None,
                 network: 0,
@@ -361,7 +377,7 @@ mod tests {
                 keepalive: settings.keepalive_interval,
                 outage_limit: settings.tcp_outage_limit(),
             };
-            let binding = Binding { config: Arc::new(config), listening: vec![] };
+            let binding = Binding { config: Arc::new(config), listening: vec![], bound: vec![] };
             let own = IpAddr::from(Ipv4Addr::LOCALHOST);
             let socket = (binding.route(own, (own, 0).into()).open)().unwrap();
             let probing =

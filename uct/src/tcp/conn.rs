@@ -3,12 +3,13 @@
 use std::{collections::VecDeque, io, time::Duration};
 
 use socket2::Socket;
-use ucs::{Error, Interest, SpanMut, Status};
+use ucs::{Error, Interest, SpanMut};
 
 use super::{
     Common,
     buffer::Buffer,
     frame::{Extent, Frame, MAX_AWAITED, MAX_COPIED_GET},
+    liveness::Liveness,
     outbox::{MAX_OWED, Outbox, Outlet},
     sealed::Sealed,
     sys,
@@ -66,7 +67,7 @@ pub(super) struct Conn {
     flushed: u64,
     /// Whether a receipt has been asked for.
     wants_receipt: bool,
-    was_silent: bool,
+    pub liveness: Liveness,
     /// The size of the kernel's send buffer when room was last set aside in it.
     send_buffer: usize,
 
@@ -81,6 +82,7 @@ pub(super) struct Conn {
 impl Conn {
     pub fn new(wire: Wire, session: Option<Session>, name: String) -> Self {
         let mut conn = Self {
+            liveness: Liveness::new(&wire.socket),
             wire,
             sealed: session.map(|it| Sealed::new(it).into()),
             name,
@@ -94,7 +96,6 @@ impl Conn {
             flushes: VecDeque::new(),
             flushed: 0,
             wants_receipt: false,
-            was_silent: false,
             send_buffer: 0,
             inbox: Buffer::default(),
             expect: Expect::Frame,
@@ -157,7 +158,7 @@ impl Conn {
                 written = written.and_then(|count| Ok(count + self.use_reserve(common)?));
             }
         }
-        let failed = |error| Error::os(format_args!("send to {}", self.name), error);
+        let failed = |error| self.liveness.explain(format_args!("send to {}", self.name), error);
         written.map_err(|error| self.broken = Some(failed(error))) != Ok(0)
     }
 
@@ -329,19 +330,10 @@ impl Conn {
         }
     }
 
-    /// Stands in for keepalive, which rests while bytes are unacknowledged. Call it once in each
-    /// `interval` for as long as it returns true.
-    pub fn check_life(&mut self, interval: Duration, limit: Duration) -> bool {
-        let silence = sys::silence(&self.wire.socket).filter(|silence| *silence >= interval);
-        // Twice, since an answer may be on its way at any one moment.
-        if std::mem::replace(&mut self.was_silent, silence.is_some())
-            && let Some(silence) = silence.filter(|silence| *silence >= limit)
-        {
-            let cause = format!("the host of {} has been silent for {silence:.0?}", self.name);
-            let remedy = "check the network, or raise UCX_TCP_USER_TIMEOUT";
-            self.broken = Some(Error::new(Status::TimedOut, cause).with_remedy(remedy));
-        }
-        sys::unacknowledged(&self.wire.socket).is_some_and(|count| count > 0)
+    /// Gives the path up. What is unsent must not reach the peer if it comes back.
+    pub fn abort(&mut self, error: Error) {
+        let _it_lingers_otherwise = self.wire.socket.set_linger(Some(Duration::ZERO));
+        self.broken.get_or_insert(error);
     }
 
     /// Closes the socket, and fails every token that is left.

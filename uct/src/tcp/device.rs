@@ -22,6 +22,16 @@ impl Net {
     pub fn contains(self, ip: IpAddr) -> bool {
         ip.is_ipv4() == self.ip.is_ipv4() && (bits(ip) ^ bits(self.ip)) & bits(self.mask) == 0
     }
+
+    /// Lower is tried first.
+    pub fn rank(self, families: IpFamilies) -> impl Ord + use<> {
+        (families.rank(self.ip), is_link_local(self.ip))
+    }
+
+    /// Whether it is an address of the same kind.
+    pub fn can_replace(self, old: Self) -> bool {
+        self.ip.is_ipv4() == old.ip.is_ipv4() && is_link_local(self.ip) == is_link_local(old.ip)
+    }
 }
 
 fn bits(ip: IpAddr) -> u128 {
@@ -66,7 +76,7 @@ impl Interface {
         for Self { nets, barred, .. } in &mut all {
             *barred = !nets.is_empty() && nets.iter().all(|net| families.rank(net.ip).is_none());
             nets.retain(|net| families.rank(net.ip).is_some());
-            nets.sort_by_key(|net| (families.rank(net.ip), is_link_local(net.ip)));
+            nets.sort_by_key(|net| net.rank(families));
         }
         Ok(all)
     }

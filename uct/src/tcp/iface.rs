@@ -9,6 +9,7 @@ use super::{
     address::Binding,
     conn::{Awaited, Conn},
     frame::{Extent, Frame},
+    monitor::Monitor,
     outbox::Source,
     pace::Pace,
 };
@@ -21,6 +22,8 @@ use crate::{
 
 /// Copying a payload this short costs less than a part of its own in the system call.
 const MAX_COPIED: usize = 1024;
+/// Puts a link that is down beyond any that is up. It is not ruled out, since it may be the only one.
+const LINK_DOWN: u8 = 5;
 
 pub(super) struct TcpIface {
     attr: IfaceAttr,
@@ -38,12 +41,18 @@ pub(super) struct TcpIface {
     /// After a refusal: whether progress has done anything since.
     has_moved: Option<bool>,
     connector: Connector,
-    check_interval: Duration,
+    monitor: Monitor,
     binding: Binding,
 }
 
 impl TcpIface {
-    pub fn new(attr: IfaceAttr, common: Common, connector: Connector, binding: Binding) -> Self {
+    pub fn new(
+        attr: IfaceAttr,
+        common: Common,
+        connector: Connector,
+        monitor: Monitor,
+        binding: Binding,
+    ) -> Self {
         let (conns, pending, pace) = Default::default();
         Self {
             attr,
@@ -57,7 +66,7 @@ impl TcpIface {
             exiting: false,
             has_moved: None,
             connector,
-            check_interval: binding.check_interval(),
+            monitor,
             binding,
         }
     }
@@ -115,7 +124,7 @@ impl TcpIface {
             self.pending.push(ep);
         }
         self.pace.wake();
-        self.connector.remind(self.check_interval);
+        self.monitor.sent(ep, conn, &mut self.connector);
     }
 
     /// Posts a frame with `header` and `payload`, which is lent until `token` completes.
@@ -168,7 +177,7 @@ impl TcpIface {
             Err(error) => return self.fail(ep, error, sink),
         };
         if conn.write(&mut self.common) {
-            self.connector.remind(self.check_interval);
+            self.monitor.sent(ep, conn, &mut self.connector);
             count += 1;
         }
         conn.complete_flushes(&mut self.common);
@@ -207,7 +216,8 @@ impl TcpIface {
     fn adopt(&mut self, Opened { ep, wire, channel, .. }: Opened, name: String) {
         let index = ep.0 as usize;
         self.conns.resize_with(self.conns.len().max(index + 1), || None);
-        self.conns[index] = Some(Box::new(Conn::new(wire, channel.into_session(), name)));
+        let conn = Box::new(Conn::new(wire, channel.into_session(), name));
+        self.monitor.adopt(ep, self.conns[index].insert(conn), &mut self.connector);
         self.open += 1;
         self.pace.reset();
     }
@@ -217,16 +227,9 @@ impl TcpIface {
         while self.serve(ep, true, sink) > 0 {}
     }
 
-    fn check_life(&mut self, sink: &mut dyn Sink) {
-        let interval = self.check_interval;
-        for index in 0..self.conns.len() {
-            let Some(conn) = &mut self.conns[index] else { continue };
-            if conn.check_life(interval, self.binding.outage_limit()) {
-                self.connector.remind(interval);
-            }
-            if conn.broken.is_some() {
-                self.drain_socket(EpId(index as u32), sink);
-            }
+    fn review_paths(&mut self, sink: &mut dyn Sink) {
+        for ep in self.monitor.review(&mut self.conns, &mut self.connector, &mut self.binding) {
+            self.drain_socket(ep, sink);
         }
     }
 
@@ -314,11 +317,13 @@ impl Iface for TcpIface {
     }
 
     fn reach(&self, peer: Peer<'_>) -> Result<u8> {
-        self.binding.reach(peer)
+        let detour = if self.monitor.link_fault().is_some() { LINK_DOWN } else { 0 };
+        self.binding.reach(peer).map(|distance| distance + detour)
     }
 
     fn connect(&mut self, peer: Peer<'_>) -> Result<EpId> {
         let routes = self.binding.routes(peer)?;
+        self.monitor.called(&mut self.connector);
         let (identity, name) = (*peer.identity, peer.name.into());
         Ok(self.connector.dial(Call { identity, name, routes, words: [0; 2] }))
     }
@@ -326,7 +331,13 @@ impl Iface for TcpIface {
     fn close(&mut self, ep: EpId) {
         self.end(ep, &closed());
         self.common.events.retain(|event| !matches!(event, Event::Failed(it, _) if *it == ep));
+        self.monitor.close(ep);
         self.connector.release(ep);
+    }
+
+    fn set_patience(&mut self, ep: EpId, patience: Duration) {
+        let conn = self.conns.get_mut(ep.0 as usize).and_then(Option::as_deref_mut);
+        self.monitor.set_patience((ep, conn), patience, &mut self.connector);
     }
 
     fn am_short(&mut self, ep: EpId, id: u8, header: u64, data: Span<'_>) -> Result<(), Refused> {
@@ -488,7 +499,9 @@ impl Iface for TcpIface {
         // The caller may be standing in for an owner that polls no more.
         self.pace.watch_all();
         self.follow_pace();
-        while let Some(step) = self.connector.step() {
+        while let Some(step) =
+            self.connector.step().or_else(|| self.monitor.has_news().then_some(Step::Reminder))
+        {
             match step {
                 Step::Called(mut caller) => {
                     let ep = caller.ep;
@@ -498,8 +511,6 @@ impl Iface for TcpIface {
                         self.connector.refuse(caller, &error);
                         continue;
                     }
-                    // Keepalive rests until the welcome is acknowledged.
-                    self.connector.remind(self.check_interval);
                     let name = Binding::name_of(&caller.wire.socket);
                     self.adopt(caller, name);
                     sink.event(Event::Accepted(ep));
@@ -514,9 +525,11 @@ impl Iface for TcpIface {
                     }
                     Err(error) => sink.event(Event::Failed(opened.ep, error)),
                 },
-                Step::Failed(ep, error) => sink.event(Event::Failed(ep, error)),
+                Step::Failed(ep, error) => {
+                    sink.event(Event::Failed(ep, self.monitor.call_failed(ep, error)))
+                }
                 Step::HungUp(ep) => self.drain_socket(ep, sink),
-                Step::Reminder => self.check_life(sink),
+                Step::Reminder => self.review_paths(sink),
             }
         }
     }

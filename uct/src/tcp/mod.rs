@@ -10,6 +10,9 @@ mod conn;
 mod device;
 mod frame;
 mod iface;
+mod liveness;
+mod monitor;
+mod netlink;
 mod outbox;
 mod pace;
 mod privacy;
@@ -27,8 +30,9 @@ use crate::{
 };
 use address::{Binding, DeviceConfig};
 use buffer::Spares;
-use device::{Interface, Net};
+use device::Interface;
 use frame::{MAX_LEN, MAX_MESSAGE};
+use monitor::Monitor;
 use privacy::Privacy;
 
 const CAPS: Caps = Caps::of([
@@ -101,7 +105,7 @@ pub(crate) fn open_together(devices: &[String], settings: &Settings) -> Result<A
         Error::new(Status::Unsupported, "the other interfaces have only link-local addresses")
             .with_remedy("to use one of them, name it in UCX_NET_DEVICES")
     })?;
-    Domain::open(first, Some(all.iter().filter_map(Interface::routable).collect()), settings)
+    Domain::open(first, Some(&all), settings)
 }
 
 struct Domain {
@@ -114,7 +118,7 @@ impl Domain {
     /// With `shared` it serves all those networks, and takes `interface` to be typical of them.
     fn open(
         interface: &Interface,
-        shared: Option<Vec<Net>>,
+        shared: Option<&[Interface]>,
         settings: &Settings,
     ) -> Result<Arc<dyn Md>> {
         let attr = IfaceAttr {
@@ -127,7 +131,12 @@ impl Domain {
             index: interface.index(),
             device: interface.name.clone(),
             is_shared: shared.is_some(),
-            nets: shared.unwrap_or_else(|| interface.nets.clone()),
+            members: shared.into_iter().flatten().map(|it| it.name.clone()).collect(),
+            nets: shared.map_or_else(
+                || interface.nets.clone(),
+                |all| all.iter().filter_map(Interface::routable).collect(),
+            ),
+            families: settings.tcp_af_prio,
             network: Host::current().network,
             privacy: Privacy::new(settings)?,
             ports: settings.tcp_port_range.clone(),
@@ -150,12 +159,14 @@ impl Md for Domain {
     }
 
     fn open_seated(&self, identity: &Identity, seat: Seat) -> Result<Box<dyn Iface>> {
-        let (binding, listeners) = Binding::open(&self.config)?;
+        let mut monitor = Monitor::new(&self.config, &seat);
+        let current = monitor.survey(&self.config);
+        let (binding, listeners) = Binding::open(current.as_ref().unwrap_or(&self.config))?;
         let connector = Connector::new(identity, listeners, seat)?.with_events()?;
         let connector = connector.with_admission(self.config.privacy.admission(identity));
         let registry = self.registry.clone();
         let common = Common { registry, spares: Spares::default(), events: VecDeque::new() };
-        Ok(Box::new(iface::TcpIface::new(self.attr, common, connector, binding)))
+        Ok(Box::new(iface::TcpIface::new(self.attr, common, connector, monitor, binding)))
     }
 
     unsafe fn register(&self, address: *mut u8, len: usize, access: Access) -> Result<Memory> {

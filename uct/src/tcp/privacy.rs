@@ -15,6 +15,7 @@ use crate::{
 };
 
 /// Our side, which the workers of a context share.
+#[derive(Clone)]
 pub(super) struct Privacy {
     mode: Mode,
     keys: Option<KeyPair>,

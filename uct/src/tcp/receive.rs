@@ -133,7 +133,7 @@ impl Conn {
     #[cold]
     fn read_error(&mut self, error: Option<io::Error>) -> Error {
         match error {
-            Some(error) => Error::os(format_args!("receive from {}", self.name), error),
+            Some(error) => self.liveness.explain(format_args!("receive from {}", self.name), error),
             None => self.broken.take().unwrap_or_else(|| gone(&self.name)),
         }
     }

@@ -100,8 +100,14 @@ pub(super) fn unacknowledged(socket: &Socket) -> Option<u64> {
     (result == 0).then_some(count as u64)
 }
 
-/// How long the peer's kernel has been silent, if it owes an answer to a segment or a probe.
-pub(super) fn silence(socket: &Socket) -> Option<Duration> {
+/// The peer's kernel owes an answer to a segment or a probe.
+pub(super) struct Silence {
+    pub since_answer: Duration,
+    /// A segment has gone unanswered, and was sent again.
+    pub is_resending: bool,
+}
+
+pub(super) fn silence(socket: &Socket) -> Option<Silence> {
     // SAFETY: all zeroes are a valid `tcp_info`, and the kernel writes at most `size` bytes.
     let info = unsafe {
         let mut info: libc::tcp_info = std::mem::zeroed();
@@ -111,7 +117,19 @@ pub(super) fn silence(socket: &Socket) -> Option<Duration> {
         info
     };
     let resent = info.tcpi_unacked > 0 && info.tcpi_last_data_sent <= info.tcpi_last_ack_recv;
-    (resent || info.tcpi_probes > 0).then(|| Duration::from_millis(info.tcpi_last_ack_recv.into()))
+    (resent || info.tcpi_probes > 0).then(|| Silence {
+        since_answer: Duration::from_millis(info.tcpi_last_ack_recv.into()),
+        is_resending: info.tcpi_unacked > 0 && info.tcpi_retransmits > 0,
+    })
+}
+
+/// Bounds the pause between two resends or probes, to 1 s at least. False before Linux 6.15.
+pub(super) fn limit_pause(socket: &Socket, longest: Duration) -> bool {
+    const TCP_RTO_MAX_MS: libc::c_int = 44;
+    let (fd, value) = (socket.as_raw_fd(), longest.as_millis() as libc::c_int);
+    let (place, size) = ((&raw const value).cast(), size_of_val(&value) as libc::socklen_t);
+    // SAFETY: the kernel reads one `int`.
+    unsafe { libc::setsockopt(fd, libc::IPPROTO_TCP, TCP_RTO_MAX_MS, place, size) == 0 }
 }
 
 /// The MTU of an interface. Unlike `/sys`, this follows the caller's network namespace.
