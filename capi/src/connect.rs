@@ -23,9 +23,9 @@ unsafe fn connect(worker: &Worker, params: *const ucp_ep_params_t) -> Result<End
     unsafe {
         let flags = flagged!(params.flags, UCP_EP_PARAM_FIELD_FLAGS).unwrap_or(0);
         if flagged!(params.err_mode, UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE)
-            > Some(UCP_ERR_HANDLING_MODE_PEER)
+            > Some(UCP_ERR_HANDLING_MODE_FAILOVER)
         {
-            return Err(unsupported("failover between lanes"));
+            return Err(unsupported("that mode of error handling"));
         }
         if flags & UCP_EP_PARAMS_FLAGS_CLIENT_SERVER != 0
             && let Some(server) = flagged!(params.sockaddr, UCP_EP_PARAM_FIELD_SOCK_ADDR)

@@ -44,6 +44,7 @@
 mod wire;
 
 mod flow;
+mod session;
 
 mod memory;
 

@@ -18,15 +18,18 @@
 //! | `NOTE` | [`Note`] |
 //! | `WIREUP` | a piece of a wireup message |
 //! | `MOVE` | [`Move`] |
+//! | `SESSION` | [`Word`] `u64`, and its numbers `u64` |
+//! | `PIECE` | part of a frame that was too long for this lane |
 //!
 //! The frames above `RTR` cost credit, and the others none.
 //!
 //! A body is an active message's header and then, except in an RTS, the payload. Keys let the peer
 //! reach a buffer directly. They are empty, or an address `u64` and then for each rail its number
-//! `u8`, a length `u8` and that transport's key. With [`Envelope::EXPORTS`], the address is followed
+//! `u8`, the sender's interface `u8`, a length `u8` and that transport's key. With [`Envelope::EXPORTS`], the address is followed
 //! by the export of GPU memory instead.
 
-use ucs::Span;
+use smallvec::SmallVec;
+use ucs::{Span, SpanMut};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
 const _: () = assert!(cfg!(all(target_endian = "little", target_pointer_width = "64")));
@@ -52,6 +55,19 @@ pub const PUT_PART: u8 = 17;
 pub const CALL: u8 = 18;
 pub const ANSWER: u8 = 19;
 pub const STREAM_END: u8 = 20;
+pub const SESSION: u8 = 21;
+pub const PIECE: u8 = 22;
+
+#[inline]
+pub fn costs_credit(id: u8) -> bool {
+    matches!(id, TAG | SYNC | AM | FIRST | MORE | STREAM | STREAM_END | CALL | ANSWER)
+}
+
+/// Whether a session counts such frames. The others are about the lanes themselves.
+#[inline]
+pub fn is_counted(id: u8) -> bool {
+    !matches!(id, WIREUP | MOVE | SESSION)
+}
 
 /// The longest header of an active message.
 pub const MAX_AM_HEADER: usize = 8192;
@@ -117,6 +133,16 @@ impl Head<'_> {
     #[inline]
     pub fn rest_len(&self) -> usize {
         self.second.map_or(0, |_| 8) + self.header.len()
+    }
+
+    /// Writes all of it, and gives the room for the payload.
+    #[inline]
+    pub fn write<'r>(&self, room: SpanMut<'r>) -> SpanMut<'r> {
+        let room = match self.second {
+            Some(second) => room.write(&[self.word, second]),
+            None => room.write(&self.word),
+        };
+        if self.header.is_empty() { room } else { room.put(self.header) }
     }
 }
 
@@ -367,6 +393,8 @@ impl Envelope {
     /// The active message is a call, or the answer to one.
     pub const CALL: u16 = 256;
     pub const ANSWER: u16 = 512;
+    /// The payload of this RTS is one piece of host memory, so an RTR may have keys.
+    pub const WHOLE: u16 = 1024;
 
     pub fn is(&self, flag: u16) -> bool {
         self.flags & flag != 0
@@ -431,6 +459,7 @@ impl Note {
     /// The receive `value` asks for the exports of this send, as a `RANGE_KEY` for each piece.
     pub const EXPORT: u64 = 21;
     /// The sender's receive `about` has read a payload that nothing but the connection vouches for.
+    /// Or its put `about` lies ahead on this lane.
     pub const PING: u64 = 22;
     /// The answer: the connection has outlived that, and so has the send.
     pub const PONG: u64 = 23;
@@ -454,7 +483,30 @@ pub struct Move {
 
 impl Move {
     pub const ASK: u32 = 1;
-    pub const YES: u32 = 2;
-    pub const NO: u32 = 3;
-    pub const GO: u32 = 4;
+    pub const NO: u32 = 2;
+}
+
+/// What the two sides of a session tell each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Word {
+    /// The first frame on new lanes. For each rail: how many frames the sender has taken.
+    Resume,
+    /// The same numbers, later.
+    Count,
+    /// Asks for those.
+    Ask,
+    /// The same, unless more frames have come than the one number says.
+    Idle,
+    /// The sender hangs up, and will not call again.
+    End,
+}
+
+impl Word {
+    pub fn read(frame: Span<'_>) -> Result<(Self, SmallVec<[u64; 4]>), Violation> {
+        let (word, mut rest) = read::<u64>(frame)?;
+        let all = [Self::Resume, Self::Count, Self::Ask, Self::Idle, Self::End];
+        let word = all.get(word as usize).filter(|_| rest.len() <= 8 * wireup::MAX_IFACES);
+        let numbers = std::iter::from_fn(|| rest.read().map(|it| (it.0, rest = it.1).0));
+        Ok((*word.ok_or("a word of no known kind")?, numbers.collect()))
+    }
 }

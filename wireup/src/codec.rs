@@ -8,7 +8,7 @@
 use ucs::{Error, Result, Status};
 
 /// The version of every format and of the wire protocol. Peers must have the same one.
-const VERSION: u8 = 5;
+const VERSION: u8 = 6;
 const MAGIC: u8 = b'r';
 
 /// The length of the prefix.

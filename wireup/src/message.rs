@@ -1,15 +1,16 @@
 //! The messages of the wireup state machine.
 //!
 //! ```text
-//! 1 request | attempt u32 | flags u8 | lanes u8, each: sender's index u8, receiver's u8,
-//!             endpoint address bytes | the sender's worker address
+//! 1 request | attempt u32 | flags u8 | session u64, or 0 | answered u32 | lanes u8, each:
+//!             sender's index u8, receiver's u8, endpoint address bytes | the sender's worker address
 //! 2 reply   | to the end, for each lane: endpoint address bytes
 //! 3 refusal | lane u8 | is a shortage u8 | cause str
 //! 4 probe   | worker u64 | attempt u32 | lane u8 | is a move u8
 //! 5 echo
 //! 6 ready
 //! 7 crowded
-//! flags, from the lowest bit: has aux | is a move | insists
+//! 8 gone
+//! flags, from the lowest bit: has aux | is a move | insists | is a return | has answered
 //! ```
 
 use ucs::Result;
@@ -24,6 +25,12 @@ pub(crate) struct Request {
     pub is_move: bool,
     /// The caller will not take datagrams instead.
     pub insists: bool,
+    /// The move leads back toward the connection's first lanes.
+    pub is_return: bool,
+    /// The connection that the lanes are for, unless it is a new one.
+    pub session: Option<u64>,
+    /// The receiver's attempt that the sender has last answered.
+    pub answered: Option<u32>,
     pub plan: Plan,
     pub endpoints: Vec<Vec<u8>>,
     pub from: Address,
@@ -50,6 +57,8 @@ pub(crate) enum Message {
     Ready,
     /// The callee has no room for more paired lanes.
     Crowded,
+    /// It does not have the session.
+    Gone,
 }
 
 impl Message {
@@ -60,8 +69,11 @@ impl Message {
                 let Plan { lanes, has_aux } = &request.plan;
                 let flags = u8::from(*has_aux)
                     | u8::from(request.is_move) << 1
-                    | u8::from(request.insists) << 2;
-                out.u8(1).u32(request.attempt).u8(flags).u8(lanes.len() as u8);
+                    | u8::from(request.insists) << 2
+                    | u8::from(request.is_return) << 3
+                    | u8::from(request.answered.is_some()) << 4;
+                out.u8(1).u32(request.attempt).u8(flags).u64(request.session.unwrap_or(0));
+                out.u32(request.answered.unwrap_or(0)).u8(lanes.len() as u8);
                 for (lane, endpoint) in lanes.iter().zip(&request.endpoints) {
                     out.u8(lane.local).u8(lane.remote).bytes(endpoint);
                 }
@@ -77,6 +89,7 @@ impl Message {
             Self::Echo => out.u8(5),
             Self::Ready => out.u8(6),
             Self::Crowded => out.u8(7),
+            Self::Gone => out.u8(8),
         };
         out.finish()
     }
@@ -87,7 +100,9 @@ impl Message {
         Ok(match bytes.u8()? {
             1 => {
                 let (attempt, flags) = (bytes.u32()?, bytes.u8()?);
-                let (is_move, insists) = (flags & 2 != 0, flags & 4 != 0);
+                let [is_move, insists, is_return] = [2, 4, 8].map(|bit| flags & bit != 0);
+                let session = Some(bytes.u64()?).filter(|&it| it != 0);
+                let answered = Some(bytes.u32()?).filter(|_| flags & 16 != 0);
                 let mut plan = Plan { has_aux: flags & 1 != 0, lanes: Vec::new() };
                 for _ in 0..bytes.u8()? {
                     plan.lanes.push(Lane { remote: bytes.u8()?, local: bytes.u8()? });
@@ -101,6 +116,9 @@ impl Message {
                     attempt,
                     is_move,
                     insists,
+                    is_return,
+                    session,
+                    answered,
                     plan,
                     endpoints,
                     from,
@@ -126,6 +144,7 @@ impl Message {
             5 => Self::Echo,
             6 => Self::Ready,
             7 => Self::Crowded,
+            8 => Self::Gone,
             _ => return Err(bytes.damaged()),
         })
     }

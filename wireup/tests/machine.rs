@@ -36,6 +36,9 @@ struct Net {
     /// Whether each side waits for `ready` or `unreachable`.
     waiting: [bool; 2],
     gave_up: bool,
+    /// Whether a connection outlives its lanes, and whether each side's has none now.
+    resumes: bool,
+    suspended: [bool; 2],
     new_lanes: [Option<NewLanes>; 2],
     lacked_room: [bool; 2],
     /// The side that is acting.
@@ -68,6 +71,14 @@ impl Net {
 impl Fabric for Net {
     fn plan(&mut self, peer: &Address, failures: &[Failure], is_crowded: bool) -> Result<Plan> {
         common::select_with(&self.addresses[self.side], peer, failures, &[], is_crowded).plan
+    }
+
+    fn plan_again(&mut self, peer: &Address, failures: &[Failure], _: bool) -> Result<Plan> {
+        self.plan(peer, failures, false)
+    }
+
+    fn vet(&mut self, _: PeerKey, _: &Plan, _: bool) -> Result<(), (usize, Error)> {
+        Ok(())
     }
 
     fn connect(&mut self, lane: Lane, _: &Address) -> Result<Link> {
@@ -129,6 +140,24 @@ impl Fabric for Net {
         self.waiting[self.side] = false;
     }
 
+    fn deserted(&mut self, _: PeerKey) {
+        let (_, links) = self.ready[self.side].as_ref().expect("only lanes can be left");
+        self.ends[links[0].unwrap().ep.0 as usize].inbox.push_back(Item::Failed);
+    }
+
+    fn resumed(&mut self, key: PeerKey, peer: &Arc<Address>, plan: &Plan, links: &[Option<Link>]) {
+        assert!(std::mem::take(&mut self.suspended[self.side]));
+        self.ready(key, peer, plan, links, &[]);
+    }
+
+    fn gone(&mut self, _: PeerKey, _: Error) {
+        unreachable!("no call is refused, and either side would start afresh")
+    }
+
+    fn may_start_afresh(&mut self, _: PeerKey) -> bool {
+        std::mem::take(&mut self.suspended[self.side])
+    }
+
     fn ready_to_move(&mut self, _: PeerKey, lanes: NewLanes) {
         assert!(self.new_lanes[self.side].replace(lanes).is_none(), "two moves");
     }
@@ -158,6 +187,12 @@ fn deliver(net: &mut Net, machines: &mut [Wireup; 2], choice: usize) -> bool {
     let in_use = net.ready[side].as_ref().is_some_and(|(_, links)| links.contains(&Some(link)));
     net.side = side;
     match net.ends[end].inbox.pop_front().unwrap() {
+        Item::Failed if in_use && net.resumes => {
+            let key = PeerKey::of(&net.addresses[1 - side]);
+            (net.ready[side], net.suspended[side], net.waiting[side]) = (None, true, true);
+            machines[side].suspend(key).into_iter().for_each(|link| net.close(link));
+            machines[side].resume(net, key, true);
+        }
         Item::Failed if in_use => {
             net.ready[side] = None;
             machines[side].end(net, PeerKey::of(&net.addresses[1 - side]));
@@ -281,6 +316,34 @@ proptest! {
     }
 
     #[test]
+    fn both_sides_call_again_and_agree_on_new_lanes_whenever_a_link_is_lost(site in 0..4_usize, moves in moves(2)) {
+        let (mut net, mut machines) = play(SITES[site], 0, [1, 1], vec![]);
+        net.resumes = true;
+        for step in moves {
+            match step {
+                Move::Deliver(choice) => drop(deliver(&mut net, &mut machines, choice)),
+                Move::Lose(choice) => {
+                    let end = net.ends.len() - 1 - choice % net.ends.len().min(8);
+                    net.ends[end].other.into_iter().chain([end]).for_each(|end| net.fail(end));
+                }
+                Move::Want(_) | Move::Die(_) => {}
+            }
+        }
+        for turn in 0..5000 {
+            if deliver(&mut net, &mut machines, turn * 7) {
+                continue;
+            }
+            let Some(side) = net.ready.iter().position(Option::is_none) else { break };
+            (net.side, net.waiting[side]) = (side, true);
+            let peer = Arc::clone(&net.addresses[1 - side]);
+            machines[side].want(&mut net, &peer);
+        }
+        let [Some((_, ours)), Some((_, theirs))] = &net.ready else { panic!("a side hangs") };
+        let other = |link: &Option<Link>| link.and_then(|link| net.ends[link.ep.0 as usize].other);
+        prop_assert!(ours.iter().map(other).eq(theirs.iter().map(|link| link.map(|it| it.ep.0 as usize))));
+    }
+
+    #[test]
     fn either_side_can_be_too_crowded_for_paired_lanes(most in [0..2_usize, 0..2], has_ud: bool, moves in moves(0)) {
         let (net, machines) = play(if has_ud { SITES[3] } else { "tcp/a rc/x" }, 0, most, moves);
         for (side, machine) in machines.iter().enumerate() {
@@ -306,7 +369,8 @@ proptest! {
             prop_assert!(lanes[0].number == lanes[1].number && lanes[0].is_callee != lanes[1].is_callee);
             for (side, NewLanes { plan, links, .. }) in lanes.into_iter().enumerate() {
                 net.side = side;
-                let (old, (_, used)) = (machines[side].commit_move(&mut net, keys[side]), net.ready[side].replace((plan, links)).unwrap());
+                let (old, (_, used)) = (machines[side].suspend(keys[side]), net.ready[side].replace((plan, links)).unwrap());
+                machines[side].commit_move(&mut net, keys[side]);
                 prop_assert!(old.iter().eq(used.iter().flatten()));
                 old.into_iter().for_each(|link| net.close(link));
                 prop_assert_eq!(machines[side].is_paired(keys[side]), is_paired);

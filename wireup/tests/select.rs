@@ -135,7 +135,7 @@ fn foreign_addresses_are_refused_by_name() {
     let mut packed = address(1, "tcp/a").pack();
     packed[2] += 1;
     let error = Address::unpack(&packed).unwrap_err().to_string();
-    assert!(error.contains("wire version 6, and this process 5"), "{error}");
+    assert!(error.contains("wire version 7, and this process 6"), "{error}");
     assert!(Address::unpack(&[0x20; 185]).unwrap_err().to_string().contains("UCX"));
 }
 

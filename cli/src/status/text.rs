@@ -156,6 +156,7 @@ fn peer(job: &Job<'_>, peer: &Peer) -> Vec<String> {
         PeerState::Connecting => "connecting",
         PeerState::Ready => "ready",
         PeerState::Moving => "moving",
+        PeerState::Reconnecting => "reconnecting",
         PeerState::Leaving => "leaving",
     };
     let lanes = peer.lanes.iter().map(|it| format!("{} ({})", it.resource, it.roles.join(" ")));

@@ -36,6 +36,10 @@ pub enum Task {
     Move(Key, Move),
     /// The connection does not move after all.
     Stay(Key),
+    /// The connection's old lanes are drained, and it moves now.
+    Switch(Key),
+    /// A token has failed, and so will one of the connection's links.
+    Stranded(Key, Error),
     /// The connection must end.
     End(Key, Error),
 }
@@ -46,6 +50,10 @@ pub enum Due {
     Connect(Key),
     /// The connection's peer is called again.
     Call(Key),
+    /// The connection tries for its first lanes.
+    Return(Key),
+    /// Idle connections give back the memory of their logs.
+    Sweep,
     /// The endpoint's close is forced.
     Close(Key),
     /// The peer is asked to buffer the messages that hold up the endpoint's close.
@@ -111,6 +119,10 @@ impl Agenda {
     /// The links whose loss has yet to be dealt with, oldest first.
     pub fn lost(&self) -> impl Iterator<Item = Link> {
         self.lost.iter().map(|(link, _)| *link)
+    }
+
+    pub fn losses(&self) -> impl Iterator<Item = (Link, &Error)> {
+        self.lost.iter().map(|(link, error)| (*link, error))
     }
 
     /// Takes the oldest loss, if it is still that of `link`.

@@ -10,6 +10,7 @@ mod connection;
 mod copies;
 mod endpoint;
 mod op;
+mod outlet;
 mod port;
 mod protocols;
 mod queue;
@@ -23,10 +24,11 @@ use ucs::{Error, Key, engine::Alarm};
 use wireup::{Address, Link};
 
 pub use agenda::{Agenda, Deadline, Due, Task};
-pub use connection::{Conn, Rail};
+pub use connection::{Conn, Rail, Spare};
 pub use copies::Copies;
 pub use endpoint::{Endpoint, Endpoints, Holder, INTRODUCED, closed, other_end};
 pub use op::{Halt, Kind, Op, OpId, Ops, RangeTokens, Step};
+pub use outlet::Outlet;
 pub use port::Ports;
 pub use protocols::{Protocols, Scheme, UCX_EAGER_MOST, Zcopy};
 pub use queue::{Class, Job, Queue};
@@ -37,6 +39,7 @@ use crate::{
     flow::{self, AccountId, Grant, Held, Part},
     memory::{Context, PeerCopy, Pool},
     request::Ticket,
+    session::Session,
     wire::{Note, Rtr, Violation},
 };
 
@@ -197,7 +200,9 @@ impl Net {
     /// Queues the credit that is due.
     pub fn grant_credit(&mut self) {
         while let Some((account, Grant { bytes, rendezvous })) = self.flow.grant() {
-            self.note(self.flow.peer(account).0, Note::CREDIT, bytes as u64, rendezvous.into());
+            let conn = self.flow.peer(account).0;
+            self.note(conn, Note::CREDIT, bytes as u64, rendezvous.into());
+            self.conns.get_mut(conn).and_then(|it| it.with_session(Session::count_with_credit));
         }
     }
 }

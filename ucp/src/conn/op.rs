@@ -21,7 +21,7 @@ pub enum Kind {
 }
 
 /// Names an operation in queues, in tokens and on the wire. It is never 0, and never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct OpId(pub u64);
 
 impl OpId {
@@ -104,6 +104,8 @@ pub struct Op {
     started: bool,
     /// It waits only for its tokens.
     aborted: bool,
+    /// A token has failed with its link, and it waits to hear what becomes of the connection.
+    stranded: bool,
     error: Option<Error>,
 }
 
@@ -111,8 +113,18 @@ impl Op {
     /// An operation that waits for one thing.
     #[inline]
     pub fn new(ticket: Ticket, conn: Key, endpoint: Key) -> Self {
-        let (started, aborted) = (false, false);
-        Self { ticket, conn, endpoint, waits: 1, tokens: 0, started, aborted, error: None }
+        let (started, aborted, stranded) = (false, false, false);
+        Self {
+            ticket,
+            conn,
+            endpoint,
+            waits: 1,
+            tokens: 0,
+            started,
+            aborted,
+            stranded,
+            error: None,
+        }
     }
 
     #[inline]
@@ -201,18 +213,31 @@ impl Op {
     }
 
     /// A token has come back. An error that is not the operation's own is its link's, and is
-    /// returned: the loss of the link will end the operation with a better account.
+    /// returned. The operation is stranded then, until its connection ends or has new lanes.
     pub fn untrack(&mut self, error: Option<Error>) -> Result<bool, Error> {
         self.tokens -= 1;
         match error.filter(|_| !self.aborted) {
             Some(error) if error.status() == Status::RemoteAccess => self.error = Some(error),
             Some(error) => {
-                self.waits += 1;
+                self.strand();
                 return Err(error);
             }
             None => {}
         }
         Ok(self.has_ended())
+    }
+
+    pub fn strand(&mut self) {
+        self.waits += u32::from(!std::mem::replace(&mut self.stranded, true));
+    }
+
+    pub fn is_stranded(&self) -> bool {
+        self.stranded
+    }
+
+    /// Whether it was stranded. If so, the caller has to [release](Self::release) it once.
+    pub fn refloat(&mut self) -> bool {
+        std::mem::take(&mut self.stranded)
     }
 
     #[inline]
@@ -335,11 +360,12 @@ impl<T, const KIND: u8> Ops<T, KIND> {
         }
     }
 
-    /// Runs `change` on the state of each that belongs to a connection.
-    pub fn change_all(&mut self, conn: Key, mut change: impl FnMut(&mut T)) {
-        let ids: Vec<_> =
-            self.ops().filter(|(_, op)| op.conn() == conn).map(|(id, _)| id).collect();
-        ids.into_iter().for_each(|id| self.get(id).into_iter().for_each(|(_, it)| change(it)));
+    /// The live ones that belong to a connection, oldest first.
+    pub fn of(&self, conn: Key) -> Vec<OpId> {
+        let ours = self.ops().filter(|(_, op)| op.conn == conn && !op.aborted);
+        let (mut ids, next): (Vec<_>, _) = (ours.map(|it| it.0).collect(), self.next_id().serial());
+        ids.sort_unstable_by_key(|id| id.serial().wrapping_sub(next) as u32);
+        ids
     }
 
     pub fn ops(&self) -> impl Iterator<Item = (OpId, &Op)> {

@@ -9,7 +9,8 @@ use zerocopy::{Immutable, IntoBytes};
 
 use crate::{
     memory::{Context, Taken},
-    wire::{self, Note},
+    session::Spares,
+    wire::{self, Word},
 };
 
 #[derive(Default)]
@@ -25,6 +26,7 @@ struct Port {
 pub struct Ports {
     ifaces: Ifaces,
     ports: Vec<Port>,
+    spares: Spares,
 }
 
 impl Ports {
@@ -88,7 +90,7 @@ impl Ports {
                 format!("no interface opens{}", Rejection::list(&*unused)),
             ));
         }
-        Ok((Self { ifaces, ports }, entries))
+        Ok((Self { ifaces, ports, spares: Spares::default() }, entries))
     }
 
     pub fn indices(&self) -> Range<u8> {
@@ -107,6 +109,12 @@ impl Ports {
     #[inline]
     pub fn attr(&self, index: u8) -> &IfaceAttr {
         &self.ports[usize::from(index)].attr
+    }
+
+    /// The memory for the copies of what is sent here.
+    #[inline]
+    pub fn spares(&mut self) -> &mut Spares {
+        &mut self.spares
     }
 
     pub fn missed(&self, index: u8) -> Option<&Rejection> {
@@ -133,9 +141,8 @@ impl Ports {
         self.ifaces.close();
     }
 
-    /// Sends a frame of `head` and as many bytes within `len` as there is room for, which `fill`
-    /// writes. Returns how many that was.
-    #[inline]
+    /// Sends a frame that no session counts: `head`, and as many bytes within `len` as there is room
+    /// for, which `fill` writes. Returns how many that was.
     pub fn send<H: IntoBytes + Immutable>(
         &mut self,
         link: Link,
@@ -150,24 +157,9 @@ impl Ports {
         Ok(self.iface(link.iface)?.am_bcopy(link.ep, id, len, &mut pack)? - size_of::<H>())
     }
 
-    /// Sends a frame of `head` and all of `bytes`.
-    #[inline]
-    pub fn send_whole<H: IntoBytes + Immutable>(
-        &mut self,
-        link: Link,
-        id: u8,
-        head: &H,
-        bytes: Span<'_>,
-    ) -> Result<(), Refused> {
-        self.send(link, id, head, bytes.len()..=bytes.len(), |room| _ = room.put(bytes)).map(drop)
-    }
-
-    #[inline]
-    pub fn send_note(&mut self, link: Link, note: &Note) -> Result<(), Refused> {
-        let rest = Span::from(&note.as_bytes()[8..]);
-        if rest.len() > self.attr(link.iface).limits.am_short {
-            return self.send_whole(link, wire::NOTE, note, Span::EMPTY);
-        }
-        self.iface(link.iface)?.am_short(link.ep, wire::NOTE, note.kind, rest)
+    pub fn send_word(&mut self, link: Link, word: Word, numbers: &[u64]) -> Result<(), Refused> {
+        let bytes = Span::from(numbers.as_bytes());
+        let len = bytes.len()..=bytes.len();
+        self.send(link, wire::SESSION, &(word as u64), len, |room| _ = room.put(bytes)).map(drop)
     }
 }

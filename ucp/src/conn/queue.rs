@@ -99,6 +99,12 @@ impl Queues {
         self.bulk.push_back(op);
     }
 
+    /// Drops what rests on keys to the old lanes: the RTRs that have any, and these transfers.
+    pub fn forget_keyed(&mut self, is_keyed: impl Fn(OpId) -> bool) {
+        self.rtrs.retain(|(_, keys)| keys.is_empty());
+        self.bulk.retain(|op| !is_keyed(*op));
+    }
+
     /// Puts it first, but for older ones of its kind: a program waits for its oldest.
     pub fn resume_bulk(&mut self, op: OpId) {
         let is_older =

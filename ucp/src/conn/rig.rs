@@ -60,7 +60,7 @@ impl Rig {
             Rail { lane, link: Some(link), has_messages: true, direct: Caps::empty(), bandwidth: 1 }
         });
         let own = (&mut ports, &mut net.flow, &context);
-        net.conns[conn].open(own, (conn, PeerKey::of(&peer), &peer), rails.collect());
+        net.conns[conn].open(own, (conn, PeerKey::of(&peer), &peer), (rails.collect(), false));
         net.conns[conn].add_credit(Grant { bytes: 1 << 30, rendezvous: false });
         let endpoint = EndpointId(net.endpoints.add(&mut net.conns, conn, 0, Holder::User));
         Self { net, ports, conn, endpoint, sent }

@@ -11,6 +11,7 @@ use ucs::{Clock, Key, Table};
 use wireup::{Address, Link, PeerKey};
 
 use super::{Conn, Job, OpId, queue::Queues};
+use crate::session::Counts;
 
 /// A power of two, so that finding a port takes no check.
 const SLOTS: usize = wireup::MAX_IFACES.next_power_of_two();
@@ -28,8 +29,6 @@ pub enum Bound {
     /// Wireup, which has not yet heard from the peer that opened it.
     Stranger,
     To(Key),
-    /// Nobody: this connection has moved to other lanes.
-    Retired(Key),
     /// Nobody: its peer has broken the protocol.
     Deaf,
 }
@@ -45,8 +44,8 @@ pub struct Conns {
     /// Those that keep their queues' memory, oldest first.
     warm: VecDeque<Key>,
     by_peer: HashMap<PeerKey, Key>,
-    /// By port and by the transport's endpoint.
-    bound: [Vec<Bound>; SLOTS],
+    /// By port and by the transport's endpoint, with the number of frames that have come.
+    bound: [Vec<(Bound, u64)>; SLOTS],
     strangers: usize,
 }
 
@@ -125,14 +124,39 @@ impl Conns {
     #[inline]
     pub fn bound(&self, link: Link) -> Bound {
         let bound = &self.bound[usize::from(link.iface) % SLOTS];
-        bound.get(link.ep.0 as usize).copied().unwrap_or_default()
+        bound.get(link.ep.0 as usize).map(|it| it.0).unwrap_or_default()
+    }
+
+    /// Counts a frame, and gives its connection. `None` for a link that has none.
+    #[inline]
+    pub fn deliver(&mut self, link: Link) -> Option<Key> {
+        let bound = &mut self.bound[usize::from(link.iface) % SLOTS];
+        let (Bound::To(conn), frames) = bound.get_mut(link.ep.0 as usize)? else { return None };
+        *frames += 1;
+        Some(*conn)
+    }
+
+    /// Takes the last frame of a link out of its count.
+    pub fn discount(&mut self, link: Link) {
+        self.bound[usize::from(link.iface)][link.ep.0 as usize].1 -= 1;
+    }
+
+    /// How many frames each rail of a connection has delivered.
+    pub fn delivered(&self, key: Key) -> Counts {
+        let frames = |link: Link| self.bound[usize::from(link.iface)].get(link.ep.0 as usize);
+        self.table[key]
+            .rails()
+            .iter()
+            .map(|it| it.link.and_then(frames).map_or(0, |it| it.1))
+            .collect()
     }
 
     pub fn bind(&mut self, link: Link, to: Bound) {
         let (bound, ep) = (&mut self.bound[usize::from(link.iface)], link.ep.0 as usize);
-        bound.resize(bound.len().max(ep + 1), Bound::Not);
+        bound.resize(bound.len().max(ep + 1), (Bound::Not, 0));
         self.strangers += usize::from(to == Bound::Stranger);
-        self.strangers -= usize::from(std::mem::replace(&mut bound[ep], to) == Bound::Stranger);
+        self.strangers -=
+            usize::from(std::mem::replace(&mut bound[ep], (to, 0)).0 == Bound::Stranger);
     }
 
     pub fn has_strangers(&self) -> bool {

@@ -2,7 +2,6 @@
 
 use ucs::{Error, Key, Result, Span, Status};
 use uct::{Access as Rights, Caps, Refused, Remote, gpu::MemoryKind};
-use wireup::Link;
 
 use super::{
     Path, Rma, What, gpu,
@@ -20,13 +19,6 @@ use crate::{
 };
 
 impl Rma {
-    /// A connection on which all travels as frames has moved, and has this main link now.
-    pub fn relink(&mut self, conn: Key, link: Link) {
-        self.accesses.change_all(conn, |it| {
-            it.plan.stripes_mut().iter_mut().for_each(|it| it.way.link = link)
-        });
-    }
-
     /// Whether an access to mapped memory may pass whatever an endpoint has pending.
     #[inline]
     pub fn may_touch(&self, net: &Net, id: EndpointId) -> bool {
@@ -73,22 +65,31 @@ impl Rma {
             return Some(());
         }
         let conn = net.conns.admitting(route, data.len())?;
+        let place = Place { region: key.0.region, address };
         let (link, rkey) = (conn.main(), native(&conn.rails()[0], key, Caps::PUT_BCOPY));
         let (path, limits) = (
             if rkey.is_some() { Path::Native } else { Path::Emulated },
             ports.attr(link.iface).limits,
         );
         match rkey {
-            _ if peer.needs_barrier(conn, Some(path)) => return None,
+            _ if peer.replays > 0 || peer.needs_barrier(conn, Some(path)) => return None,
             Some(key)
                 if data.len() < conn.protocols().rma_zcopy.fresh
                     && data.len() <= limits.put_bcopy.max(limits.put_short) =>
             {
                 put_copy(ports, link, data, Remote { address, key }).ok()?;
+                peer.keep((conn, ports), link, place, data);
             }
-            None if size_of::<Place>() + data.len() <= limits.am_bcopy => ports
-                .send_whole(link, wire::PUT, &Place { region: key.0.region, address }, data)
-                .ok()?,
+            // A lane that can take it from where it lies does that.
+            None if conn.has_session()
+                && data.len() >= conn.protocols().rma_zcopy.lasting
+                && native(&conn.rails()[0], key, Caps::PUT_ZCOPY).is_some() =>
+            {
+                return None;
+            }
+            None if size_of::<Place>() + data.len() <= limits.am_bcopy => {
+                conn.main_outlet(ports).send_whole(wire::PUT, &place, data).ok()?
+            }
             _ => return None,
         }
         peer.written[path as usize] += 1;
@@ -173,8 +174,21 @@ impl Rma {
         net.conns.touch(conn_key);
         let key = key.clone();
         let access = move || {
-            let (is_copying, plan, pins, reading, got, shared) = Default::default();
-            Access { what, key, address, may_stripe, is_copying, plan, pins, reading, got, shared }
+            let (is_copying, plan, pins, reading, got, shared, posted_at) = Default::default();
+            Access {
+                what,
+                key,
+                address,
+                may_stripe,
+                is_copying,
+                plan,
+                pins,
+                reading,
+                got,
+                shared,
+                posted_at,
+                unproven: 0,
+            }
         };
         if holds_messages {
             net.conns[conn_key].set_fenced(true);
@@ -189,6 +203,9 @@ impl Rma {
         id: OpId,
     ) -> Result<Step, Refused> {
         let Some((op, access)) = self.accesses.live(id) else { return Ok(Step::Done) };
+        if access.posted_at.is_none() && self.peers.entry(op.conn()).replays > 0 {
+            return Ok(Step::Blocks);
+        }
         let (is_mapped, mut share) = (access.key.window().is_some(), Share::Theirs);
         if let What::Get(target) = &access.what
             && let Some(room) = target.whole().filter(|_| access.plan.stripes().is_empty())
@@ -251,6 +268,16 @@ impl Rma {
         op.fail(error);
         if matches!(op.untrack(None), Ok(true)) {
             self.complete_access(net, id);
+        }
+    }
+
+    /// The target has answered the ping behind a put. That may be of lanes that have been lost since.
+    pub fn on_pong(&mut self, net: &mut Net, conn: Key, id: OpId) {
+        if let Some((op, access)) = self.accesses.named(conn, id).filter(|it| it.1.unproven > 0) {
+            access.unproven -= 1;
+            if op.release() {
+                self.complete_access(net, id);
+            }
         }
     }
 

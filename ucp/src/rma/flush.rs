@@ -9,7 +9,7 @@ use std::{
 use ucs::{Error, Key, Result};
 use uct::{Caps, Refused};
 
-use super::{Path, Rma, refused};
+use super::{Path, Rma, Writes, refused, repeat::REPLAY};
 use crate::{
     conn::{Class, Conn, Deadline, Due, Job, Net, Op, OpId, Ports, Step, Task},
     event::EndpointId,
@@ -65,7 +65,7 @@ impl Flush {
 impl Rma {
     #[inline]
     pub(super) fn needs_flush(&self, key: Key, conn: &Conn) -> bool {
-        if !conn.is_connected() {
+        if !conn.is_established() {
             return conn.has_endpoints();
         }
         conn.has_jobs()
@@ -156,7 +156,7 @@ impl Rma {
         let Some((op, flush)) = self.flushes.live(id) else { return Ok(Step::Done) };
         let (conn, peer) = (&mut net.conns[op.conn()], self.peers.entry(op.conn()));
         let is_barrier = matches!(flush.purpose, Purpose::Barrier { .. });
-        if op.has_started() || peer.copying > 0 {
+        if op.has_started() || peer.copying > 0 || peer.replays > 0 {
             return Ok(Step::Blocks);
         } else if flush.stage == 0
             && flush.purpose == (Purpose::Barrier { is_for_lane: true })
@@ -164,6 +164,8 @@ impl Rma {
             && conn.rails()[0].direct.contains(Caps::FENCE)
             && !peer.is_pending(Path::Emulated)
             && !peer.is_pending(Path::Striped)
+            // A get that had to be repeated would meet the puts behind the fence.
+            && !(conn.has_session() && peer.reading[Path::Native as usize] > 0)
         {
             ports.iface(conn.main().iface)?.fence(conn.main().ep)?;
             peer.has_atomics = false;
@@ -174,7 +176,7 @@ impl Rma {
         } else if flush.stage == 0 {
             peer.has_atomics &= !is_barrier;
             if flush.purpose == Purpose::Goodbye {
-                ports.send_note(conn.main(), &Note::new(Note::GOODBYE, 0, 0))?;
+                conn.main_outlet(ports).send_note(&Note::new(Note::GOODBYE, 0, 0))?;
             }
             (flush.stage, flush.covers) = (1, peer.written);
         }
@@ -189,7 +191,7 @@ impl Rma {
                     if needs_answer || ((is_main || is_striped) && peer.is_pending(Path::Emulated))
                     {
                         peer.may_ask()?;
-                        ports.send_note(link, &Note::new(Note::FLUSH, id.0, 0))?;
+                        conn.outlet(ports, link).send_note(&Note::new(Note::FLUSH, id.0, 0))?;
                         (peer.flushing, flush.unanswered) =
                             (peer.flushing + 1, flush.unanswered + 1);
                         op.expect();
@@ -219,6 +221,9 @@ impl Rma {
     }
 
     pub fn on_flushed(&mut self, net: &mut Net, conn: Key, id: OpId, has_fault: bool) {
+        if id == REPLAY {
+            return self.on_replayed(net, conn, has_fault.then(refused));
+        }
         let peer = self.peers.entry(conn);
         peer.flushing = peer.flushing.saturating_sub(1);
         let Some((op, flush)) = self.flushes.named(conn, id).filter(|(_, it)| it.unanswered > 0)
@@ -251,13 +256,6 @@ impl Rma {
             .any(|(_, op, flush)| flush.purpose == Purpose::Goodbye && !op.is_aborted())
     }
 
-    /// Whether a flush of a connection waits for its messages too, which only their lane can tell.
-    pub fn is_closing(&self, conn: Key) -> bool {
-        self.flushes.iter().any(|(_, op, flush)| {
-            op.conn() == conn && matches!(flush.purpose, Purpose::Close { .. } | Purpose::Goodbye)
-        })
-    }
-
     /// Reports a flush that has ended.
     pub fn complete_flush(&mut self, net: &mut Net, id: OpId) {
         let Some((mut op, flush)) = self.flushes.remove(id) else { return };
@@ -268,6 +266,9 @@ impl Rma {
                 peer.flushed =
                     std::array::from_fn(|path| peer.flushed[path].max(flush.covers[path]));
                 error = error.or(peer.fault.take());
+                if !peer.journals.is_empty() && !peer.has_writes() {
+                    peer.journals.iter_mut().for_each(Writes::clear);
+                }
             }
             if let Purpose::Barrier { .. } = flush.purpose {
                 (peer.queued, peer.fault) = (peer.queued - 1, error.take());

@@ -9,16 +9,15 @@ use uct::{
 };
 use wireup::Link;
 
-use super::{Path, Peer, What, gpu};
+use super::{Path, Peer, What, doubt::Position, gpu};
 use crate::{
     conn::{Conn, Halt, Op, OpId, Ports, Rail, RangeTokens, Step},
     event::Events,
     memory::{self, Context, RemoteKey},
     transfer::{
-        Plan, Ranges, Stripe, WINDOW, frame_room, pays_in_place, rails_for, rails_to_register,
-        send_piece,
+        Plan, Ranges, Stripe, WINDOW, pays_in_place, rails_for, rails_to_register, send_piece,
     },
-    wire::{self, Amo, Data, Get, Place},
+    wire::{self, Amo, Data, Get, Note, Place},
 };
 
 /// A put, get or atomic that could not finish in its call.
@@ -38,6 +37,10 @@ pub struct Access {
     pub got: u64,
     /// What the window of shared gets counts of it.
     pub shared: usize,
+    /// Where it stood when a lane had all of it to do by itself, on a connection with a session.
+    pub posted_at: Option<Position>,
+    /// The pings behind its stripes that the target has yet to answer.
+    pub unproven: u8,
 }
 
 pub struct Way {
@@ -147,6 +150,22 @@ impl Access {
         }
     }
 
+    /// Whether it has a plan, by which the lanes do it themselves.
+    pub(super) fn is_native(&self) -> bool {
+        self.plan.stripes().first().is_some_and(|it| it.way.native.is_some())
+    }
+
+    /// Has such an access go on as frames on a new main lane. Only copies are not sent again, since
+    /// the connection keeps those that are in doubt.
+    pub(super) fn go_on_as_frames(&mut self, link: Link) {
+        let way = || Way { link, native: None, local: Local::Copied };
+        let is_copied = |it: &Stripe<Way>| matches!(it.way.local, Local::Copied);
+        if matches!(self.what, What::Put(_)) && self.plan.stripes().iter().all(is_copied) {
+            return self.plan.stripes_mut().iter_mut().for_each(|it| it.way = way());
+        }
+        (self.plan, self.got) = (Plan::new(self.what.needs().0, [(1, way())].into_iter()), 0);
+    }
+
     /// Lets go of the ranges that the lanes are done with, among them any that starts at `finished`.
     /// Staged ones go on to the GPU if they `are_filled`.
     pub(super) fn release(&mut self, finished: Option<usize>, are_filled: bool) {
@@ -166,11 +185,22 @@ impl Access {
         op: &mut Op,
         id: OpId,
     ) -> Result<Step, Halt> {
-        let Self { what, key, reading, got, .. } = self;
+        let Self { what, key, reading, got, posted_at, unproven, .. } = self;
         let Lane { context, events, ports, conn, tokens } = lane;
         let (is_striped, mut is_slow) = (self.plan.stripes().len() > 1, false);
         let is_done = self.plan.step(|stripe: &mut Stripe<Way>| {
             let (link, offset, left) = (stripe.way.link, stripe.next, stripe.left());
+            // It may have to be repeated, and only the target can say that it has landed.
+            let needs_proof = conn.has_session()
+                && matches!((&*what, stripe.way.native), (What::Put(_), Some(_)))
+                && !ports.attr(link.iface).caps.contains(Caps::SEVER);
+            if left == 0 {
+                let ping = Note::new(Note::PING, id.0, 0);
+                conn.outlet(ports, link).perishing(true).send_note(&ping)?;
+                op.expect();
+                *unproven += 1;
+                return Ok(true);
+            }
             let (left, zcopy) = match &mut stripe.way.local {
                 Local::Copied => (left, None),
                 Local::Whole(key) => (left, Some(*key)),
@@ -228,18 +258,27 @@ impl Access {
                         track(op, &mut |token| iface.put_zcopy(link.ep, data, local, to, token))?;
                         data.len()
                     }
-                    None if let Some(data) = gpu_data => put_copy(ports, link, data, to)?,
                     None => {
-                        let most = left.min(limits.put_bcopy);
-                        source.prepare(offset, most, events.owner_is_here())?.ok_or(Halt::Owner)?;
-                        put_copy(ports, link, source.piece(offset).take(left), to)?
+                        let data = match gpu_data {
+                            Some(data) => data,
+                            None => {
+                                let (most, is_here) =
+                                    (left.min(limits.put_bcopy), events.owner_is_here());
+                                source.prepare(offset, most, is_here)?.ok_or(Halt::Owner)?;
+                                source.piece(offset).take(left)
+                            }
+                        };
+                        let count = put_copy(ports, link, data, to)?;
+                        peer.keep((conn, ports), link, place, data.take(count));
+                        count
                     }
                 },
                 (What::Put(source), None) => {
+                    let outlet = conn.outlet(ports, link);
                     let is_part = key.kind() != MemoryKind::Host
-                        && frame_room(ports, link, size_of::<Place>(), left) < left;
+                        && outlet.room(size_of::<Place>(), left) < left;
                     let frame = if is_part { wire::PUT_PART } else { wire::PUT };
-                    send_piece((ports, events), (link, frame, &place), source, offset, left)?
+                    send_piece((outlet, events), (frame, &place), source, offset, left)?
                 }
                 (What::Get(target), Some(from)) => {
                     let most =
@@ -262,13 +301,15 @@ impl Access {
                     if offset > 0 && (*got < offset as u64 || events.has_unpacks()) {
                         return Err(Halt::Window);
                     }
-                    peer.may_ask()?;
+                    if posted_at.is_none() {
+                        peer.may_ask()?;
+                    }
                     let get = Get {
                         place,
                         len: count as u64,
                         reply: Data { op: id.0, offset: offset as u64 },
                     };
-                    ports.send_whole(link, wire::GET, &get, Span::EMPTY)?;
+                    conn.outlet(ports, link).send_whole(wire::GET, &get, Span::EMPTY)?;
                     if offset == 0 {
                         op.expect();
                     }
@@ -282,7 +323,10 @@ impl Access {
                         fetch.then(|| id.token()),
                     );
                     *got = op.track(posted)?.unwrap_or(0);
-                    peer.has_atomics |= !fetch;
+                    if !fetch {
+                        peer.has_atomics = true;
+                        peer.keep((conn, ports), link, place, Span::EMPTY);
+                    }
                     left
                 }
                 (&mut What::Atomic { atomic, fetch }, None) => {
@@ -299,7 +343,7 @@ impl Access {
                         code,
                         width,
                     };
-                    ports.send_whole(link, wire::ATOMIC, &amo, Span::EMPTY)?;
+                    conn.outlet(ports, link).send_whole(wire::ATOMIC, &amo, Span::EMPTY)?;
                     if fetch {
                         op.expect();
                     }
@@ -315,8 +359,14 @@ impl Access {
                     [*reading.insert(if is_striped { Path::Striped } else { path }) as usize] += 1;
             }
             op.start();
-            Ok(stripe.advance(count))
+            Ok(stripe.advance(count) && !needs_proof)
         })?;
+        if is_done && conn.has_session() && self.is_native() {
+            // A put has been counted by now, and so has its ping.
+            let Position { frames, writes } = peer.position(conn);
+            let frames = frames - u64::from(self.unproven > 0 && !is_striped);
+            self.posted_at = Some(Position { frames, writes: writes.saturating_sub(1) });
+        }
         Ok(match (is_done, is_slow) {
             (true, _) => Step::Done,
             (_, true) => Step::Yields,

@@ -9,9 +9,11 @@
 
 mod access;
 mod bypass;
+mod doubt;
 mod flush;
 mod gpu;
 mod lanes;
+mod repeat;
 mod serve;
 mod share;
 #[cfg(test)]
@@ -26,16 +28,19 @@ use std::{
     time::Duration,
 };
 
-use ucs::{Error, Key, Status};
+use ucs::{Error, Key, Span, Status};
 use uct::{Caps, Refused};
+use wireup::Link;
 
+pub use doubt::Writes;
 pub use flush::Purpose;
 pub use serve::Server;
 pub use what::What;
 
 use crate::{
-    conn::{Conn, Kind, Net, Op, OpId, Ops, Side},
+    conn::{Conn, Kind, Net, Op, OpId, Ops, Ports, Side},
     status::{self, Census, Request},
+    wire::Place,
 };
 
 /// Requests that may wait for the peer's answer, which it has to hold until we take it.
@@ -77,6 +82,14 @@ struct Peer {
     flushing: usize,
     /// A refusal that no request could report, and that the next flush does.
     fault: Option<Error>,
+    /// By rail, for a connection with a session.
+    journals: Vec<Writes>,
+    /// What those held that lost lanes could not vouch for.
+    doubtful: Vec<doubt::Doubtful>,
+    /// The main lane that has had the latest writes lands them before any later frame.
+    has_ordered_writes: bool,
+    /// Replays whose end the peer has yet to answer.
+    replays: usize,
     bypass: bypass::Bypass,
     sharing: share::Sharing,
 }
@@ -104,6 +117,24 @@ impl Peer {
     #[inline]
     fn has_unfinished(&self, conn: &Conn) -> bool {
         self.queued > 0 || self.has_writes() || conn.has_jobs()
+    }
+
+    /// The position of the write that a lane has just taken, before it is counted.
+    #[inline]
+    fn position(&mut self, conn: &Conn) -> doubt::Position {
+        self.has_ordered_writes = conn.rails()[0].direct.contains(Caps::PUT_THEN_AM);
+        doubt::Position { frames: conn.sent_on_main(), writes: self.written[Path::Native as usize] }
+    }
+
+    /// Keeps a copy of a write that a lane has taken without a token, if it may have to be repeated.
+    #[inline]
+    fn keep(&mut self, (conn, ports): (&Conn, &Ports), link: Link, place: Place, data: Span<'_>) {
+        if conn.has_session() && ports.attr(link.iface).caps.contains(Caps::SEVER) {
+            let (rail, position) = (conn.rail_of(link), self.position(conn));
+            self.journals.resize_with(self.journals.len().max(rail + 1), Writes::default);
+            let in_doubt = || ports.get(link.iface).map_or(0, |it| it.writes_in_doubt(link.ep));
+            self.journals[rail].push((position, place), data, in_doubt);
+        }
     }
 
     /// Whether a fence lies between earlier accesses and one on `path`, which is `None` for mapped

@@ -10,7 +10,7 @@ use super::{bypass::Absence, gpu::Served};
 use crate::{
     conn::{Net, OpId, Ports, Side, Step},
     memory::any_part_of,
-    transfer::{frame_room, send_data},
+    transfer::send_data,
     wire::{Amo, BULK_START, Get, Note, Place, Violation},
 };
 
@@ -105,15 +105,15 @@ impl Server {
 
     /// Sends the next frame of the connection's oldest answer.
     pub fn step(&mut self, net: &mut Net, ports: &mut Ports, conn: Key) -> Result<Step, Refused> {
-        let (client, link) = (self.0.entry(conn), net.conns[conn].main());
+        let (client, mut outlet) = (self.0.entry(conn), net.conns[conn].main_outlet(ports));
         let note = match client.answers.front_mut().ok_or(Refused::Invalid)? {
             Answer::Flush(op) => Some(Note::new(Note::FLUSHED, *op, client.was_refused.into())),
             Answer::Get(get) => {
                 let (reply, left) = (get.reply, get.len as usize);
                 let mut send = |data: Span<'_>| {
-                    let most = frame_room(ports, link, BULK_START, data.len());
+                    let most = outlet.room(BULK_START, data.len());
                     let fill = |room: SpanMut<'_>| _ = room.put(data);
-                    send_data(ports, link, reply, any_part_of(most), fill)
+                    send_data(&mut outlet, reply, any_part_of(most), fill)
                 };
                 let on_host =
                     |window: &uct::Window| window.source(get.place.address, left).map(&mut send);
@@ -132,7 +132,7 @@ impl Server {
             }
         };
         if let Some(note) = note {
-            ports.send_note(link, &note)?;
+            outlet.send_note(&note)?;
             client.was_refused &= note.kind != Note::FLUSHED;
         }
         client.answers.pop_front();

@@ -31,9 +31,16 @@ impl What {
 
     /// What the main lane of a ready connection must offer to do it by itself.
     #[inline]
-    pub(super) fn caps(&self, conn: &Conn, key: &RemoteKey) -> Caps {
+    pub(super) fn caps(&mut self, conn: &Conn, key: &RemoteKey) -> Caps {
         match self {
-            Self::Put(_) => Caps::PUT_BCOPY,
+            Self::Put(_) if conn.rails()[0].direct.contains(Caps::PUT_BCOPY) => Caps::PUT_BCOPY,
+            // A put that stays open until it has landed needs no copy that could be repeated.
+            Self::Put(source) => {
+                let is_long = source.len() >= conn.protocols().rma_zcopy.lasting;
+                let is_lent = source.whole().is_some() || source.as_gpu().is_some();
+                let needs = Caps::PUT_ZCOPY | Caps::PUT_THEN_AM;
+                if is_long && is_lent && conn.has_session() { needs } else { Caps::all() }
+            }
             Self::Get(target) if target.has_pieces_of(MIN_PIECE) => Caps::GET_BCOPY,
             Self::Get(_) => Caps::all(),
             // Every party must use the key's adapter, or else atomics that agree with processors'.

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use census::{Census, Timeline};
 
 /// It rises when an older `rucx status` would misread an answer, or a newer one an older answer.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// A word that is written in hexadecimal, since many readers of JSON round long numbers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -124,7 +124,7 @@ records! {
         pub connections_failed: u64,
         /// Connections that ended without the peer's goodbye.
         pub peers_lost: u64,
-        /// Times that a connection took other lanes.
+        /// Times that a connection took new lanes, by choice or after a failure.
         pub lane_moves: u64,
         /// Packets that its interfaces have sent again.
         pub retransmits: u64,
@@ -252,6 +252,8 @@ choices! {
         Ready,
         /// It is taking other lanes.
         Moving,
+        /// It has lost its lanes, and looks for a path.
+        Reconnecting,
         /// The peer has said goodbye.
         Leaving,
     }

@@ -166,7 +166,7 @@ impl Receive {
                 net.queue_bulk(conn, id);
             }
             return is_on_gpu;
-        } else if let Some(address) = whole
+        } else if let Some(address) = whole.filter(|_| rts.is(Envelope::WHOLE))
             && it.protocols().scheme == Scheme::Put
             && len >= it.protocols().direct
         {

@@ -8,10 +8,9 @@ use std::sync::Arc;
 
 use ucs::{Error, Span};
 use uct::{Refused, gpu::Export};
-use wireup::Link;
 
 use crate::{
-    conn::{Net, Op, OpId, Ports, Step},
+    conn::{Net, Op, OpId, Outlet, Step},
     memory::{Context, Layout},
     wire::{self, RangeKey, Violation},
 };
@@ -47,17 +46,12 @@ impl Exporter {
     }
 
     /// Sends the next export.
-    pub fn step(
-        &mut self,
-        ports: &mut Ports,
-        link: Link,
-        layout: &Layout,
-    ) -> Result<Step, Refused> {
+    pub fn step(&mut self, mut outlet: Outlet<'_>, layout: &Layout) -> Result<Step, Refused> {
         let next = layout.pieces(self.offset..layout.len()).next().zip(self.receive);
         let ((offset, piece), receive) = next.ok_or(Refused::Invalid)?;
         let (offset, len, address) = (offset as u64, piece.len as u64, piece.address as u64);
         let range = RangeKey { receive, offset, len, address, needs_ack: 0 };
-        ports.send_whole(link, wire::RANGE_KEY, &range, self.exports[self.sent].bytes().into())?;
+        outlet.send_whole(wire::RANGE_KEY, &range, self.exports[self.sent].bytes().into())?;
         (self.sent, self.offset) = (self.sent + 1, self.offset + piece.len);
         Ok(if self.is_idle() { Step::Done } else { Step::Again })
     }

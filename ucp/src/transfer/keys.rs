@@ -71,19 +71,24 @@ pub fn pack_with(
     let rails = rails.iter().enumerate().filter(|(_, rail)| rail.direct.contains(scheme.caps()));
     for (place, rail) in rails.take(rails_for(buffer.1)) {
         let memory = register(rail.lane.local);
-        pins.extend(memory.filter(|memory| append(&mut keys, buffer, place, memory)));
+        pins.extend(memory.filter(|memory| append(&mut keys, buffer, (place, rail), memory)));
     }
     keys
 }
 
 /// Adds the key of a buffer for the rail at `place`, if there is room for it.
-pub fn append(keys: &mut Vec<u8>, (address, ..): Buffer, place: usize, memory: &Memory) -> bool {
-    if keys.len() + memory.key().len() + 10 > wire::MAX_KEYS {
+pub fn append(
+    keys: &mut Vec<u8>,
+    (address, ..): Buffer,
+    (place, rail): (usize, &Rail),
+    memory: &Memory,
+) -> bool {
+    if keys.len() + memory.key().len() + 11 > wire::MAX_KEYS {
         return false;
     } else if keys.is_empty() {
         keys.extend((address.addr() as u64).to_le_bytes());
     }
-    keys.extend([place as u8, memory.key().len() as u8]);
+    keys.extend([place as u8, rail.lane.local, memory.key().len() as u8]);
     keys.extend(memory.key());
     true
 }
@@ -97,12 +102,14 @@ pub fn unpack(
 ) -> impl Iterator<Item = (usize, Link, Rkey, u64)> {
     let (base, mut rest) = keys.read::<u64>().unwrap_or((0, Span::EMPTY));
     let keys = std::iter::from_fn(move || {
-        let ([place, key_len], key) = rest.read::<[u8; 2]>()?;
+        let ([place, maker, key_len], key) = rest.read::<[u8; 3]>()?;
         rest = key.skip(key_len.into());
-        Some((usize::from(place), key.take(key_len.into())))
+        Some((usize::from(place), maker, key.take(key_len.into())))
     });
-    keys.filter_map(move |(place, key)| {
-        let rail = rails.get(place).filter(|rail| rail.direct.contains(scheme.caps()))?;
+    keys.filter_map(move |(place, maker, key)| {
+        // The keys of an RTS may be older than the lanes.
+        let rail = rails.get(place).filter(|rail| rail.lane.remote == maker);
+        let rail = rail.filter(|rail| rail.direct.contains(scheme.caps()))?;
         let (link, domain) = (rail.link?, &context.0.domains[usize::from(rail.lane.local)]);
         Some((place, link, domain.md.unpack(&key.to_vec()).ok()?, base))
     })

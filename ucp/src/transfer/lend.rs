@@ -8,7 +8,7 @@ use ucs::Span;
 use uct::{Access, Memory};
 use wireup::Link;
 
-use super::{frame_room, ranges::register_range, send_data};
+use super::{ranges::register_range, send_data};
 use crate::{
     conn::{Conn, Halt, Ports, Rail, Step},
     memory::{Context, Reachable, Reader, Source, any_part_of},
@@ -91,6 +91,11 @@ impl Lender {
         Ok(())
     }
 
+    /// The lanes are gone. A receiver that has asked for anything will ask for a copy instead.
+    pub fn forget_requests(&mut self) {
+        (self.requests, self.next) = (VecDeque::new(), None);
+    }
+
     /// The receiver has read the range that ends here.
     pub fn on_ack(&mut self, end: u64) {
         self.pinned.retain(|range| range.end as u64 != end);
@@ -129,6 +134,7 @@ impl Lender {
                 gpu: None,
             }
         });
+        let mut outlet = conn.outlet(ports, link).perishing(true);
         if let Some((memory, is_own)) = &next.memory {
             let range = RangeKey {
                 receive: self.receive,
@@ -137,12 +143,12 @@ impl Lender {
                 address: piece.as_ptr().addr() as u64,
                 needs_ack: (*is_own).into(),
             };
-            ports.send_whole(link, wire::RANGE_KEY, &range, Span::from(memory.key()))?;
+            outlet.send_whole(wire::RANGE_KEY, &range, Span::from(memory.key()))?;
             request.next = next.end;
         } else {
-            let len = any_part_of(frame_room(ports, link, wire::BULK_START, piece.len()));
+            let len = any_part_of(outlet.room(wire::BULK_START, piece.len()));
             let head = Data { op: self.receive, offset: offset as u64 };
-            request.next += send_data(ports, link, head, len, |room| _ = room.put(piece))?;
+            request.next += send_data(&mut outlet, head, len, |room| _ = room.put(piece))?;
         }
         match self.next.take_if(|next| next.end == request.next) {
             Some(range @ Next { memory: Some((_, true)), .. }) => {

@@ -14,6 +14,10 @@
 //! An RTS has keys if they cost nothing to make, or little in a stream of messages. Other memory is registered by [`Ranges`], or
 //! copied if that costs less or is refused. Whatever the method, a [`Plan`] deals the bytes to the
 //! rails.
+//!
+//! When a connection loses its lanes, a rendezvous that rests on them starts again as a copy: one by
+//! gets or ranges, and one whose RTR had keys. Their frames perish with the lanes, so neither side
+//! meets a stale one. For that, a sender that has been given keys waits for an ATS.
 
 mod admission;
 mod answer;
@@ -37,7 +41,6 @@ use std::ops::RangeInclusive;
 
 use ucs::SpanMut;
 use uct::Refused;
-use wireup::Link;
 use zerocopy::{Immutable, IntoBytes};
 
 pub use arrival::{Arrivals, NO_MEMORY, held_kind};
@@ -49,7 +52,7 @@ pub use run::{Runs, Short};
 pub use send::Sends;
 
 use crate::{
-    conn::{Halt, Ports},
+    conn::{Halt, Outlet},
     event::Events,
     memory::Source,
     wire::{self, Data},
@@ -58,41 +61,32 @@ use crate::{
 /// What a generic datatype may have in flight, and so waiting for an owner that is away.
 pub const WINDOW: usize = 8 << 20;
 
-/// The most of `left` bytes that fit behind a head of this size. A frame is cut after whole cache
-/// lines, between which copies run fastest.
-#[inline]
-pub fn frame_room(ports: &Ports, link: Link, head: usize, left: usize) -> usize {
-    let fits = ports.attr(link.iface).limits.am_bcopy - head;
-    if left > fits { fits & !63 } else { left }
-}
-
 /// Sends a frame of `head` and the next bytes of `source`: from `offset` on, and at most `left`.
 /// Returns how many that was.
 #[inline]
 pub fn send_piece<H: IntoBytes + Immutable>(
-    (ports, events): (&mut Ports, &Events),
-    (link, id, head): (Link, u8, &H),
+    (mut outlet, events): (Outlet<'_>, &Events),
+    (id, head): (u8, &H),
     source: &mut Source,
     offset: usize,
     left: usize,
 ) -> Result<usize, Halt> {
-    let most = frame_room(ports, link, size_of::<H>(), left);
+    let most = outlet.room(size_of::<H>(), left);
     let len = source.prepare(offset, most, events.owner_is_here())?.ok_or(Halt::Owner)?;
-    Ok(ports.send(link, id, head, len, |room| source.read(offset, room))?)
+    Ok(outlet.send(id, head, len, |room| source.read(offset, room))?)
 }
 
 /// Sends a `DATA` or a `BULK` frame with as many bytes within `len` as there is room for.
 #[inline]
 pub fn send_data(
-    ports: &mut Ports,
-    link: Link,
+    outlet: &mut Outlet<'_>,
     head: Data,
     len: RangeInclusive<usize>,
     fill: impl FnMut(SpanMut<'_>),
 ) -> Result<usize, Refused> {
     if *len.end() < 1024 {
-        return ports.send(link, wire::DATA, &head, len, fill);
+        return outlet.send(wire::DATA, &head, len, fill);
     }
     let padded: [u64; wire::BULK_START / 8] = [head.op, head.offset, 0, 0, 0, 0, 0, 0];
-    ports.send(link, wire::BULK, &padded, len, fill)
+    outlet.send(wire::BULK, &padded, len, fill)
 }

@@ -93,10 +93,10 @@ impl Rendezvous {
         (is_busy && buffer.1 <= MAX_RANGE && Arc::strong_count(lane.early) <= MAX_EARLY)
             .then_some(())?;
         let place = lane.id.serial() % rails.len();
-        let domain = rails[place].lane.local;
+        let rail = rails[place];
         lane.conn.cork(lane.ports, false);
-        let memory = memory::register_once(context, domain, buffer)?;
-        keys::append(&mut self.keys, buffer, place, &memory).then_some(())?;
+        let memory = memory::register_once(context, rail.lane.local, buffer)?;
+        keys::append(&mut self.keys, buffer, (place, &rail), &memory).then_some(())?;
         self.pins.push(memory);
         self.early = Some(Arc::clone(lane.early));
         Some(())

@@ -95,6 +95,10 @@ impl<W> Plan<W> {
         &mut self.0
     }
 
+    pub fn is_done(&self) -> bool {
+        self.0.iter().all(|stripe| stripe.is_done)
+    }
+
     /// Takes one `step` on each unfinished stripe, which says whether that is done now. True once
     /// all are. A full rail holds up only its own stripe.
     #[inline]

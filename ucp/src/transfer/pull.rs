@@ -238,17 +238,17 @@ impl Pull {
 
 /// Acknowledges a range that has been read, or asks for another. False if neither is due.
 fn tell(stripe: &mut Stripe<Way>, lane: &mut Lane<'_>) -> Result<bool, Refused> {
-    let (way, main) = (&mut stripe.way, lane.conn.main());
+    let (way, mut outlet) = (&mut stripe.way, lane.conn.main_outlet(lane.ports).perishing(true));
     let (finished, window) = (way.ranges.finished(stripe.next), way.ranges.window());
     let len = way.ranges.len().min(stripe.end - way.asked);
     if let Some(&end) = way.unacked.front().filter(|&&end| end <= finished) {
-        lane.ports.send_note(main, &Note::new(Note::RANGE_ACK, lane.send, end as u64))?;
+        outlet.send_note(&Note::new(Note::RANGE_ACK, lane.send, end as u64))?;
         way.unacked.pop_front();
     } else if len > 0 && way.asked + len - finished <= window {
         let (offset, rail) = (way.asked as u64, way.rail as u64);
         let request =
             RangeRequest { send: lane.send, receive: lane.id.0, offset, len: len as u64, rail };
-        lane.ports.send_whole(main, wire::RANGE_REQUEST, &request, Span::EMPTY)?;
+        outlet.send_whole(wire::RANGE_REQUEST, &request, Span::EMPTY)?;
         way.asked += len;
     } else {
         return Ok(false);

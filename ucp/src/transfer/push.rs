@@ -7,12 +7,12 @@ use uct::Access;
 use wireup::Link;
 
 use super::{
-    Plan, Stripe, frame_room,
+    Plan, Stripe,
     keys::{self, Pins, Way},
     send_data,
 };
 use crate::{
-    conn::{Conn, Halt, Op, OpId, Ports, Rail, Scheme},
+    conn::{Conn, Halt, Op, OpId, Ports, Scheme},
     event::Events,
     memory::{Context, Source},
     wire::{self, Data, Note, Rtr},
@@ -28,6 +28,8 @@ pub struct Push {
     window: usize,
     /// It has left the queue, until the window moves.
     is_paused: bool,
+    /// It ends with the lanes, and the send waits for an ATS.
+    perishes: bool,
 }
 
 /// What a step of a send works with.
@@ -44,12 +46,12 @@ pub struct Lane<'a> {
 
 impl Push {
     pub fn new(
-        (context, rails): (&Context, &[Rail]),
+        (context, conn): (&Context, &Conn),
         source: &Source,
         (rtr, keys): (Rtr, Span<'_>),
         pins: &mut Pins,
     ) -> Self {
-        let len = rtr.len as usize;
+        let (len, rails) = (rtr.len as usize, conn.rails());
         let mut plan = source.whole().map_or_else(Plan::default, |data| {
             let buffer = (data.as_ptr(), len, Access::empty());
             keys::plan(context, rails, (Scheme::Put, keys), (buffer, None), pins)
@@ -63,7 +65,17 @@ impl Push {
             );
         }
         let window = if rtr.window == 0 { usize::MAX } else { rtr.window as usize };
-        Self { receive: rtr.receive, plan, window, is_paused: false }
+        let perishes = conn.has_session() && !keys.is_empty();
+        Self { receive: rtr.receive, plan, window, is_paused: false, perishes }
+    }
+
+    pub fn perishes(&self) -> bool {
+        self.perishes
+    }
+
+    /// Whether all of it has left.
+    pub fn is_done(&self) -> bool {
+        self.plan.is_done()
     }
 
     pub fn pause(&mut self) {
@@ -83,11 +95,13 @@ impl Push {
     /// Sends the next range on each rail. True if those were the last.
     pub fn step(&mut self, source: &mut Source, lane: Lane<'_>) -> Result<bool, Halt> {
         let (Lane { ports, conn, events, op, id, .. }, receive) = (lane, self.receive);
+        let perishes = self.perishes;
         self.plan.step(|stripe: &mut Stripe<Way>| {
             let (link, len) = (stripe.way.link, stripe.end - stripe.start);
             let count = match (stripe.direct(), source.whole()) {
                 (Some(_), _) if stripe.left() == 0 => {
-                    ports.send_note(link, &Note::new(Note::ATP, receive, len as u64))?;
+                    let note = Note::new(Note::ATP, receive, len as u64);
+                    conn.outlet(ports, link).perishing(perishes).send_note(&note)?;
                     return Ok(true);
                 }
                 (Some((local, to)), Some(data)) => {
@@ -104,11 +118,12 @@ impl Push {
                     let most =
                         if is_alone { (len / 8).max(1).next_multiple_of(MIN_PIECE) } else { len };
                     let head = Data { op: receive, offset: stripe.next as u64 };
-                    let most = frame_room(ports, link, wire::BULK_START, most.min(stripe.left()));
+                    let mut outlet = conn.outlet(ports, link).perishing(perishes);
+                    let most = outlet.room(wire::BULK_START, most.min(stripe.left()));
                     let len = source
                         .prepare(stripe.next, most, events.owner_is_here())?
                         .ok_or(Halt::Owner)?;
-                    send_data(ports, link, head, len, |room| source.read(stripe.next, room))?
+                    send_data(&mut outlet, head, len, |room| source.read(stripe.next, room))?
                 }
             };
             Ok(stripe.advance(count) && stripe.way.direct.is_none())

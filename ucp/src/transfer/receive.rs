@@ -249,7 +249,10 @@ impl Receives {
         let was_due = it.is_window_due();
         it.got += len;
         if it.got == it.expected {
-            if op.release() {
+            let has_keys = matches!(it.stage, Stage::Ready { has_keys: true, .. });
+            if has_keys && net.conns[op.conn()].has_session() {
+                self.acknowledge(net, id);
+            } else if op.release() {
                 self.complete(net, id);
             }
         } else if it.is_window_due() && !was_due {
@@ -257,6 +260,25 @@ impl Receives {
             self.resume(net);
         }
         Ok(())
+    }
+
+    pub fn any_from(&self, conn: Key) -> bool {
+        self.ops().any(|(_, op)| op.conn() == conn)
+    }
+
+    /// A connection has new lanes, and its transports have let go of every buffer. The payloads
+    /// that were to come by keys to the old ones are asked for again, as copies.
+    pub fn rewind(&mut self, net: &mut Net, conn: Key) {
+        for id in self.ops.of(conn) {
+            if let Some((_, it)) = self.ops.get(id)
+                && let Stage::Gets { .. }
+                | Stage::Ranges { .. }
+                | Stage::Ready { has_keys: true, .. } = it.stage
+            {
+                it.got = 0;
+                it.send_rtr(net, conn, id, Vec::new());
+            }
+        }
     }
 
     /// Moves the windows that are half spent, unless bytes still wait to be unpacked.

@@ -101,9 +101,15 @@ impl Runs {
                 return Ok(Step::Again);
             } else if !message.ticket.is_none() {
                 let head = message.label.head(message.header[..].into(), channel, 0);
-                conn.send(ports, head, message.data)?;
+                let sent = conn.send(ports, head, message.data);
+                if sent == Err(Refused::Invalid) {
+                    conn.send_in_pieces(head, message.data)?;
+                } else {
+                    sent?;
+                }
                 net.events.complete(std::mem::take(&mut message.ticket), Done::default());
                 *count += 1;
+                sent.map_err(|_| Refused::Full)?;
             }
             run.next += 1;
         }

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
+use foldhash::HashSet;
 use ucs::{Error, Key, Span, SpanMut, Status};
-use uct::{LocalKey, Refused};
+use uct::Refused;
 use zerocopy::IntoBytes;
 
 use super::{
-    frame_room,
     lend::Lender,
     offer::Rendezvous,
     push::{Lane, Push},
@@ -59,7 +59,9 @@ pub(super) fn describe(label: Label, len: usize, waits_for: WaitsFor) -> Request
 impl Send {
     /// Whether the whole RTS has left, and nothing has come back.
     fn awaits_receiver(&self) -> bool {
-        self.is_unanswered && self.rendezvous.is_some() && self.sent == self.header.len()
+        self.is_unanswered
+            && self.rendezvous.as_ref().is_some_and(|it| it.push.is_none())
+            && self.sent == self.header.len()
     }
 
     fn body_len(&self) -> usize {
@@ -138,17 +140,19 @@ impl Send {
             envelope.flags |= if it.lender.is_some() { Envelope::RANGES } else { 0 };
             envelope.flags |= if it.exporter.is_some() { Envelope::EXPORTS } else { 0 };
             envelope.flags |= if self.source.as_gpu().is_some() { Envelope::GPU } else { 0 };
+            envelope.flags |= if self.source.whole().is_some() { Envelope::WHOLE } else { 0 };
         }
         envelope.op = if is_rts || self.label.is_sync() { lane.id.0 } else { 0 };
         envelope.keys_len = keys.len() as u16;
         let is_apart = self.source.is_packed()
             || (self.source.whole().is_some() && len >= protocols.eager_zcopy);
         let most = if is_apart { self.header.len() } else { body };
-        let most = frame_room(lane.ports, link, size_of::<Envelope>() + keys.len(), most);
+        let mut outlet = lane.conn.main_outlet(lane.ports);
+        let most = outlet.room(size_of::<Envelope>() + keys.len(), most);
         let fill =
             |room: SpanMut<'_>| self.source.read(0, room.put(keys).put(self.header[..].into()));
         let room = keys.len() + most.min(64)..=keys.len() + most;
-        let sent = lane.ports.send(link, wire::FIRST, &envelope, room, fill)?;
+        let sent = outlet.send(wire::FIRST, &envelope, room, fill)?;
         (self.sent, self.is_unanswered) = (sent - keys.len(), envelope.op != 0);
         let is_done = self.sent == body;
         lane.conn
@@ -168,24 +172,24 @@ impl Send {
             return push.step(&mut self.source, lane);
         }
         let Lane { ports, conn, events, op, id, channel, .. } = lane;
-        let (link, body, is_stream) = (conn.main(), self.body_len(), self.label.is_stream());
+        let (body, is_stream) = (self.body_len(), self.label.is_stream());
         let (frame, head) =
             if is_stream { (wire::STREAM, channel.as_bytes()) } else { (wire::MORE, &[][..]) };
         let (offset, left) = (self.sent.saturating_sub(self.header.len()), body - self.sent);
         let long = if is_stream { left } else { self.source.len() };
         let zcopy = self.source.whole().filter(|_| long >= conn.protocols().eager_zcopy);
+        let mut outlet = conn.main_outlet(ports);
         let count = if let Some(header) = self.header.get(self.sent..).filter(|it| !it.is_empty()) {
             let fill = |room: SpanMut<'_>| _ = room.put(header.into());
-            ports.send(link, frame, &(), crate::memory::any_part_of(header.len()), fill)?
+            outlet.send(frame, &(), crate::memory::any_part_of(header.len()), fill)?
         } else if let Some(data) = zcopy {
-            let data = data.skip(offset).take(ports.attr(link.iface).limits.am_zcopy - head.len());
-            let iface = ports.iface(link.iface)?;
-            op.track(iface.am_zcopy(link.ep, frame, head, data, LocalKey::default(), id.token()))?;
+            let data = data.skip(offset).take(outlet.limits().am_zcopy - head.len());
+            op.track(outlet.send_lent(frame, head, data, id.token()))?;
             data.len()
         } else if is_stream {
-            send_piece((ports, events), (link, frame, &channel), &mut self.source, offset, left)?
+            send_piece((outlet, events), (frame, &channel), &mut self.source, offset, left)?
         } else {
-            send_piece((ports, events), (link, frame, &()), &mut self.source, offset, left)?
+            send_piece((outlet, events), (frame, &()), &mut self.source, offset, left)?
         };
         op.start();
         self.sent += count;
@@ -269,7 +273,12 @@ impl Sends {
         self.ops.census(census, |op, send| {
             let waits_for = match send.sent < send.body_len() {
                 true => WaitsFor::Turn,
-                false if send.is_unanswered => WaitsFor::Receive,
+                false
+                    if send.awaits_receiver()
+                        || (send.is_unanswered && send.rendezvous.is_none()) =>
+                {
+                    WaitsFor::Receive
+                }
                 false => op.waits_for(),
             };
             describe(send.label, send.source.len(), waits_for)
@@ -284,7 +293,7 @@ impl Sends {
             let (exporter, conn) =
                 (it.exporter.as_mut().filter(|it| !it.is_idle()), &mut net.conns[key]);
             if let Some((exporter, reader)) = exporter.zip(send.source.as_gpu()) {
-                return exporter.step(ports, conn.main(), &reader.layout);
+                return exporter.step(conn.main_outlet(ports), &reader.layout);
             }
             let lender = it.lender.as_mut().ok_or(Refused::Invalid)?;
             return match lender.step((&net.context, ports, conn), &mut send.source) {
@@ -330,12 +339,29 @@ impl Sends {
         Step::Done
     }
 
-    /// A connection on which all travels as frames has moved, and has this main link now.
-    pub fn relink(&mut self, conn: Key, link: wireup::Link) {
-        self.ops.change_all(conn, |send| {
-            let push = send.rendezvous.iter_mut().flat_map(|it| &mut it.push);
-            push.for_each(|it| it.relink(link));
-        });
+    /// A connection has new lanes, and its transports have let go of every buffer.
+    pub fn rewind(&mut self, net: &mut Net, conn: Key) {
+        let mut unqueued = HashSet::default();
+        for id in self.ops.of(conn) {
+            let Some((op, send)) = self.ops.get(id) else { continue };
+            // What a failed token was to carry is in the session's log, or starts again.
+            let mut has_ended = op.refloat() && op.release();
+            if let Some(it) = &mut send.rendezvous {
+                if let Some(lender) = it.lender.as_mut().filter(|it| !it.is_idle()) {
+                    lender.forget_requests();
+                    unqueued.insert(id);
+                }
+                if it.push.take_if(|it| it.perishes()).is_some_and(|it| !it.is_done()) {
+                    has_ended = op.release();
+                    unqueued.insert(id);
+                }
+                it.push.iter_mut().for_each(|it| it.relink(net.conns[conn].main()));
+            }
+            if has_ended {
+                self.complete(net, id);
+            }
+        }
+        net.conns[conn].forget_keyed(|id| unqueued.contains(&id));
     }
 
     /// The owner is back.
@@ -391,15 +417,21 @@ impl Sends {
         rtr: Rtr,
         keys: Span<'_>,
     ) -> Result<(), Violation> {
-        let (id, len, rails) = (OpId(rtr.send), rtr.len as usize, net.conns[conn].rails());
-        let (_, send) = self.ops.named(conn, id).ok_or("an RTR for no send")?;
-        let is_wanted = send.awaits_receiver() && (1..=send.source.len()).contains(&len);
+        let (id, len) = (OpId(rtr.send), rtr.len as usize);
+        let (op, send) = self.ops.named(conn, id).ok_or("an RTR for no send")?;
+        let is_wanted = send.awaits_receiver()
+            && (1..=send.source.len()).contains(&len)
+            && (keys.is_empty() || (send.source.whole().is_some() && rtr.window == 0));
         let it = send.rendezvous.as_mut().filter(|it| is_wanted && it.is_idle());
         let it = it.ok_or("an RTR that fits no RTS")?;
         (it.lender, it.exporter) = (None, None);
-        it.push = Some(Push::new((&net.context, rails), &send.source, (rtr, keys), &mut it.pins));
+        let lanes = (&net.context, &net.conns[conn]);
+        let push = it.push.insert(Push::new(lanes, &send.source, (rtr, keys), &mut it.pins));
         // What it had waited for was this answer; now it waits for its turn in the queue.
-        send.is_unanswered = false;
+        send.is_unanswered = push.perishes();
+        if send.is_unanswered {
+            op.expect();
+        }
         net.queue_bulk(conn, id);
         Ok(())
     }

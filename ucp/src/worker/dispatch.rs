@@ -10,18 +10,21 @@ use crate::{
     conn::{Bound, Kind, OpId, Queue, Task},
     event::MessageId,
     flow::{self, AccountId, Grant, Part},
-    wire::{self, AmWord, Data, Envelope, Note, Violation, read},
+    wire::{self, AmWord, Data, Envelope, Note, Violation, Word, read},
 };
+
+const NO_SESSION: Violation = "a frame of a session, on lanes that have none";
 
 impl Sink for Parts {
     fn am(&mut self, ep: EpId, id: u8, frame: Span<'_>) -> Flow {
-        let Bound::To(conn) = self.net.conns.bound(self.link(ep)) else {
+        let Some(conn) = self.net.conns.deliver(self.link(ep)) else {
             return self.unbound(ep, id, frame);
         };
         match id {
             wire::TAG => self.handle(ep, id, frame, conn, Self::on_tag),
             wire::AM => self.handle(ep, id, frame, conn, Self::on_am),
             wire::SYNC => self.handle(ep, id, frame, conn, Self::on_sync),
+            wire::WIREUP | wire::MOVE | wire::SESSION => self.on_control(ep, id, frame, conn),
             _ => self.handle(ep, id, frame, conn, Self::on_other),
         }
     }
@@ -46,7 +49,7 @@ impl Parts {
     #[cold]
     fn unbound(&mut self, ep: EpId, id: u8, frame: Span<'_>) -> Flow {
         let link = self.link(ep);
-        if !matches!(self.net.conns.bound(link), Bound::Deaf | Bound::Retired(_)) {
+        if self.net.conns.bound(link) != Bound::Deaf {
             self.net.defer(Task::Frame(link, id, frame.to_vec()));
         }
         Flow::Enough
@@ -75,6 +78,42 @@ impl Parts {
             Ok(_) => Flow::More,
             Err(violation) => self.expel(conn, self.link(ep), violation),
         }
+    }
+
+    /// Takes a frame about the lanes themselves, which no session counts.
+    #[inline(never)]
+    fn on_control(&mut self, ep: EpId, id: u8, frame: Span<'_>, conn: Key) -> Flow {
+        self.net.conns.discount(self.link(ep));
+        self.handle(ep, id, frame, conn, |parts, conn, id, frame| {
+            match id {
+                wire::MOVE => parts.net.defer(Task::Move(conn, read(frame)?.0)),
+                wire::SESSION => parts.on_word(conn, frame)?,
+                // The caller's last word, overtaken by its data; or the news of a lane that failed late.
+                _ => {}
+            }
+            Ok(false)
+        })
+    }
+
+    fn on_word(&mut self, conn: Key, frame: Span<'_>) -> Result<(), Violation> {
+        let (word, numbers) = Word::read(frame)?;
+        let heard = self.net.conns[conn].with_session(|it| it.hear(word, &numbers));
+        self.net.schedule(conn);
+        heard.ok_or(NO_SESSION)?
+    }
+
+    #[cold]
+    fn on_piece(&mut self, conn: Key, part: Span<'_>) -> Result<bool, Violation> {
+        let whole =
+            self.net.conns[conn].with_session(|it| it.on_piece(part)).ok_or(NO_SESSION)??;
+        let Some((id, frame)) = whole else { return Ok(false) };
+        let handler = match id {
+            wire::TAG => Self::on_tag,
+            wire::AM => Self::on_am,
+            wire::SYNC => Self::on_sync,
+            _ => Self::on_other,
+        };
+        handler(self, conn, id, frame[..].into())
     }
 
     /// Stops listening to a peer that has broken the protocol, and has its connection ended.
@@ -183,9 +222,7 @@ impl Parts {
             wire::GET => self.server.on_get(net, conn, read(frame)?.0),
             wire::ATOMIC => self.server.on_atomic(net, conn, read(frame)?.0, is_unattended)?,
             wire::NOTE => self.on_note(conn, read(frame)?.0)?,
-            // The caller's last word, overtaken by its data; or the news of a lane that failed late.
-            wire::WIREUP => {}
-            wire::MOVE => net.defer(Task::Move(conn, read(frame)?.0)),
+            wire::PIECE => return self.on_piece(conn, frame),
             wire::CALL => self.on_whole_call(conn, Purpose::Call, frame)?,
             wire::ANSWER => self.on_whole_call(conn, Purpose::Answer, frame)?,
             wire::STREAM_END => self.on_stream_end(conn, frame)?,
@@ -304,6 +341,7 @@ impl Parts {
             Note::RANGE_ACK => sends.on_range_ack(conn, op, value),
             Note::EXPORT => sends.on_export_request(net, conn, op, value)?,
             Note::PING => net.note(conn, Note::PONG, about, 0),
+            Note::PONG if op.kind() == Kind::Access => rma.on_pong(net, conn, op),
             Note::PONG => receives.on_pong(net, conn, op)?,
             Note::WINDOW => sends.on_window(net, conn, op, value),
             Note::CANCELED => sends.on_canceled(net, conn, op)?,

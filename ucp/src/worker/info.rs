@@ -4,7 +4,7 @@ use std::{fmt::Write, time::Duration};
 
 use ucs::{Error, Key, Result, Status};
 use uct::Medium;
-use wireup::{Address, PeerKey, Plan, Role};
+use wireup::{PeerKey, Plan, Role};
 
 use super::Worker;
 use crate::{
@@ -24,7 +24,7 @@ impl Worker {
     }
 
     pub fn address(&self, net_only: bool) -> Vec<u8> {
-        let mut address = Address::clone(&self.parts.own);
+        let mut address = self.present_address();
         address.ifaces.retain(|it| !net_only || self.ports.attr(it.index).medium > Medium::Memory);
         address.pack()
     }
@@ -57,7 +57,7 @@ impl Worker {
         );
         let conn = self.parts.net.conns.get(endpoint.conn());
         let (ready, plan) = (
-            conn.filter(|it| it.is_connected()),
+            conn.filter(|it| it.is_established()),
             conn.and_then(|it| self.wiring.plan(it.peer()?.0)),
         );
         let (mut lanes, mut rejected) = (Vec::new(), Vec::new());

@@ -10,7 +10,8 @@
 //! | `calls` | Finding the endpoint of a call or an answer, or refusing it |
 //! | `ops` | Finding, aborting and cancelling an operation in whichever part holds it |
 //! | `wiring` | Running wireup, and the beginning and the end of connections |
-//! | `moves` | Moving connections between datagrams and paired lanes |
+//! | `failover` | Carrying connections across the loss of their lanes |
+//! | `moves` | Moving connections by choice: between datagrams and paired lanes, and back from a failover |
 //! | `endpoints` | The life of endpoints |
 //! | `stall` | The timers of flow control |
 //! | `info` | Answers to queries |
@@ -19,6 +20,7 @@
 mod calls;
 mod dispatch;
 mod endpoints;
+mod failover;
 mod info;
 mod journal;
 mod moves;
@@ -81,6 +83,7 @@ struct Parts {
     own: Arc<Address>,
     lookout: report::Lookout,
     journal: journal::Journal,
+    failover: failover::Failover,
 }
 
 impl Worker {
@@ -120,6 +123,7 @@ impl Worker {
             own,
             lookout: report::Lookout::new(context.clock().now()),
             journal: journal::Journal::default(),
+            failover: failover::Failover::default(),
         };
         Ok(Self { parts, ports, wiring, moves: moves::Moves::default() })
     }

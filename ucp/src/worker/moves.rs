@@ -1,28 +1,30 @@
-//! Moving a connection between datagrams and paired lanes, such as UD and RC.
+//! Moving a connection by choice: back to lanes that had failed, or between datagrams and paired
+//! lanes, such as UD and RC.
 //!
 //! A worker with many peers has paired lanes for only some. A peer on datagrams that turns busy
-//! gets them, and if there is no room, an idle peer gives its own up. Wireup makes the new lanes
-//! while the old ones carry on. Then both sides stop sending for a round trip, so that no frame on
-//! a new lane overtakes one on an old lane:
+//! gets them, and if there is no room, an idle peer gives its own up.
+//!
+//! Wireup makes the new lanes while the old ones carry on. Then each side stops sending, and waits
+//! until its old lanes have finished every access, so that none is repeated or left in doubt. The
+//! rest is a failover with lanes at hand:
 //!
 //! ```text
-//! callee                              caller
-//!   pauses         ask, old lane -->
-//!              <-- yes, old lane        pauses, and switches
-//!   switches       go, new lane  -->    closes the old lanes, and resumes
+//! callee                                     caller
+//!   pauses, drains    ask, old lane   -->      pauses, drains
+//!   switches     <--  resume, new lane         switches
 //! ```
 
 use std::{collections::VecDeque, time::Duration};
 
 use foldhash::HashMap;
 use ucs::{Error, Key, Status};
-use uct::Caps;
-use wireup::{Fabric, Link, NewLanes, PeerKey};
+use uct::{Caps, Refused};
+use wireup::{Link, NewLanes, PeerKey};
 use zerocopy::IntoBytes;
 
-use super::{Worker, journal::Entry};
+use super::Worker;
 use crate::{
-    conn::{Bound, Due, Side, Task},
+    conn::{Due, Side, Task},
     wire::{self, Move},
 };
 
@@ -34,6 +36,8 @@ const IDLE_AFTER: Duration = Duration::from_secs(1);
 const RETRY: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(600)];
 /// A peer that obeys leaves at most our question and one answer unread.
 const MOST_UNSENT: usize = 2;
+/// A rail with any of these may have accesses to finish.
+const ONE_SIDED: Caps = Caps::GET_BCOPY.union(Caps::PUT_ZCOPY).union(Caps::SEVER);
 
 #[derive(Default)]
 pub struct Moves {
@@ -48,13 +52,19 @@ pub struct Moves {
     looks_left: u8,
 }
 
-enum Handover {
-    /// The caller has new lanes, and waits to be asked.
-    Prepared(NewLanes),
-    /// The callee waits for the answer. It has `None` if the new lanes have failed since.
-    Asked(Option<NewLanes>),
-    /// The caller has switched. It keeps the old links until the callee has all that they carry.
-    Agreed(Vec<Link>),
+struct Handover {
+    lanes: NewLanes,
+    stage: Stage,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// The caller waits to be asked.
+    Prepared,
+    /// So many of the old rails have been given their flush.
+    Draining(usize),
+    /// The callee waits for the caller to switch, or the caller is about to.
+    Drained,
 }
 
 #[derive(Default)]
@@ -68,10 +78,20 @@ impl Moves {
     pub fn are_under_way(&self) -> bool {
         !self.handovers.is_empty()
     }
+
+    /// Whether the peer has been asked to leave a connection's lanes.
+    pub fn expects_hang_up(&self, conn: Key) -> bool {
+        self.handovers.get(&conn).is_some_and(|it| it.stage == Stage::Drained)
+    }
+
+    /// The new lanes of a connection that leaves its old ones, if they are up.
+    pub fn take_lanes(&mut self, conn: Key) -> Option<NewLanes> {
+        self.handovers.remove(&conn).map(|it| it.lanes)
+    }
 }
 
 impl Worker {
-    fn peer_of(&self, conn: Key) -> Option<PeerKey> {
+    pub(super) fn peer_of(&self, conn: Key) -> Option<PeerKey> {
         Some(self.parts.net.conns.get(conn)?.peer()?.0)
     }
 
@@ -86,6 +106,7 @@ impl Worker {
         let is_paired = attr.caps.contains(Caps::CONNECT_TO_EP);
         // Suspicion passes, so it takes no choice away.
         let has_choice = attr.medium == uct::Medium::Rdma
+            && !self.parts.failover.is_away(key)
             && (self.select_with(address, &[], &[], is_paired).plan)
                 .is_ok_and(|plan| plan.is_paired(&self.parts.own) != is_paired);
         let (lump, net) = (32 * attr.limits.am_bcopy, &mut self.parts.net);
@@ -104,7 +125,8 @@ impl Worker {
         let Some(peer) = self.peer_of(conn) else { return };
         let (now, busy) = (self.parts.net.context.clock().now(), self.moves.busy.entry(conn));
         let is_busy = busy.last_lump.replace(now).is_some_and(|last| now - last < BUSY_WITHIN);
-        if is_busy && now >= busy.not_before && !self.wiring.is_paired(peer) {
+        let may_move = !self.wiring.is_paired(peer) && !self.parts.failover.is_away(conn);
+        if is_busy && now >= busy.not_before && may_move {
             busy.retry = (2 * busy.retry).clamp(RETRY[0], RETRY[1]);
             busy.not_before = now + busy.retry;
             self.with_wireup(|wireup, worker| wireup.want_move(worker, peer));
@@ -141,7 +163,7 @@ impl Worker {
             };
             let activity = self.parts.net.conns[key].activity();
             self.moves.paired.push_back((key, activity, now));
-            if activity == seen && self.is_quiet(key) {
+            if activity == seen && self.is_quiet(key) && !self.parts.failover.is_away(key) {
                 self.with_wireup(|wireup, worker| wireup.want_move(worker, peer));
                 return true;
             }
@@ -153,22 +175,14 @@ impl Worker {
         self.parts.net.conns[conn].ops() == 0 && !self.parts.rma.has_writes(conn)
     }
 
-    /// Whether all that is under way can go on over `lanes`. Frames can, but not what a device does.
+    /// A connection gives up its paired lanes only while it has no use for them.
     fn may_move(&self, key: Key, lanes: &NewLanes) -> bool {
         let conn = &self.parts.net.conns[key];
-        let [old, new] = [conn.main().iface, lanes.plan.lanes[lanes.plan.main()].local]
-            .map(|port| self.ports.attr(port));
-        let has_only_frames = conn
-            .rails()
-            .iter()
-            .all(|rail| !rail.direct.intersects(Caps::GET_ZCOPY | Caps::PUT_ZCOPY));
-        conn.is_ready()
+        let gives_up = !lanes.is_return && !lanes.plan.is_paired(&self.parts.own);
+        conn.has_session()
+            && conn.has_lanes()
             && !conn.peer_left()
-            && new.medium == old.medium
-            && (self.is_quiet(key)
-                || (has_only_frames
-                    && new.limits.am_bcopy >= old.limits.am_bcopy
-                    && !self.parts.rma.is_closing(key)))
+            && (!gives_up || self.is_quiet(key))
     }
 
     fn say(&mut self, link: Link, word: u32, attempt: u32) {
@@ -178,164 +192,125 @@ impl Worker {
     /// Wireup has made new lanes.
     pub(super) fn on_new_lanes(&mut self, peer: PeerKey, lanes: NewLanes) {
         let Some(key) = self.parts.net.conns.of_peer(peer) else { return };
-        if self.moves.handovers.contains_key(&key) || !self.may_move(key, &lanes) && lanes.is_callee
+        if !self.parts.net.conns[key].has_session()
+            || (lanes.is_callee && !self.may_move(key, &lanes))
         {
-            self.parts.net.agenda.push_first(Task::Stay(key));
-        } else if lanes.is_callee {
-            self.parts.net.conns[key].pause();
-            self.say(self.parts.net.conns[key].main(), Move::ASK, lanes.number);
-            self.moves.handovers.insert(key, Handover::Asked(Some(lanes)));
-        } else {
-            self.moves.handovers.insert(key, Handover::Prepared(lanes));
+            return self.parts.net.agenda.push_first(Task::Stay(key));
+        }
+        let is_callee = lanes.is_callee;
+        self.moves.handovers.insert(key, Handover { lanes, stage: Stage::Prepared });
+        if is_callee {
+            self.begin_draining(key);
+        }
+    }
+
+    fn begin_draining(&mut self, key: Key) {
+        self.moves.handovers.entry(key).and_modify(|it| it.stage = Stage::Draining(0));
+        self.parts.net.conns[key].pause();
+        self.parts.net.schedule(key);
+    }
+
+    /// Goes on draining a connection's old lanes, if it is about to move.
+    pub(super) fn drain_for_move(&mut self, key: Key) {
+        while let Some(Handover { stage: Stage::Draining(place), lanes }) =
+            self.moves.handovers.get(&key)
+        {
+            let (place, number, is_callee) = (*place, lanes.number, lanes.is_callee);
+            let conn = &self.parts.net.conns[key];
+            let (main, rail) = (conn.main(), conn.rails().get(place).copied());
+            let next = match rail.map(|it| it.link.filter(|_| it.direct.intersects(ONE_SIDED))) {
+                Some(Some(link)) if self.flush_for_move(key, link).is_err() => return,
+                Some(_) => Stage::Draining(place + 1),
+                None if !self.parts.failover.has_no_tokens(key) => return,
+                None if is_callee => {
+                    self.say(main, Move::ASK, number);
+                    Stage::Drained
+                }
+                None => {
+                    self.parts.net.defer(Task::Switch(key));
+                    Stage::Drained
+                }
+            };
+            self.moves.handovers.entry(key).and_modify(|it| it.stage = next);
+        }
+    }
+
+    fn flush_for_move(&mut self, key: Key, link: Link) -> Result<(), Refused> {
+        self.post_for((key, None), |worker, token| {
+            worker.ports.iface(link.iface)?.flush(link.ep, token)
+        })
+    }
+
+    /// Moves a connection to its new lanes, if it still has them.
+    pub(super) fn switch(&mut self, key: Key) {
+        if self.moves.handovers.contains_key(&key) {
+            self.leave_lanes(key, None);
         }
     }
 
     /// The new lanes have failed, or the peer has given them up.
     pub(super) fn on_new_lanes_lost(&mut self, peer: PeerKey) {
-        let Some(key) = self.parts.net.conns.of_peer(peer) else { return };
-        match self.moves.handovers.get_mut(&key) {
-            Some(Handover::Asked(lanes)) => *lanes = None,
-            Some(Handover::Prepared(_)) => drop(self.moves.handovers.remove(&key)),
-            Some(Handover::Agreed(_)) | None => {}
-        }
+        self.parts.net.conns.of_peer(peer).inspect(|&key| self.go_on_as_before(key));
     }
 
     /// Closes the new lanes, and goes on over the old ones.
     pub(super) fn stay(&mut self, key: Key) {
         if let Some(peer) = self.peer_of(key) {
             self.with_wireup(|wireup, worker| wireup.cancel_move(worker, peer));
+            self.go_on_as_before(key);
+        }
+    }
+
+    /// If the peer has switched after all, the old lanes fail next.
+    fn go_on_as_before(&mut self, key: Key) {
+        if self.moves.handovers.remove(&key).is_some() {
+            self.parts.net.conns[key].resume();
+            self.parts.net.schedule(key);
+            self.parts.pace.rouse();
         }
     }
 
     pub(super) fn on_move(&mut self, key: Key, Move { word, attempt }: Move) {
-        let Some(peer) = self.peer_of(key) else { return };
-        let main = self.parts.net.conns[key].main();
-        let may_ask = self.wiring.unsent_words(main) < MOST_UNSENT;
-        match (word, self.moves.handovers.remove(&key)) {
-            (Move::ASK, Some(Handover::Prepared(lanes)))
-                if lanes.number == attempt && self.may_move(key, &lanes) =>
+        let Some(conn) = self.parts.net.conns.get(key) else { return };
+        // A word may be about lanes that have failed since.
+        let handover = self.moves.handovers.get(&key).filter(|it| it.lanes.number == attempt);
+        let (main, is_prepared) =
+            (conn.main(), handover.is_some_and(|it| it.stage == Stage::Prepared));
+        match word {
+            Move::ASK
+                if is_prepared && handover.is_some_and(|it| self.may_move(key, &it.lanes)) =>
             {
-                self.parts.net.conns[key].pause();
-                self.say(main, Move::YES, attempt);
-                let old = self.switch(key, peer, &lanes);
-                self.moves.handovers.insert(key, Handover::Agreed(old));
+                self.begin_draining(key)
             }
-            (Move::ASK, Some(Handover::Prepared(_)) | None) if may_ask => {
+            Move::ASK if !conn.has_lanes() => {}
+            Move::ASK if self.wiring.unsent_words(main) < MOST_UNSENT => {
                 self.say(main, Move::NO, attempt);
-                self.stay(key);
+                is_prepared.then(|| self.stay(key));
             }
-            // It is about lanes that have failed since, and has crossed our question about others.
-            (Move::ASK, Some(asked @ Handover::Asked(_))) if may_ask => {
-                self.say(main, Move::NO, attempt);
-                self.moves.handovers.insert(key, asked);
-            }
-            (Move::YES, Some(Handover::Asked(Some(lanes)))) => {
-                let old = self.switch(key, peer, &lanes);
-                self.say(self.parts.net.conns[key].main(), Move::GO, attempt);
-                self.resume(key, old);
-            }
-            (Move::NO, Some(Handover::Asked(_))) => {
-                self.stay(key);
-                self.resume(key, Vec::new());
-            }
-            (Move::GO, Some(Handover::Agreed(old))) => self.resume(key, old),
-            (word, handover) => {
-                let error = match (word, &handover) {
-                    (Move::YES, Some(Handover::Asked(None))) => Error::new(
-                        Status::ConnectionReset,
-                        "its new lanes failed as it moved to them",
-                    ),
-                    _ => Error::new(Status::Protocol, "it sent a word of a move out of turn"),
-                };
-                self.moves.handovers.extend(handover.map(|it| (key, it)));
-                let error = self.parts.net.conns[key].loss(&self.parts.net.context, main, error);
-                self.parts.note_loss(key, &error);
-                self.end_conn(key, &error);
+            Move::NO if handover.is_some_and(|it| it.lanes.is_callee) => self.stay(key),
+            Move::NO => {}
+            _ => {
+                let error = Error::new(Status::Protocol, "it sent a word of a move out of turn");
+                let error = conn.loss(&self.parts.net.context, main, error);
+                self.lose_conn(key, &error);
             }
         }
     }
 
-    /// Gives a paused connection its new lanes, and returns the old links, which are still open.
-    fn switch(&mut self, key: Key, peer: PeerKey, lanes: &NewLanes) -> Vec<Link> {
-        let mut old = Vec::new();
-        self.with_wireup(|wireup, worker| old = wireup.commit_move(worker, peer));
-        old.iter().for_each(|link| self.parts.net.conns.bind(*link, Bound::Retired(key)));
-        let rails = self.bind_rails(key, &lanes.plan, &lanes.links);
-        let net = &mut self.parts.net;
-        net.conns[key].set_rails(&mut self.ports, &net.context, rails);
-        let main = net.conns[key].main();
-        self.parts.sends.relink(key, main);
-        self.parts.rma.relink(key, main);
+    /// A connection has new lanes, for whatever reason.
+    pub(super) fn has_moved(&mut self, key: Key) {
         self.moves.busy.remove(key);
         self.consider_moving(key);
-        self.announce(key, &lanes.plan, "moved the connection to");
-        if let Some((_, address)) = self.parts.net.conns[key].peer() {
-            let text =
-                format!("moved the connection to {address} onto {}", self.resource(main.iface));
-            self.parts.record(Entry::LanesMoved, text);
-        }
-        if !self.wiring.is_paired(peer)
+        if self.peer_of(key).is_some_and(|peer| !self.wiring.is_paired(peer))
             && let Some(next) = self.moves.waiting.take().and_then(|it| self.peer_of(it))
             && !self.wiring.is_paired(next)
         {
             self.with_wireup(|wireup, worker| wireup.want_move(worker, next));
         }
-        old
-    }
-
-    fn resume(&mut self, key: Key, old: Vec<Link>) {
-        old.into_iter().for_each(|link| Fabric::close(self, link));
-        self.parts.net.conns[key].resume();
-        self.parts.net.schedule(key);
-        self.parts.pace.rouse();
-    }
-
-    /// Closes the links that a connection has left. If the callee has yet to get the answer, it
-    /// takes that for the end of the connection.
-    pub(super) fn close_retired(&mut self, key: Key) {
-        if let Some(Handover::Agreed(old)) = self.moves.handovers.get_mut(&key) {
-            std::mem::take(old).into_iter().for_each(|link| Fabric::close(self, link));
-        }
     }
 
     pub(super) fn forget_moves(&mut self, key: Key) {
-        self.close_retired(key);
         self.moves.handovers.remove(&key);
         self.moves.busy.remove(key);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::{sync::Arc, time::Instant};
-
-    use ucs::{Settings, engine::Watched};
-
-    use super::*;
-    use crate::{Config, memory::Context, worker::Signal};
-
-    #[test]
-    fn a_peer_whose_move_breaks_off_is_lost() {
-        let mut settings = Settings::default();
-        settings.set("TLS", "posix").unwrap();
-        let context = Context::new(Config::new(settings)).unwrap();
-        let [mut ours, mut theirs] = [(); 2].map(|()| {
-            let watched = Watched::new().unwrap();
-            let signal = Arc::new(Signal::new(&watched).unwrap());
-            Worker::new(&context, watched, signal).unwrap()
-        });
-        let endpoint = ours.connect(&theirs.address(false), None).unwrap();
-        let (conn, start) = (ours.parts.net.endpoints[endpoint.0].conn(), Instant::now());
-        while !ours.parts.net.conns[conn].has_heard() {
-            for worker in [&mut ours, &mut theirs] {
-                ucs::engine::Driven::control(worker);
-                worker.progress(true);
-            }
-            assert!(start.elapsed() < Duration::from_secs(30));
-        }
-        ours.moves.handovers.insert(conn, Handover::Asked(None));
-        ours.on_move(conn, Move { word: Move::YES, attempt: 0 });
-        assert!(ours.parts.net.conns.get(conn).is_none());
-        assert_eq!(ours.parts.journal.counters().peers_lost, 1);
     }
 }

@@ -6,7 +6,7 @@ use ucs::{Error, Key, Result};
 
 use super::{Parts, Worker};
 use crate::{
-    conn::{Conn, Kind, Op, OpId},
+    conn::{Kind, Op, OpId, Task},
     request::{Place, Request, Ticket, canceled},
 };
 
@@ -84,6 +84,7 @@ impl Parts {
             }
         }
         match result {
+            _ if id.kind() == Kind::Answer => return self.on_failover_token(id.token(), result),
             _ if id.kind() == Kind::Receive => {
                 return self.receives.on_token(&mut self.net, id, result.err());
             }
@@ -94,11 +95,7 @@ impl Parts {
         match (op.conn(), op.untrack(result.err())) {
             (_, Ok(true)) => self.complete(id),
             (_, Ok(false)) => {}
-            (conn, Err(error)) => {
-                if let Some(link) = self.net.conns.get(conn).map(Conn::main) {
-                    self.net.link_lost(link, error);
-                }
-            }
+            (conn, Err(error)) => self.net.defer(Task::Stranded(conn, error)),
         }
     }
 

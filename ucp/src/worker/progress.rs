@@ -345,6 +345,7 @@ impl Worker {
             self.parts.show_receives();
             self.parts.tick();
         }
+        self.mind_logs();
         let (is_busy, pace) = (self.is_wiring(), &mut self.parts.pace);
         let (has_woken, is_simulated) =
             (pace.is_armed, self.parts.net.context.clock().is_simulated());
@@ -420,6 +421,8 @@ impl Worker {
                 Due::Flush(op) => {
                     parts.rma.give_up_flush(&mut parts.net, op, late("the flush did not finish"))
                 }
+                Due::Return(conn) => self.try_return(conn),
+                Due::Sweep => self.sweep_logs(),
                 Due::Room => self.room_is_due(),
                 Due::Patrol => parts.patrol(),
                 Due::Reminder => parts.net.events.push(Event::Reminder),
@@ -534,9 +537,11 @@ impl Driven for Worker {
     fn stand_in(&mut self) -> Armed {
         // Another thread may have posted a request since the owner went to sleep.
         self.parts.show_receives();
+        self.mind_logs();
         self.parts.watch_for_stall(self.parts.pace.is_armed);
         let is_limited = self.parts.net.context.settings().async_progress == AsyncProgress::Wireup
-            && !self.is_wiring();
+            && !self.is_wiring()
+            && !self.parts.failover.has_outages();
         // If so, held sends must still leave, and a caller may knock at any unused interface.
         let left_alone = if is_limited { self.ports.in_use() } else { 0 };
         let has_moved = self.without_owner(|worker| {

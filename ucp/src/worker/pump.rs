@@ -62,12 +62,15 @@ impl Worker {
     /// Sends what the transport has room for, and returns the number of steps.
     #[inline]
     pub(super) fn pump(&mut self, key: Key) -> usize {
-        let conn = self.parts.net.conns.get_mut(key).filter(|it| it.is_ready() && it.has_queued());
-        let (Some(conn), mut count) = (conn, 0) else { return 0 };
-        let mut result = conn.send_answers(&mut self.ports, &mut count);
-        if result.is_ok() && (conn.has_jobs() || conn.has(Queue::Bulk)) {
-            result = self.pump_queues(key, &mut count);
-        }
+        let Some(conn) = self.parts.net.conns.get(key) else { return 0 };
+        let mut count = 0;
+        let result = if conn.needs_turn() {
+            self.pump_behind_session(key, &mut count)
+        } else if conn.is_ready() && conn.has_queued() {
+            self.pump_ready(key, &mut count)
+        } else {
+            return 0;
+        };
         let net = &mut self.parts.net;
         if net.conns[key].rest(&mut self.ports, result.is_err()) {
             net.note(key, Note::BLOCKED, 0, 0);
@@ -83,6 +86,23 @@ impl Worker {
             self.parts.note_loss(key, &error);
         }
         count
+    }
+
+    #[inline(never)]
+    fn pump_behind_session(&mut self, key: Key, count: &mut usize) -> Result<(), Refused> {
+        let turn = self.take_turn(key, count);
+        if self.parts.net.conns[key].is_ready() {
+            self.pump_ready(key, count).and(turn)
+        } else {
+            turn
+        }
+    }
+
+    #[inline(always)]
+    fn pump_ready(&mut self, key: Key, count: &mut usize) -> Result<(), Refused> {
+        let conn = &mut self.parts.net.conns[key];
+        conn.send_answers(&mut self.ports, count)?;
+        if conn.has_jobs() || conn.has(Queue::Bulk) { self.pump_queues(key, count) } else { Ok(()) }
     }
 
     #[inline(never)]

@@ -122,7 +122,7 @@ impl Parts {
 /// What an operation that has not begun to leave waits for.
 fn obstacle(conn: &Conn, kind: Kind) -> WaitsFor {
     let needs_credit = !matches!(kind, Kind::Put | Kind::Get | Kind::Atomic);
-    if !conn.is_connected() {
+    if !conn.has_lanes() {
         WaitsFor::Connection
     } else if needs_credit && !conn.has_credit() {
         WaitsFor::Credit
@@ -158,13 +158,13 @@ impl Worker {
             counters.traffic.add(conn.counters());
             let rank = if named.contains(&key) { 0 } else { 1 + usize::from(conn.ops() == 0) };
             if ranked[rank].len() < 4 * room {
-                ranked[rank].push(conn);
+                ranked[rank].push(key);
             }
         }
         let request = |(conn, mut request): (Key, Request)| {
             if let Some(conn) = conns.get(conn) {
                 request.peer = conn.peer().map(|(_, address)| (&**address).into());
-                if request.waits_for == WaitsFor::Turn || !conn.is_connected() {
+                if request.waits_for == WaitsFor::Turn || !conn.is_established() {
                     request.waits_for = obstacle(conn, request.kind);
                 }
             }
@@ -189,7 +189,7 @@ impl Worker {
                 events: parts.net.events.len() as u64,
             },
             counters,
-            peers: ranked.iter().flatten().filter_map(|it| self.peer(it)).take(4 * room).collect(),
+            peers: ranked.iter().flatten().filter_map(|it| self.peer(*it)).take(4 * room).collect(),
             history: parts.journal.history(census.now),
             requests: census.found.into_iter().map(request).collect(),
             unmatched: unmatched.into_iter().map(|it| it.1).collect(),
@@ -197,7 +197,9 @@ impl Worker {
         }
     }
 
-    fn peer(&self, conn: &Conn) -> Option<Peer> {
+    fn peer(&self, key: Key) -> Option<Peer> {
+        let (conn, is_reconnecting) =
+            (&self.parts.net.conns[key], self.parts.failover.is_reconnecting(key));
         let (key, address) = conn.peer().filter(|(key, _)| !key.mirror)?;
         let mut lanes = Vec::new();
         if let Some(plan) = self.wiring.plan(*key) {
@@ -215,8 +217,9 @@ impl Worker {
             name: PeerName::from(&**address),
             state: match () {
                 () if conn.peer_left() => PeerState::Leaving,
-                () if conn.is_ready() => PeerState::Ready,
-                () if conn.is_connected() => PeerState::Moving,
+                () if is_reconnecting => PeerState::Reconnecting,
+                () if conn.has_lanes() => PeerState::Ready,
+                () if conn.is_established() => PeerState::Moving,
                 () => PeerState::Connecting,
             },
             lanes,

@@ -29,6 +29,11 @@ const CALL_PAUSE: Duration = Duration::from_secs(1);
 /// How long a plain TCP connect waits for a silent host.
 const CONNECT_LIMIT: Duration = Duration::from_secs(127);
 
+/// Writes that are complete once a lane has taken them. Where that cannot say later which of them
+/// have landed, a session sends them as frames.
+const UNANSWERED: Caps =
+    Caps::PUT_SHORT.union(Caps::PUT_BCOPY).union(Caps::ATOMIC_ALL).union(Caps::ATOMIC_BASIC);
+
 pub struct Wiring {
     /// `None` while it runs.
     wireup: Option<Wireup>,
@@ -76,6 +81,10 @@ impl Wiring {
 
     pub fn plan(&self, peer: PeerKey) -> Option<&Plan> {
         self.wireup.as_ref()?.plan(peer)
+    }
+
+    pub fn links(&self, peer: PeerKey) -> &[Option<Link>] {
+        self.wireup.as_ref().map_or(&[], |wireup| wireup.links(peer))
     }
 
     pub fn is_paired(&self, peer: PeerKey) -> bool {
@@ -176,6 +185,7 @@ impl Worker {
     }
 
     pub(super) fn call_again(&mut self, conn: Key) {
+        self.call_suspended(conn);
         let conn = self.parts.net.conns.get(conn).filter(|conn| !conn.is_connected());
         if let Some((_, address)) = conn.and_then(|conn| conn.peer().cloned()) {
             self.with_wireup(|wireup, worker| wireup.want(worker, &address));
@@ -190,6 +200,10 @@ impl Worker {
             self.log_traffic(&conn);
             self.parts.journal.count_traffic(conn.counters());
             self.forget_moves(key);
+            self.parts.forget_history(key);
+            if conn.has_session() {
+                self.say_end(peer);
+            }
             for (_, link) in self.wiring.own.extract_if(.., |it| it.0 == key).collect::<Vec<_>>() {
                 Fabric::close(self, link);
             }
@@ -284,6 +298,8 @@ impl Worker {
                 Task::MakeRoom(conn) => self.make_room_for(conn),
                 Task::Move(conn, step) => self.on_move(conn, step),
                 Task::Stay(conn) => self.stay(conn),
+                Task::Switch(conn) => self.switch(conn),
+                Task::Stranded(conn, error) => self.on_stranded(conn, error),
                 Task::End(conn, error) => self.end_conn(conn, &error),
             }
             count += 1;
@@ -297,6 +313,8 @@ impl Worker {
         let Some((main, link)) = self.parts.receives.links_of_gets(&self.parts.net, op) else {
             return;
         };
+        let conn = self.parts.receives.op(op).map(|op| op.conn());
+        let has_session = conn.is_some_and(|conn| self.parts.net.conns[conn].has_session());
         let domains = &self.parts.net.context.0.domains;
         let is_checked = link.is_some_and(|it| domains[usize::from(it.iface)].attr.checks_keys);
         let link = link.unwrap_or(main);
@@ -305,8 +323,9 @@ impl Worker {
             self.control_port(main.iface);
         }
         let parts = &mut self.parts;
-        let is_lost =
-            parts.net.agenda.lost().any(|lost| lost == main || (is_checked && lost == link));
+        // A session outlives the link, and a read that needs proof gets that by a ping.
+        let is_lost = !has_session
+            && parts.net.agenda.lost().any(|lost| lost == main || (is_checked && lost == link));
         let fault =
             parts.receives.finish_gets(&mut parts.net, op, is_checked || !is_lost, !is_lost);
         if let Some(error) = fault.filter(|_| !is_checked && link != main)
@@ -322,12 +341,7 @@ impl Worker {
                 self.give_up_rail(conn, link, &error)
             }
             Bound::To(conn) if self.main_lane_will_explain(conn, link) => {}
-            Bound::To(conn) => {
-                let error = self.parts.net.conns[conn].loss(&self.parts.net.context, link, error);
-                self.parts.note_loss(conn, &error);
-                self.end_conn(conn, &error)
-            }
-            Bound::Retired(conn) => self.close_retired(conn),
+            Bound::To(conn) => self.lose_link(conn, link, error),
             Bound::Deaf => {}
             Bound::Not | Bound::Stranger => {
                 self.with_wireup(|wireup, worker| wireup.failed(worker, link, error))
@@ -359,14 +373,29 @@ impl Worker {
         net.conns[conn].set_link(link.iface, None);
     }
 
+    /// Whether such lanes can lose frames while their peer lives.
+    fn needs_session(&self, peer: &Address, plan: &Plan) -> bool {
+        self.ports.attr(plan.lanes[plan.main()].local).medium > Medium::Memory
+            && peer.identity.id != self.parts.own.identity.id
+    }
+
+    /// Drops all that names a link that has been closed.
+    pub(super) fn forget_link(&mut self, link: Link) {
+        self.parts.net.conns.bind(link, Bound::Not);
+        self.parts.net.agenda.forget(link);
+        self.wiring.unsent.retain(|(it, ..)| *it != link);
+        self.wiring.partial.remove(&link);
+    }
+
     /// Gives a connection the links of `plan`, and returns its rails.
     pub(super) fn bind_rails(
         &mut self,
         key: Key,
+        address: &Address,
         plan: &Plan,
         links: &[Option<Link>],
     ) -> SmallVec<[Rail; 2]> {
-        let (_, address) = &self.parts.net.conns[key].peer().cloned().expect("it has a peer");
+        let has_session = self.needs_session(address, plan);
         let mut rails = SmallVec::new();
         for (place, (&lane, &link)) in plan.lanes.iter().zip(links).enumerate() {
             let own = link.is_none().then(|| Fabric::connect(self, lane, address).ok()).flatten();
@@ -380,7 +409,10 @@ impl Worker {
                     remote.map_or((Caps::empty(), 0), |it| (it.caps, it.bandwidth_mib_s));
                 let registers =
                     self.parts.net.context.0.domains[usize::from(lane.local)].attr.registers;
-                let direct = if registers { attr.caps & caps } else { Caps::empty() };
+                let mut direct = if registers { attr.caps & caps } else { Caps::empty() };
+                if has_session && !direct.contains(Caps::SEVER) {
+                    direct -= UNANSWERED;
+                }
                 if direct.contains(Caps::GET_ZCOPY) {
                     self.parts.net.context.0.domains[usize::from(lane.local)].put_to_use();
                 }
@@ -397,7 +429,17 @@ impl Worker {
         if id != wire::WIREUP
             && matches!(self.parts.net.conns.bound(link), Bound::Not | Bound::Stranger)
         {
-            self.with_wireup(|wireup, worker| wireup.data(worker, link));
+            let mut moved = None;
+            self.with_wireup(|wireup, worker| {
+                if wireup.moving_to(link).is_none() {
+                    wireup.data(worker, link);
+                }
+                moved = wireup.moving_to(link);
+            });
+            // The peer has switched to the lanes of a move.
+            moved
+                .and_then(|peer| self.parts.net.conns.of_peer(peer))
+                .inspect(|&it| self.switch(it));
         }
         match self.parts.net.conns.bound(link) {
             Bound::To(_) => self.parts.replay(link, id, bytes[..].into()),
@@ -452,11 +494,25 @@ impl Fabric for Worker {
         self.select(peer, failures, is_crowded).plan
     }
 
+    fn plan_again(
+        &mut self,
+        peer: &Address,
+        failures: &[Failure],
+        is_return: bool,
+    ) -> Result<Plan> {
+        self.plan_detour(peer, failures, is_return)
+    }
+
+    fn vet(&mut self, peer: PeerKey, plan: &Plan, is_return: bool) -> Result<(), (usize, Error)> {
+        let conn = self.parts.net.conns.of_peer(peer);
+        conn.map_or(Ok(()), |conn| self.vet_detour(conn, plan, is_return))
+    }
+
     fn connect(&mut self, lane: Lane, peer: &Address) -> Result<Link> {
-        Ok(Link {
-            iface: lane.local,
-            ep: self.toward(lane, peer, |iface, peer| iface.connect(peer))?,
-        })
+        let ep = self.toward(lane, peer, |iface, peer| iface.connect(peer))?;
+        let link = Link { iface: lane.local, ep };
+        self.set_first_patience(link, lane, peer);
+        Ok(link)
     }
 
     fn create(&mut self, lane: Lane, is_rail: bool) -> Result<(Link, Vec<u8>)> {
@@ -466,7 +522,9 @@ impl Fabric for Worker {
     }
 
     fn join(&mut self, link: Link, lane: Lane, peer: &Address, endpoint: &[u8]) -> Result<()> {
-        self.toward(lane, peer, |iface, peer| iface.connect_ep(link.ep, peer, endpoint))
+        self.toward(lane, peer, |iface, peer| iface.connect_ep(link.ep, peer, endpoint))?;
+        self.set_first_patience(link, lane, peer);
+        Ok(())
     }
 
     fn send(&mut self, link: Link, message: Vec<u8>) {
@@ -477,10 +535,7 @@ impl Fabric for Worker {
         if let Ok(iface) = self.ports.iface(link.iface) {
             iface.close(link.ep);
         }
-        self.parts.net.conns.bind(link, Bound::Not);
-        self.parts.net.agenda.forget(link);
-        self.wiring.unsent.retain(|(it, ..)| *it != link);
-        self.wiring.partial.remove(&link);
+        self.forget_link(link);
     }
 
     fn ready(
@@ -502,7 +557,7 @@ impl Fabric for Worker {
             ucs::log::once(ucs::log::Level::Warn, advice);
         }
         let key = self.parts.net.conns.for_peer(peer, address);
-        let rails = self.bind_rails(key, plan, links);
+        let rails = (self.bind_rails(key, address, plan, links), self.needs_session(address, plan));
         let net = &mut self.parts.net;
         net.conns[key].open(
             (&mut self.ports, &mut net.flow, &net.context),
@@ -510,6 +565,7 @@ impl Fabric for Worker {
             rails,
         );
         net.schedule(key);
+        self.set_patience(key, plan, links);
         self.consider_moving(key);
         self.announce(key, plan, "connected to");
         if !peer.mirror {
@@ -518,11 +574,33 @@ impl Fabric for Worker {
         self.parts.channels_are_ready(key);
     }
 
-    fn ready_to_move(&mut self, peer: PeerKey, lanes: NewLanes) {
-        let conns = &self.parts.net.conns;
-        if let Some((_, address)) = conns.of_peer(peer).and_then(|it| conns[it].peer().cloned()) {
-            self.learn(&address, &lanes.plan, &lanes.failures);
+    fn deserted(&mut self, peer: PeerKey) {
+        let net = &mut self.parts.net;
+        if let Some(main) = net.conns.of_peer(peer).map(|conn| net.conns[conn].main()) {
+            net.link_lost(main, Error::new(Status::ConnectionReset, "the peer has lost a lane"));
         }
+    }
+
+    fn resumed(
+        &mut self,
+        peer: PeerKey,
+        address: &Arc<Address>,
+        plan: &Plan,
+        links: &[Option<Link>],
+    ) {
+        self.parts.net.conns.of_peer(peer).inspect(|&it| self.take_lanes(it, address, plan, links));
+    }
+
+    fn gone(&mut self, peer: PeerKey, error: Error) {
+        self.parts.net.conns.of_peer(peer).inspect(|&conn| self.give_up_peer(conn, error));
+    }
+
+    fn may_start_afresh(&mut self, peer: PeerKey) -> bool {
+        self.parts.net.conns.of_peer(peer).is_some_and(|conn| self.start_afresh(conn))
+    }
+
+    fn ready_to_move(&mut self, peer: PeerKey, lanes: NewLanes) {
+        self.learn(&lanes.peer, &lanes.plan, &lanes.failures);
         self.on_new_lanes(peer, lanes);
     }
 
@@ -536,7 +614,8 @@ impl Fabric for Worker {
     }
 
     fn unreachable(&mut self, key: PeerKey, error: Error, failures: &[Failure]) {
-        let Some(conn) = self.parts.net.conns.of_peer(key) else { return };
+        let conn = self.parts.net.conns.of_peer(key);
+        let Some(conn) = conn.filter(|&conn| !self.wait_for_path(conn, failures)) else { return };
         let limit = failures.iter().map(|it| self.patience_for(it)).min().unwrap_or_default();
         let net = &mut self.parts.net;
         let waited = self.wiring.calls.get(&key).map(|&first| net.context.clock().now() - first);

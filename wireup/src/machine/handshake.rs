@@ -5,7 +5,8 @@ use std::sync::Arc;
 use ucs::{Error, Result, Status};
 
 use super::{
-    Fabric, Fault, Link, MAX_STANDBY, NewLanes, Peer, PeerKey, Step, Way, Wireup, out_of_turn, way,
+    Attempt, Fabric, Fault, Link, MAX_STANDBY, NewLanes, Peer, PeerKey, Step, Way, Wireup,
+    out_of_turn, resume::session_of, way,
 };
 use crate::{
     Address, Lane, Plan,
@@ -57,7 +58,19 @@ impl Wireup {
         if let Some(plan) = self.plan(key).cloned() {
             let (peer, from) = (&self.peers[&key], Address::clone(&self.own));
             let (is_move, insists) = (key.is_move, peer.is_crowded || !peer.failures.is_empty());
-            let request = Request { attempt, is_move, insists, plan, endpoints, from };
+            let (is_return, answered) = (peer.is_return, peer.answered);
+            let session = self.peers.get(&key.with_move(false)).and_then(|it| it.session);
+            let request = Request {
+                attempt,
+                is_move,
+                insists,
+                is_return,
+                session,
+                answered,
+                plan,
+                endpoints,
+                from,
+            };
             fabric.send(link, Message::Request(Box::new(request)).pack());
         }
         Ok(())
@@ -74,16 +87,26 @@ impl Wireup {
         if peer.standby.len() == MAX_STANDBY || peer.address.identity != request.from.identity {
             return fabric.close(link);
         }
-        let yields = match peer.attempt.as_ref().map(|attempt| attempt.step) {
-            None | Some(Step::Connecting) => true,
-            Some(Step::Requested) => own > worker,
-            Some(_) => false,
+        let step = peer.attempt.as_ref().map(|attempt| attempt.step);
+        // A peer that starts anew waits until we have learnt that the old connection is over.
+        let is_due = key.is_move || request.session == peer.session;
+        let supersedes =
+            is_due && !key.is_move && peer.session.is_some() && self.is_superseded(key, &request);
+        let yields = match step {
+            None => true,
+            Some(Step::Connecting) => is_due,
+            Some(Step::Requested) => supersedes || (is_due && own > worker),
+            Some(Step::Ready) => false,
+            Some(_) => supersedes,
         };
-        peer.standby.push((link, request));
+        self.peers.entry(key).and_modify(|peer| peer.standby.push((link, request)));
         self.owners.insert(link, key);
+        self.turn_away_strays(fabric, key);
         if yields {
             self.abandon(fabric, key);
             self.go_on(fabric, key);
+        } else if supersedes {
+            fabric.deserted(key);
         }
     }
 
@@ -94,11 +117,16 @@ impl Wireup {
         link: Link,
         request: Request,
     ) {
-        let Request { attempt, is_move, insists, plan, endpoints: theirs, from } = request;
-        let present = key.with_move(false);
+        let Request { attempt, is_move, insists, session, plan, endpoints: theirs, from, .. } =
+            request;
+        let (present, is_return) = (key.with_move(false), is_move && request.is_return);
+        let is_again = is_return || (session.is_some() && !is_move);
         let is_stale = is_move
-            && (!self.is_up(present) || self.is_paired(present) == plan.is_paired(&self.own));
+            && (!self.is_up(present)
+                || self.peers[&present].session != session
+                || (!is_return && self.is_paired(present) == plan.is_paired(&self.own)));
         let lacks_room = plan.is_paired(&self.own)
+            && !is_again
             && match is_move {
                 true => !self.has_room_to_move(),
                 false => {
@@ -119,7 +147,14 @@ impl Wireup {
         });
         if let Some(peer) = self.peers.get_mut(&key) {
             peer.address = Arc::new(from);
+            // Our own move gives way to one of another kind.
+            peer.wanted &= std::mem::replace(&mut peer.is_return, is_return) == is_return;
         }
+        let fit = match misfit {
+            Some(place) => Err((place, Error::new(Status::Protocol, "it has no such interface"))),
+            None if !is_stale && session.is_some() => fabric.vet(present, &plan, is_return),
+            None => Ok(()),
+        };
         self.begin(key, Step::Replied, attempt, plan);
         self.adopt(key, 0, link);
         if lacks_room || is_stale {
@@ -129,12 +164,9 @@ impl Wireup {
                 fabric.lacks_room(present)
             };
         }
-        let built = match misfit {
-            Some(place) => Err((place, Error::new(Status::Protocol, "it has no such interface"))),
-            None => self
-                .create(fabric, key)
-                .and_then(|ours| self.join(fabric, key, &theirs).map(|()| ours)),
-        };
+        let built = fit
+            .and_then(|()| self.create(fabric, key))
+            .and_then(|ours| self.join(fabric, key, &theirs).map(|()| ours));
         match built {
             Ok(endpoints) => fabric.send(link, Message::Reply { endpoints }.pack()),
             Err(fault) => self.refuse(fabric, key, fault),
@@ -191,23 +223,35 @@ impl Wireup {
     }
 
     pub(super) fn finish(&mut self, fabric: &mut impl Fabric, key: PeerKey) {
-        let is_callee = self.attempt(key).is_some_and(|it| it.step == Step::Replied);
         self.advance(key, Step::Ready);
         self.recall_scouts(fabric, key);
-        let Some(Peer { address, attempt: Some(attempt), failures, wanted, .. }) =
-            self.peers.get_mut(&key)
+        let Some(Peer {
+            address,
+            attempt: Some(attempt),
+            failures,
+            wanted,
+            session,
+            is_return,
+            ..
+        }) = self.peers.get_mut(&key)
         else {
             return;
         };
-        let failures = std::mem::take(failures);
+        let (failures, Attempt { number, is_callee, .. }) = (std::mem::take(failures), &*attempt);
+        let (number, is_callee, is_return) = (*number, *is_callee, *is_return);
         if key.is_move {
             *wanted = false;
-            let (plan, links, number) =
-                (attempt.plan.clone(), attempt.links.clone(), attempt.number);
-            let lanes = NewLanes { plan, links, number, is_callee, failures };
+            let (plan, links, peer) =
+                (attempt.plan.clone(), attempt.links.clone(), address.clone());
+            let lanes = NewLanes { peer, plan, links, number, is_callee, is_return, failures };
             return fabric.ready_to_move(key.with_move(false), lanes);
+        } else if session.is_some() {
+            return fabric.resumed(key, address, &attempt.plan, &attempt.links);
         }
-        self.ready += 1;
+        let ids = [self.own.identity.id, key.worker];
+        *session =
+            Some(session_of(number, ids[usize::from(is_callee)], ids[usize::from(!is_callee)]));
+        self.sessions += 1;
         let name =
             |lane: Lane| self.own.iface(lane.local).map(ToString::to_string).unwrap_or_default();
         if !failures.is_empty() {

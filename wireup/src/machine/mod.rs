@@ -20,10 +20,11 @@
 //!
 //! A worker with many peers starts further ones on datagrams, and answers a request for paired lanes
 //! with `crowded`. A *move* makes lanes of the other kind beside those of a connection that is up.
-//! It runs like any attempt, under a key of its own.
+//! It runs like any attempt, under a key of its own. So does a *return* to lanes that had failed.
 
 mod handshake;
 mod moves;
+mod resume;
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -80,6 +81,12 @@ impl PeerKey {
 pub trait Fabric {
     /// Selects lanes, as for a [crowded](crate::Site::is_crowded) site or not.
     fn plan(&mut self, peer: &Address, failures: &[Failure], is_crowded: bool) -> Result<Plan>;
+    /// The same for a suspended connection, or with `is_return` for one that is away from its first
+    /// lanes. That is an error unless there are better ones than it has.
+    fn plan_again(&mut self, peer: &Address, failures: &[Failure], is_return: bool)
+    -> Result<Plan>;
+    /// Checks the peer's plan for either. The error comes with the place of a lane.
+    fn vet(&mut self, key: PeerKey, plan: &Plan, is_return: bool) -> Result<(), (usize, Error)>;
     /// Starts to connect to an interface.
     fn connect(&mut self, lane: Lane, peer: &Address) -> Result<Link>;
     /// Makes an unconnected endpoint, and its address. A rail is a lane behind the main one.
@@ -100,6 +107,15 @@ pub trait Fabric {
         links: &[Option<Link>],
         failures: &[Failure],
     );
+    /// The peer has left the lanes of a connection that is up, which is to be [suspended](Wireup::suspend).
+    fn deserted(&mut self, key: PeerKey);
+    /// A suspended connection has new lanes. `peer` is its peer's latest address.
+    fn resumed(&mut self, key: PeerKey, peer: &Arc<Address>, plan: &Plan, links: &[Option<Link>]);
+    /// Its peer is dead, or has ended it.
+    fn gone(&mut self, key: PeerKey, error: Error);
+    /// Whether nothing has passed on a suspended connection that is still wanted. Its peer may never
+    /// have had it then, and `ready` can come a second time.
+    fn may_start_afresh(&mut self, key: PeerKey) -> bool;
     /// The lanes of a move are up, until [`Wireup::commit_move`] or [`Wireup::cancel_move`].
     fn ready_to_move(&mut self, key: PeerKey, lanes: NewLanes);
     /// Those lanes have failed, and are closed.
@@ -129,6 +145,7 @@ enum Step {
 struct Attempt {
     step: Step,
     number: u32,
+    is_callee: bool,
     plan: Plan,
     links: Vec<Option<Link>>,
 }
@@ -144,6 +161,28 @@ struct Peer {
     standby: Vec<(Link, Box<Request>)>,
     /// Unanswered calls on lanes that may become the first. One that is answered hangs up.
     scouts: Vec<(Link, Lane)>,
+    /// Set from when the connection is first up until it ends.
+    session: Option<u64>,
+    /// The peer's attempt that we have last answered.
+    answered: Option<u32>,
+    /// The lanes that the connection has had before.
+    proven: Vec<Lane>,
+    /// The move is a return.
+    is_return: bool,
+}
+
+impl Peer {
+    fn plan(
+        &self,
+        fabric: &mut impl Fabric,
+        failures: &[Failure],
+        is_crowded: bool,
+    ) -> Result<Plan> {
+        match self.session.is_some() || self.is_return {
+            true => fabric.plan_again(&self.address, failures, self.is_return),
+            false => fabric.plan(&self.address, failures, is_crowded),
+        }
+    }
 }
 
 /// How a lane gets its link.
@@ -165,6 +204,11 @@ fn way(iface: Option<&IfaceEntry>) -> Option<Way> {
 /// A lane's place in the plan, and why it failed.
 type Fault = (usize, Error);
 
+/// Compares the numbers of one worker's attempts.
+fn is_later(number: u32, than: u32) -> bool {
+    number.wrapping_sub(than) as i32 > 0
+}
+
 fn out_of_turn() -> Error {
     Error::new(Status::Protocol, "the peer sent a wireup message out of turn")
 }
@@ -176,7 +220,8 @@ pub struct Wireup {
     peers: BTreeMap<PeerKey, Peer>,
     owners: BTreeMap<Link, PeerKey>,
     attempts: u32,
-    ready: usize,
+    /// The peers that have a session.
+    sessions: usize,
     /// The attempts and connections whose main lane is paired.
     paired: usize,
     most_paired: usize,
@@ -194,16 +239,21 @@ impl Wireup {
             peers,
             owners,
             attempts: 0,
-            ready: 0,
+            sessions: 0,
             paired: 0,
             most_paired,
             has_warned: false,
         }
     }
 
+    /// The worker's interfaces have other addresses now.
+    pub fn set_address(&mut self, own: Arc<Address>) {
+        self.own = own;
+    }
+
     /// Whether some connection is still being made, or moved.
     pub fn is_busy(&self) -> bool {
-        self.peers.len() > self.ready
+        self.peers.len() > self.sessions
     }
 
     /// The lanes that are in use or being tried.
@@ -223,13 +273,14 @@ impl Wireup {
 
     /// Closes a connection, or gives up making it.
     pub fn end(&mut self, fabric: &mut impl Fabric, key: PeerKey) {
+        self.forget_session(key);
         self.give_up(fabric, key);
         self.cancel_move(fabric, key);
     }
 
     fn give_up(&mut self, fabric: &mut impl Fabric, key: PeerKey) {
         if let Some(peer) = self.peers.get_mut(&key) {
-            (peer.wanted, peer.is_crowded) = (false, false);
+            (peer.wanted, peer.is_crowded, peer.is_return) = (false, false, false);
             peer.failures.clear();
             self.recall_scouts(fabric, key);
             self.abandon(fabric, key);
@@ -262,7 +313,11 @@ impl Wireup {
     /// A link of a connection that is not ready has failed.
     pub fn failed(&mut self, fabric: &mut impl Fabric, link: Link, error: Error) {
         if let Some((key, attempt, place)) = self.find(link) {
+            let lane = attempt.plan.lanes[place];
             return match (attempt.step, place) {
+                (Step::Connecting, _) if self.proves_death(key, lane, &error) => {
+                    self.mourn(fabric, key, error)
+                }
                 // Hanging up would make the caller blame the first lane.
                 (Step::Replied, 1..) => self.refuse(fabric, key, (place, error)),
                 (Step::Refused, 1..) => {}
@@ -274,7 +329,10 @@ impl Wireup {
             };
         }
         if let Some((peer, lane)) = self.take_scout(link) {
-            peer.failures.push(Failure { lane, error });
+            peer.failures.push(Failure { lane, error: error.clone() });
+            if self.proves_death(self.owners[&link], lane, &error) {
+                self.mourn(fabric, self.owners[&link], error);
+            }
         }
         if let Some(peer) = self.owners.remove(&link).and_then(|key| self.peers.get_mut(&key)) {
             peer.standby.retain(|(other, _)| *other != link);
@@ -330,6 +388,11 @@ impl Wireup {
                 self.abandon(fabric, key);
                 self.go_on(fabric, key);
             }
+            (Message::Gone, Some((key, Step::Requested, 0)))
+                if self.peers[&key].session.is_some() =>
+            {
+                self.on_gone(fabric, key)
+            }
             (Message::Echo, Some((key, Step::Probing(left), 1..))) => {
                 self.probed(fabric, key, left - 1)
             }
@@ -349,6 +412,10 @@ impl Wireup {
             failures: Vec::new(),
             standby: Vec::new(),
             scouts: Vec::new(),
+            session: None,
+            answered: None,
+            proven: Vec::new(),
+            is_return: false,
         })
     }
 
@@ -397,8 +464,11 @@ impl Wireup {
     fn begin(&mut self, key: PeerKey, step: Step, number: u32, plan: Plan) {
         if let Some(peer) = self.peers.get_mut(&key) {
             self.paired += usize::from(plan.is_paired(&self.own));
-            peer.attempt =
-                Some(Attempt { step, number, links: vec![None; plan.lanes.len()], plan });
+            let (is_callee, links) = (step == Step::Replied, vec![None; plan.lanes.len()]);
+            if is_callee && peer.answered.is_none_or(|last| is_later(number, last)) {
+                peer.answered = Some(number);
+            }
+            peer.attempt = Some(Attempt { step, number, is_callee, plan, links });
         }
     }
 
@@ -411,7 +481,6 @@ impl Wireup {
         let Some(attempt) = self.peers.get_mut(&key).and_then(|peer| peer.attempt.take()) else {
             return Vec::new();
         };
-        self.ready -= usize::from(attempt.step == Step::Ready && !key.is_move);
         self.paired -= usize::from(attempt.plan.is_paired(&self.own));
         attempt.links.into_iter().flatten().inspect(|link| _ = self.owners.remove(link)).collect()
     }
@@ -442,7 +511,7 @@ impl Wireup {
         let peer = self.peers.get_mut(&key).filter(|it| it.wanted && it.scouts.is_empty());
         let Some(peer) = peer else { return };
         let mut passed = peer.failures.clone();
-        while let Ok(plan) = fabric.plan(&peer.address, &passed, is_crowded) {
+        while let Ok(plan) = peer.plan(fabric, &passed, is_crowded) {
             let lane = plan.lanes[0];
             passed.push(Failure { lane, error: Error::new(Status::Busy, "it has a scout") });
             // If this fails, so will the attempt on that lane, and at once.
@@ -466,31 +535,31 @@ impl Wireup {
         }
     }
 
-    /// With no attempt under way: takes a waiting request, or calls, or forgets the peer.
+    /// With no attempt under way: takes a waiting request, or calls, or forgets the peer. One that has
+    /// a session is only left to rest.
     fn go_on(&mut self, fabric: &mut impl Fabric, key: PeerKey) {
         let is_crowded = self.is_crowded(key);
         let is_up = self.is_up(key.with_move(false));
+        self.turn_away_strays(fabric, key);
         while let Some(peer) = self.peers.get_mut(&key) {
-            if let Some((link, request)) = peer.standby.pop() {
+            let is_due = |it: &(Link, Box<Request>)| key.is_move || it.1.session == peer.session;
+            if let Some(place) = peer.standby.iter().rposition(is_due) {
+                let (link, request) = peer.standby.remove(place);
                 return self.answer(fabric, key, link, *request);
             }
-            let plan =
-                match peer.wanted.then(|| fabric.plan(&peer.address, &peer.failures, is_crowded)) {
-                    Some(Ok(plan))
-                        if !key.is_move || (is_up && plan.is_paired(&self.own) != is_crowded) =>
-                    {
-                        plan
-                    }
-                    Some(Err(error)) if !key.is_move => {
-                        fabric.unreachable(key, error, &peer.failures);
-                        break;
-                    }
-                    Some(_) => {
-                        self.warn_of_staying(key);
-                        break;
-                    }
-                    None => break,
-                };
+            let plan = match peer.wanted.then(|| peer.plan(fabric, &peer.failures, is_crowded)) {
+                Some(Ok(plan)) if !key.is_move || (is_up && peer.is_return) => plan,
+                Some(Ok(plan)) if is_up && plan.is_paired(&self.own) != is_crowded => plan,
+                Some(Err(error)) if !key.is_move => {
+                    fabric.unreachable(key, error, &peer.failures);
+                    break;
+                }
+                Some(_) if !peer.is_return => {
+                    self.warn_of_staying(key);
+                    break;
+                }
+                _ => break,
+            };
             let scout = peer.scouts.extract_if(.., |(_, lane)| *lane == plan.lanes[0]).next();
             match scout.map_or_else(|| fabric.connect(plan.lanes[0], &peer.address), |it| Ok(it.0))
             {
@@ -503,6 +572,9 @@ impl Wireup {
             }
         }
         self.recall_scouts(fabric, key);
-        self.peers.remove(&key);
+        match self.peers.get_mut(&key).filter(|peer| peer.session.is_some()) {
+            Some(peer) => (peer.wanted, peer.failures) = (false, Vec::new()),
+            None => drop(self.peers.remove(&key)),
+        }
     }
 }

@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use super::{Fabric, Link, Peer, PeerKey, Step, Way, Wireup, way};
-use crate::{Failure, Plan};
+use crate::{Address, Failure, Plan};
 
 /// The lanes that a connection can move to.
 #[derive(Debug)]
 pub struct NewLanes {
+    /// The peer's latest address.
+    pub peer: Arc<Address>,
     /// What they are.
     pub plan: Plan,
     /// Their links.
@@ -16,6 +18,8 @@ pub struct NewLanes {
     pub number: u32,
     /// Whether this side is the callee, which is the last to learn that they are up.
     pub is_callee: bool,
+    /// Whether they lead back toward the connection's first lanes.
+    pub is_return: bool,
     /// The lanes that were tried first.
     pub failures: Vec<Failure>,
 }
@@ -33,9 +37,27 @@ impl Wireup {
         } else if !self.is_paired(key) && !self.has_room_to_move() {
             return fabric.lacks_room(key);
         }
+        self.start_move(fabric, key, false);
+    }
+
+    /// The same for lanes that are nearer to its first ones.
+    pub fn want_return(&mut self, fabric: &mut impl Fabric, key: PeerKey) {
+        if !self.peers.contains_key(&key.with_move(true)) && self.is_up(key) {
+            self.start_move(fabric, key, true);
+        }
+    }
+
+    fn start_move(&mut self, fabric: &mut impl Fabric, key: PeerKey, is_return: bool) {
         let address = Arc::clone(&self.peers[&key].address);
-        self.peer(key.with_move(true), &address).wanted = true;
+        let peer = self.peer(key.with_move(true), &address);
+        (peer.wanted, peer.is_return) = (true, is_return);
         self.go_on(fabric, key.with_move(true));
+    }
+
+    /// The connection for whose move a link is ready.
+    pub fn moving_to(&self, link: Link) -> Option<PeerKey> {
+        let key = self.owners.get(&link).filter(|key| key.is_move && self.is_up(**key))?;
+        Some(key.with_move(false))
     }
 
     /// Closes the lanes of a move, or gives up making them.
@@ -43,17 +65,19 @@ impl Wireup {
         self.give_up(fabric, key.with_move(true));
     }
 
-    /// Makes the lanes of a move the connection's own. It returns the old links, for the caller to
-    /// close.
-    pub fn commit_move(&mut self, fabric: &mut impl Fabric, key: PeerKey) -> Vec<Link> {
-        let new = self.peers.get_mut(&key.with_move(true)).and_then(|it| it.attempt.take());
-        let (old, links) = (self.release(key), new.iter().flat_map(|it| it.links.iter().flatten()));
-        self.owners.extend(links.map(|link| (*link, key)));
+    /// Gives a [suspended](Self::suspend) connection the lanes of its move.
+    pub fn commit_move(&mut self, fabric: &mut impl Fabric, key: PeerKey) {
+        let Some(moved) = self.peers.get_mut(&key.with_move(true)) else { return };
+        let (attempt, address, answered) =
+            (moved.attempt.take(), moved.address.clone(), moved.answered);
+        self.owners
+            .extend(attempt.iter().flat_map(|it| it.links.iter().flatten()).map(|it| (*it, key)));
         if let Some(peer) = self.peers.get_mut(&key) {
-            (peer.attempt, self.ready) = (new, self.ready + 1);
+            let is_callee = attempt.as_ref().is_some_and(|it| it.is_callee);
+            peer.answered = if is_callee { answered } else { peer.answered };
+            (peer.attempt, peer.address) = (attempt, address);
         }
-        self.go_on(fabric, key.with_move(true));
-        old
+        self.give_up(fabric, key.with_move(true));
     }
 
     /// A move has run out of lanes. The first time that paired ones are to blame, the user is told.

@@ -178,7 +178,7 @@ impl Worker {
     ) -> Result<EndpointId> {
         let (channel, mut hello) =
             ((ucs::random::<u64>()? | INTRODUCED) & !1, Writer::new(Kind::Introduction));
-        hello.u64(channel).u64(client_id).raw(&self.parts.own.pack());
+        hello.u64(channel).u64(client_id).raw(&self.address(false));
         let key = self.unattached_endpoint(channel, limit);
         let dialled = call(&mut self.parts.registry.cm, key.bits(), hello.finish());
         dialled.inspect_err(|_| self.parts.remove_endpoint(key))?;
@@ -191,7 +191,7 @@ impl Worker {
     pub fn accept(&mut self, caller: Caller) -> Result<EndpointId> {
         self.select(&caller.address, &[], false).plan?;
         let (sockets, mut verdict) = (caller.socket.sockets(), Writer::new(Kind::Introduction));
-        verdict.raw(&self.parts.own.pack());
+        verdict.raw(&self.address(false));
         caller.socket.accept(verdict.finish())?;
         let (key, parts) =
             (self.unattached_endpoint(caller.channel | INTRODUCED | 1, None), &mut self.parts);

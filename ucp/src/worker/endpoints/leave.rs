@@ -3,7 +3,10 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use foldhash::HashSet;
-use ucs::{Error, Key, engine::end_process};
+use ucs::{
+    Error, Key,
+    engine::{Driven, end_process},
+};
 
 use super::{
     super::{Parts, Worker, journal::Entry, wiring::shut_down},
@@ -14,6 +17,7 @@ use crate::{
     event::Events,
     request::Ticket,
     rma::Purpose,
+    session::Session,
     wire::Note,
 };
 
@@ -82,13 +86,17 @@ impl Worker {
     /// there is nothing more to wait for.
     pub fn prepare_exit(&mut self, waited: Duration) -> bool {
         self.parts.registry.is_leaving = true;
-        let context = &self.parts.net.context;
-        let limit = context.settings().close_timeout;
+        let limit = self.parts.net.context.settings().close_timeout;
         let is_urgent = waited >= EXIT_GRACE.min(limit);
-        let ports = self.ports.indices();
+        self.parts.failover.has_given_up = is_urgent;
+        // A lane that has just failed has nothing left to deliver, but its session may.
+        self.control();
+        let (context, ports) = (&self.parts.net.context, self.ports.indices());
         let waiting =
             ports.filter(|it| self.ports.iface(*it).is_ok_and(|it| !it.prepare_exit(is_urgent)));
-        match waiting.max() {
+        let conns = self.parts.net.conns.iter().map(|it| it.1);
+        let suspended = conns.filter(|it| it.session().is_some_and(Session::has_undelivered));
+        match waiting.chain(suspended.map(|it| it.main().iface)).max() {
             None => return true,
             Some(port) if waited >= limit => ucs::log!(
                 Warn,

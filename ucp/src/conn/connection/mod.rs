@@ -1,10 +1,12 @@
 //! A connection: the lanes to one peer, its credit, and the gate through which messages leave.
 
+mod lasting;
+
 use std::{sync::Arc, time::Duration};
 
 use smallvec::SmallVec;
 use ucs::{Clock, Error, Key, Span, SpanMut, Status};
-use uct::{Caps, EpId, Iface, Medium, Refused};
+use uct::{Caps, EpId, Medium, Refused};
 use wireup::{Address, Lane, Link, PeerKey};
 
 use super::{Class, Flow, OpId, Ports, Protocols, Queue, queue::Queues};
@@ -12,8 +14,11 @@ use crate::{
     flow::{self, AccountId, Grant, Overrun, Part, Timing},
     memory::{self, Context},
     query::Counters,
+    session::Session,
     wire::{self, Head, Note, Violation},
 };
+
+pub use lasting::Spare;
 
 /// Sends this close together are a burst.
 const BURST_GAP: Duration = Duration::from_micros(20);
@@ -35,6 +40,10 @@ bitflags::bitflags! {
         const FENCED = 1 << 3;
         /// It is moving to other lanes.
         const PAUSED = 1 << 4;
+        /// Its session is not up, or waits for a count.
+        const SUSPENDED = 1 << 5;
+        /// Its session has something to do, which comes first.
+        const TURN = 1 << 6;
     }
 }
 
@@ -55,8 +64,8 @@ pub struct Rail {
 pub struct Conn {
     /// Fewer bytes than this may leave at once. It is 0 while there is any obstacle.
     limit: usize,
-    /// The longest payload of a short frame.
-    short: usize,
+    /// A payload below this makes a short frame. It is 0 where frames are logged.
+    short_below: usize,
     main: Link,
     /// The turn in which a send last left at once, under a mask that is 0 unless the lane batches.
     sent_in: u32,
@@ -70,6 +79,9 @@ pub struct Conn {
     /// What is missing of the body that is arriving.
     body_left: usize,
 
+    session: Option<Box<Session>>,
+    /// What `short_below` would be without that.
+    kept_short_below: usize,
     /// A payload below this is sent as one frame.
     single_below: usize,
     obstacles: Obstacles,
@@ -99,13 +111,14 @@ pub struct Conn {
     /// `None` for a connection that only holds one endpoint's operations until it has a real one.
     peer: Option<(PeerKey, Arc<Address>)>,
     peer_left: bool,
+    spare: Spare,
 }
 
 impl Conn {
     pub(super) fn new(peer: Option<(PeerKey, Arc<Address>)>) -> Self {
         Self {
             limit: 0,
-            short: 0,
+            short_below: 0,
             main: Link { iface: 0, ep: EpId(u32::MAX) },
             sent_in: 0,
             batch_mask: 0,
@@ -114,6 +127,8 @@ impl Conn {
             account: AccountId::NONE,
             slack: (0, 0),
             body_left: 0,
+            session: None,
+            kept_short_below: 0,
             single_below: 0,
             obstacles: Obstacles::CONNECTING,
             next_part: Part::First,
@@ -133,27 +148,32 @@ impl Conn {
             protocols: Protocols::default(),
             peer,
             peer_left: false,
+            spare: Spare::default(),
         }
     }
 
-    /// Wireup has finished, with these rails. `key` is the connection's own.
+    /// Wireup has finished, with these rails. `key` is the connection's own. It can finish once more
+    /// for one on which nothing has passed.
     pub fn open(
         &mut self,
         (ports, flow, context): (&mut Ports, &mut Flow, &Context),
         (key, peer, address): (Key, PeerKey, &Arc<Address>),
-        rails: SmallVec<[Rail; 2]>,
+        (rails, has_session): (SmallVec<[Rail; 2]>, bool),
     ) {
         self.peer = Some((peer, Arc::clone(address)));
+        self.session = has_session.then(|| Session::new(rails.len()).into());
         self.set_rails(ports, context, rails);
         let is_socket = ports.attr(self.main.iface).medium == Medium::Socket;
         let timing = if is_socket { Timing::Late } else { Timing::Early };
-        self.account = flow.open((key, Arc::clone(address)), timing);
+        if self.account == AccountId::NONE {
+            self.account = flow.open((key, Arc::clone(address)), timing);
+        }
         self.set(Obstacles::CONNECTING, false);
         self.resume();
     }
 
     /// Takes these rails in place of any others. Nothing may be sent meanwhile.
-    pub fn set_rails(&mut self, ports: &mut Ports, context: &Context, rails: SmallVec<[Rail; 2]>) {
+    fn set_rails(&mut self, ports: &mut Ports, context: &Context, rails: SmallVec<[Rail; 2]>) {
         self.leave_rails(ports);
         rails.iter().for_each(|it| ports.count_lanes(it.lane.local, it.has_messages.into()));
         self.main = rails[0].link.expect("the main lane carries messages");
@@ -166,7 +186,8 @@ impl Conn {
         let same_host = self.peer.as_ref().is_some_and(|it| it.1.host == ucs::log::host_name());
         self.protocols = Protocols::new(attr, md, &rails, settings, allows, same_host);
         self.batch_mask = if attr.caps.contains(Caps::BATCH) { u32::MAX } else { 0 };
-        (self.short, self.rails) = (attr.limits.am_short, rails);
+        (self.kept_short_below, self.rails) = (attr.limits.am_short + 1, rails);
+        self.short_below = if self.has_session() { 0 } else { self.kept_short_below };
     }
 
     fn leave_rails(&self, ports: &mut Ports) {
@@ -185,11 +206,13 @@ impl Conn {
     pub fn pause(&mut self) {
         self.set(Obstacles::PAUSED, true);
         self.single_below = 0;
+        self.heed_session();
     }
 
     pub fn resume(&mut self) {
         self.single_below = self.protocols.single_below().min(self.eager_below());
         self.set(Obstacles::PAUSED, false);
+        self.heed_session();
     }
 
     #[inline]
@@ -201,7 +224,7 @@ impl Conn {
     /// Whether it can send.
     #[inline]
     pub fn is_ready(&self) -> bool {
-        !self.obstacles.intersects(Obstacles::CONNECTING | Obstacles::PAUSED)
+        !self.obstacles.intersects(Obstacles::CONNECTING | Obstacles::PAUSED | Obstacles::SUSPENDED)
     }
 
     /// Whether wireup has finished.
@@ -297,13 +320,18 @@ impl Conn {
 
     /// The error for the failure of one of its links.
     pub fn loss(&self, context: &Context, link: Link, error: Error) -> Error {
+        self.lost_peer(error.context(&context.0.domains[usize::from(link.iface)].resource))
+    }
+
+    /// The same for a cause that starts with the link's name.
+    pub fn lost_peer(&self, cause: Error) -> Error {
         let peer = self.peer.as_ref().map(|(_, address)| address.to_string()).unwrap_or_default();
-        if self.peer_left {
-            let cause = format!("peer {peer} has destroyed its worker");
-            return Error::new(Status::ConnectionReset, cause);
-        }
-        let resource = &context.0.domains[usize::from(link.iface)].resource;
-        error.context(format_args!("lost peer {peer} on {resource}"))
+        let (status, text) = match self.peer_left {
+            true => (Status::ConnectionReset, format!("peer {peer} has destroyed its worker")),
+            false => (cause.status(), format!("lost peer {peer} on {}", cause.cause())),
+        };
+        let remedy = cause.remedy().filter(|_| !self.peer_left);
+        remedy.into_iter().fold(Error::new(status, text), Error::with_remedy)
     }
 }
 
@@ -367,18 +395,39 @@ impl Conn {
         head: Head<'_>,
         data: Span<'_>,
     ) -> Result<(), Refused> {
-        let (iface, ep) = (ports.iface(self.main.iface)?, self.main.ep);
         let len = 8 + head.rest_len() + data.len();
         if !self.has_credit() {
             return Err(Refused::Full);
-        } else if head.rest_len() == 0 && data.len() <= self.short {
-            iface.am_short(ep, head.id, head.word, data)?;
+        } else if head.rest_len() == 0 && data.len() < self.short_below {
+            ports.iface(self.main.iface)?.am_short(self.main.ep, head.id, head.word, data)?;
+        } else if head.rest_len() == 0 && data.len() < self.kept_short_below {
+            self.send_short_and_keep(ports, head.id, head.word, data)?;
         } else {
-            send_copy(iface, ep, head.id, head.word, head.second, head.header, data)?;
+            self.send_copy(ports, head.id, head.word, head.second, head.header, data)?;
         }
         self.credit.spend(len);
         self.count_sent(u64::from(head.id != wire::STREAM), data.len());
         Ok(())
+    }
+
+    /// It takes the head apart, so that no caller has to keep one in memory.
+    #[inline(never)]
+    fn send_copy(
+        &mut self,
+        ports: &mut Ports,
+        id: u8,
+        word: u64,
+        second: Option<u64>,
+        header: Span<'_>,
+        data: Span<'_>,
+    ) -> Result<(), Refused> {
+        let head = Head { id, word, second, header };
+        let len = 8 + head.rest_len() + data.len();
+        if len - 8 >= self.protocols.frame_below {
+            return Err(Refused::Invalid);
+        }
+        let mut pack = move |room: SpanMut<'_>| _ = head.write(room).put(data);
+        self.main_outlet(ports).send_packed(id, len..=len, &mut pack).map(drop)
     }
 
     /// Another frame of `len` bytes that costs credit has left, and the `next` is known.
@@ -471,14 +520,15 @@ impl Conn {
     #[inline]
     pub fn send_answers(&mut self, ports: &mut Ports, count: &mut usize) -> Result<(), Refused> {
         self.cork(ports, true);
-        while let Some(note) = self.queues.notes.front() {
-            ports.send_note(self.main, note)?;
+        while let Some(&note) = self.queues.notes.front() {
+            self.main_outlet(ports).send_note(&note)?;
             self.queues.notes.pop_front();
             *count += 1;
         }
-        while let Some((rtr, keys)) = self.queues.rtrs.front() {
-            ports.send_whole(self.main, wire::RTR, rtr, keys[..].into())?;
-            self.queues.rtrs.pop_front();
+        while let Some((rtr, keys)) = self.queues.rtrs.pop_front() {
+            let mut outlet = self.main_outlet(ports).perishing(!keys.is_empty());
+            (outlet.send_whole(wire::RTR, &rtr, keys[..].into()))
+                .inspect_err(|_| self.queues.rtrs.push_front((rtr, keys)))?;
             *count += 1;
         }
         Ok(())
@@ -545,28 +595,9 @@ impl Conn {
         if new_turn && self.obstacles.contains(Obstacles::BURST) {
             if sent > 1 { _ = self.begin_burst(clock) } else { self.set(Obstacles::BURST, false) }
         }
-        self.is_ready() && (self.has_queued() || self.obstacles.contains(Obstacles::BURST))
+        (self.is_ready() && (self.has_queued() || self.obstacles.contains(Obstacles::BURST)))
+            || self.needs_turn()
     }
-}
-
-/// It takes the head apart, so that no caller has to keep one in memory.
-#[inline(never)]
-fn send_copy(
-    iface: &mut dyn Iface,
-    ep: EpId,
-    id: u8,
-    word: u64,
-    second: Option<u64>,
-    header: Span<'_>,
-    data: Span<'_>,
-) -> Result<(), Refused> {
-    let len = 8 + second.map_or(0, |_| 8) + header.len() + data.len();
-    let mut pack = move |room: SpanMut<'_>| {
-        let room = if let Some(it) = second { room.write(&[word, it]) } else { room.write(&word) };
-        let room = if header.is_empty() { room } else { room.put(header) };
-        room.put(data);
-    };
-    iface.am_bcopy(ep, id, len..=len, &mut pack).map(drop)
 }
 
 /// Receiving.
