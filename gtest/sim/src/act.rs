@@ -9,7 +9,7 @@ use ucp::raw::{
 use crate::{
     model::{Endpoint, Kind, Op, tag_of},
     random::content,
-    world::{Mode, PART, PARTS, World},
+    world::{Mode, PARTS, World},
 };
 
 /// How a call ends that needs no ticket.
@@ -73,6 +73,9 @@ impl World {
     }
 
     fn size(&mut self) -> usize {
+        if self.is_heavy && self.random.one_in(6) {
+            return 40_000 + self.random.below(50_000);
+        }
         let most = if self.random.one_in(100) {
             90_000
         } else {
@@ -133,8 +136,8 @@ impl World {
             streams: !self.model.endpoints.iter().any(|it| (it.from, it.to) == (from, to)),
             stream_sent: 0,
             stream_received: 0,
-            part: part % PARTS * PART,
-            shadow: vec![0; if key.is_some() { PART } else { 0 }],
+            part: part % PARTS * self.part(),
+            shadow: vec![0; if key.is_some() { self.part() } else { 0 }],
             key,
             last_access: 0,
             last_am: None,
@@ -310,7 +313,7 @@ impl World {
         let (op, it) = (self.model.ops.len(), &mut self.model.endpoints[endpoint]);
         let (Some(key), from, id) = (it.key.clone(), it.from, it.id) else { return };
         let start = self.random.below(4) * 8;
-        let len = self.random.pick(&[0, 8, 100, 300, PART - start]);
+        let len = self.random.pick(&[0, 8, 100, 300, it.shadow.len() - start]);
         let (address, shadow) =
             (key.address().wrapping_add((it.part + start) as u64), &mut it.shadow[start..]);
         let (split, quick) = (self.random.one_in(4).then_some(3 + op % 2), self.random.one_in(2));

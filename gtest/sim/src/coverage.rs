@@ -1,13 +1,26 @@
 //! What the schedules have reached, as seen on the network. No worker's own word counts for it.
 
-use std::{collections::BTreeMap, fmt, ops::AddAssign};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    ops::AddAssign,
+};
 
 use crate::net::{Packet, Port, Shape};
 
+const NOTE: u8 = 11;
 pub const WIREUP: u8 = 12;
 pub const MOVE: u8 = 16;
 pub const SESSION: u8 = 21;
 pub const PIECE: u8 = 22;
+/// The notes of a close, a goodbye, and a disconnect with its answers.
+const PARTINGS: [u8; 5] = [7, 8, 14, 15, 16];
+/// Shorter frames are often alike.
+const DISTINCT: usize = 32;
+
+pub fn is_parting(packet: &Packet) -> bool {
+    matches!(packet, Packet::Message(NOTE, bytes, _) if PARTINGS.contains(&bytes[0]))
+}
 
 macro_rules! classes {
     ($($class:ident $words:literal,)*) => {
@@ -23,6 +36,9 @@ classes! {
     Cuts "cuts",
     CutsInWireup "cuts in wireup",
     CutsInRecovery "cuts in recovery",
+    CutsInReplay "cuts in a replay",
+    CutsInMove "cuts in a planned move",
+    CutsInParting "cuts in a close or a disconnect",
     TornPuts "puts torn",
     TornGets "gets torn",
     LostAcks "acknowledgements lost",
@@ -33,9 +49,11 @@ classes! {
     WritesLost "severs with writes lost",
     WritesInDoubt "severs with landed writes in doubt",
     Resumes "resumes",
+    Replayed "lost frames sent again",
     Pieces "pieces",
-    Moves "moves",
+    Failovers "moves to another device or transport",
     Failbacks "moves back",
+    Rehomings "planned moves between datagrams and queue pairs",
     Deaths "deaths",
 }
 
@@ -62,46 +80,72 @@ impl fmt::Display for Counts {
     }
 }
 
-/// What has passed from one worker to another.
+/// What has passed between two workers.
 #[derive(Default)]
-struct Direction {
-    /// The ports of its first and of its latest resume.
+struct Pair {
+    /// The ports of the first and of the latest resume, at the worker with the lower id.
     lanes: Option<[(Shape, u8); 2]>,
-    /// A link has been cut since the latest.
+    /// Since the latest, a link has been cut, or a move has been asked for.
     is_recovering: bool,
+    is_moving: bool,
 }
 
 #[derive(Default)]
 pub struct Coverage {
     pub counts: Counts,
-    directions: BTreeMap<[u64; 2], Direction>,
+    pairs: BTreeMap<[u64; 2], Pair>,
+    /// The starts of the frames that were sent and did not arrive.
+    lost: BTreeSet<[u8; DISTINCT]>,
+}
+
+fn start(kind: u8, bytes: &[u8]) -> Option<&[u8; DISTINCT]> {
+    bytes.first_chunk().filter(|_| !matches!(kind, WIREUP | SESSION))
 }
 
 impl Coverage {
     pub fn count(&mut self, class: Class) {
-        self.counts.0[class as usize] += 1;
-    }
-
-    pub fn has_had(&self, class: Class) -> bool {
-        self.counts.0[class as usize] > 0
+        self.count_if(class, true);
     }
 
     pub fn count_if(&mut self, class: Class, has_happened: bool) {
         self.counts.0[class as usize] += usize::from(has_happened);
     }
 
-    /// `next` was about to go `from` one port `to` the other.
-    pub fn on_cut(&mut self, from: &Port, to: &Port, next: Option<&Packet>) {
-        let mut was_recovering = false;
-        for pair in [[from.worker, to.worker], [to.worker, from.worker]] {
-            let direction = self.directions.entry(pair).or_default();
-            was_recovering |= std::mem::replace(&mut direction.is_recovering, true);
+    pub fn has_had(&self, class: Class) -> bool {
+        self.counts.0[class as usize] > 0
+    }
+
+    fn pair(&mut self, a: &Port, b: &Port) -> &mut Pair {
+        self.pairs.entry([a.worker.min(b.worker), a.worker.max(b.worker)]).or_default()
+    }
+
+    /// A link between two ports is cut while these packets are on it.
+    pub fn on_cut<'a>(&mut self, a: &Port, b: &Port, flying: impl Iterator<Item = &'a Packet>) {
+        let pair = self.pair(a, b);
+        let was_recovering = std::mem::replace(&mut pair.is_recovering, true);
+        let (mut in_wireup, mut in_replay, mut in_move, mut in_parting) =
+            (false, false, pair.is_moving, false);
+        for packet in flying {
+            let Packet::Message(kind, bytes, _) = packet else { continue };
+            in_wireup |= *kind == WIREUP;
+            in_replay |=
+                *kind == PIECE || start(*kind, bytes).is_some_and(|it| self.lost.contains(it));
+            in_move |= *kind == MOVE;
+            in_parting |= is_parting(packet);
         }
-        let is_wireup = matches!(next, Some(Packet::Message(WIREUP, ..)));
         self.count_if(Class::CutSchedules, !self.has_had(Class::Cuts));
         self.count(Class::Cuts);
-        self.count_if(Class::CutsInWireup, is_wireup);
+        self.count_if(Class::CutsInWireup, in_wireup);
         self.count_if(Class::CutsInRecovery, was_recovering);
+        self.count_if(Class::CutsInReplay, in_replay);
+        self.count_if(Class::CutsInMove, in_move);
+        self.count_if(Class::CutsInParting, in_parting);
+    }
+
+    pub fn on_lost(&mut self, packet: &Packet) {
+        if let Packet::Message(kind, bytes, _) = packet {
+            self.lost.extend(start(*kind, bytes));
+        }
     }
 
     pub fn on_severed(&mut self, in_doubt: usize, landed: usize) {
@@ -109,18 +153,32 @@ impl Coverage {
         self.count_if(Class::WritesInDoubt, landed > 0);
     }
 
-    pub fn on_frame(&mut self, from: &Port, to: &Port, kind: u8, _bytes: &[u8]) {
+    /// A frame has arrived.
+    pub fn on_frame(&mut self, from: &Port, to: &Port, kind: u8, bytes: &[u8]) {
+        let was_lost = start(kind, bytes).is_some_and(|it| self.lost.remove(it));
+        self.count_if(Class::Replayed, was_lost);
         self.count_if(Class::Pieces, kind == PIECE);
-        if kind != SESSION {
-            return;
+        if kind == MOVE {
+            self.pair(from, to).is_moving = true;
+        } else if kind == SESSION && bytes.starts_with(&[0; 8]) && from.worker < to.worker {
+            self.on_resume(from, to);
         }
-        let direction = self.directions.entry([from.worker, to.worker]).or_default();
+    }
+
+    fn on_resume(&mut self, from: &Port, to: &Port) {
         let lane = (from.shape, from.device);
-        let [first, last] = *direction.lanes.get_or_insert([lane; 2]);
-        direction.lanes = Some([first, lane]);
-        let was_recovering = std::mem::take(&mut direction.is_recovering);
-        self.count_if(Class::Resumes, was_recovering);
-        self.count_if(Class::Moves, lane != last);
-        self.count_if(Class::Failbacks, lane != last && lane == first);
+        let Pair { lanes, is_recovering, is_moving } = std::mem::take(self.pair(from, to));
+        let [home, last] = lanes.unwrap_or([lane; 2]);
+        let is_rehoming = is_moving
+            && last == home
+            && matches!(
+                [last.0, lane.0],
+                [Shape::Nic, Shape::Datagram] | [Shape::Datagram, Shape::Nic]
+            );
+        self.pair(from, to).lanes = Some([if is_rehoming { lane } else { home }, lane]);
+        self.count_if(Class::Resumes, is_recovering && lanes.is_some());
+        self.count_if(Class::Failovers, lane != last && !is_moving);
+        self.count_if(Class::Failbacks, lane != last && lane == home && is_moving);
+        self.count_if(Class::Rehomings, is_rehoming);
     }
 }

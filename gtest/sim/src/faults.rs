@@ -5,14 +5,14 @@ use std::time::Duration;
 use ucp::raw::Close;
 
 use crate::{
-    coverage::{Class, MOVE, PIECE, SESSION, WIREUP},
+    coverage::{Class, MOVE, PIECE, SESSION, WIREUP, is_parting},
     model::Endpoint,
     net::{Outage, Packet, Shape, Trap},
     world::{Mode, World},
 };
 
 /// What a trap may wait for.
-const BAITS: [fn(&Packet) -> bool; 8] = [
+const BAITS: [fn(&Packet) -> bool; 10] = [
     |_| true,
     |_| true,
     |it| matches!(it, Packet::Put(..)),
@@ -20,11 +20,13 @@ const BAITS: [fn(&Packet) -> bool; 8] = [
     |it| matches!(it, Packet::Flush),
     |it| matches!(it, Packet::Connect | Packet::Accepted | Packet::Message(WIREUP, ..)),
     |it| matches!(it, Packet::Message(SESSION, ..)),
-    |it| matches!(it, Packet::Message(MOVE | PIECE, ..)),
+    |it| matches!(it, Packet::Message(MOVE, ..)),
+    |it| matches!(it, Packet::Message(PIECE, ..)),
+    is_parting,
 ];
 
 impl World {
-    fn pair(&self, endpoint: usize) -> [u64; 2] {
+    pub fn pair(&self, endpoint: usize) -> [u64; 2] {
         let Endpoint { from, to, .. } = self.model.endpoints[endpoint];
         let [from, to] = [from, to].map(|node| self.nodes[node].id);
         [from.min(to), from.max(to)]
@@ -36,7 +38,7 @@ impl World {
         match random.below(11) {
             0 => self.net.lock().cut_one(pair),
             1..5 => {
-                let (counts, most) = (random.pick(&BAITS), random.pick(&[2, 6, 30]));
+                let (counts, most) = (random.pick(&BAITS), random.pick(&[1, 3, 6, 30]));
                 let (spared, repeats) = (random.below(most), random.pick(&[0, 0, 1, 1, 4]));
                 self.net.lock().traps.push(Trap { pair, counts, spared, repeats });
             }
@@ -55,9 +57,12 @@ impl World {
         }
     }
 
-    /// Sees to it that a schedule does not end without a cut.
+    /// Goes on until the schedule has had a cut, unless its workers make no more links.
     pub fn cut_at_last(&mut self) {
-        while !self.net.lock().coverage.has_had(Class::Cuts) {
+        for _ in 0..200 {
+            if self.net.lock().coverage.has_had(Class::Cuts) {
+                return;
+            }
             match self.random.among(0..self.model.endpoints.len()) {
                 Some(endpoint) if self.random.one_in(2) => {
                     self.net.lock().cut_one(self.pair(endpoint))

@@ -23,8 +23,7 @@ use crate::{
     transport,
 };
 
-/// The bytes of a region that belong to one endpoint. The first part holds the shared counter.
-pub const PART: usize = 1024;
+/// A region has a part for each endpoint that leads to it. The first holds the shared counter.
 pub const PARTS: usize = 16;
 /// Ticks within which a run must come to rest.
 const PATIENCE: usize = 200_000;
@@ -75,6 +74,8 @@ pub struct World {
     pub net: Shared,
     pub mode: Mode,
     pub faulty: bool,
+    /// Many of its transfers are long enough for several rails, or to move a peer off datagrams.
+    pub is_heavy: bool,
     config: Config,
     verbose: bool,
     history: u64,
@@ -161,7 +162,13 @@ impl World {
         let model = Model::new(shared.garbles.is_some());
         drop(shared);
         let faulty = random.one_in(if is_mixed { 2 } else { 3 });
-        Self { nodes: Vec::new(), model, random, net, mode, faulty, config, verbose, history: 0 }
+        let (nodes, is_heavy) = (Vec::new(), random.one_in(if is_mixed { 50 } else { 20 }));
+        Self { nodes, model, random, net, mode, faulty, is_heavy, config, verbose, history: 0 }
+    }
+
+    /// The size of each part of a region.
+    pub fn part(&self) -> usize {
+        if self.is_heavy { 70_000 } else { 1024 }
     }
 
     pub fn say(&self, what: impl FnOnce() -> String) {
@@ -174,11 +181,11 @@ impl World {
         self.config.worker_id = Some(id);
         let first_port = self.net.lock().ports.len();
         let context = Context::new(self.config.clone()).unwrap();
-        let (worker, region) = (Worker::new(&context).unwrap(), Buffer::new(vec![0; PART * PARTS]));
+        let len = self.part() * PARTS;
+        let (worker, region) = (Worker::new(&context).unwrap(), Buffer::new(vec![0; len]));
         // SAFETY: the node drops the mapping before the region, and makes no reference to it.
         let mapping =
-            unsafe { Mapping::new(&context, region.as_ptr(), PART * PARTS, Access::all()) }
-                .unwrap();
+            unsafe { Mapping::new(&context, region.as_ptr(), len, Access::all()) }.unwrap();
         let address = worker.address(false).unwrap();
         self.nodes.push(Node {
             worker: Some(worker),
@@ -255,6 +262,9 @@ impl World {
         // Order within a tick does not count: a worker that ends cancels its receives in any.
         let outcome = (self.net.lock().now, id, done.len, done.error.is_some());
         self.history ^= BuildHasherDefault::<DefaultHasher>::default().hash_one(outcome);
+        done.error
+            .iter()
+            .for_each(|it| self.excuse_first_call(worker, self.model.ops[id].endpoint, it));
         self.model.complete(worker, id, &done);
         let op = &self.model.ops[id];
         if !matches!(op.kind, Kind::Flush | Kind::Close { forced: false }) || done.error.is_some() {
@@ -266,6 +276,16 @@ impl World {
             if only.map_or(it.from == worker && it.open, |only| only == number) {
                 self.reuse_part(number, id);
             }
+        }
+    }
+
+    /// A connection that has never been up tries each lane only once, so faults may keep it from
+    /// coming about. A flush of the worker has no endpoint, and does not say whose that was.
+    fn excuse_first_call(&mut self, worker: usize, endpoint: Option<usize>, error: &ucp::Error) {
+        if error.cause().starts_with("no lane reaches") && self.net.lock().has_had_faults {
+            let only = endpoint.map(|it| self.model.endpoints[it].to);
+            let peers = (0..self.nodes.len()).filter(|peer| only.is_none_or(|it| it == *peer));
+            peers.for_each(|peer| self.model.trouble(worker, peer));
         }
     }
 
@@ -340,6 +360,7 @@ impl World {
                     Some(endpoint) => {
                         let error = failed.1;
                         self.say(|| format!("endpoint {endpoint} fails: {error}"));
+                        self.excuse_first_call(node, Some(endpoint), &error);
                         let was_lent = error.cause().contains("has closed its endpoint");
                         assert!(
                             self.model.may_fail(endpoint) || was_lent,

@@ -83,11 +83,11 @@ impl Net {
     /// Cuts a link for good. Each end finds out at once, soon, late, or only by sending.
     fn cut(&mut self, end: usize) {
         self.say(end, || "is cut".into());
-        self.is_timed = true;
+        self.has_had_faults = true;
         let (shape, other) = (self.port(end).shape, self.ends[end].other);
-        let next = self.ends[end].flying.front().map(|(_, packet, _)| packet);
+        let flying = other.into_iter().chain([end]).flat_map(|it| &self.ends[it].flying);
         let [ours, theirs] = [end, other.unwrap_or(end)].map(|it| &self.ports[self.ends[it].port]);
-        self.coverage.on_cut(ours, theirs, next);
+        self.coverage.on_cut(ours, theirs, flying.map(|(_, packet, _)| packet));
         // Until it is joined, a queue pair is no part of the link.
         let other = other.filter(|&it| self.ends[it].other == Some(end));
         for end in other.into_iter().chain([end]) {
@@ -140,7 +140,7 @@ impl Net {
                     bytes.truncate(self.random.below(bytes.len() + 1));
                     (Packet::Put(bytes, Span::EMPTY, to), Class::TornPuts)
                 }
-                _ => return,
+                packet => return self.ends[end].flying[place].1 = packet,
             };
             self.coverage.count(class);
             self.ends[end].unacked += usize::from(awaits_ack && place < whole);
@@ -190,7 +190,7 @@ impl Net {
             }
             self.ports[port].outage = Some(outage);
         }
-        self.is_timed = true;
+        self.has_had_faults = true;
         self.coverage.count(if outage.is_down { Class::DevicesDown } else { Class::DevicesSilent });
     }
 
@@ -205,7 +205,7 @@ impl Net {
             }
         }
         self.ports[port].renumbered += 1;
-        self.is_timed = true;
+        self.has_had_faults = true;
         self.coverage.count(Class::AddressChanges);
     }
 
@@ -233,7 +233,7 @@ impl Net {
             self.ends[end].notices = None;
             // Only a hang-up outlasts an outage, and a severed end waits for none.
             if is_cut || (self.ends[end].severed.is_some() && self.is_silent(end)) {
-                self.ends[end].flying.clear();
+                self.ground(end, Status::Canceled, |_| true);
             }
             return;
         } else if !self.is_silent(end) {

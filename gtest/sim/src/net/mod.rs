@@ -121,7 +121,7 @@ pub struct Net {
     pub stalled: Vec<[u64; 2]>,
     pub traps: Vec<Trap>,
     /// A path has had a fault, so from now on it matters how long a broken port keeps a caller waiting.
-    is_timed: bool,
+    pub has_had_faults: bool,
     pub coverage: Coverage,
     pub verbose: bool,
 }
@@ -200,8 +200,9 @@ impl Net {
     fn ground(&mut self, end: usize, status: Status, doomed: impl Fn(&Option<Token>) -> bool) {
         let flying = &mut self.ends[end].flying;
         let first = flying.iter().position(|(_, _, token)| doomed(token)).unwrap_or(flying.len());
-        for token in flying.split_off(first).into_iter().flat_map(|(_, _, token)| token) {
-            self.tell(end, Event::Completed(token, Err(lost(status))));
+        for (_, packet, token) in flying.split_off(first) {
+            self.coverage.on_lost(&packet);
+            token.inspect(|token| self.tell(end, Event::Completed(*token, Err(lost(status)))));
         }
     }
 
@@ -348,7 +349,7 @@ impl Net {
             _ if is_hanging_up && !self.ends[end].closed => {
                 self.ends[end].flying[0].0 = self.now + 1
             }
-            _ if is_broken && self.is_timed => self.ends[end].is_cut = true,
+            _ if is_broken && self.has_had_faults => self.ends[end].is_cut = true,
             _ if is_broken => self.fail(end, Status::TimedOut),
             _ if is_connect => self.fail(end, Status::Unreachable),
             // A queue pair that is gone says nothing, and the wait for that may have been short.
