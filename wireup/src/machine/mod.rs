@@ -399,6 +399,10 @@ impl Wireup {
             (Message::Ready, Some((key, Step::Replied, _))) if self.is_linked(key) => {
                 self.finish(fabric, key)
             }
+            // It has crossed our refusal, which the caller no longer reads.
+            (Message::Ready, Some((key, Step::Refused, _))) => {
+                self.settle(fabric, key, Err((0, out_of_turn())))
+            }
             _ => self.failed(fabric, link, out_of_turn()),
         }
     }
