@@ -88,6 +88,8 @@ impl Wireup {
             return fabric.close(link);
         }
         let step = peer.attempt.as_ref().map(|attempt| attempt.step);
+        let coming = peer.attempt.as_ref().map(|it| session_of(it.number, worker, own));
+        let is_early = !key.is_move && peer.session.is_none() && request.session == coming;
         // A peer that starts anew waits until we have learnt that the old connection is over.
         let is_due = key.is_move || request.session == peer.session;
         let supersedes =
@@ -97,6 +99,8 @@ impl Wireup {
             Some(Step::Connecting) => is_due,
             Some(Step::Requested) => supersedes || (is_due && own > worker),
             Some(Step::Ready) => false,
+            // The call has overtaken `ready`. Its session is about to be denied, so it must not come about.
+            Some(Step::Replied) if is_early => true,
             Some(_) => supersedes,
         };
         self.peers.entry(key).and_modify(|peer| peer.standby.push((link, request)));
