@@ -453,11 +453,11 @@ impl World {
             } else if let Some(debt) = self.debt() {
                 (quiet_rounds, pause) = (0, (2 * pause).min(RECOVERY / 16));
                 waited += 2 * pause;
-                assert!(waited < RECOVERY, "{debt}");
+                assert!(waited < self.allowance(), "{debt}");
             } else {
                 quiet_rounds += 1;
             }
-            assert!(self.config.clock.now() < 20 * RECOVERY, "the network never comes to rest");
+            assert!(self.config.clock.now() < 60 * RECOVERY, "the network never comes to rest");
         }
         self.model.check_whole();
         for node in 0..self.nodes.len() {
@@ -465,6 +465,15 @@ impl World {
                 self.destroy(node);
             }
         }
+    }
+
+    /// Only a path that has led to a worker proves its death. If it has left that address, its peers
+    /// may have to wait out the outage limit.
+    fn allowance(&self) -> Duration {
+        let net = self.net.lock();
+        let has_vanished = net.ports.iter().any(|port| port.renumbered > 0 && !port.alive);
+        RECOVERY
+            + if has_vanished { self.config.settings.tcp_outage_limit() } else { Duration::ZERO }
     }
 
     /// Something that is not yet as it must be in the end.

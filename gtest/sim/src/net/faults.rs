@@ -220,10 +220,15 @@ impl Net {
         is_cut || other.into_iter().chain([end]).any(|it| self.port(it).outage.is_some())
     }
 
-    /// Whether only the passing of time will end an outage or a silence.
+    /// Whether only the passing of time will end an outage or a silence. A connection that cannot get
+    /// back to its first lanes tries them for ever, which does not count.
     pub fn is_waiting(&self) -> bool {
+        let is_try = |end: &End| !end.connected && end.patience.is_some();
         self.ports.iter().any(|port| port.outage.is_some())
-            || self.ends.iter().any(|end| end.notices.is_some() || !end.flying.is_empty())
+            || self
+                .ends
+                .iter()
+                .any(|end| end.notices.is_some() || !(end.flying.is_empty() || is_try(end)))
     }
 
     /// Fails an end that has found out that its path is gone.
