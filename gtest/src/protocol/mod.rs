@@ -15,11 +15,13 @@ mod datatype;
 mod death;
 mod device;
 mod exit;
+mod failover;
 mod fence;
 mod gpu;
 mod guest;
 mod heap;
 mod host;
+mod job;
 mod listener;
 mod locality;
 mod log;
@@ -105,6 +107,7 @@ pub const SUITE: Suite = Suite {
         ("exit::", exit::CASES),
         ("stall::", stall::CASES),
         ("outage::", outage::CASES),
+        ("failover::", failover::CASES),
         ("host::", host::CASES),
         ("guest::", guest::CASES),
         ("access::", access::CASES),
@@ -151,6 +154,7 @@ pub const SUITE: Suite = Suite {
         "device::" => config.is_mock() && config.faults.is_empty(),
         "container::" | "bypass::" => config.base == "cma",
         "network::" | "outage::" => config.base == "tcp",
+        "failover::" => config.name == "tcp",
         "stall::" => ["rc_verbs", "ud_verbs", "srd"].contains(&config.base),
         "guest::" => ["posix", "tcp"].contains(&config.base),
         "overlap::" => ["posix", "tcp"].contains(&config.base),

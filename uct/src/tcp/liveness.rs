@@ -72,13 +72,20 @@ impl Liveness {
         sys::limit_pause(socket, (patience / 4).clamp(SECOND, LONGEST_PAUSE));
     }
 
-    /// How long after a write or a check the next check comes.
-    pub fn interval(&self, timing: Timing) -> Duration {
-        match self.patience {
+    fn limit(&self, timing: Timing) -> Duration {
+        self.patience.unwrap_or(timing.outage_limit)
+    }
+
+    /// When to check after a write or a check. Sockets share ticks, so that one wakeup serves them.
+    pub fn next_check(&self, now: Duration, timing: Timing) -> Duration {
+        let interval = match self.patience {
             Some(patience) => (patience / 4).clamp(SECOND / 100, timing.interval),
             None if self.silent_since.is_some() => SECOND,
             None => timing.interval,
-        }
+        };
+        let tick =
+            now + interval - Duration::from_nanos((now.as_nanos() % interval.as_nanos()) as u64);
+        self.silent_since.map_or(tick, |since| tick.min(since.saturating_add(self.limit(timing))))
     }
 
     /// Says whether another check must follow, or why the peer that `name` names is given up.
@@ -96,7 +103,7 @@ impl Liveness {
         };
         self.silent_since = silence.as_ref().map(since);
         let lasted = now - self.silent_since.unwrap_or(now);
-        if silence.is_some() && lasted >= self.patience.unwrap_or(timing.outage_limit) {
+        if silence.is_some() && lasted >= self.limit(timing) {
             let cause = format!("the host of {name} has been silent for {lasted:.0?}");
             return Err(self.timed_out(cause));
         }

@@ -98,10 +98,7 @@ impl Monitor {
 
     #[cold]
     fn schedule(&mut self, ep: EpId, conn: &mut Conn, connector: &mut Connector) {
-        // All sockets share the same ticks, so that one wakeup serves them.
-        let tick = conn.liveness.interval(self.timing).as_nanos();
-        let due = (Clock::default().now().as_nanos() / tick + 1) * tick;
-        let due = Duration::from_nanos(due as u64);
+        let due = conn.liveness.next_check(Clock::default().now(), self.timing);
         conn.liveness.due = Some(due);
         self.checks.insert((due, ep));
         connector.remind_by(due);

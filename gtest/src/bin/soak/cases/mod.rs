@@ -4,8 +4,14 @@
 
 mod budget;
 mod crowd;
+mod failover;
 mod faults;
+#[path = "../../../protocol/job.rs"]
+#[allow(dead_code, reason = "gtest uses the rest")]
+mod job;
 mod limits;
+#[path = "../../../protocol/log.rs"]
+mod log;
 #[path = "../../../protocol/outage.rs"]
 #[allow(dead_code, reason = "gtest uses the rest")]
 mod outage;
@@ -35,6 +41,7 @@ pub const SUITES: &[Suite] = &[
         groups: &[("", unexpected::CASES)],
         runs_on: |_, it| it.name == "posix",
     },
+    Suite { name: "failover", groups: &[("", failover::CASES)], runs_on: |_, it| it.name == "tcp" },
     Suite {
         name: "faults",
         groups: &[

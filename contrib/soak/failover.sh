@@ -1,0 +1,3 @@
+#!/bin/sh
+# How long traffic over TCP pauses when a socket, a link or the only path fails.
+exec "$(dirname "$0")/../soak-cases.sh" failover "$@"
