@@ -24,7 +24,7 @@ pub struct Endpoint {
     pub is_passed_over: Cell<bool>,
     /// Only the callbacks that its close runs can see this.
     pub is_closed: Cell<bool>,
-    /// It was made with `UCP_ERR_HANDLING_MODE_PEER`.
+    /// It was made with `UCP_ERR_HANDLING_MODE_PEER` or `UCP_ERR_HANDLING_MODE_FAILOVER`.
     pub handles_errors: Cell<bool>,
     on_error: Cell<ucp_err_handler_cb_t>,
     /// The program made or accepted it, and so will close it.

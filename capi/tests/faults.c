@@ -40,6 +40,17 @@ CASE(peer_error_handling_keeps_the_fastest_transport)
     CHECK(ucp_ep_query(a.ep, &attr) == UCS_OK && !strcmp(lanes[0].transport_name, "posix"));
 }
 
+CASE(the_failover_mode_is_accepted_and_no_later_one)
+{
+    open_side(&a, NULL);
+    open_side(&b, NULL);
+    ucp_ep_params_t params = {UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE, .err_mode = UCP_ERR_HANDLING_MODE_FAILOVER + 1};
+    CHECK(connect_with(params, 0) == UCS_ERR_UNSUPPORTED);
+    params.err_mode = UCP_ERR_HANDLING_MODE_FAILOVER;
+    OK(connect_with(params, 0));
+    passes();
+}
+
 CASE(an_address_of_another_version_is_refused_by_name)
 {
     capture_log();

@@ -16,7 +16,7 @@ const OF_WORKERS: &[Metric<Worker>] = &[
     ("connections_made_total", "Connections that have come about.", |it| it.counters.connections_made as f64),
     ("connections_failed_total", "Connections that could not be made.", |it| it.counters.connections_failed as f64),
     ("peers_lost_total", "Connections that ended without the peer's goodbye.", |it| it.counters.peers_lost as f64),
-    ("lane_moves_total", "Times that a connection took other lanes.", |it| it.counters.lane_moves as f64),
+    ("lane_moves_total", "Times that a connection took new lanes.", |it| it.counters.lane_moves as f64),
     ("retransmits_total", "Packets sent again.", |it| it.counters.retransmits as f64),
     ("peers", "Connections that are up or being made.", |it| it.totals.peers as f64),
     ("waiting_requests", "Unfinished requests.", |it| it.totals.requests as f64),

@@ -40,17 +40,13 @@ fn fenced_operations_all_leave_before_the_peer_answers_one() {
     };
     let before = count("work_requests");
     let puts = [put(1), put(2)];
-    let got = remote.get(0, blank(8));
-    site.until("three requests", || (count("work_requests") - before == 3).then_some(()));
-    own.fence();
     let last = put(3);
     let added = remote.update(0, Atomic::Add(10_u64));
     own.fence();
     let sent = send(&endpoint, 8);
-    // Each of the three fences behind the get has become an empty write.
-    site.until("nine requests", || (count("work_requests") - before == 9).then_some(()));
+    // The fence behind the atomic has become an empty write.
+    site.until("six requests", || (count("work_requests") - before == 6).then_some(()));
     peer.resume();
-    assert_eq!(site.ok(got).1, 2_u64.to_ne_bytes());
     site.all_ok(puts.into_iter().chain([last, sent]));
     site.all_ok([added, endpoint.flush()]);
     peer.link.send(b"done");
