@@ -40,9 +40,24 @@ only_across_hosts() {
         carried 2 tcp node1 node0 && carried 2 tcp node0 node1
 }
 
+# Two rails go down in turn, while each host resets its sockets on them twice a second. The launcher keeps to eth0.
+# shellcheck disable=SC2016
+across_outages() {
+    local turns=(link:rail0 link:rail1)
+    [ -z "${WHOLE:-}" ] || turns+=("${turns[@]}")
+    build checks && RAILS=2 OMPI_MCA_oob_tcp_if_include=eth0 PRTE_MCA_prte_if_include=eth0 logged alone contrib/mpi/two-hosts.sh sh -c '
+        while :; do for node in node0 node1; do sleep 0.25; ssh $node ss -Kt dst 10.0.0.0/15 >/dev/null; done; done & exec "$@"' sh \
+        contrib/mpi/outages.sh "$scratch" "${turns[@]}" -- "${launcher[@]}" -host node0:2,node1:2 -n 4 \
+        env UCX_NET_DEVICES=rail0,rail1 "$rucx" run "$scratch/checks.$mpi" until "$scratch/enough" &&
+        grep -q 'checks passed on 4 ranks' "$scratch/log" && grep -q 'resumed the connection' "$scratch"/logs/* &&
+        carried 2 tcp node1 node0 && expected='the connection to' calm
+}
+
 hosts() {
     check "$mpi: 8 ranks on two hosts" across_hosts
     [[ $mpi != mpich* ]] || check "$mpi: 4 ranks on two hosts, under plain rucx run" only_across_hosts
+    [[ $mpi = openmpi4 || -n ${WHOLE:-} ]] || return 0
+    check "$mpi: 4 ranks on two hosts, whose links go down in turn and whose sockets are reset" across_outages
 }
 
 # plainly FORM PROGRAM ARGUMENT...: runs two ranks, with `rucx run` "inside" or "outside" the launcher.

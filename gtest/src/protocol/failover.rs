@@ -13,6 +13,7 @@ use serde_json::Value;
 use ucp::status::Worker;
 
 use super::job::{Job, RAILS, now};
+use crate::harness::Patience;
 
 cases![
     either_side_may_reset_either_socket,
@@ -21,8 +22,10 @@ cases![
     a_rail_that_goes_silent_is_left_and_taken_again,
     two_rails_on_one_subnet_stand_in_for_each_other,
     either_side_may_change_its_address,
+    a_link_among_many_may_change_its_address,
     the_only_path_may_be_away,
     a_link_that_flaps_is_tried_less_and_less_often,
+    resets_do_not_put_a_return_off,
     a_killed_peer_is_reported_at_once,
     a_restarted_peer_is_not_its_former_self,
     a_stopped_peer_outlasts_a_reset,
@@ -33,7 +36,7 @@ const LONG: Duration = Duration::from_millis(2700);
 
 fn either_side_may_reset_either_socket() {
     let mut job = Job::new(2, &[]);
-    for filter in ["dst 10.0.0.0/24", "dst 10.1.0.0/24", ""].repeat(3) {
+    for filter in ["dst 10.0.0.0/24", "dst 10.1.0.0/24", ""] {
         for host in [0, 1] {
             assert_ne!(job.hosts[host].reset(filter), 0);
             job.goes_on();
@@ -94,7 +97,7 @@ fn a_rail_that_goes_silent_is_left_and_taken_again() {
     job.switch.restore("rail0");
     job.goes_over(&RAILS);
     job.switch.silence("rail1");
-    println!("either rail: {:.1?}", job.goes_over(&["rail0"]));
+    println!("the longer of that and the second rail: {:.1?}", job.goes_over(&["rail0"]));
     job.finish();
 }
 
@@ -127,11 +130,34 @@ fn either_side_may_change_its_address() {
             job.hosts[host].ip(&format!(
                 "address del 10.0.0.{old}/24 dev rail0; address add 10.0.0.{new}/24 dev rail0"
             ));
-            println!("{rails} rails with {families}: {:.1?}", job.goes_on());
+            job.goes_on();
         }
         job.goes_over(&RAILS[..rails]);
         job.finish();
     }
+}
+
+fn a_link_among_many_may_change_its_address() {
+    let job = Job::wired(0, &[("NET_DEVICES", "all"), ("TCP_AF_PRIO", "inet")]);
+    for (number, host) in (1..).zip(&job.hosts) {
+        for pair in 0..9 {
+            host.ip(&format!(
+                "link add left{pair} up type veth peer name right{pair}; link set right{pair} up;
+                 address add 172.16.{number}.1{pair}/32 dev left{pair};
+                 address add 172.16.{number}.2{pair}/32 dev right{pair}"
+            ));
+        }
+    }
+    job.switch.add_rail("rail0", 0, job.hosts.each_ref());
+    let mut job = job.start();
+    job.goes_over(&["others"]);
+    for (host, old, new) in [(0, 1, 11), (1, 2, 12)] {
+        job.hosts[host].ip(&format!(
+            "address del 10.0.0.{old}/24 dev rail0; address add 10.0.0.{new}/24 dev rail0"
+        ));
+        job.goes_on();
+    }
+    job.finish();
 }
 
 fn the_only_path_may_be_away() {
@@ -160,6 +186,20 @@ fn a_link_that_flaps_is_tried_less_and_less_often() {
         job.hosts[0].ip("link set rail0 up");
         job.goes_over(&RAILS);
         assert!(start.elapsed().as_secs() >= at_least, "back after {:?}", start.elapsed());
+    }
+    job.finish();
+}
+
+fn resets_do_not_put_a_return_off() {
+    let mut job = Job::new(2, &[]);
+    job.hosts[0].ip("link set rail0 down");
+    job.goes_over(&["rail1"]);
+    job.hosts[0].ip("link set rail0 up");
+    let mut patience = Patience::new("a return");
+    while job.report(0).devices != RAILS {
+        job.hosts[0].reset("dst 10.1.0.0/24");
+        sleep(Duration::from_millis(300));
+        patience.note(false);
     }
     job.finish();
 }

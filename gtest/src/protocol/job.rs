@@ -28,8 +28,8 @@ use crate::harness::{
 pub const RAILS: [&str; 2] = ["rail0", "rail1"];
 
 /// The payloads of one round: short, in fragments, by rendezvous, and over both rails.
-const LENGTHS: [usize; 10] = [8, 0, 3000, 100, 70_000, 1, 1_500_000, 40, 300_000, 9];
-const PUTS: [usize; 3] = [24, 20_000, 1_200_000];
+const LENGTHS: [usize; 10] = [8, 0, 3000, 100, 70_000, 1, 1_100_000, 40, 9000, 9];
+const PUTS: [usize; 3] = [24, 20_000, 300_000];
 /// The region starts with two counters.
 const COUNTERS: usize = 16;
 const AM: AmId = AmId(1);

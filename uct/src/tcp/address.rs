@@ -272,7 +272,9 @@ impl Binding {
             let Some(own) = self.listening.iter().find(|at| at.is_ipv4() == ip.is_ipv4()) else {
                 continue;
             };
-            let near = self.config.nets.iter().find(|net| net.contains(ip));
+            // The address that we listen on is known to work, and a newer one may be tentative.
+            let near = self.config.nets.iter().filter(|net| net.contains(ip));
+            let near = near.min_by_key(|net| net.ip != own.ip());
             // Asking for a route takes a socket. Of a list, only neighbours' addresses are worth it.
             let is_worth = near.is_some_and(|net| net.ip != ip) && found.len() < MAX_ROUTES;
             if is_list && place > 0 && !is_worth {

@@ -27,14 +27,14 @@ pub(super) const MAX_PROBES: u64 = 127;
 /// What holds for the sockets of one interface that have no patience.
 #[derive(Clone, Copy)]
 pub(super) struct Timing {
-    interval: Duration,
+    /// How long a host must have been seen to owe an answer before it is given up.
+    grace: Duration,
     outage_limit: Duration,
 }
 
 impl Timing {
     pub fn new(keepalive: Duration, outage_limit: Duration) -> Self {
-        let interval = keepalive.min(outage_limit / 2).clamp(SECOND, LONGEST_INTERVAL);
-        Self { interval, outage_limit }
+        Self { grace: keepalive.min(outage_limit / 2).max(SECOND), outage_limit }
     }
 }
 
@@ -44,8 +44,8 @@ pub(super) struct Liveness {
     /// When the next check is due.
     pub due: Option<Duration>,
     patience: Option<Duration>,
-    /// The host has owed an answer at least since then.
-    silent_since: Option<Duration>,
+    /// Since when the host has been seen to owe an answer, and when it is given up.
+    silent: Option<(Duration, Duration)>,
     /// The kernel resends every second, and leaves it to us to give up.
     is_hurried: bool,
 }
@@ -53,7 +53,7 @@ pub(super) struct Liveness {
 impl Liveness {
     pub fn new(socket: &Socket) -> Self {
         let local = local_ip(socket);
-        Self { local, due: None, patience: None, silent_since: None, is_hurried: false }
+        Self { local, due: None, patience: None, silent: None, is_hurried: false }
     }
 
     pub fn has_patience(&self) -> bool {
@@ -72,20 +72,17 @@ impl Liveness {
         sys::limit_pause(socket, (patience / 4).clamp(SECOND, LONGEST_PAUSE));
     }
 
-    fn limit(&self, timing: Timing) -> Duration {
-        self.patience.unwrap_or(timing.outage_limit)
-    }
-
     /// When to check after a write or a check. Sockets share ticks, so that one wakeup serves them.
     pub fn next_check(&self, now: Duration, timing: Timing) -> Duration {
+        let usual = timing.grace.min(LONGEST_INTERVAL);
         let interval = match self.patience {
-            Some(patience) => (patience / 4).clamp(SECOND / 100, timing.interval),
-            None if self.silent_since.is_some() => SECOND,
-            None => timing.interval,
+            Some(patience) => (patience / 4).clamp(SECOND / 100, usual),
+            None if self.silent.is_some() => SECOND,
+            None => usual,
         };
         let tick =
             now + interval - Duration::from_nanos((now.as_nanos() % interval.as_nanos()) as u64);
-        self.silent_since.map_or(tick, |since| tick.min(since.saturating_add(self.limit(timing))))
+        self.silent.map_or(tick, |(_, deadline)| tick.min(deadline))
     }
 
     /// Says whether another check must follow, or why the peer that `name` names is given up.
@@ -97,15 +94,22 @@ impl Liveness {
     ) -> Result<bool, Error> {
         let is_waiting = sys::unacknowledged(socket).is_some_and(|count| count > 0);
         let silence = is_waiting.then(|| sys::silence(socket)).flatten();
-        // The last answer may be far older than the question, so silence counts from first sight.
-        let since = |it: &sys::Silence| {
-            self.silent_since.unwrap_or(now).max(now.saturating_sub(it.since_answer))
-        };
-        self.silent_since = silence.as_ref().map(since);
-        let lasted = now - self.silent_since.unwrap_or(now);
-        if silence.is_some() && lasted >= self.limit(timing) {
-            let cause = format!("the host of {name} has been silent for {lasted:.0?}");
-            return Err(self.timed_out(cause));
+        let before = self.silent.take();
+        if let Some(sys::Silence { since_answer, .. }) = silence {
+            // The last answer may be far older than the question, so first sight counts too.
+            let answered = now.saturating_sub(since_answer);
+            let since = before.map_or(now, |(since, _)| since).max(answered);
+            let deadline = match self.patience {
+                Some(patience) => since.saturating_add(patience),
+                None => (since.saturating_add(timing.grace))
+                    .max(answered.saturating_add(timing.outage_limit)),
+            };
+            if now >= deadline {
+                let lasted = self.patience.unwrap_or(since_answer);
+                let cause = format!("the host of {name} has been silent for {lasted:.0?}");
+                return Err(self.timed_out(cause));
+            }
+            self.silent = Some((since, deadline));
         }
         if self.patience.is_none() {
             let is_resending = silence.as_ref().is_some_and(|it| it.is_resending);

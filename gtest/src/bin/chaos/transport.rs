@@ -72,7 +72,8 @@ impl Transport {
             ("rc_verbs", Blow::BlackHole) if has_met => 7.0 * 0.27,
             // Both sides live, and each in turn may probe the four pairs of devices.
             ("rc_verbs", Blow::BlackHole) => 9.0 * 7.0 * 0.27,
-            (_, Blow::LinkDown) if has_met => 3.0,
+            // The timeout, and two keepalive intervals.
+            (_, Blow::LinkDown) if has_met => 2.0 + 2.0,
             // A listener's client starts afresh for up to 24 s, and then waits as any call does.
             (_, Blow::LinkDown) => 24.0 + 20.0,
             _ => 0.0,

@@ -56,6 +56,8 @@ struct History {
     tokens: usize,
     /// When its peer is called again, or its first lanes are tried.
     timer: Option<Deadline>,
+    /// When its first lanes are tried next. Resuming on the same lanes does not put that off.
+    return_at: Option<Duration>,
     /// When it last resumed.
     resumed_at: Option<Duration>,
     /// Since when, and at which count, frames have waited that no new lanes have carried.
@@ -138,8 +140,8 @@ impl Worker {
         if histories.get(key).is_none() {
             let plan = self.peer_of(key).and_then(|peer| self.wiring.plan(peer));
             let detour = Detour::new(plan.expect("it has lanes").clone());
-            let (outage, tokens, timer, resumed_at, stuck) = Default::default();
-            let history = History { detour, outage, tokens, timer, resumed_at, stuck };
+            let (outage, tokens, timer, return_at, resumed_at, stuck) = Default::default();
+            let history = History { detour, outage, tokens, timer, return_at, resumed_at, stuck };
             self.parts.failover.histories.insert(key, history);
         }
         self.parts.failover.histories.get_mut(key).expect("it is there")
@@ -284,7 +286,9 @@ impl Worker {
     ) {
         let is_setback = !self.is_nearer_home(key, plan);
         let now = self.parts.net.context.clock().now();
-        self.history(key).detour.on_lanes(plan.clone(), is_setback, now);
+        let history = self.history(key);
+        history.return_at.take_if(|_| plan != history.detour.present());
+        history.detour.on_lanes(plan.clone(), is_setback, now);
         self.parts.set_timer(key, None);
         let (rails, net) = (self.bind_rails(key, address, plan, links), &mut self.parts.net);
         net.conns[key].relink((&mut self.ports, &net.context), address, rails);
@@ -306,7 +310,10 @@ impl Worker {
         let stuck = history.stuck.filter(|it| it.1 == arrived).unwrap_or((now, arrived));
         history.stuck = is_waiting.then_some(stuck);
         history.resumed_at = outage.cause.as_ref().map(|_| now);
-        let wait = history.detour.is_away().then(|| (history.detour.next_wait(), Due::Return(key)));
+        let wait = history.detour.is_away().then(|| {
+            let due = history.return_at.get_or_insert_with(|| now + history.detour.next_wait());
+            (due.saturating_sub(now), Due::Return(key))
+        });
         self.parts.set_timer(key, wait);
         self.tell_of_move(key, &plan, &outage);
         self.has_moved(key);

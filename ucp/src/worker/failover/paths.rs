@@ -150,8 +150,9 @@ impl Worker {
 
     /// Tries for a connection's first lanes, and again later unless it gets them.
     pub(in crate::worker) fn try_return(&mut self, key: Key) {
-        let history = self.parts.failover.histories.get_mut(key);
-        let Some(wait) = history.map(|it| it.detour.next_wait()) else { return };
+        let Some(history) = self.parts.failover.histories.get_mut(key) else { return };
+        let wait = history.detour.next_wait();
+        history.return_at = Some(self.parts.net.context.clock().now() + wait);
         self.parts.set_timer(key, Some((wait, Due::Return(key))));
         if let Some(peer) = self.peer_of(key).filter(|_| !self.parts.net.conns[key].peer_left()) {
             self.refresh_address();
