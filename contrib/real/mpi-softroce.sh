@@ -1,5 +1,5 @@
 #!/bin/bash
-# Runs our MPI checks with Debian's Open MPI on Soft-RoCE, with RC queue pairs only.
+# Runs our MPI checks with Debian's Open MPI on Soft-RoCE, with RC queue pairs only. WHOLE=y adds a job whose link goes down.
 set -u
 cd "$(dirname "$0")/../.." || exit 1
 # shellcheck source=contrib/mpi/common.sh
@@ -10,6 +10,14 @@ judge() {
     cat "$scratch/guest"
     [ "$1" = 0 ] && grep -q 'checks passed on 2 ranks' "$scratch/guest" && carried 2 rc_verbs && calm &&
         grep -q ' type RC ' "$scratch/pairs" && ! grep -Ev ' type (RC|GSI) ' "$scratch/pairs"
+}
+
+# Both devices lose their link with eth0, and TCP has loopback.
+outage() {
+    UCX_TLS=rc_verbs,tcp logged contrib/softroce-vm --timeout "${MPI_LIMIT:-600}" -- \
+        contrib/mpi/outages.sh "$scratch" link:eth0 link:eth1 -- \
+        "${launcher[@]}" -n 2 "$rucx" run "$scratch/checks.$mpi" until "$scratch/enough" &&
+        grep -q 'checks passed on 2 ranks' "$scratch/log" && carried 2 rc_verbs && expected='the connection to' calm
 }
 
 prepare install-core
@@ -24,6 +32,7 @@ if choose openmpi4 && check "build the checks" build checks; then
         skip "Soft-RoCE: $(tail -n 1 "$scratch/guest")"
     else
         check "$mpi: 2 ranks over rc_verbs on Soft-RoCE" judge $status
+        [ -z "${WHOLE:-}" ] || check "$mpi: 2 ranks on Soft-RoCE, whose link goes down twice" outage
     fi
 fi
 finish

@@ -1,6 +1,6 @@
 #!/bin/bash
 # Runs our MPI and OpenSHMEM checks on unmodified MPI builds.
-# Usage: contrib/real/mpi.sh [ranks] [plain] [hosts] [mock] [valgrind]     (default: all five)
+# Usage: contrib/real/mpi.sh [ranks] [plain] [hosts] [mock] [ports] [valgrind]     (default: all six)
 # MPIS picks among openmpi4, mpich4, openmpi5 and mpich5, and RANKS the sizes of the jobs: by default 2 and 16, and with WHOLE=y also 4.
 set -u
 cd "$(dirname "$0")/../.." || exit 1
@@ -141,6 +141,29 @@ END
     [ ${#oshcc[@]} = 0 ] || check "$mpi: OpenSHMEM, 4 ranks over rc_verbs on mlx5-ib" on_mock mlx5-ib "" rc_verbs,ud_verbs,self 4 shmem
 }
 
+# through PROFILE TRANSPORTS OUTAGE...: two ranks repeat the checks while their adapters fail.
+through() {
+    # shellcheck disable=SC2016
+    build checks && IBMOCK_PROFILE=$1 IBMOCK_MISUSE=abort UCX_TLS=$2 LD_LIBRARY_PATH=$prefix/lib/rucx/ibmock \
+        logged alone contrib/mpi/outages.sh "$scratch" "${@:3}" -- "${launcher[@]}" -n 2 \
+        sh -c 'IBMOCK_FAULTS_FILE=$0/faults.${OMPI_COMM_WORLD_RANK:-$PMI_RANK} exec "$@"' "$scratch" \
+        "$rucx" run "$scratch/checks.$mpi" until "$scratch/enough" &&
+        grep -q 'checks passed on 2 ranks' "$scratch/log" &&
+        expected='the connection to\|cannot register .*: Input/output error' calm
+}
+
+ports() {
+    local turns=('0:device=0,port=down' '1:device=1,port=down')
+    [[ $mpi = openmpi4 || ($mpi = mpich4 && -n ${WHOLE:-}) ]] || return 0
+    check "$mpi: 2 ranks over rc_verbs, whose ports fail in turn and then together" \
+        through mlx5-roce rc_verbs,tcp,self "${turns[@]}" 0:port=down 1:device=0,adapter=dead
+    [ -n "${WHOLE:-}" ] || return 0
+    check "$mpi: 2 ranks over rc_verbs and ud_verbs, whose ports fail or go silent" \
+        through roce rc_verbs,ud_verbs,self "${turns[@]}" 1:blackhole=rc
+    check "$mpi: 2 ranks over srd, whose ports fail or go silent" \
+        through efa srd,self "${turns[@]}" 1:device=0,blackhole=all
+}
+
 # Fails on any report with rucx in its stack; the MPIs have many of their own. They also give us
 # uninitialised bytes to send, so only c-api.sh can hold what reaches a socket against rucx.
 under_valgrind() {
@@ -159,9 +182,9 @@ valgrind() {
     esac
 }
 
-[ $# = 0 ] && set -- ranks plain hosts mock valgrind
+[ $# = 0 ] && set -- ranks plain hosts mock ports valgrind
 for part; do
-    [[ $part =~ ^(ranks|plain|hosts|mock|valgrind)$ ]] || { echo "$0: no part is called $part" >&2 && exit 2; }
+    [[ $part =~ ^(ranks|plain|hosts|mock|ports|valgrind)$ ]] || { echo "$0: no part is called $part" >&2 && exit 2; }
 done
 prepare install
 for name in ${MPIS:-openmpi4 mpich4 openmpi5 mpich5}; do

@@ -55,7 +55,10 @@ impl Detour {
 
     /// A lane has failed. Unless its path is to blame, the next try takes it again.
     pub fn on_failure(&mut self, failure: Failure, now: Duration) {
-        if matches!(failure.error.status(), Status::TimedOut | Status::NoDevice) {
+        if matches!(
+            failure.error.status(),
+            Status::TimedOut | Status::NoDevice | Status::Unreachable
+        ) {
             self.shunned.retain(|it| it.0.lane != failure.lane);
             self.shunned.push((failure, now));
         }

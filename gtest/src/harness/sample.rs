@@ -2,6 +2,11 @@
 //! mostly wait for a timer, or move datatypes that are on the host anyway.
 
 const SLOW: &[&str] = &[
+    "adapter_failover::a_port_may",
+    "adapter_failover::a_silent",
+    "adapter_failover::each_port",
+    "adapter_failover::rc_gives_way",
+    "adapter_failover::the_only_path",
     "credit::a_close_outwaits",
     "credit::a_flood_does_not_hold_up",
     "credit::a_flood_that_nobody_waits_for",

@@ -2,6 +2,7 @@
 
 mod access;
 mod adapter_atomics;
+mod adapter_failover;
 mod am;
 mod atomic;
 mod burst;
@@ -14,6 +15,7 @@ mod crowd;
 mod datatype;
 mod death;
 mod device;
+mod duplex;
 mod exit;
 mod failover;
 mod fence;
@@ -99,6 +101,7 @@ pub const SUITE: Suite = Suite {
         ("ranges::", ranges::CASES),
         ("fence::", fence::CASES),
         ("adapter_atomics::", adapter_atomics::CASES),
+        ("adapter_failover::", adapter_failover::CASES),
         ("query::", query::CASES),
         ("credit::", credit::CASES),
         ("close::", close::CASES),
@@ -151,6 +154,11 @@ pub const SUITE: Suite = Suite {
             ["rc_verbs", "rc_verbs_mlx5_ib", "srd_reorder", "srd_p5"].contains(&config.base)
         }
         "fence::" | "adapter_atomics::" => ["rc_verbs", "rc_verbs_mlx5_ib"].contains(&config.base),
+        "adapter_failover::" => {
+            config.is_mock()
+                && ["rc_verbs", "rc_verbs_bnxt", "rc_verbs_cuda", "ud_verbs", "srd"]
+                    .contains(&config.name)
+        }
         "device::" => config.is_mock() && config.faults.is_empty(),
         "container::" | "bypass::" => config.base == "cma",
         "network::" | "outage::" => config.base == "tcp",

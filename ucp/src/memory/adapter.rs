@@ -28,7 +28,7 @@ pub(crate) struct Adapter {
     pub domain: usize,
     name: String,
     md: Arc<dyn Md>,
-    /// `None` once it has failed.
+    /// `None` from a failure until the next atomic, which connects again.
     loopback: Mutex<Option<Loopback>>,
 }
 
@@ -87,10 +87,17 @@ impl Adapter {
     pub fn run(&self, memory: &Memory, address: u64, atomic: Atomic) -> Option<u64> {
         let key = self.md.unpack(memory.key()).ok()?;
         let mut loopback = self.loopback.lock().unwrap_or_else(PoisonError::into_inner);
+        if loopback.is_none() {
+            *loopback = Loopback::open(&*self.md, true).ok()?;
+        }
         let found = loopback.as_mut()?.apply(atomic, Remote { address, key: &key });
         if let Err(error) = &found {
             *loopback = None;
-            ucs::log!(Error, "{} has failed, and 64-bit atomics are refused: {error}", self.name);
+            let (name, outcome) = (&self.name, "which may or may not have run");
+            ucs::log!(
+                Error,
+                "{name} has failed an atomic, {outcome}, and others are refused until it works again: {error}"
+            );
         }
         found.ok()
     }

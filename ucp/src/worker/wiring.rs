@@ -522,9 +522,8 @@ impl Fabric for Worker {
     }
 
     fn join(&mut self, link: Link, lane: Lane, peer: &Address, endpoint: &[u8]) -> Result<()> {
-        self.toward(lane, peer, |iface, peer| iface.connect_ep(link.ep, peer, endpoint))?;
-        self.set_first_patience(link, lane, peer);
-        Ok(())
+        self.set_joining_patience(link, lane, peer);
+        self.toward(lane, peer, |iface, peer| iface.connect_ep(link.ep, peer, endpoint))
     }
 
     fn send(&mut self, link: Link, message: Vec<u8>) {

@@ -16,7 +16,7 @@ mod turn;
 use std::{sync::Arc, time::Duration};
 
 use ucs::{Error, Key, Status, Table};
-use uct::{Caps, Posted, Token};
+use uct::{Caps, Medium, Posted, Token};
 use wireup::{Address, Detour, Fabric, Failure, Link, PeerKey, Plan};
 
 use super::{Parts, Worker, journal::Entry};
@@ -202,9 +202,13 @@ impl Worker {
     fn is_fatal(&self, key: Key, link: Link, error: &Error) -> bool {
         let conn = &self.parts.net.conns[key];
         let Some(session) = conn.session() else { return true };
-        let connects = self.ports.attr(link.iface).caps.contains(Caps::CONNECT_TO_IFACE);
+        let attr = self.ports.attr(link.iface);
+        let connects = attr.caps.contains(Caps::CONNECT_TO_IFACE);
+        // An adapter says the same of a queue pair that has failed, so another path is asked first.
+        let is_doubtful = attr.medium == Medium::Rdma && conn.can_do_without(link);
         match error.status() {
-            Status::Unreachable | Status::Protocol | Status::RemoteAccess => true,
+            Status::Unreachable if !is_doubtful => true,
+            Status::Protocol | Status::RemoteAccess => true,
             // The transport has waited as long as we would.
             Status::TimedOut if connects && !conn.can_do_without(link) => true,
             _ if conn.peer_left() && !self.parts.receives.any_from(key) => true,

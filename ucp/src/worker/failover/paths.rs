@@ -95,6 +95,21 @@ impl Worker {
         }
     }
 
+    /// The same for any link that is about to be joined, since that fixes a queue pair's timeouts.
+    pub(in crate::worker) fn set_joining_patience(
+        &mut self,
+        link: Link,
+        lane: Lane,
+        peer: &Address,
+    ) {
+        let conns = &self.parts.net.conns;
+        let has_spare =
+            conns.of_peer(PeerKey::of(peer)).is_some_and(|key| conns[key].spare().rails);
+        if has_spare || self.has_path_without(peer, lane) {
+            self.limit_patience(link);
+        }
+    }
+
     fn limit_patience(&mut self, link: Link) {
         if let Ok(iface) = self.ports.iface(link.iface) {
             iface.set_patience(link.ep, PATIENCE);
