@@ -31,9 +31,9 @@ aarch64() {
         # That is one release behind, so turn on what 1.95 made stable.
         local -x RUSTC=$toolchain/bin/rustc RUSTC_BOOTSTRAP=1 RUSTFLAGS='-Zcrate-attr=feature(if_let_guard,cold_path)'
     fi
-    # Nothing is linked, so the host's compiler serves for the one C file.
-    check "aarch64 type-checks" env CC_aarch64_unknown_linux_gnu=cc cargo check -q --workspace --ignore-rust-version --target $triple \
-        --target-dir "$target/aarch64"
+    # Nothing is linked, so C and assembly need not be compiled.
+    check "aarch64 type-checks" env {CC,AR}_aarch64_unknown_linux_gnu=true cargo check -q --workspace --ignore-rust-version \
+        --target $triple --target-dir "$target/aarch64"
 }
 
 check "the packaged crates compile" packaged

@@ -44,6 +44,7 @@ done
 # It brings its own Open MPI and UCX.
 conda lammps 'lammps=*=cpu*openmpi*' openmpi=5 ucx=1.22 && ln -s "$cache/lammps" "$kit/lammps"
 cp $programs/melt.lmp "$kit/programs"
+need encrypted iproute2 util-linux && cp $programs/two-hosts.sh "$kit/programs"
 
 need "instruction counts" valgrind
 cp contrib/real/instructions/count.awk "$kit/programs"

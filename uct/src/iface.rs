@@ -157,6 +157,11 @@ pub trait Iface: Send {
         Posted::Done(0)
     }
 
+    /// Whether what passes on `ep` is encrypted.
+    fn is_encrypted(&self, ep: EpId) -> bool {
+        false
+    }
+
     /// How many of the latest `put_short`, `put_bcopy` and tokenless `atomic` calls that `ep` has
     /// accepted may not have taken effect. All before them have.
     fn writes_in_doubt(&self, ep: EpId) -> usize {

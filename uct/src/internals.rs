@@ -1,10 +1,12 @@
-//! What the simulator and the fuzzer need of the verbs transports, with no device. Not an API.
+//! What the simulator and the fuzzer need of TLS and of the verbs transports, with no device.
+//! Not an API.
 #![doc(hidden)]
 
 use ucs::Result;
 
 pub use crate::datagram::link::{Config, Control, Header, Kind, Link, Route, Seq};
 use crate::direct::queue::Address;
+pub use crate::tls::internals::TlsEnd;
 
 /// The parsers of verbs addresses and of exports. Those of RC join it in `rc::wire`.
 pub struct Parsers;

@@ -180,6 +180,7 @@ impl Iface for Meter<Box<dyn Iface>> {
         fn control_fd(&self) -> Option<BorrowedFd<'_>>;
         fn event_fd(&self) -> Option<BorrowedFd<'_>>;
         fn retransmits(&self) -> u64;
+        fn is_encrypted(&self, ep: EpId) -> bool;
         fn writes_in_doubt(&self, ep: EpId) -> usize;
     }
 

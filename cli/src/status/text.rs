@@ -159,7 +159,10 @@ fn peer(job: &Job<'_>, peer: &Peer) -> Vec<String> {
         PeerState::Reconnecting => "reconnecting",
         PeerState::Leaving => "leaving",
     };
-    let lanes = peer.lanes.iter().map(|it| format!("{} ({})", it.resource, it.roles.join(" ")));
+    let lanes = peer.lanes.iter().map(|it| {
+        let privacy = if it.encrypted { ", encrypted" } else { "" };
+        format!("{} ({}{privacy})", it.resource, it.roles.join(" "))
+    });
     vec![
         job.name(&job.party(&peer.name)),
         state.into(),

@@ -8,6 +8,8 @@ use perftest::plot::brief;
 pub enum Medium {
     Shm,
     Tcp,
+    /// TCP between two network namespaces, which rucx encrypts and UCX does not.
+    Veth,
     /// On the mock fabric, where only counts mean anything.
     Rc,
     Ud,
@@ -17,7 +19,7 @@ impl Medium {
     pub const TIMED: [Self; 2] = [Self::Shm, Self::Tcp];
 
     pub fn name(self) -> &'static str {
-        ["shm", "tcp", "rc_verbs", "ud_verbs"][self as usize]
+        ["shm", "tcp", "veth", "rc_verbs", "ud_verbs"][self as usize]
     }
 }
 

@@ -1,4 +1,5 @@
-//! Who stands for a party, and the command that runs one case once. All traffic is on loopback.
+//! Who stands for a party, and the command that runs one case once. All traffic is on loopback,
+//! or between network namespaces that the command makes.
 
 use std::{
     env,
@@ -14,6 +15,8 @@ use crate::{
     stage::{Stage, free_port},
 };
 
+/// Has `unshare` give a command its own network, mounts and processes.
+const UNSHARE: [&str; 3] = ["-rnpf", "--mount-proc", "--kill-child"];
 /// Runs a job where it has only loopback, and ends all that it started. It gets its own /dev/shm,
 /// where MPICH names files by process ids that are no longer unique.
 const ALONE: &str = r#"ip link set lo up && mount -t tmpfs shm /dev/shm && TMPDIR=/dev/shm "$@""#;
@@ -43,6 +46,7 @@ pub fn settings_for(medium: Medium) -> &'static str {
     match medium {
         Medium::Shm => "UCX_NET_DEVICES=lo",
         Medium::Tcp => "UCX_NET_DEVICES=lo UCX_TLS=tcp",
+        Medium::Veth => "UCX_NET_DEVICES=wire UCX_TLS=tcp",
         Medium::Rc => "UCX_NET_DEVICES=mock0:1 UCX_TLS=rc IBMOCK_PROFILE=ib",
         Medium::Ud => "UCX_NET_DEVICES=mock0:1 UCX_TLS=ud IBMOCK_PROFILE=ib",
     }
@@ -169,7 +173,7 @@ impl Contestant {
         let settings = settings.replace("UCX_TLS=", "UCX_TLS=self,")
             + " OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 MPIR_CVAR_NOLOCAL=1";
         let mut command = stage.command("unshare", &settings);
-        command.args(["-rnpf", "--mount-proc", "--kill-child", "sh", "-c", ALONE, "sh"]);
+        command.args(UNSHARE).args(["sh", "-c", ALONE, "sh"]);
         let (ranks, yields) = if case.name() == "alltoall16" { (16, 1) } else { (2, 0) };
         let path = if self == Self::Sm { "btl self,sm --mca pml ob1" } else { "btl self" };
         let flags = match mpi {
@@ -210,12 +214,19 @@ impl Contestant {
         if case.variant() == "sleep" {
             flags += " -E sleep";
         }
-        let ends = [(); 2].map(|()| {
-            let mut command = stage.command(&program, settings);
-            command.args(subcommand).args(flags.split(' '));
-            command
-        });
-        let output = stage.pair(port, ends)?;
+        let output = if case.medium == Medium::Veth {
+            let mut command = stage.command("unshare", settings);
+            command.args(UNSHARE).arg(stage.file("programs/two-hosts.sh")?);
+            command.args(stage.cpus.map(|cpu| cpu.to_string())).arg(port.to_string());
+            stage.output(command.arg(program).args(subcommand).args(flags.split(' ')))?
+        } else {
+            let ends = [(); 2].map(|()| {
+                let mut command = stage.command(&program, settings);
+                command.args(subcommand).args(flags.split(' '));
+                command
+            });
+            stage.pair(port, ends)?
+        };
         let row = |line: &str| line.split(',').map(|it| it.trim().parse().ok()).collect();
         match output.lines().rev().find_map::<Vec<f64>, _>(row).as_deref() {
             // Each column is rounded, so take the one that has more digits.

@@ -3,7 +3,7 @@
 use crate::{
     case::{
         Case,
-        Medium::{self, Rc, Shm, Tcp, Ud},
+        Medium::{self, Rc, Shm, Tcp, Ud, Veth},
         Party::{self, Libfabric, Limit, Sm, Tuned, Ucx},
     },
     goals::Goal::{self, Any, AtLeast, AtMost, NoSlower},
@@ -39,6 +39,8 @@ pub enum Table {
     Mpi,
     /// Many peers, threads and ranks
     Scale,
+    /// Encrypted between two network namespaces, against UCX in clear
+    Encrypted,
     /// Verbs, on the mock fabric
     Verbs,
 }
@@ -143,7 +145,7 @@ impl Table {
             Self::Touched => &[Tuned, Libfabric],
             Self::Apps | Self::Tests => &[Tuned],
             Self::Mpi => &[Ucx, Sm],
-            Self::Cliffs | Self::Scale | Self::Verbs => &[Ucx],
+            Self::Cliffs | Self::Scale | Self::Encrypted | Self::Verbs => &[Ucx],
         }
     }
 
@@ -170,6 +172,11 @@ impl Table {
                 rows.add("", "mpi_lat/mpich", &[8], &both(ucx.1));
             }
             Self::Scale => rows.scale(),
+            Self::Encrypted => {
+                rows.add("8 B latency", "tag_lat", &[8], &[(Veth, Any(&[(Ucx, 1.1)]))]);
+                rows.add("8 B rate", "tag_bw", &[8], &[(Veth, Any(&[(Ucx, 10.0)]))]);
+                rows.add("1 MiB bandwidth", "tag_bw", &[M], &[(Veth, Any(&[(Ucx, 1.2)]))]);
+            }
             Self::Verbs => {
                 let on = |goal| [(Rc, goal), (Ud, goal)];
                 rows.add(

@@ -15,6 +15,7 @@ mod peer;
 mod rings;
 mod settings;
 mod tcp;
+mod tls;
 
 use rucx_sim::{Random, script};
 
@@ -28,9 +29,19 @@ pub fn keys(input: &[u8]) {
     one_of(input, &[script::key, keys::of_transports]);
 }
 
-/// Wireup messages, the greetings on sockets, and what a listener and its client exchange.
+/// Wireup messages, the greetings on sockets, TLS, and what a listener and its client exchange.
 pub fn handshakes(input: &[u8]) {
-    one_of(input, &[script::wireup, script::wireup, handshakes::greeting, handshakes::listener]);
+    one_of(
+        input,
+        &[
+            script::wireup,
+            script::wireup,
+            handshakes::greeting,
+            handshakes::listener,
+            tls::path,
+            tls::inside,
+        ],
+    );
 }
 
 /// Protocol frames into live workers, TCP's framing, and datagram packets.

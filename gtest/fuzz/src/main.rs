@@ -12,7 +12,7 @@ type Target = fn(&[u8]);
 const TARGETS: [(&str, Target, u64); 6] = [
     ("addresses", rucx_fuzz::addresses, 600),
     ("keys", rucx_fuzz::keys, 600),
-    ("handshakes", rucx_fuzz::handshakes, 600),
+    ("handshakes", rucx_fuzz::handshakes, 900),
     ("frames", rucx_fuzz::frames, 600),
     ("rings", rucx_fuzz::rings, 400),
     ("settings", rucx_fuzz::settings, 2000),

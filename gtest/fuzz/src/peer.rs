@@ -21,14 +21,17 @@ pub const WAKE: u8 = 4;
 /// How long the kernel may take to carry something over loopback, on a machine under any load.
 const PATIENCE: Duration = Duration::from_secs(20);
 
-/// The memory domain of `self`, `posix`, `cma` or `tcp`, the last on loopback.
+/// The memory domain of `self`, `posix`, `cma` or `tcp`, the last on loopback. `tcp_tls` encrypts.
 pub fn domain(transport: &str) -> &'static dyn Md {
     static ALL: LazyLock<Vec<(&str, Arc<dyn Md>)>> = LazyLock::new(|| {
-        let open = |(name, device)| {
-            let component = uct::components().into_iter().find(|it| it.name() == name).unwrap();
-            (name, component.open(device, &crate::quiet()).unwrap())
+        let open = |(name, device): (&'static str, _)| {
+            let (transport, mut settings) = (name.trim_end_matches("_tls"), crate::quiet());
+            settings.tcp_encrypt = (transport != name).then_some(true);
+            let component = uct::components().into_iter().find(|it| it.name() == transport);
+            (name, component.unwrap().open(device, &settings).unwrap())
         };
-        [("self", "memory"), ("posix", "memory"), ("cma", "memory"), ("tcp", "lo")].map(open).into()
+        let in_memory = ["self", "posix", "cma"].map(|name| (name, "memory"));
+        in_memory.into_iter().chain([("tcp", "lo"), ("tcp_tls", "lo")]).map(open).collect()
     });
     &*ALL.iter().find(|(name, _)| *name == transport).unwrap().1
 }
@@ -190,7 +193,7 @@ impl Subject {
     pub fn new(transport: &str) -> Self {
         let identity = Identity::random().unwrap();
         let iface = domain(transport).open_iface(&identity).unwrap();
-        Self { identity, iface, heard: Heard::default(), is_tcp: transport == "tcp" }
+        Self { identity, iface, heard: Heard::default(), is_tcp: transport.starts_with("tcp") }
     }
 
     pub fn step(&mut self) {
@@ -220,15 +223,22 @@ impl Subject {
         (socket, preface(CALL, ours, self.identity.id))
     }
 
+    /// Its TCP address, changed to lead only to `listener`.
+    pub fn address_at(&self, listener: &Socket) -> Vec<u8> {
+        let (mut address, at) = (self.iface.address(), listener.local_addr().unwrap().as_socket());
+        address[Self::PORT].copy_from_slice(&at.unwrap().port().to_le_bytes());
+        address.drain(Self::PORT.end + 4..address.len() - Self::TERMS);
+        address
+    }
+
     /// Has it call the worker `called`. Returns the socket that plays that part, and what must
     /// precede a welcome there.
     pub fn call(&mut self, called: &Identity) -> (Socket, Vec<u8>) {
         let ours = hub(ucs::random().unwrap());
         let listener = listen(&if self.is_tcp { loopback(0) } else { unix(&ours) });
         let mut address = self.iface.address();
-        if let Some(at) = listener.local_addr().unwrap().as_socket() {
-            address[Self::PORT].copy_from_slice(&at.port().to_le_bytes());
-            address.drain(Self::PORT.end + 4..address.len() - Self::TERMS);
+        if self.is_tcp {
+            address = self.address_at(&listener);
         } else {
             address[Self::HUB].copy_from_slice(&ours.id.to_le_bytes());
         }

@@ -134,8 +134,9 @@ fn settings(encrypt: &str) -> ucs::Settings {
     config().settings(&[("TCP_ENCRYPT", encrypt)])
 }
 
-/// Has a new node with one setting call `contact`, which leads to `callee`.
-fn call_with(encrypt: &str, callee: &mut Node, contact: &Contact) -> ucs::Result<()> {
+/// Has a new node with one setting call `contact`, which leads to `callee`. Tells whether that
+/// is encrypted.
+fn call_with(encrypt: &str, callee: &mut Node, contact: &Contact) -> ucs::Result<bool> {
     let mut net = Net::new(Caps::empty(), &[("TCP_ENCRYPT", encrypt)], false);
     let end = net.start_connect(Net::FIRST, contact)?;
     net.drive(
@@ -146,7 +147,8 @@ fn call_with(encrypt: &str, callee: &mut Node, contact: &Contact) -> ucs::Result
             State::Open => Some(Ok(())),
             State::Failed(error) => Some(Err(error.clone())),
         },
-    )
+    )?;
+    Ok(net[end].with(|iface| iface.is_encrypted(end.ep)))
 }
 
 fn sides_that_disagree_name_the_setting() {
@@ -160,7 +162,7 @@ fn sides_that_disagree_name_the_setting() {
                 assert_eq!(error.status(), Status::Unsupported);
                 assert_names(&error, &["UCX_TCP_ENCRYPT", Contact::NAME]);
             } else {
-                result.unwrap();
+                assert_eq!(result.unwrap(), ours == "y" || theirs == "y");
             }
         }
     }

@@ -1,6 +1,7 @@
 //! Runs each case on each configuration, and gives cases their tools.
 
 mod buffer;
+pub mod capture;
 mod config;
 pub mod cuda;
 pub mod cumock;
@@ -63,7 +64,7 @@ fn all(suites: &[Suite]) -> Vec<(String, &'static Config, fn())> {
             for (prefix, cases) in suite.groups {
                 for case in cases.iter().filter(|_| (suite.runs_on)(prefix, config)) {
                     let name = format!("{prefix}{}", case.name);
-                    if !(config.is_hurried() && sample::is_slow(&name)) {
+                    if !sample::is_left_out(&name, config) {
                         all.push((
                             format!("{}::{}::{name}", suite.name, config.name),
                             config,

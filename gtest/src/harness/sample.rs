@@ -1,6 +1,9 @@
-//! The cases that `make test` leaves to the soak on every configuration with GPU buffers. They
-//! mostly wait for a timer, or move datatypes that are on the host anyway.
+//! The cases that `make test` spares some configurations.
 
+use super::{Config, full_scale};
+
+/// Left to the soak on every configuration with GPU buffers. They mostly wait for a timer, or move
+/// datatypes that are on the host anyway.
 const SLOW: &[&str] = &[
     "adapter_failover::a_port_may",
     "adapter_failover::a_silent",
@@ -25,7 +28,14 @@ const SLOW: &[&str] = &[
     "stall::",
 ];
 
+/// These wait for timers too, which encryption does not change.
+const SLOW_ON_TCP: &[&str] = &["tcp::a_peer_that_only_stops", "tcp::a_silent_host"];
+
 /// Takes the name of a case from its group on.
-pub(super) fn is_slow(name: &str) -> bool {
-    SLOW.iter().any(|start| name.starts_with(start))
+pub(super) fn is_left_out(name: &str, config: &Config) -> bool {
+    let is_in = |list: &[&str]| list.iter().any(|start| name.starts_with(start));
+    match config.name {
+        "tcp_tls" => !full_scale() && (is_in(SLOW) || is_in(SLOW_ON_TCP)),
+        _ => config.is_hurried() && is_in(SLOW),
+    }
 }

@@ -69,6 +69,7 @@ fn each_move_is_logged_once_and_shown_by_status() {
         let worker = answer["processes"][0]["workers"][0].take();
         let worker: Worker = serde_json::from_value(worker).unwrap();
         assert_eq!((worker.counters.lane_moves, worker.counters.peers_lost), (3, 0));
+        assert!(worker.peers[0].lanes.iter().all(|lane| lane.encrypted), "{:?}", worker.peers);
         let history = worker.history.iter().map(|it| it.text.clone());
         tell_of_moves(&history.filter(|it| it.contains("the connection to")).collect::<Vec<_>>());
         tell_of_moves(&job.report(host).warnings);

@@ -30,6 +30,7 @@ mod log;
 mod network;
 mod outage;
 mod overlap;
+mod privacy;
 mod query;
 mod rails;
 mod ranges;
@@ -116,6 +117,7 @@ pub const SUITE: Suite = Suite {
         ("access::", access::CASES),
         ("container::", container::CASES),
         ("network::", network::CASES),
+        ("privacy::", privacy::CASES),
         ("device::", device::CASES),
         ("gpu::ways::", gpu::ways::CASES),
         ("gpu::kinds::", gpu::kinds::CASES),
@@ -161,6 +163,7 @@ pub const SUITE: Suite = Suite {
         }
         "device::" => config.is_mock() && config.faults.is_empty(),
         "container::" | "bypass::" => config.base == "cma",
+        "privacy::" => config.name == "tcp_tls",
         "network::" | "outage::" => config.base == "tcp",
         "failover::" => config.name == "tcp",
         "stall::" => ["rc_verbs", "ud_verbs", "srd"].contains(&config.base),

@@ -182,6 +182,8 @@ records! {
         pub peer_device: String,
         /// What it is used for.
         pub roles: Vec<String>,
+        /// Whether it is encrypted.
+        pub encrypted: bool,
     }
 
     /// An unfinished request.

@@ -208,6 +208,9 @@ impl Worker {
                 resource: self.resource(lane.local).to_string(),
                 peer_device: address.iface(lane.remote).map_or("", |it| &it.device).into(),
                 roles: plan.roles(place).iter().map(ToString::to_string).collect(),
+                encrypted: self.wiring.links(*key).get(place).copied().flatten().is_some_and(
+                    |link| self.ports.get(link.iface).is_some_and(|it| it.is_encrypted(link.ep)),
+                ),
             }));
         }
         let (credit, peer_credit) = conn.credits(&self.parts.net.flow);

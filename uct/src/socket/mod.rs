@@ -37,7 +37,7 @@ pub(crate) use self::{
 };
 use crate::{
     EpId, Identity, Refused,
-    tls::{Guard, Mode},
+    tls::{FIRST_BYTE, Guard, Mode},
 };
 
 /// How many callers may be connected without having spoken.
@@ -326,12 +326,14 @@ impl Connector {
                 libc::ENOKEY
             }
             Ok(Ok(words)) => return Some(Opened { words, ..caller }),
-            Ok(Err(_)) => 0,
+            // TLS gets this far only at a worker that has none. Other noise may be a caller's first
+            // bytes, altered on their way, and a refusal would tell it that its peer has gone.
+            Ok(Err(error)) if error.status() != Status::Protocol || heard[0] == FIRST_BYTE => 0,
             Err(Fault::Read(error)) => {
                 self.refuse(caller, &Error::os("take a call", error));
                 return None;
             }
-            Err(_) => {
+            _ => {
                 self.release(ep);
                 return None;
             }

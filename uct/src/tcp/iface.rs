@@ -328,6 +328,10 @@ impl Iface for TcpIface {
         Ok(self.connector.dial(Call { identity, name, routes, words: [0; 2] }))
     }
 
+    fn is_encrypted(&self, ep: EpId) -> bool {
+        matches!(self.conns.get(ep.0 as usize), Some(Some(conn)) if conn.sealed.is_some())
+    }
+
     fn close(&mut self, ep: EpId) {
         self.end(ep, &closed());
         self.common.events.retain(|event| !matches!(event, Event::Failed(it, _) if *it == ep));

@@ -8,6 +8,8 @@
 
 mod binding;
 mod handshake;
+#[cfg(feature = "internals")]
+pub mod internals;
 mod keys;
 mod record;
 mod secret;

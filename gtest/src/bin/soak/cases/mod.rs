@@ -6,6 +6,7 @@ mod budget;
 mod crowd;
 mod failover;
 mod faults;
+mod handshakes;
 #[path = "../../../protocol/job.rs"]
 #[allow(dead_code, reason = "gtest uses the rest")]
 mod job;
@@ -29,9 +30,14 @@ pub const SUITES: &[Suite] = &[
     Suite { name: "budget", groups: &[("", budget::CASES)], runs_on: |_, it| is_main(it) },
     Suite {
         name: "scale",
-        groups: &[("", scale::CASES), ("crowd::", crowd::CASES)],
+        groups: &[
+            ("", scale::CASES),
+            ("crowd::", crowd::CASES),
+            ("handshakes::", handshakes::CASES),
+        ],
         runs_on: |group, it| match group {
             "crowd::" => it.name == "rc_verbs_mlx5_ib" && it.is_mock(),
+            "handshakes::" => it.name == "tcp_tls",
             _ => is_main(it),
         },
     },
