@@ -32,7 +32,7 @@ fn outcome(atomic: Atomic, old: u64) -> u64 {
 impl World {
     pub fn act(&mut self) {
         let staying = (0..self.nodes.len())
-            .filter(|&it| self.nodes[it].worker.is_some() && !self.nodes[it].leaving);
+            .filter(|&it| self.nodes[it].worker.is_some() && self.nodes[it].leaving.is_none());
         let Some(node) = self.random.among(staying) else { return self.add_node() };
         let own =
             self.model.endpoints.iter().enumerate().filter(|(_, it)| it.from == node && it.open);
@@ -74,9 +74,9 @@ impl World {
 
     fn size(&mut self) -> usize {
         if self.is_heavy && self.random.one_in(6) {
-            return 40_000 + self.random.below(50_000);
+            return 10_000 + self.random.below(80_000);
         }
-        let most = if self.random.one_in(100) {
+        let most = if self.mode == Mode::Mixed && self.random.one_in(100) {
             90_000
         } else {
             self.random.pick(&[1, 30, 30, 600, 3000])
@@ -140,6 +140,7 @@ impl World {
             shadow: vec![0; if key.is_some() { self.part() } else { 0 }],
             key,
             last_access: 0,
+            flushed: 0,
             last_am: None,
         });
     }
@@ -326,6 +327,8 @@ impl World {
             }
             2..4 => (Kind::Get(shadow[..len].into()), vec![0; len]),
             4 => (Kind::Add, Vec::new()),
+            // An unknown outcome would make the whole part unknown.
+            _ if self.model.has_device_atomics => (Kind::Add, Vec::new()),
             _ => {
                 let width = self.random.pick(&[Width::U32, Width::U64]);
                 let word = &mut shadow[..width.bytes()];

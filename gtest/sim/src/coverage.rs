@@ -48,6 +48,7 @@ classes! {
     AddressChanges "address changes",
     WritesLost "severs with writes lost",
     WritesInDoubt "severs with landed writes in doubt",
+    UnknownAtomics "reports of an atomic with an unknown outcome",
     Resumes "resumes",
     Replayed "lost frames sent again",
     Pieces "pieces",

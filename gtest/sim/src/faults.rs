@@ -8,7 +8,7 @@ use crate::{
     coverage::{Class, MOVE, PIECE, SESSION, WIREUP, is_parting},
     model::Endpoint,
     net::{Outage, Packet, Shape, Trap},
-    world::{Mode, World},
+    world::{Leaving, Mode, World},
 };
 
 /// What a trap may wait for.
@@ -16,7 +16,7 @@ const BAITS: [fn(&Packet) -> bool; 10] = [
     |_| true,
     |_| true,
     |it| matches!(it, Packet::Put(..)),
-    |it| matches!(it, Packet::Get(..)),
+    |it| matches!(it, Packet::Get(..) | Packet::Atomic(..)),
     |it| matches!(it, Packet::Flush),
     |it| matches!(it, Packet::Connect | Packet::Accepted | Packet::Message(WIREUP, ..)),
     |it| matches!(it, Packet::Message(SESSION, ..)),
@@ -119,6 +119,12 @@ impl World {
                 self.nodes[from].worker = None;
                 self.add_node();
             }
+            _ if self.random.one_in(2) => {
+                self.model.gone.insert(from);
+                (self.nodes[from].leaving, self.nodes[from].asleep) =
+                    (Some(Leaving::Goodbye), false);
+                self.add_node();
+            }
             _ => {
                 for number in 0..self.model.endpoints.len() {
                     if self.model.endpoints[number].from == from
@@ -127,7 +133,8 @@ impl World {
                         self.close(number, Close::Flush, None);
                     }
                 }
-                (self.nodes[from].leaving, self.nodes[from].asleep) = (true, false);
+                (self.nodes[from].leaving, self.nodes[from].asleep) =
+                    (Some(Leaving::Closes), false);
                 self.add_node();
             }
         }

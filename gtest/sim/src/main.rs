@@ -7,7 +7,7 @@ use rucx_sim::{Counts, Mode, Summary, play};
 /// The sets that `make test` plays.
 const QUICK_SETS: [(Mode, u64); 2] = [(Mode::Mixed, 1500), (Mode::Failover, ENOUGH_RUNS)];
 /// So many failover schedules must reach every class of fault and recovery.
-const ENOUGH_RUNS: u64 = 2000;
+const ENOUGH_RUNS: u64 = 2500;
 /// One seed in this many is played twice, to prove that a seed replays.
 const REPLAYED: u64 = 25;
 /// Failures after which it stops. The sets of `make test` stop at their first.

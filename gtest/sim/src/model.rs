@@ -1,7 +1,10 @@
 //! What was asked for and what came of it, and the rules that the two must obey.
 #![allow(unsafe_code)]
 
-use std::{collections::BTreeSet, ptr::NonNull};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ptr::NonNull,
+};
 
 use ucp::{
     Status,
@@ -19,6 +22,12 @@ pub struct Done {
     pub error: Option<ucp::Error>,
     pub value: u64,
     pub len: usize,
+}
+
+impl Done {
+    pub fn is_unknown_atomic(&self) -> bool {
+        self.error.as_ref().is_some_and(|it| it.cause().contains("may or may not have run"))
+    }
 }
 
 /// An operation's request and bytes. As a generic datatype, it packs whole elements of 3 bytes.
@@ -147,6 +156,8 @@ pub struct Endpoint {
     pub part: usize,
     pub shadow: Vec<u8>,
     pub last_access: usize,
+    /// The latest flush or close that has succeeded for it.
+    pub flushed: usize,
     pub last_am: Option<usize>,
 }
 
@@ -204,6 +215,10 @@ pub struct Model {
     pub gone: BTreeSet<usize>,
     /// Those that have crashed.
     pub dead: BTreeSet<usize>,
+    /// Devices run atomics, and so a cut may leave the outcome of one unknown.
+    pub has_device_atomics: bool,
+    /// For each worker that has been told of that, the number of operations at the latest time.
+    doubts: BTreeMap<usize, usize>,
     /// Frames are damaged, so all that holds is that each operation completes once and for good.
     pub garbled: bool,
 }
@@ -237,6 +252,13 @@ impl Model {
         self.is_troubled(from, to) || self.gone.contains(&from) || self.gone.contains(&to)
     }
 
+    /// Whether an addition must have been made by the end.
+    pub fn is_certain(&self, add: usize, endpoint: usize) -> bool {
+        let Endpoint { from, flushed, .. } = self.endpoints[endpoint];
+        let is_confirmed = add < flushed && self.doubts.get(&from).is_none_or(|last| add >= *last);
+        is_confirmed || !(self.has_device_atomics || self.may_fail(endpoint))
+    }
+
     fn has_excuse(&self, id: usize, done: &Done) -> bool {
         let op = &self.ops[id];
         let status = done.error.as_ref().map(ucp::Error::status);
@@ -244,6 +266,9 @@ impl Model {
         let on_worker =
             |endpoint: usize| self.endpoints[endpoint].from == op.worker && self.may_fail(endpoint);
         (canceled && (op.may_cancel || self.gone.contains(&op.worker)))
+            || (self.has_device_atomics
+                && done.is_unknown_atomic()
+                && matches!(op.kind, Kind::Add | Kind::Flush | Kind::Close { .. }))
             || (op.may_time_out && status == Some(Status::TimedOut))
             || match (&op.kind, op.endpoint) {
                 (Kind::StreamRecv { .. }, _) => true,
@@ -277,6 +302,7 @@ impl Model {
             ok || self.garbled || self.has_excuse(id, done),
             "operation {id} failed for no reason: {done:?}"
         );
+        self.doubts.extend(done.is_unknown_atomic().then_some((worker, count)));
         let op = &mut self.ops[id];
         assert!(
             op.worker == worker && op.outcome.replace((ok, count)).is_none(),

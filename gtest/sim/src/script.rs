@@ -110,7 +110,7 @@ fn await_frames(world: &mut World, seen: &mut Vec<Frame>) -> usize {
     let before = seen.len();
     for _ in 0..20 {
         let mut net = world.net.lock();
-        net.advance(1);
+        net.advance();
         seen.extend(untaken(&mut net).map(|(ep, kind, bytes)| (ep, *kind, bytes.clone())));
         drop(net);
         if seen.len() > before {

@@ -109,6 +109,9 @@ impl Md for Transport {
                         | atomics
                 }
             };
+        if self.shape == Shape::Nic && self.net.lock().has_device_atomics {
+            attr.caps |= Caps::ATOMIC_ALL | Caps::ATOMIC_CPU;
+        }
         (attr.medium, attr.cost) =
             (self.medium(), Cost::new(100, 10, 1000 + 2000 * u32::from(self.device == 0)));
         let limits = &mut attr.limits;

@@ -40,6 +40,15 @@ pub enum Mode {
     Failover,
 }
 
+/// What a worker waits for before it is destroyed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Leaving {
+    /// The closes of all its endpoints.
+    Closes,
+    /// Its own word that it may go.
+    Goodbye,
+}
+
 pub struct Node {
     pub worker: Option<Worker>,
     pub id: u64,
@@ -50,8 +59,7 @@ pub struct Node {
     pub region: Buffer,
     pub parts: usize,
     pub asleep: bool,
-    /// It has closed its endpoints, and is destroyed once that is done.
-    pub leaving: bool,
+    pub leaving: Option<Leaving>,
     /// Its descriptor was not readable, and no call has been made since that could change that.
     is_quiet: Cell<bool>,
 }
@@ -60,6 +68,10 @@ impl Node {
     /// Whether it has no reason to run.
     fn rests(&self, net: &Net) -> bool {
         let Some(worker) = &self.worker else { return true };
+        if self.leaving == Some(Leaving::Goodbye) {
+            // It polls in every tick.
+            return net.ports[self.ports.clone()].iter().all(|port| port.inbox.is_empty());
+        }
         self.asleep && !net.wakes(self.ports.clone()) && {
             self.is_quiet.update(|known| known || !worker.signal().wait(Some(Duration::ZERO)));
             self.is_quiet.get()
@@ -100,12 +112,14 @@ pub struct Summary {
 /// Plays a seed, and with `verbose` prints each step. A violation panics.
 pub fn play(mode: Mode, seed: u64, verbose: bool) -> Summary {
     let mut world = World::new(Random::new(seed), mode, verbose);
-    let random = &mut world.random;
+    let (random, is_heavy) = (&mut world.random, world.is_heavy);
     let (workers, acts) = match mode {
         Mode::Mixed if random.one_in(50) => (18 + random.below(4), 510 + random.below(250)),
         Mode::Mixed => (2 + random.below(4), 30 + random.below(250)),
-        Mode::Failover if random.one_in(20) => (3 + random.below(2), 30 + random.below(120)),
-        Mode::Failover => (2, 8 + random.below(40)),
+        Mode::Failover if random.one_in(if is_heavy { 5 } else { 50 }) => {
+            (3 + random.below(2), 30 + random.below(90))
+        }
+        Mode::Failover => (2, 6 + random.below(32)),
     };
     (0..workers).for_each(|_| world.add_node());
     let pace = 1 + world.random.below(6);
@@ -134,14 +148,18 @@ impl World {
             ["socket", "nic,socket", "nic,ring:aux", "datagram", "nic,datagram", "^ring"];
         let others: &[_] =
             if is_mixed { &["ring", "all"] } else { &["nic,socket", "nic,socket:aux"] };
+        let (transports, peers) =
+            (random.pick(&[&networks, others].concat()), random.pick(&["auto", "1000"]));
+        let may_move = peers != "auto" && matches!(transports, "nic,datagram" | "^ring");
+        let is_heavy = random.one_in(if may_move { 8 } else { 80 });
         for (name, values) in [
-            ("TLS", &[&networks, others].concat()[..]),
+            ("TLS", &[transports][..]),
             ("RNDV_THRESH", &["1", "700", "2000", "auto"]),
             ("RNDV_SCHEME", &["auto", "auto", "get_zcopy", "put_zcopy", "am"]),
             ("ZCOPY_THRESH", &["100", "600", "auto"]),
             ("MAX_UNEXPECTED", &["0", "3000", "256M", "256M"]),
             ("RC_MAX_NUM_EPS", &["1", "1", "256"]),
-            ("NUM_EPS", &["auto", "1000"]),
+            ("NUM_EPS", &[peers]),
             ("CLOSE_TIMEOUT", &["inf"]),
             ("LOG_LEVEL", &[if verbose { "debug" } else { "fatal" }]),
         ] {
@@ -159,10 +177,12 @@ impl World {
         shared.pipes = is_mixed.then(Vec::new);
         shared.garbles = (is_mixed && random.one_in(5)).then(|| random.pick(&[10, 60]));
         shared.refuses = random.one_in(3).then(|| random.pick(&[2, 8]));
-        let model = Model::new(shared.garbles.is_some());
+        shared.has_device_atomics = !is_mixed && random.one_in(4);
+        let mut model = Model::new(shared.garbles.is_some());
+        model.has_device_atomics = shared.has_device_atomics;
         drop(shared);
         let faulty = random.one_in(if is_mixed { 2 } else { 3 });
-        let (nodes, is_heavy) = (Vec::new(), random.one_in(if is_mixed { 50 } else { 20 }));
+        let nodes = Vec::new();
         Self { nodes, model, random, net, mode, faulty, is_heavy, config, verbose, history: 0 }
     }
 
@@ -196,7 +216,7 @@ impl World {
             region,
             parts: 1,
             asleep: false,
-            leaving: false,
+            leaving: None,
             is_quiet: Cell::new(false),
         });
     }
@@ -266,6 +286,7 @@ impl World {
             .iter()
             .for_each(|it| self.excuse_first_call(worker, self.model.ops[id].endpoint, it));
         self.model.complete(worker, id, &done);
+        self.net.lock().coverage.count_if(Class::UnknownAtomics, done.is_unknown_atomic());
         let op = &self.model.ops[id];
         if !matches!(op.kind, Kind::Flush | Kind::Close { forced: false }) || done.error.is_some() {
             return;
@@ -274,6 +295,9 @@ impl World {
         for number in 0..self.model.endpoints.len() {
             let it = &self.model.endpoints[number];
             if only.map_or(it.from == worker && it.open, |only| only == number) {
+                if !self.model.may_fail(number) {
+                    self.model.endpoints[number].flushed = id.max(it.flushed);
+                }
                 self.reuse_part(number, id);
             }
         }
@@ -285,7 +309,8 @@ impl World {
         if error.cause().starts_with("no lane reaches") && self.net.lock().has_had_faults {
             let only = endpoint.map(|it| self.model.endpoints[it].to);
             let peers = (0..self.nodes.len()).filter(|peer| only.is_none_or(|it| it == *peer));
-            peers.for_each(|peer| self.model.trouble(worker, peer));
+            let peers: Vec<_> = peers.filter(|it| !self.model.gone.contains(it)).collect();
+            peers.into_iter().for_each(|peer| self.model.trouble(worker, peer));
         }
     }
 
@@ -342,7 +367,12 @@ impl World {
 
     /// One progress call, unless the worker sleeps. It may go to sleep afterwards.
     fn progress(&mut self, node: usize, may_spin: bool) {
-        if self.nodes[node].rests(&self.net.lock()) {
+        if self.nodes[node].leaving == Some(Leaving::Goodbye) {
+            let may_go = self.nodes[node].worker.as_ref().is_some_and(Worker::try_leave);
+            return if may_go {
+                self.destroy(node)
+            };
+        } else if self.nodes[node].rests(&self.net.lock()) {
             return;
         }
         let worker = self.worker(node);
@@ -367,7 +397,9 @@ impl World {
                             "endpoint {endpoint} failed: {error}"
                         );
                         self.model.endpoints[endpoint].has_failed = true;
-                        self.model.trouble(node, self.model.endpoints[endpoint].to);
+                        if !self.model.may_fail(endpoint) {
+                            self.model.trouble(node, self.model.endpoints[endpoint].to);
+                        }
                     }
                     None => {
                         drop(self.worker(node).close(failed.0, Close::Flush, None, Ticket::NONE))
@@ -379,7 +411,7 @@ impl World {
         let is_closing = |op: &Op| {
             op.worker == node && matches!(op.kind, Kind::Close { .. }) && op.outcome.is_none()
         };
-        if self.nodes[node].leaving && !self.model.ops.iter().any(is_closing) {
+        if self.nodes[node].leaving.is_some() && !self.model.ops.iter().any(is_closing) {
             self.destroy(node);
         }
     }
@@ -398,16 +430,15 @@ impl World {
     /// Moves time on and lets some workers run, or all. Tells whether everything is at rest.
     pub fn tick(&mut self, all: bool) -> bool {
         self.config.clock.advance(Duration::from_micros(3));
-        self.net.lock().advance(1);
+        self.net.lock().advance();
         for node in 0..self.nodes.len() {
             if all || self.random.one_in(2) {
                 let may_spin = !all && !self.random.one_in(8);
                 self.progress(node, may_spin);
             }
         }
-        let mut net = self.net.lock();
-        let flying = net.advance(0);
-        all && !flying && self.nodes.iter().all(|node| node.rests(&net))
+        let net = self.net.lock();
+        all && !net.is_flying() && self.nodes.iter().all(|node| node.rests(&net))
     }
 
     pub fn settle(&mut self) {
@@ -435,8 +466,11 @@ impl World {
             let count = self.model.ops.len();
             for node in 0..self.nodes.len() {
                 let any = Want { tag: 0, mask: 0 };
-                while let Some(found) =
-                    self.nodes[node].worker.as_ref().and_then(|it| it.tag_probe(any, false))
+                while let Some(found) = self.nodes[node]
+                    .worker
+                    .as_ref()
+                    .filter(|_| self.nodes[node].leaving != Some(Leaving::Goodbye))
+                    .and_then(|it| it.tag_probe(any, false))
                 {
                     self.recv(node, any, found.len.min(100_000));
                 }
@@ -489,12 +523,12 @@ impl World {
             }
         }
         for (number, node) in self.nodes.iter().enumerate() {
-            let adds = self.model.ops.iter().filter(|op| matches!(op.kind, Kind::Add));
-            let adds: Vec<_> = adds
-                .flat_map(|op| op.endpoint)
-                .filter(|it| self.model.endpoints[*it].to == number)
+            let ops = self.model.ops.iter().enumerate();
+            let adds: Vec<_> = ops
+                .filter_map(|(id, op)| matches!(op.kind, Kind::Add).then_some((id, op.endpoint?)))
+                .filter(|it| self.model.endpoints[it.1].to == number)
                 .collect();
-            let certain = adds.iter().filter(|it| !self.model.may_fail(**it)).count();
+            let certain = adds.iter().filter(|it| self.model.is_certain(it.0, it.1)).count();
             let sum = usize::from_le_bytes(node.region.span().take(8).to_vec().try_into().unwrap());
             if !(certain..=adds.len()).contains(&sum) {
                 return Some(format!("the counter of worker {number} is {sum}"));

@@ -34,6 +34,7 @@ use wireup::Link;
 
 pub use doubt::Writes;
 pub use flush::Purpose;
+pub use repeat::is_fault;
 pub use serve::Server;
 pub use what::What;
 

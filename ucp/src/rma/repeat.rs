@@ -20,10 +20,16 @@ use crate::{
 /// What the flush at the end of a replay is about. No operation has that id.
 pub const REPLAY: OpId = OpId(0);
 
+const UNKNOWN_OUTCOME: &str =
+    "a lane has failed while the peer's adapter had an atomic, which may or may not have run";
+
+/// Whether a flush has failed for the sake of an access, and not because its peer is gone.
+pub fn is_fault(error: &Error) -> bool {
+    error.status() == Status::RemoteAccess || error.cause() == UNKNOWN_OUTCOME
+}
+
 fn unknown_outcome() -> Error {
-    let cause =
-        "a lane has failed while the peer's adapter had an atomic, which may or may not have run";
-    Error::new(Status::Io, cause).with_remedy(
+    Error::new(Status::Io, UNKNOWN_OUTCOME).with_remedy(
         "read the word to find out, or have processors run atomics (UCX_ATOMIC_MODE=cpu)",
     )
 }

@@ -108,7 +108,9 @@ impl Net {
             // An end that has not been accepted is nobody's yet.
             let is_known = self.ends[end].connected || self.ends[end].other > Some(end);
             self.ends[end].is_cut = true;
-            self.ends[end].notices = wait.filter(|_| is_known).map(|it| self.clock.now() + it);
+            let is_open = !self.ends[end].closed;
+            self.ends[end].notices =
+                wait.filter(|_| is_known && is_open).map(|it| self.clock.now() + it);
         }
     }
 
@@ -120,7 +122,7 @@ impl Net {
         let mut has_got = false;
         for place in 0..self.ends[end].flying.len().min(whole + 1) {
             let (_, packet, token) = &mut self.ends[end].flying[place];
-            // A fence holds back what follows until a get has been answered.
+            // A fence holds back what follows until a get or an atomic has been answered.
             if matches!(packet, Packet::Piped) || (has_got && matches!(packet, Packet::Flush)) {
                 return;
             }
@@ -133,6 +135,10 @@ impl Net {
                     has_got = true;
                     let len = self.random.below(room.len() + 1);
                     (Packet::Get(room.take(len), from), Class::TornGets)
+                }
+                packet @ Packet::Atomic(..) if place < whole => {
+                    has_got = true;
+                    (packet, Class::LostAcks)
                 }
                 packet if place < whole => (packet, Class::LostAcks),
                 Packet::Put(mut bytes, rest, to) => {

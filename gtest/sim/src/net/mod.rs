@@ -117,6 +117,8 @@ pub struct Net {
     pub garbles: Option<usize>,
     /// One registration in this many is refused.
     pub refuses: Option<usize>,
+    /// The transport that is shaped like RC runs atomics itself.
+    pub has_device_atomics: bool,
     /// Pairs of workers between which nothing moves for now.
     pub stalled: Vec<[u64; 2]>,
     pub traps: Vec<Trap>,
@@ -193,7 +195,10 @@ impl Net {
 
     /// Whether it is a write that only the count of those in doubt tells about.
     fn awaits_ack(&self, end: usize, packet: &Packet, token: Option<Token>) -> bool {
-        matches!((packet, token, self.port(end).shape), (Packet::Put(..), None, Shape::Nic))
+        matches!(
+            (packet, token, self.port(end).shape),
+            (Packet::Put(..) | Packet::Atomic(..), None, Shape::Nic)
+        )
     }
 
     /// Drops what an end has in flight from the first packet on that `doomed` picks.
@@ -219,7 +224,7 @@ impl Net {
         // What was not flushed may or may not arrive.
         let all = self.random.one_in(2);
         self.ground(end, Status::Canceled, |token| all || token.is_some());
-        self.ends[end].closed = true;
+        (self.ends[end].closed, self.ends[end].notices) = (true, None);
         let port = &mut self.ports[self.ends[end].port];
         let id = EpId(end as u32);
         port.ends.retain(|it| *it != end);
@@ -260,13 +265,21 @@ impl Net {
         Some(pair)
     }
 
-    /// Moves time on, and tells whether anything is still in flight that will arrive in some ticks.
-    pub fn advance(&mut self, by: u64) -> bool {
-        self.now += by;
-        if by > 0 {
-            self.end_outages();
-            (0..self.ends.len()).for_each(|end| self.advance_end(end));
+    /// Moves time on by a tick.
+    pub fn advance(&mut self) {
+        self.now += 1;
+        self.end_outages();
+        for end in 0..self.ends.len() {
+            let End { flying, severed, notices, patience, closed, .. } = &self.ends[end];
+            let may_fail = notices.is_some() || (patience.is_some() && self.has_had_faults);
+            if !flying.is_empty() || severed.is_some() || (may_fail && !closed) {
+                self.advance_end(end);
+            }
         }
+    }
+
+    /// Whether anything is in flight that will arrive in some ticks.
+    pub fn is_flying(&self) -> bool {
         (0..self.ends.len()).any(|end| {
             let End { flying, severed, .. } = &self.ends[end];
             if flying.is_empty() { severed.is_some() } else { !self.is_silent(end) }
@@ -361,6 +374,7 @@ impl Net {
 
     fn arrive(&mut self, end: usize) {
         let Some(other) = self.listener(end) else { return self.bounce(end) };
+        self.ends[end].silent_since = None;
         let Some((_, packet, token)) = self.ends[end].flying.pop_front() else { return };
         self.ends[end].unacked += usize::from(self.awaits_ack(end, &packet, token));
         let value = self.land([end, other], packet);

@@ -9,7 +9,7 @@ use crate::{
     conn::{Deadline, Due, Holder, INTRODUCED, Op, Queue, Task},
     event::EndpointId,
     request::{Done, Posted, Ticket, canceled},
-    rma::Purpose,
+    rma::{self, Purpose},
     wire::Note,
 };
 
@@ -204,8 +204,7 @@ impl Parts {
             return;
         };
         self.net.agenda.cancel(closing.deadline);
-        let error =
-            closing.error.or(flushed.filter(|error| error.status() == Status::RemoteAccess));
+        let error = closing.error.or(flushed.filter(rma::is_fault));
         self.remove_endpoint(key);
         self.net.events.complete_in_turn(closing.ticket, Done::new(error));
     }
