@@ -313,6 +313,8 @@ formats! {
         /// With 0, pieces may come in any order. Otherwise they come in order, and none starts at
         /// or past this offset until a `WINDOW` note moves it.
         pub window: u64,
+        /// With 1, the receiver sends an ATS once it has all, and the send waits for that.
+        pub acks: u64,
     }
 
     pub struct Data {

@@ -180,7 +180,8 @@ mod tests {
 
     #[test]
     fn no_control_character_survives_at_any_depth() {
-        let history = vec![Incident { seconds_ago: 0.0, text: "a\x1b[2J\n\u{9b}\u{202e}".into() }];
+        let history =
+            vec![Incident { text: "a\x1b[2J\n\u{9b}\u{202e}".into(), ..Incident::default() }];
         let workers = vec![Worker { history, ..Worker::default() }];
         let sent = serde_json::to_vec(&Answer { workers, ..Answer::default() }).unwrap();
         let text = &parse(&sent).unwrap().workers[0].history[0].text;

@@ -108,9 +108,10 @@ fn near_match(job: &Job<'_>, process: &Process) -> Option<String> {
 
 fn loss(process: &Process) -> Option<String> {
     let worker = process.workers().iter().find(|it| it.counters.peers_lost > 0)?;
-    let (lost, last) = (counted(worker.counters.peers_lost, "peer"), worker.history.last()?);
-    let (name, age) = (process.name(), time(last.seconds_ago));
-    Some(format!("{name} has lost {lost}, and may wait for the dead; {age} ago: {}", last.text))
+    let (name, lost) = (process.name(), counted(worker.counters.peers_lost, "peer"));
+    let last = worker.history.iter().rfind(|it| it.is_loss);
+    let last = last.map(|it| format!("; {} ago: {}", time(it.seconds_ago), it.text));
+    Some(format!("{name} has lost {lost}, and may wait for the dead{}", last.unwrap_or_default()))
 }
 
 #[cfg(test)]
@@ -139,7 +140,10 @@ mod tests {
     fn it_names_a_lost_peer_a_wrong_tag_and_further_requests() {
         let more = Worker {
             counters: Counters { peers_lost: 1, ..Counters::default() },
-            history: vec![Incident { seconds_ago: 2.0, text: "lost peer vm:9".into() }],
+            history: vec![
+                Incident { seconds_ago: 2.0, text: "lost peer vm:9".into(), is_loss: true },
+                Incident { seconds_ago: 1.0, text: "moved to tcp/eth1".into(), is_loss: false },
+            ],
             unmatched: vec![Unmatched { tag: receive(8, 1, 0).tag, ..Unmatched::default() }],
             ..Worker::default()
         };

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use ucp::{Tag, TagMatch};
+use ucp::{Iov, Tag, TagMatch};
 
 use super::site::{Site, blank, needs_eager_tags, send, two_processes};
 use crate::harness::{Link, assert_same, config, netns, pattern, scaled, skip, source};
@@ -13,6 +13,7 @@ cases![
     a_stopped_receiver_gets_every_completed_send,
     an_unprivileged_sender_waits_for_a_stopped_receiver,
     completed_sends_outlive_a_sender_that_runs_no_exit_code,
+    a_long_list_outlives_a_sender_that_runs_no_exit_code,
 ];
 
 const LEN: usize = 1000;
@@ -111,4 +112,21 @@ fn completed_sends_outlive_a_sender_that_runs_no_exit_code() {
     // SAFETY: `_exit` has no precondition.
     let sender = |link: &mut Link| flood_and(|| unsafe { libc::_exit(0) }, link);
     with_stopped_receiver(sender, receive::<false>, false);
+}
+
+fn a_long_list_outlives_a_sender_that_runs_no_exit_code() {
+    const PART: usize = 3 << 20;
+    if config().profile.is_some() {
+        skip("an adapter's queues end with the process");
+    }
+    let (mut site, endpoint, peer) = Site::with_process(&[], |link| {
+        let (mut site, endpoint) = Site::over(link, &[]);
+        let parts = Iov(vec![source(pattern(0, PART)), source(pattern(1, PART))]);
+        site.ok(endpoint.tag_send(Tag(0), parts));
+        // SAFETY: `_exit` has no precondition.
+        unsafe { libc::_exit(0) }
+    });
+    let (_, got) = site.ok(endpoint.handle().tag_recv(TagMatch::ANY, blank(2 * PART)));
+    assert_same(&got, &[pattern(0, PART), pattern(1, PART)].concat(), "a completed send");
+    peer.join(|| false);
 }

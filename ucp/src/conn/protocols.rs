@@ -81,6 +81,8 @@ pub struct Protocols {
     pub shows_hang_ups: bool,
     /// A peer that has hung up can still be read from.
     pub reads_outlive_peer: bool,
+    /// A frame that reaches a peer that has exited makes its kernel drop what it has yet to send.
+    pub resets_on_answers: bool,
     /// The main lane's device may reach GPU memory.
     has_gpu_direct: bool,
 }
@@ -168,6 +170,7 @@ impl Protocols {
             has_ipc: may_ipc && settings.rndv_scheme != RndvScheme::Copy,
             shows_hang_ups: main.medium <= Medium::Memory,
             reads_outlive_peer: md.pins && !main.caps.contains(Caps::CONNECT_TO_EP),
+            resets_on_answers: main.medium == Medium::Socket,
             has_gpu_direct: md.reaches_gpus
                 && scheme != Scheme::Copy
                 && offers(&rails[..1], Scheme::Get),

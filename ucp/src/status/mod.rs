@@ -226,6 +226,8 @@ records! {
         pub seconds_ago: f64,
         /// What.
         pub text: String,
+        /// Whether it was the loss of a peer.
+        pub is_loss: bool,
     }
 }
 

@@ -47,8 +47,8 @@ pub enum Stage {
     Copies { importer: Importer, fault: Option<Error> },
     /// It has read all, and waits to hear that the send has lasted until then.
     Pinged,
-    /// It has sent an RTR with this window, and perhaps with keys.
-    Ready { window: usize, has_keys: bool },
+    /// It has sent an RTR with this window, perhaps with keys, and perhaps promising an ATS.
+    Ready { window: usize, has_keys: bool, acks: bool },
 }
 
 pub const UNASKED: Violation = "data that was not asked for";
@@ -188,12 +188,16 @@ impl Receive {
                 }
             }
         };
-        self.stage = Stage::Ready { window, has_keys: !keys.is_empty() };
+        let (it, has_keys) = (&net.conns[conn], !keys.is_empty());
+        // Puts start again after a move, and copies make a session answer with counts.
+        let acks = it.has_session() && (has_keys || it.protocols().resets_on_answers);
+        self.stage = Stage::Ready { window, has_keys, acks };
         let rtr = Rtr {
             send: self.send,
             receive: id.0,
             len: self.expected as u64,
             window: window as u64,
+            acks: acks.into(),
         };
         net.queue_rtr(conn, rtr, keys);
     }

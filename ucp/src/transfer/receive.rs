@@ -249,8 +249,7 @@ impl Receives {
         let was_due = it.is_window_due();
         it.got += len;
         if it.got == it.expected {
-            let has_keys = matches!(it.stage, Stage::Ready { has_keys: true, .. });
-            if has_keys && net.conns[op.conn()].has_session() {
+            if let Stage::Ready { acks: true, .. } = it.stage {
                 self.acknowledge(net, id);
             } else if op.release() {
                 self.complete(net, id);

@@ -428,7 +428,7 @@ impl Sends {
         let lanes = (&net.context, &net.conns[conn]);
         let push = it.push.insert(Push::new(lanes, &send.source, (rtr, keys), &mut it.pins));
         // What it had waited for was this answer; now it waits for its turn in the queue.
-        send.is_unanswered = push.perishes();
+        send.is_unanswered = push.perishes() || rtr.acks != 0;
         if send.is_unanswered {
             op.expect();
         }

@@ -127,8 +127,7 @@ impl Parts {
             ucs::log!(Warn, "{error}");
         }
         net.conns.bind(link, Bound::Deaf);
-        net.defer(Task::End(conn, error.clone()));
-        self.note_loss(conn, &error);
+        self.lose_peer(conn, error);
         Flow::More
     }
 

@@ -22,7 +22,7 @@ pub enum Entry {
 pub struct Journal {
     /// Its traffic is that of the connections that have ended.
     counters: Counters,
-    incidents: VecDeque<(Duration, String)>,
+    incidents: VecDeque<(Duration, Entry, String)>,
 }
 
 impl Parts {
@@ -51,7 +51,7 @@ impl Journal {
         if self.incidents.len() == KEPT {
             self.incidents.pop_front();
         }
-        self.incidents.push_back((now, text.to_string().chars().take(1000).collect()));
+        self.incidents.push_back((now, entry, text.to_string().chars().take(1000).collect()));
     }
 
     pub fn counters(&self) -> Counters {
@@ -59,9 +59,10 @@ impl Journal {
     }
 
     pub fn history(&self, now: Duration) -> Vec<Incident> {
-        let incident = |(time, text): &(Duration, String)| Incident {
+        let incident = |(time, entry, text): &(Duration, Entry, String)| Incident {
             seconds_ago: now.saturating_sub(*time).as_secs_f64(),
             text: text.clone(),
+            is_loss: matches!(entry, Entry::PeerLost),
         };
         self.incidents.iter().map(incident).collect()
     }

@@ -82,8 +82,7 @@ impl Worker {
             );
             conn.halt();
             let error = conn.loss(&net.context, conn.main(), Error::new(Status::Io, cause));
-            net.defer(Task::End(key, error.clone()));
-            self.parts.note_loss(key, &error);
+            self.parts.lose_peer(key, error);
         }
         count
     }

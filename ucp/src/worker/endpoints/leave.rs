@@ -125,6 +125,13 @@ impl Parts {
         }
     }
 
+    /// Has a connection end with the next tasks, since its peer is dead, silent or at fault.
+    #[cold]
+    pub(in crate::worker) fn lose_peer(&mut self, key: Key, error: Error) {
+        self.note_loss(key, &error);
+        self.net.defer(Task::End(key, error));
+    }
+
     /// A connection has failed. That is the loss of a peer, unless either side was leaving, both
     /// had agreed to part, or the peer never got as far as to owe us a goodbye.
     #[cold]

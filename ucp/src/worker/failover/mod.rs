@@ -33,6 +33,8 @@ const PAUSES: [Duration; 2] = [Duration::from_millis(10), Duration::from_secs(1)
 const SHORT_LIVED: Duration = Duration::from_millis(20);
 /// After this long, the user is told of an outage that goes on.
 const LONG_OUTAGE: Duration = Duration::from_secs(10);
+/// Fewer resumes than this without progress may be chance, however far apart.
+const MIN_STUCK: u32 = 4;
 /// Marks the tokens here. Those of operations never have this kind.
 const TOKEN_BITS: u64 = OpId::ANSWER.0;
 
@@ -60,8 +62,16 @@ struct History {
     return_at: Option<Duration>,
     /// When it last resumed.
     resumed_at: Option<Duration>,
-    /// Since when, and at which count, frames have waited that no new lanes have carried.
-    stuck: Option<(Duration, u64)>,
+    stuck: Option<Stuck>,
+}
+
+/// Frames wait that no new lanes have carried, as on a path that drops all long packets.
+#[derive(Clone, Copy)]
+struct Stuck {
+    since: Duration,
+    /// The peer's count, which has stayed the same through so many resumes.
+    arrived: u64,
+    resumes: u32,
 }
 
 /// It lasts from leaving lanes until the peer has stated its counts on others.
@@ -181,13 +191,11 @@ impl Worker {
         let is_fatal = telling.is_some();
         let telling = telling.or(losses.iter().find(|it| it.2.status() != Status::ConnectionReset));
         let Some((_, link, cause)) = telling.or(losses.first()).cloned() else { return };
-        let (now, limit) = (net.context.clock().now(), self.outage_limit(key));
-        let stuck = self.parts.failover.histories.get(key).and_then(|it| it.stuck);
-        if is_fatal || stuck.is_some_and(|(since, _)| now - since >= limit) {
+        if is_fatal {
             let error = net.conns[key].loss(&net.context, link, cause);
             return self.lose_conn(key, &error);
         }
-        let cause = cause.context(self.resource(link.iface));
+        let (cause, now) = (cause.context(self.resource(link.iface)), net.context.clock().now());
         if self.moves.expects_hang_up(key) && cause.status() == Status::ConnectionReset {
             return self.leave_lanes(key, None);
         }
@@ -302,7 +310,7 @@ impl Worker {
 
     /// The peer has stated its counts, by which so many frames of the main rail have `arrived`.
     fn end_outage(&mut self, key: Key, arrived: u64) {
-        let now = self.parts.net.context.clock().now();
+        let (now, limit) = (self.parts.net.context.clock().now(), self.outage_limit(key));
         let is_waiting = self.parts.net.conns[key].sent_on_main() > arrived;
         let Some(history) = self.parts.failover.histories.get_mut(key) else { return };
         let Some(outage) = history.outage.take() else { return };
@@ -311,8 +319,15 @@ impl Worker {
         if outage.is_rehoming {
             history.detour = Detour::new(plan.clone());
         }
-        let stuck = history.stuck.filter(|it| it.1 == arrived).unwrap_or((now, arrived));
-        history.stuck = is_waiting.then_some(stuck);
+        let stuck = history.stuck.filter(|it| it.arrived == arrived);
+        let stuck = stuck.unwrap_or(Stuck { since: now, arrived, resumes: 0 });
+        history.stuck = is_waiting.then_some(Stuck { resumes: stuck.resumes + 1, ..stuck });
+        if is_waiting && stuck.resumes >= MIN_STUCK && now - stuck.since >= limit {
+            let cause = format!("its paths connect, but have carried no data for {limit:?}");
+            let error = Error::new(Status::TimedOut, cause)
+                .with_remedy("check that the hosts and switches agree on the MTU");
+            return self.parts.lose_peer(key, self.parts.net.conns[key].lost_peer(error));
+        }
         history.resumed_at = outage.cause.as_ref().map(|_| now);
         let wait = history.detour.is_away().then(|| {
             let due = history.return_at.get_or_insert_with(|| now + history.detour.next_wait());
