@@ -9,7 +9,8 @@ use crate::{Armed, Atomic, Attachment, IfaceAttr, LocalKey, Posted, Refused, Rem
 /// Who a worker is. It is part of the worker's address, and new for every worker.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Identity {
-    /// A random number that names the worker in public.
+    /// Names the worker in public. It is a hash of the secret, so only those who hold that can
+    /// claim it.
     pub id: u64,
     /// What a peer must show to connect.
     pub secret: [u8; 16],
@@ -18,7 +19,19 @@ pub struct Identity {
 impl Identity {
     /// A new identity.
     pub fn random() -> Result<Self> {
-        Ok(Self { id: ucs::random()?, secret: ucs::random()? })
+        ucs::random().map(Self::of)
+    }
+
+    /// The identity that has this secret.
+    pub fn of(secret: [u8; 16]) -> Self {
+        let hash = ring::digest::digest(&ring::digest::SHA256, &secret);
+        let id = hash.as_ref().first_chunk().expect("it has 32 bytes");
+        Self { id: u64::from_le_bytes(*id), secret }
+    }
+
+    /// Shows that whoever says `statement` holds the secret, and does not give that away.
+    pub fn proof(&self, statement: &[&[u8]]) -> u64 {
+        crate::host::digest(self.secret, statement)
     }
 }
 

@@ -112,6 +112,9 @@ impl Address {
             kernel: bytes.u64()?,
             ifaces: Vec::new(),
         };
+        if address.identity != Identity::of(address.identity.secret) {
+            return Err(bytes.damaged());
+        }
         while !bytes.is_empty() {
             let (index, transport, device, flags) =
                 (bytes.u8()?, bytes.str()?, bytes.str()?, bytes.u8()?);

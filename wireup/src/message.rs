@@ -5,7 +5,7 @@
 //!             sender's index u8, receiver's u8, endpoint address bytes | the sender's worker address
 //! 2 reply   | to the end, for each lane: endpoint address bytes
 //! 3 refusal | lane u8 | is a shortage u8 | cause str
-//! 4 probe   | worker u64 | attempt u32 | lane u8 | is a move u8
+//! 4 probe   | worker u64 | attempt u32 | lane u8 | is a move u8 | proof u64
 //! 5 echo
 //! 6 ready
 //! 7 crowded
@@ -52,6 +52,7 @@ pub(crate) enum Message {
         attempt: u32,
         lane: u8,
         is_move: bool,
+        proof: u64,
     },
     Echo,
     Ready,
@@ -83,8 +84,8 @@ impl Message {
             Self::Refusal { lane, is_shortage, cause } => {
                 out.u8(3).u8(*lane).u8((*is_shortage).into()).str(cause)
             }
-            Self::Probe { worker, attempt, lane, is_move } => {
-                out.u8(4).u64(*worker).u32(*attempt).u8(*lane).u8((*is_move).into())
+            Self::Probe { worker, attempt, lane, is_move, proof } => {
+                out.u8(4).u64(*worker).u32(*attempt).u8(*lane).u8((*is_move).into()).u64(*proof)
             }
             Self::Echo => out.u8(5),
             Self::Ready => out.u8(6),
@@ -140,6 +141,7 @@ impl Message {
                 attempt: bytes.u32()?,
                 lane: bytes.u8()?,
                 is_move: bytes.u8()? != 0,
+                proof: bytes.u64()?,
             },
             5 => Self::Echo,
             6 => Self::Ready,

@@ -139,6 +139,13 @@ fn foreign_addresses_are_refused_by_name() {
     assert!(Address::unpack(&[0x20; 185]).unwrap_err().to_string().contains("UCX"));
 }
 
+#[test]
+fn an_id_cannot_be_claimed_without_its_secret() {
+    let mut forged = address(1, "tcp/a");
+    forged.identity.id = address(2, "tcp/a").identity.id;
+    assert!(Address::unpack(&forged.pack()).unwrap_err().to_string().contains("damaged"));
+}
+
 proptest! {
     #[test]
     fn a_damaged_address_is_refused_or_is_an_address(place: prop::sample::Index, byte: u8, cut: bool) {

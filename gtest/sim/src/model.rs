@@ -332,6 +332,13 @@ impl Model {
                 ok.then(|| self.check_payload(message, &bytes, done, truncated));
             }
             _ if !ok => {}
+            // The program may now reuse the buffers of puts whose requests it has not kept.
+            Kind::Flush => (self.ops[..id].iter())
+                .filter(|it| matches!(it.kind, Kind::Put) && it.worker == worker)
+                .filter(|it| {
+                    it.outcome.is_none() && endpoint.is_none_or(|_| it.endpoint == endpoint)
+                })
+                .for_each(|it| it.buffer.room().copy_from(it.buffer.poison()[..].into())),
             Kind::Fetch(message) => self.check_payload(message, &bytes, done, truncated),
             Kind::Get(expected) => {
                 assert!(!intact || bytes == expected, "get {id} read wrong bytes")

@@ -196,9 +196,10 @@ impl World {
     }
 
     pub fn add_node(&mut self) {
-        let id = self.net.lock().random.any();
+        let secret = u128::from(self.net.lock().random.any()).to_le_bytes();
+        let id = uct::Identity::of(secret).id;
         self.say(|| format!("worker {} is {:04x}", self.nodes.len(), id >> 48));
-        self.config.worker_id = Some(id);
+        self.config.worker_secret = Some(secret);
         let first_port = self.net.lock().ports.len();
         let context = Context::new(self.config.clone()).unwrap();
         let len = self.part() * PARTS;

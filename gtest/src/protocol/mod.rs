@@ -14,6 +14,7 @@ mod credit;
 mod crowd;
 mod datatype;
 mod death;
+mod departure;
 mod device;
 mod duplex;
 mod exit;
@@ -112,6 +113,7 @@ pub const SUITE: Suite = Suite {
         ("stall::", stall::CASES),
         ("outage::", outage::CASES),
         ("failover::", failover::CASES),
+        ("departure::", departure::CASES),
         ("host::", host::CASES),
         ("guest::", guest::CASES),
         ("access::", access::CASES),
@@ -165,7 +167,7 @@ pub const SUITE: Suite = Suite {
         "container::" | "bypass::" => config.base == "cma",
         "privacy::" => config.name == "tcp_tls",
         "network::" | "outage::" => config.base == "tcp",
-        "failover::" => config.name == "tcp",
+        "failover::" | "departure::" => config.name == "tcp",
         "stall::" => ["rc_verbs", "ud_verbs", "srd"].contains(&config.base),
         "guest::" => ["posix", "tcp"].contains(&config.base),
         "overlap::" => ["posix", "tcp"].contains(&config.base),

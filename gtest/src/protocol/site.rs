@@ -88,7 +88,11 @@ pub fn pair(extra: Extra<'_>) -> (Site, Endpoint, Endpoint) {
 pub fn two_processes(roles: [fn(&mut Link); 2]) -> [Process; 2] {
     needs_peers();
     config().devices();
-    let [mut a, mut b] = roles.map(Process::spawn);
+    introduce(roles.map(Process::spawn))
+}
+
+/// Passes on the notes of two processes that call [`Site::over`].
+pub fn introduce([mut a, mut b]: [Process; 2]) -> [Process; 2] {
     for _address_and_then_readiness in 0..2 {
         let notes = (a.link.recv(), b.link.recv());
         b.link.send(&notes.0);

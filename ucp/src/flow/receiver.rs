@@ -211,6 +211,11 @@ impl<P> Receiver<P> {
         id
     }
 
+    /// The connection has moved to other lanes. This holds from its next grant on.
+    pub fn set_timing(&mut self, id: AccountId, timing: Timing) {
+        self.accounts[id.0 as usize].timing = timing;
+    }
+
     /// The connection has ended. What it holds can still be released.
     pub fn close(&mut self, id: AccountId) {
         let Some(account) = self.accounts.get_mut(id.0 as usize) else { return };

@@ -23,16 +23,21 @@ pub struct Config {
     /// It is not a stable API.
     #[doc(hidden)]
     pub clock: Clock,
-    /// The id of the context's one worker, which a simulation must fix to be repeatable.
+    /// The secret of the context's one worker, which a simulation must fix to be repeatable.
     /// It is not a stable API.
     #[doc(hidden)]
-    pub worker_id: Option<u64>,
+    pub worker_secret: Option<[u8; 16]>,
 }
 
 impl Config {
     /// The built-in transports under `settings`.
     pub fn new(settings: Settings) -> Self {
-        Self { settings, transports: uct::components(), clock: Clock::default(), worker_id: None }
+        Self {
+            settings,
+            transports: uct::components(),
+            clock: Clock::default(),
+            worker_secret: None,
+        }
     }
 
     /// The built-in transports under the `UCX_*` settings of this process.
@@ -45,7 +50,7 @@ pub(crate) struct Shared {
     pub id: u64,
     pub settings: Settings,
     pub clock: Clock,
-    pub worker_id: Option<u64>,
+    pub worker_secret: Option<[u8; 16]>,
     pub domains: Domains,
     /// What is on this host but not in use, and why.
     pub unused: Vec<Rejection>,
@@ -71,7 +76,7 @@ impl Context {
 
     /// Opens what `config` allows, or of many devices the nearest. If that is nothing, the error says why for each device.
     pub fn new(config: Config) -> Result<Self> {
-        let Config { settings, transports, clock, worker_id } = config;
+        let Config { settings, transports, clock, worker_secret } = config;
         ucs::log::configure(&settings);
         let (domains, unused) = Domains::new(uct::survey(&transports, &settings)?, &settings);
         if !domains.iter().any(|(_, domain)| domain.usage.contains(Usage::DATA)) {
@@ -86,7 +91,7 @@ impl Context {
             gpu_atomics: OnceLock::new(),
             settings,
             clock,
-            worker_id,
+            worker_secret,
             domains,
             unused,
             regions,

@@ -140,9 +140,10 @@ impl Worker {
     pub fn leave(&self) -> bool {
         let limit = self.context.settings().close_timeout;
         let (clock, mut pause) = (self.context.clock(), Duration::from_micros(50));
-        let end = clock.now().saturating_add(limit);
+        let start = clock.now();
         while !self.try_leave() {
-            if clock.now() >= end || clock.is_simulated() {
+            let waited = self.engine.enter().map(|mut it| it.less_outages(clock.now() - start));
+            if !waited.is_ok_and(|it| it < limit) || clock.is_simulated() {
                 return false;
             }
             if self.engine.enter().is_ok_and(|mut state| state.arm_quietly()) {

@@ -271,16 +271,6 @@ impl Rma {
         }
     }
 
-    /// The target has answered the ping behind a put. That may be of lanes that have been lost since.
-    pub fn on_pong(&mut self, net: &mut Net, conn: Key, id: OpId) {
-        if let Some((op, access)) = self.accesses.named(conn, id).filter(|it| it.1.unproven > 0) {
-            access.unproven -= 1;
-            if op.release() {
-                self.complete_access(net, id);
-            }
-        }
-    }
-
     /// A transport has fetched this value for an access.
     pub fn on_value(&mut self, id: OpId, value: u64) {
         if let Some((_, Access { what: What::Atomic { .. }, got, .. })) = self.accesses.get(id) {

@@ -238,6 +238,15 @@ impl Rma {
         }
     }
 
+    /// Has the flushes that are under way wait for the end of a replay, whatever answers they get.
+    pub(super) fn hold_flushes(&mut self, conn: Key) {
+        for id in self.flushes.of(conn) {
+            if let Some((op, _)) = self.flushes.live(id).filter(|it| it.1.stage > 0) {
+                op.strand();
+            }
+        }
+    }
+
     /// Ends a flush at once: it has lent no buffer, and a token that comes back finds nothing.
     pub fn give_up_flush(&mut self, net: &mut Net, id: OpId, error: Error) {
         let Some((op, _)) = self.flushes.get(id) else { return };
@@ -261,6 +270,9 @@ impl Rma {
         let Some((mut op, flush)) = self.flushes.remove(id) else { return };
         let ((ticket, mut error), conn) = (net.end(&mut op), op.conn());
         net.agenda.cancel(flush.deadline);
+        if !op.is_aborted() {
+            self.prove_puts(net, conn, flush.covers[Path::Native as usize]);
+        }
         if let Some(peer) = self.peers.get_mut(conn) {
             if !op.is_aborted() {
                 peer.flushed =

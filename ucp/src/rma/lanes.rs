@@ -366,6 +366,7 @@ impl Access {
             let Position { frames, writes } = peer.position(conn);
             let frames = frames - u64::from(self.unproven > 0 && !is_striped);
             self.posted_at = Some(Position { frames, writes: writes.saturating_sub(1) });
+            peer.unproven.extend((self.unproven > 0).then_some(id));
         }
         Ok(match (is_done, is_slow) {
             (true, _) => Step::Done,

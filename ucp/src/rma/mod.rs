@@ -21,6 +21,7 @@ mod tests;
 mod what;
 
 use std::{
+    collections::VecDeque,
     sync::{
         Arc,
         atomic::{Ordering, fence},
@@ -89,6 +90,8 @@ struct Peer {
     doubtful: Vec<doubt::Doubtful>,
     /// The main lane that has had the latest writes lands them before any later frame.
     has_ordered_writes: bool,
+    /// The puts that wait for the target's word that they have landed, oldest first.
+    unproven: VecDeque<OpId>,
     /// Replays whose end the peer has yet to answer.
     replays: usize,
     bypass: bypass::Bypass,

@@ -48,6 +48,37 @@ impl Rma {
         }
     }
 
+    /// The target has answered the ping behind a put. That may be of lanes that have been lost since.
+    pub fn on_pong(&mut self, net: &mut Net, conn: Key, id: OpId) {
+        if let Some((op, access)) = self.accesses.named(conn, id).filter(|it| it.1.unproven > 0) {
+            access.unproven -= 1;
+            if op.release() {
+                self.complete_access(net, id);
+            }
+        }
+        self.prove_puts(net, conn, 0);
+    }
+
+    /// A flush has shown that so many of the lanes' writes have `landed`. None of those may be
+    /// repeated now, although their pongs are still on their way: the flush frees their buffers.
+    pub(super) fn prove_puts(&mut self, net: &mut Net, conn: Key, landed: u64) {
+        while let Some(peer) = self.peers.get_mut(conn)
+            && let Some(&id) = peer.unproven.front()
+        {
+            let open = self.accesses.get(id).filter(|it| it.1.unproven > 0);
+            if open.as_ref().is_some_and(|it| it.1.posted_at.is_some_and(|at| at.writes >= landed))
+            {
+                return;
+            }
+            peer.unproven.pop_front();
+            if let Some((op, access)) = open
+                && (0..std::mem::take(&mut access.unproven)).any(|_| op.release())
+            {
+                self.complete_access(net, id);
+            }
+        }
+    }
+
     /// Readies a connection's accesses for its new lanes, on whose main one so many frames have
     /// `arrived` before. Gives what is to be repeated, each with the number of frames before it.
     pub fn rewind(&mut self, net: &mut Net, conn: Key, arrived: u64) -> Vec<(u64, Item)> {
@@ -65,6 +96,7 @@ impl Rma {
                     .push((position, Item::Frame(wire::PUT, [place.as_bytes(), &bytes].concat())));
             }
         }
+        peer.unproven.clear();
         for id in self.accesses.of(conn) {
             let Some((op, access)) = self.accesses.get(id) else { continue };
             for _ in 0..std::mem::take(&mut access.unproven) {
@@ -100,6 +132,9 @@ impl Rma {
             ended.extend((is_stranded && !is_repeated && op.release()).then_some(id));
         }
         ended.into_iter().for_each(|id| self.complete_access(net, id));
+        if !repeats.is_empty() {
+            self.hold_flushes(conn);
+        }
         repeats.sort_by_key(|it| it.0);
         repeats.into_iter().map(|(position, item)| (position.frames, item)).collect()
     }

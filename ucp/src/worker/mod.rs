@@ -89,8 +89,8 @@ struct Parts {
 impl Worker {
     pub fn new(context: &Context, mut watched: Watched, signal: Arc<Signal>) -> Result<Self> {
         watched.waker = Some(Arc::clone(&signal).into());
-        let (mut identity, mut unused) = (Identity::random()?, context.0.unused.clone());
-        identity.id = context.0.worker_id.unwrap_or(identity.id);
+        let identity = Identity::of(context.0.worker_secret.map_or_else(ucs::random, Ok)?);
+        let mut unused = context.0.unused.clone();
         let (ports, ifaces) = Ports::open(context, &identity, &watched, &mut unused)?;
         let (process, host) = (std::process::id(), ucs::log::host_name());
         let most_paired = context.settings().rc_max_num_eps;

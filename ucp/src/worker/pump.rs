@@ -5,7 +5,7 @@ use uct::Refused;
 
 use super::{Parts, Worker};
 use crate::{
-    conn::{Kind, OpId, Queue, Step, Task},
+    conn::{Kind, OpId, Queue, Step},
     wire::Note,
 };
 

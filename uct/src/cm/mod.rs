@@ -79,8 +79,7 @@ impl Framing {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ListenerId(u64);
 
-/// What the owner of a [`Cm`] must act on.
-#[derive(Debug)]
+/// What the owner of a [`Cm`] must act on. It has no `Debug`, since a verdict holds an address.
 pub enum Notice {
     /// A client has sent its hello.
     Called(ListenerId, Caller),
@@ -336,7 +335,8 @@ fn explain(fault: Fault) -> Error {
         Fault::Open(error) => Error::os("open a socket", error),
         Fault::Connect(error) => Error::os("connect", error),
         Fault::Read(error) => Error::os("read from it", error),
-        Fault::Clear(heard) if heard == DISAGREEMENT => tls::disagreement(false),
+        Fault::Clear(heard) if heard == DISAGREEMENT => tls::disagreement(false)
+            .with_remedy("this answer came in clear, so check the listener's setting; then give UCX_TCP_ENCRYPT the same value on both sides"),
         Fault::Clear(_) => Error::new(Status::Protocol, "what answered is not rucx"),
         Fault::Other(error) => error,
     }

@@ -21,10 +21,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::{
     Access, Armed, Caps, Component, Cost, Device, EpId, Event, Identity, Iface, IfaceAttr, Limits,
     LocalKey, Md, MdAttr, Medium, Memory, Peer, Posted, Refused, Remote, Rkey, Sink, Token,
-    host::{Host, digest},
-    md::only_memory,
-    registry::refusal,
-    socket::gone,
+    host::Host, md::only_memory, registry::refusal, socket::gone,
 };
 use copy::Target;
 use guard::{Board, Guard, Roster};
@@ -78,7 +75,7 @@ struct Domain {
 }
 
 fn cookie(identity: &Identity) -> u64 {
-    digest(identity.secret, &[b"cma", &identity.id.to_le_bytes()])
+    identity.proof(&[b"cma", &identity.id.to_le_bytes()])
 }
 
 impl Md for Domain {

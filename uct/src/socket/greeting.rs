@@ -15,7 +15,7 @@ use zerocopy::{
     little_endian::{U16, U64},
 };
 
-use crate::{Identity, host::digest, tls};
+use crate::{Identity, tls};
 
 const MAGIC: [u8; 4] = *b"rucx";
 /// Covers everything that follows the greeting too: frames, and the layout of shared memory.
@@ -42,7 +42,7 @@ pub(crate) struct Greeting {
 
 impl Greeting {
     pub fn new(kind: Kind, called: &Identity, words: [u64; 2]) -> Self {
-        let proof = digest(called.secret, &[&[kind as u8], &called.id.to_le_bytes()]);
+        let proof = called.proof(&[&[kind as u8], &called.id.to_le_bytes()]);
         Self {
             magic: MAGIC,
             version: VERSION.into(),
@@ -85,6 +85,8 @@ impl Greeting {
         let greeting = Self::parse(heard);
         let is_refusal = heard.len() == size_of::<Self>()
             && (greeting.magic, greeting.kind.get()) == (MAGIC, Kind::Refusal as u16);
+        // A callee that asks for encryption has not seen this call as it was sent.
+        let is_refusal = is_refusal && greeting.words[0].get() != libc::ENOKEY as u64;
         let refusal = greeting.check(Kind::Welcome, called).err().filter(|_| is_refusal);
         refusal.unwrap_or_else(|| tls::disturbed("what answered is not rucx"))
     }
@@ -98,7 +100,7 @@ impl Greeting {
         } else if self.version != expected.version {
             let cause = format!("it speaks wire version {}, and we speak {VERSION}", self.version);
             Err(Error::new(Status::Unsupported, cause).with_remedy("run one version of rucx"))
-        } else if self.as_bytes() == expected.as_bytes() {
+        } else if self.kind == expected.kind && self.proof.get() == expected.proof.get() {
             Ok(words)
         } else if self.kind.get() == Kind::Refusal as u16 && words[0] != 0 {
             let reason = std::io::Error::from_raw_os_error(words[0] as i32);

@@ -306,7 +306,9 @@ impl Conn {
     /// Leaves the completed operations to the kernel, which goes on sending after the close. False
     /// if it cannot be trusted with them. After true, the endpoint must [`end`](Self::end).
     pub fn hand_over(&mut self, common: &mut Common) -> bool {
-        self.write_owed(common) && sys::ignore_input(&self.wire.socket)
+        // If this path has gone silent, another can take over.
+        let may_move = self.liveness.has_patience() && sys::silence(&self.wire.socket).is_some();
+        !may_move && self.write_owed(common) && sys::ignore_input(&self.wire.socket)
     }
 
     fn acknowledged(&mut self) -> Option<u64> {

@@ -458,7 +458,7 @@ impl Iface for TcpIface {
             let conn = self.conns[ep.0 as usize].as_mut();
             let Some(conn) = conn.filter(|conn| !conn.is_delivered()) else { continue };
             if is_urgent && conn.hand_over(&mut self.common) {
-                let error = Error::new(Status::ConnectionReset, "this process is exiting");
+                let error = Error::new(Status::Canceled, "this process is exiting");
                 self.end(ep, &error);
                 self.common.events.push_back(Event::Failed(ep, error));
                 continue;

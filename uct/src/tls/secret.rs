@@ -58,7 +58,7 @@ impl Secret {
         let key = if is_binary { bytes } else { text.as_bytes() };
         match key.len() {
             0 => Err("it is empty".into()),
-            len @ ..SHORTEST => Err(format!("its key has {len} characters, and needs {SHORTEST}")),
+            len @ ..SHORTEST => Err(format!("its key has {len} bytes, and needs {SHORTEST}")),
             _ => Ok(Self::new(key)),
         }
     }

@@ -13,6 +13,11 @@ use crate::{
     message::{Message, Request},
 };
 
+/// Ties a probe to the caller, whose id alone is public.
+pub(super) fn probe_proof(caller: &Address, callee: u64, attempt: u32, lane: u8) -> u64 {
+    caller.identity.proof(&[b"probe", &callee.to_le_bytes(), &attempt.to_le_bytes(), &[lane]])
+}
+
 impl Wireup {
     /// Makes the endpoints of the endpoint-to-endpoint lanes, and returns each lane's address.
     fn create(&mut self, fabric: &mut impl Fabric, key: PeerKey) -> Result<Vec<Vec<u8>>, Fault> {
@@ -79,12 +84,11 @@ impl Wireup {
     pub(super) fn offered(&mut self, fabric: &mut impl Fabric, link: Link, request: Box<Request>) {
         let (own, worker) = (self.own.identity.id, request.from.identity.id);
         let key = PeerKey { worker, mirror: worker == own, is_move: request.is_move };
-        let known = self.peers.get(&key.with_move(false)).map(|peer| peer.address.identity);
-        if key.is_move && (key.mirror || known != Some(request.from.identity)) {
+        if key.is_move && (key.mirror || !self.peers.contains_key(&key.with_move(false))) {
             return fabric.close(link);
         }
         let peer = self.peer(key, &Arc::new(request.from.clone()));
-        if peer.standby.len() == MAX_STANDBY || peer.address.identity != request.from.identity {
+        if peer.standby.len() == MAX_STANDBY {
             return fabric.close(link);
         }
         let step = peer.attempt.as_ref().map(|attempt| attempt.step);
@@ -213,8 +217,9 @@ impl Wireup {
 
     pub(super) fn probe(&self, fabric: &mut impl Fabric, link: Link, attempt: u32, place: usize) {
         let (worker, lane) = (self.own.identity.id, place as u8);
-        let is_move = self.owners.get(&link).is_some_and(|key| key.is_move);
-        fabric.send(link, Message::Probe { worker, attempt, lane, is_move }.pack());
+        let PeerKey { worker: callee, is_move, .. } = self.owners[&link];
+        let proof = probe_proof(&self.own, callee, attempt, lane);
+        fabric.send(link, Message::Probe { worker, attempt, lane, is_move, proof }.pack());
     }
 
     pub(super) fn probed(&mut self, fabric: &mut impl Fabric, key: PeerKey, left: usize) {

@@ -31,6 +31,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use ucs::{Error, Result, Status};
 use uct::{Caps, EpId};
 
+use handshake::probe_proof;
 pub use moves::NewLanes;
 
 use crate::{
@@ -356,11 +357,13 @@ impl Wireup {
         let found = self.find(link).map(|(key, attempt, place)| (key, attempt.step, place));
         match (message, found) {
             (Message::Request(request), _) if !known => self.offered(fabric, link, request),
-            (Message::Probe { worker, attempt, lane, is_move }, _) => {
+            (Message::Probe { worker, attempt, lane, is_move, proof }, _) => {
                 let key = PeerKey { worker, mirror: worker == own, is_move };
+                let is_proved = |it: &Peer| probe_proof(&it.address, own, attempt, lane) == proof;
+                let is_proved = self.peers.get(&key).is_some_and(is_proved);
                 let slot = (self
                     .attempt(key)
-                    .filter(|it| it.step == Step::Replied && it.number == attempt))
+                    .filter(|it| is_proved && it.step == Step::Replied && it.number == attempt))
                 .and_then(|attempt| attempt.links.get_mut(usize::from(lane)))
                 .filter(|slot| if known { **slot == Some(link) } else { slot.is_none() });
                 let Some(slot) = slot else { return self.failed(fabric, link, out_of_turn()) };

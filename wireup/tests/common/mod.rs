@@ -46,7 +46,7 @@ pub fn address(id: u64, ifaces: &str) -> Address {
         }
     };
     let (identity, ifaces) =
-        (Identity { id, secret: [7; 16] }, ifaces.split(' ').enumerate().map(entry));
+        (Identity::of([id as u8; 16]), ifaces.split(' ').enumerate().map(entry));
     Address {
         identity,
         context: id,

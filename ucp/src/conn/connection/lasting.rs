@@ -9,7 +9,7 @@ use wireup::{Address, Link};
 
 use super::{Conn, Obstacles, Rail};
 use crate::{
-    conn::{OpId, Ports},
+    conn::{Flow, OpId, Ports},
     memory::Context,
     session::{Log, Phase, Session, Spares},
     wire::{self, Head},
@@ -167,13 +167,14 @@ impl Conn {
     /// Takes new lanes, to the peer at this address.
     pub fn relink(
         &mut self,
-        (ports, context): (&mut Ports, &Context),
+        (ports, flow, context): (&mut Ports, &mut Flow, &Context),
         address: &Arc<Address>,
         rails: SmallVec<[Rail; 2]>,
     ) {
         self.peer.iter_mut().for_each(|it| it.1 = Arc::clone(address));
         self.with_session(|it| it.link(rails.len()));
         self.set_rails(ports, context, rails);
+        flow.set_timing(self.account, self.credit_timing(ports));
         self.resume();
     }
 

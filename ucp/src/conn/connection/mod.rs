@@ -163,13 +163,16 @@ impl Conn {
         self.peer = Some((peer, Arc::clone(address)));
         self.session = has_session.then(|| Session::new(rails.len()).into());
         self.set_rails(ports, context, rails);
-        let is_socket = ports.attr(self.main.iface).medium == Medium::Socket;
-        let timing = if is_socket { Timing::Late } else { Timing::Early };
         if self.account == AccountId::NONE {
-            self.account = flow.open((key, Arc::clone(address)), timing);
+            self.account = flow.open((key, Arc::clone(address)), self.credit_timing(ports));
         }
         self.set(Obstacles::CONNECTING, false);
         self.resume();
+    }
+
+    fn credit_timing(&self, ports: &Ports) -> Timing {
+        let is_socket = ports.attr(self.main.iface).medium == Medium::Socket;
+        if is_socket { Timing::Late } else { Timing::Early }
     }
 
     /// Takes these rails in place of any others. Nothing may be sent meanwhile.

@@ -36,8 +36,8 @@ pub struct Closing {
     deadline: Option<Deadline>,
     /// The caller has set no limit.
     is_patient: bool,
-    /// When the limit last passed, messages waited for credit.
-    was_starved: bool,
+    /// When the limit last passed, messages waited for credit or for lanes.
+    was_held: bool,
     /// Its operations have ended, and the flush that ends it is queued.
     is_flushing: bool,
     error: Option<Error>,
@@ -131,17 +131,17 @@ impl Worker {
         else {
             return;
         };
-        let is_starved =
-            net.conns.get(net.endpoints[key].conn()).is_some_and(|it| it.has(Queue::Starved));
+        let conn = net.endpoints[key].conn();
+        let is_held = net.conns.get(conn).is_some_and(|it| it.has(Queue::Starved))
+            || self.parts.failover.is_reconnecting(conn);
         let was_in_grace = std::mem::take(&mut closing.is_in_grace);
         if was_in_grace && is_alone {
             return self.cut(key, canceled());
         }
-        // A peer that is busy keeps its credit, and that must not cost it the messages.
-        let was_starved = std::mem::replace(&mut closing.was_starved, is_starved);
+        // A peer that is busy keeps its credit, and neither that nor an outage must cost it the messages.
+        let was_held = std::mem::replace(&mut closing.was_held, is_held);
         // Nor must the end of the grace cost an endpoint that has been made since.
-        if was_in_grace || ((is_starved || was_starved) && closing.is_patient && !closing.is_forced)
-        {
+        if was_in_grace || ((is_held || was_held) && closing.is_patient && !closing.is_forced) {
             let limit = net.context.settings().close_timeout.max(GRACE);
             closing.deadline = Some(net.agenda.after(limit, Due::Close(key)));
             return;

@@ -46,13 +46,6 @@ impl Worker {
         let address = Arc::new(Address::unpack(address)?);
         match self.parts.net.conns.of_peer(PeerKey::of(&address)) {
             None => drop(self.select(&address, &[], false).plan?),
-            Some(conn)
-                if self.parts.net.conns[conn]
-                    .peer()
-                    .is_some_and(|it| it.1.identity != address.identity) =>
-            {
-                return Err(Error::new(Status::InvalidParam, "the worker address is damaged"));
-            }
             Some(conn) => {
                 let channels = self.parts.registry.channels.entry(conn);
                 let opened = channels

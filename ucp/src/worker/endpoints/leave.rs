@@ -13,7 +13,7 @@ use super::{
     close::GRACE,
 };
 use crate::{
-    conn::{Due, Op, Task},
+    conn::{Conn, Due, Op, Task},
     event::Events,
     request::Ticket,
     rma::Purpose,
@@ -23,6 +23,8 @@ use crate::{
 
 /// How long `exit` waits for a peer before transports leave what they can to the kernel.
 const EXIT_GRACE: Duration = Duration::from_millis(250);
+/// How many times `UCX_CLOSE_TIMEOUT` a worker that leaves waits out an outage: two minutes by default.
+const OUTAGE_FACTOR: u32 = 12;
 /// The status with which `UCX_EXIT_ON_PEER_LOSS` ends a process: `EX_UNAVAILABLE`.
 const PEER_LOST: u8 = 69;
 
@@ -73,6 +75,18 @@ impl Worker {
         !self.parts.rma.is_saying_goodbye()
     }
 
+    /// What counts against `UCX_CLOSE_TIMEOUT` of the time that a worker has `waited` to leave. The
+    /// count starts again after an outage, while only this worker has completed sends.
+    pub fn less_outages(&mut self, waited: Duration) -> Duration {
+        let Parts { net, registry, failover, .. } = &mut self.parts;
+        let most = net.context.settings().close_timeout.saturating_mul(OUTAGE_FACTOR);
+        let has_undelivered = |conn: &Conn| conn.session().is_some_and(Session::has_undelivered);
+        if failover.has_outages() && net.conns.iter().any(|it| has_undelivered(it.1)) {
+            registry.excused = waited.min(most);
+        }
+        waited.saturating_sub(registry.excused)
+    }
+
     /// Ends everything, and returns the events that are left. Unless it `ends_receives`, the
     /// requests of posted tag receives are not touched.
     pub fn stop(&mut self, ends_receives: bool) -> Events {
@@ -87,10 +101,10 @@ impl Worker {
     pub fn prepare_exit(&mut self, waited: Duration) -> bool {
         self.parts.registry.is_leaving = true;
         let limit = self.parts.net.context.settings().close_timeout;
-        let is_urgent = waited >= EXIT_GRACE.min(limit);
-        self.parts.failover.has_given_up = is_urgent;
         // A lane that has just failed has nothing left to deliver, but its session may.
         self.control();
+        let waited = self.less_outages(waited);
+        let is_urgent = waited >= EXIT_GRACE.min(limit);
         let (context, ports) = (&self.parts.net.context, self.ports.indices());
         let waiting =
             ports.filter(|it| self.ports.iface(*it).is_ok_and(|it| !it.prepare_exit(is_urgent)));

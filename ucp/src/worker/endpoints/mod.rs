@@ -5,7 +5,7 @@ mod close;
 mod connect;
 mod leave;
 
-use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
 
 use foldhash::HashMap;
 use ucs::{Error, Key, Status, engine::Watched};
@@ -57,7 +57,9 @@ pub struct Registry {
     /// The endpoint that a handler was last given, which spares the next message a search.
     last_reply: Key,
     /// The worker is being destroyed, or its process is exiting.
-    is_leaving: bool,
+    pub is_leaving: bool,
+    /// How long it had been leaving when an outage last held it up.
+    excused: Duration,
 }
 
 impl Registry {
@@ -71,8 +73,17 @@ impl Registry {
             context.clock().clone(),
             framing,
         );
-        let (lives, channels, dialing, twin) = Default::default();
-        Self { lives, channels, cm, dialing, twin, last_reply: Key::NONE, is_leaving: false }
+        let (lives, channels, dialing, twin, excused) = Default::default();
+        Self {
+            lives,
+            channels,
+            cm,
+            dialing,
+            twin,
+            last_reply: Key::NONE,
+            is_leaving: false,
+            excused,
+        }
     }
 
     pub fn peer(&self, endpoint: Key) -> Option<&Arc<Address>> {

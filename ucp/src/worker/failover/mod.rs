@@ -46,8 +46,6 @@ pub struct Failover {
     /// How many connections have an outage.
     outages: usize,
     is_sweeping: bool,
-    /// The process exits, and has waited long enough for its peers.
-    pub has_given_up: bool,
 }
 
 /// What is kept of a connection from when it first leaves its lanes.
@@ -217,10 +215,12 @@ impl Worker {
         match error.status() {
             Status::Unreachable if !is_doubtful => true,
             Status::Protocol | Status::RemoteAccess => true,
+            // The process exits, and has left the link to the kernel.
+            Status::Canceled if self.parts.registry.is_leaving => true,
             // The transport has waited as long as we would.
             Status::TimedOut if connects && !conn.can_do_without(link) => true,
             _ if conn.peer_left() && !self.parts.receives.any_from(key) => true,
-            _ => session.has_ended() || self.parts.failover.has_given_up,
+            _ => session.has_ended(),
         }
     }
 
@@ -303,7 +303,7 @@ impl Worker {
         history.detour.on_lanes(plan.clone(), is_setback, now);
         self.parts.set_timer(key, None);
         let (rails, net) = (self.bind_rails(key, address, plan, links), &mut self.parts.net);
-        net.conns[key].relink((&mut self.ports, &net.context), address, rails);
+        net.conns[key].relink((&mut self.ports, &mut net.flow, &net.context), address, rails);
         net.schedule(key);
         self.set_patience(key, plan, links);
     }
