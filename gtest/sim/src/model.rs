@@ -338,7 +338,7 @@ impl Model {
                 .filter(|it| {
                     it.outcome.is_none() && endpoint.is_none_or(|_| it.endpoint == endpoint)
                 })
-                .for_each(|it| it.buffer.room().copy_from(it.buffer.poison()[..].into())),
+                .for_each(|it| _ = it.buffer.room().copy_from(it.buffer.poison()[..].into())),
             Kind::Fetch(message) => self.check_payload(message, &bytes, done, truncated),
             Kind::Get(expected) => {
                 assert!(!intact || bytes == expected, "get {id} read wrong bytes")
