@@ -137,12 +137,12 @@ pub const CASES: &[Case] = &[
     Case {
         name: "a_forged_mailbox_is_not_believed",
         script: script!(
-            r#"touch file; start a forge 1 file '{}'; start b forge 99 pipe '{}'; start c forge 1 pipe '{"pid": "\u001b[2J"}'
+            r#"touch file; start a forge 2 file '{}'; start b forge 99 pipe '{}'; start c forge 2 pipe '{"pid": "\u001b[2J"}'
             ready a b c; fails rucx status $a $b $c; [ ! -s file ]"#
         ),
         says: &[
             "gives no answer of rucx's: its descriptors are not those of a mailbox",
-            "its answers have version 99, and this command reads version 1; ask with",
+            "its answers have version 99, and this command reads version 2; ask with",
             "gives no answer of rucx's: invalid type",
             "!\x1b",
             "status 1",
@@ -180,7 +180,7 @@ pub const CASES: &[Case] = &[
         name: "askers_that_flood_or_stop_hold_up_nobody",
         script: script!(
             r#"start a b go leave; start b a poll; ready a b
-            bell=/proc/$a/fd/$(ls -l /proc/$a/fd | sed -n 's/.*rucx-status-1-\([0-9]*\).*/\1/p')
+            bell=/proc/$a/fd/$(ls -l /proc/$a/fd | sed -n 's/.*rucx-status-[0-9]*-\([0-9]*\).*/\1/p')
             exec 4<>$bell; head -c 60000 /dev/zero >&4
             rucx status --watch --interval 0.01 $a >stopped & sleep 0.1; kill -STOP $!
             rucx status --watch --json --interval 0.05 $a >rounds 2>&1 & watcher=$!

@@ -194,8 +194,10 @@ fn nobody_can_force_clear_text() {
     onward.read_exact(&mut greeting).unwrap();
     diverted.address[mode] = 1;
     let end = net.start_connect(Net::FIRST, &diverted).unwrap();
-    let mut second = middle.accept().unwrap().0;
-    second.write_all(&greeting).unwrap();
+    std::thread::spawn(move || {
+        let answer = |socket: &TcpStream| (&*socket).write_all(&greeting).unwrap();
+        middle.incoming().flatten().inspect(answer).collect::<Vec<_>>()
+    });
     assert_eq!(net.connected(end).unwrap_err().status(), Status::ConnectionReset);
 }
 

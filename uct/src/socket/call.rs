@@ -81,21 +81,28 @@ impl Calling {
                 Ok(Some(Opened { ep, wire, channel, words, name }))
             }
             Err(Fault::Read(error)) if matches!(error.kind(), ConnectionReset | UnexpectedEof) => {
-                if self.hang_ups == MAX_HANG_UPS {
-                    return Err(explain(io::Error::from_raw_os_error(libc::ECONNRESET)));
-                }
-                self.hang_ups += 1;
-                self.dial.pause(now, self.hang_ups);
-                Ok(None)
+                self.call_again(now, explain(io::Error::from_raw_os_error(libc::ECONNRESET)))
             }
             Err(Fault::Open(error)) if error.kind() == io::ErrorKind::AddrNotAvailable => {
                 Err(silence("our own address is gone, or still tentative"))
             }
             Err(Fault::Open(error)) => Err(Error::os("open a socket", error)),
             Err(Fault::Connect(error) | Fault::Read(error)) => Err(explain(error)),
-            Err(Fault::Clear(heard)) => Err(Greeting::in_clear(&heard, &self.call.identity)),
-            Err(Fault::Other(error)) => Err(error),
+            Err(Fault::Clear(heard)) => {
+                self.call_again(now, Greeting::in_clear(&heard, &self.call.identity))
+            }
+            Err(Fault::Other(error)) => self.call_again(now, error),
         }
+    }
+
+    /// Pauses after a hang-up or a damaged handshake. Any other error, or one too many, is returned.
+    fn call_again(&mut self, now: Duration, error: Error) -> Result<Option<Opened>> {
+        if error.status() != Status::ConnectionReset || self.hang_ups == MAX_HANG_UPS {
+            return Err(error);
+        }
+        self.hang_ups += 1;
+        self.dial.pause(now, self.hang_ups);
+        Ok(None)
     }
 }
 

@@ -338,7 +338,7 @@ pub(crate) fn another_worker() -> Error {
         .with_remedy("check that the address is complete and from this run of the peer")
 }
 
-/// With this status, the layer above calls again.
+/// With this status, a call is made again.
 pub(crate) fn disturbed(cause: impl fmt::Display) -> Error {
     Error::new(Status::ConnectionReset, format!("the TLS handshake failed: {cause}"))
         .with_remedy("check that rucx listens there, and that nothing on the path alters traffic")
