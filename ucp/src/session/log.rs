@@ -145,6 +145,15 @@ impl Log {
         Some(room)
     }
 
+    /// The same for a frame of a word and `len` more bytes, whose place it gives.
+    #[inline(always)]
+    pub fn push_short(&mut self, id: u8, word: u64, len: usize) -> Option<&mut [u8]> {
+        // No frame is that long, and knowing it spares the checks for overflow.
+        let (first, rest) = self.push(id, 8 + len as u32 as usize)?.split_first_chunk_mut()?;
+        *first = word.to_le_bytes();
+        Some(rest)
+    }
+
     /// Counts a frame that is not to be sent again. One of no bytes must fit.
     pub fn skip(&mut self) {
         self.push(PERISHED, 0);

@@ -24,8 +24,7 @@ impl Sink for Parts {
             wire::TAG => self.handle(ep, id, frame, conn, Self::on_tag),
             wire::AM => self.handle(ep, id, frame, conn, Self::on_am),
             wire::SYNC => self.handle(ep, id, frame, conn, Self::on_sync),
-            wire::WIREUP | wire::MOVE | wire::SESSION => self.on_control(ep, id, frame, conn),
-            _ => self.handle(ep, id, frame, conn, Self::on_other),
+            _ => self.handle_rare(ep, id, frame, conn),
         }
     }
 
@@ -77,6 +76,15 @@ impl Parts {
             Ok(true) if !self.pace.is_draining() => Flow::Enough,
             Ok(_) => Flow::More,
             Err(violation) => self.expel(conn, self.link(ep), violation),
+        }
+    }
+
+    /// Apart from the common frames, so that those take comparisons and not a table of jumps.
+    #[inline(never)]
+    fn handle_rare(&mut self, ep: EpId, id: u8, frame: Span<'_>, conn: Key) -> Flow {
+        match id {
+            wire::WIREUP | wire::MOVE | wire::SESSION => self.on_control(ep, id, frame, conn),
+            _ => self.handle(ep, id, frame, conn, Self::on_other),
         }
     }
 

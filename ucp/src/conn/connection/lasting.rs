@@ -127,8 +127,8 @@ impl Conn {
         data: Span<'_>,
     ) -> Result<(), Refused> {
         ports.iface(self.main.iface)?.am_short(self.main.ep, id, word, data)?;
-        match self.session.as_mut().and_then(|it| it.log(0).push(id, 8 + data.len())) {
-            Some(room) => _ = ucs::SpanMut::from(room).write(&word).put(data),
+        match self.session.as_mut().and_then(|it| it.log(0).push_short(id, word, data.len())) {
+            Some(room) => _ = ucs::SpanMut::from(room).put(data),
             None => self.keep_in_new_chunk(ports, id, word, data),
         }
         Ok(())
@@ -137,9 +137,9 @@ impl Conn {
     #[cold]
     #[inline(never)]
     fn keep_in_new_chunk(&mut self, ports: &mut Ports, id: u8, word: u64, data: Span<'_>) {
-        let len = 8 + data.len();
-        if let Some(room) = self.log_with_room(0, len, ports.spares()).push(id, len) {
-            ucs::SpanMut::from(room).write(&word).put(data);
+        let log = self.log_with_room(0, 8 + data.len(), ports.spares());
+        if let Some(room) = log.push_short(id, word, data.len()) {
+            ucs::SpanMut::from(room).put(data);
         }
     }
 
