@@ -150,7 +150,10 @@ impl Worker {
     pub fn failure(&self, error: &Error) -> ucs_status_t {
         let level = match error.status() {
             Status::Canceled | Status::Truncated => Level::Debug,
-            Status::InvalidParam | Status::RemoteAccess | Status::Unsupported => Level::Error,
+            Status::InvalidParam
+            | Status::InvalidSetting
+            | Status::RemoteAccess
+            | Status::Unsupported => Level::Error,
             _ if self.handles_errors.get() => Level::Info,
             _ => Level::Error,
         };

@@ -179,6 +179,6 @@ pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
     let near = candidates.into_iter().filter(|it| it.len().abs_diff(word.len()) <= slips);
     near.map(|it| (strsim::osa_distance(&word, &it.to_lowercase()), it))
         .filter(|&(distance, it)| distance <= slips && distance < it.len().min(word.len()))
-        .min_by_key(|&(distance, _)| distance)
+        .min_by_key(|&(distance, it)| (distance, it.get(..1) != word.get(..1)))
         .map(|(_, it)| it)
 }

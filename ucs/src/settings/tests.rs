@@ -145,6 +145,7 @@ fn a_bad_value_is_refused_with_its_name_and_range() {
         ("RNDV_THRESH", &["atuo"], "did you mean auto?"),
         ("RNDV_SCHEME", &["get_zcpy"], "did you mean get_zcopy?"),
         ("RNDV_SCHEME", &["fast"], "use one of auto, get_zcopy, put_zcopy, am"),
+        ("TCP_ENCRYPT", &["nn"], "did you mean no?"),
         ("LOG_LEVEL", &["debgu"], "did you mean debug?"),
         ("MAX_RNDV_RAILS", &["two"], "from 0 to 64"),
         ("IB_SL", &["low"], "from 0 to 15, or auto"),

@@ -221,7 +221,7 @@ fn a_listener_with_a_key_file_admits_only_its_holders() {
     let clear = ("TCP_ENCRYPT", "n");
     assert_eq!(call_between(&[copy], &[one]).unwrap(), b"\x03ok");
     for (client, server, status) in [
-        (&[two][..], &[one][..], Status::Rejected),
+        (&[two][..], &[one][..], Status::InvalidSetting),
         (&[], &[one], Status::InvalidSetting),
         (&[one], &[], Status::InvalidSetting),
         (&[clear], &[one], Status::Unsupported),

@@ -292,15 +292,15 @@ impl Handshake {
 
     fn judge(&self, proof: &[u8], binding: &Binding) -> Result<()> {
         let peer = if self.side == Side::Caller { Side::Callee } else { Side::Caller };
-        let (status, cause) = match (&self.secret, proof[0]) {
+        let cause = match (&self.secret, proof[0]) {
             (None, NO_SECRET) => return Ok(()),
             (Some(it), HAS_SECRET) if it.is_proved(peer, binding, &proof[1..]) => return Ok(()),
             _ if self.is_pinned => return Err(another_worker()),
-            (None, _) => (Status::InvalidSetting, "it has a key file, and this side has none"),
-            (_, NO_SECRET) => (Status::InvalidSetting, "it has no key file, and this side has one"),
-            _ => (Status::Rejected, "it has another key than this side's key file"),
+            (None, _) => "it has a key file, and this side has none",
+            (_, NO_SECRET) => "it has no key file, and this side has one",
+            _ => "it has another key than this side's key file",
         };
-        Err(Error::new(status, cause)
+        Err(Error::new(Status::InvalidSetting, cause)
             .with_remedy("set UCX_LISTENER_KEY_FILE to a copy of the same file on both sides"))
     }
 }

@@ -277,7 +277,7 @@ fn a_listener_and_its_client_need_the_same_key_or_none() {
         assert_eq!(call(key, key).heard(), [&b"welcome"[..], b"hello"]);
     }
     for (own, theirs, status, cause) in [
-        (one, two, Status::Rejected, "another key"),
+        (one, two, Status::InvalidSetting, "another key"),
         (None, one, Status::InvalidSetting, "this side has none"),
         (one, None, Status::InvalidSetting, "it has no key file"),
     ] {
