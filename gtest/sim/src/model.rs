@@ -407,11 +407,26 @@ impl Model {
         unaware.map(|it| format!("endpoint {it} was not told that its peer has died"))
     }
 
-    /// The rules that can be checked only when everything has been delivered.
-    pub fn check_whole(&self) {
-        let takes = |by: usize, tag: u64| matches!(self.ops[by].kind, Kind::Recv(want) if (want.tag ^ tag) & want.mask == 0);
+    fn takes(&self, by: usize, tag: u64) -> bool {
+        matches!(self.ops[by].kind, Kind::Recv(want) if (want.tag ^ tag) & want.mask == 0)
+    }
+
+    /// A receive that still waits, although a later one has got a message that it would take. That
+    /// is right only until the sender of its own message is known to be dead.
+    pub fn passed_over(&self) -> Option<String> {
         let waits = |op: &Op| op.outcome.is_none() && !self.gone.contains(&op.worker);
         let waiting: Vec<_> = (0..self.ops.len()).filter(|&id| waits(&self.ops[id])).collect();
+        self.ops.iter().enumerate().find_map(|(id, op)| {
+            let Kind::Tag { tag, .. } = op.kind else { return None };
+            let (to, by) = (self.endpoints[op.endpoint?].to, op.received_by?);
+            let mut earlier = waiting.iter().take_while(|&&it| it < by);
+            let other = earlier.find(|&&it| self.ops[it].worker == to && self.takes(it, tag))?;
+            Some(format!("message {id} passed over receive {other}"))
+        })
+    }
+
+    /// The rules that can be checked only when everything has been delivered.
+    pub fn check_whole(&self) {
         // For each endpoint, its messages so far, each with its tag and its receive.
         let mut matched = vec![Vec::new(); self.endpoints.len()];
         for (id, op) in self.ops.iter().enumerate() {
@@ -421,7 +436,6 @@ impl Model {
             else {
                 continue;
             };
-            let to = self.endpoints[endpoint].to;
             if let (Some((false, _)), Some(_)) = (op.outcome, op.received_by) {
                 assert!(self.may_fail(endpoint), "message {id} was cancelled, and came")
             }
@@ -434,13 +448,9 @@ impl Model {
             );
             let earlier = &mut matched[endpoint];
             for &(other, tag, later) in earlier.iter() {
-                assert!(later < by || !takes(by, tag), "message {id} overtook {other}");
+                assert!(later < by || !self.takes(by, tag), "message {id} overtook {other}");
             }
             earlier.push((id, tag, by));
-            for &other in waiting.iter().take_while(|&&other| other < by) {
-                let passed_over = self.ops[other].worker == to && takes(other, tag);
-                assert!(!passed_over, "message {id} passed over receive {other}");
-            }
         }
     }
 }

@@ -443,7 +443,11 @@ impl World {
     }
 
     pub fn settle(&mut self) {
-        assert!((0..PATIENCE).any(|_| self.tick(true)), "the workers never come to rest");
+        // One that says goodbye polls without a pause, and may only have found its lane full.
+        let polls = |it: &Node| it.worker.is_some() && it.leaving == Some(Leaving::Goodbye);
+        for _ in 0..if self.nodes.iter().any(polls) { 16 } else { 1 } {
+            assert!((0..PATIENCE).any(|_| self.tick(true)), "the workers never come to rest");
+        }
     }
 
     /// Moves the clock on. The timers that this passes wake no sleeper here, so it wakes them all.
@@ -535,7 +539,7 @@ impl World {
                 return Some(format!("the counter of worker {number} is {sum}"));
             }
         }
-        self.model.debt()
+        self.model.debt().or_else(|| self.model.passed_over())
     }
 }
 
