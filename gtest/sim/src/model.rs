@@ -333,12 +333,11 @@ impl Model {
             }
             _ if !ok => {}
             // The program may now reuse the buffers of puts whose requests it has not kept.
-            Kind::Flush => (self.ops[..id].iter())
-                .filter(|it| matches!(it.kind, Kind::Put) && it.worker == worker)
-                .filter(|it| {
-                    it.outcome.is_none() && endpoint.is_none_or(|_| it.endpoint == endpoint)
-                })
-                .for_each(|it| _ = it.buffer.room().copy_from(it.buffer.poison()[..].into())),
+            Kind::Flush if intact => {
+                let is_open = |it: &Op| it.outcome.is_none() && it.endpoint == endpoint;
+                let mut open = self.ops[..id].iter().filter(|it| is_open(it));
+                assert!(!open.any(|it| matches!(it.kind, Kind::Put)), "a put outlasts flush {id}");
+            }
             Kind::Fetch(message) => self.check_payload(message, &bytes, done, truncated),
             Kind::Get(expected) => {
                 assert!(!intact || bytes == expected, "get {id} read wrong bytes")

@@ -188,14 +188,6 @@ fn two_veth_links_share_a_copy_a_put_and_a_get() {
         site.ok(remote.put(0, data(LEN)));
         site.ok(endpoint.flush());
     });
-    // Its buffer is the caller's again, so nothing may be left that a lost lane would repeat.
-    is_shared("flushed put", &mut |site| {
-        for (offset, part) in (0..).step_by(LEN / 32).zip(payload(LEN).chunks(LEN / 32)) {
-            let put = remote.put(offset, part.to_vec());
-            site.ok(endpoint.flush());
-            assert!(put.is_done(), "a put has outlasted its flush");
-        }
-    });
     is_shared("get", &mut |site| {
         let got = site.wait(remote.get(0, blank(LEN))).into_result().unwrap().1;
         assert_same(&got, &payload(LEN), "the get");
