@@ -76,7 +76,7 @@ while read -r test loop ceiling; do
     judge "$test through the Rust API" "$ceiling" "$instructions instructions"
 done <<'END'
 tag_lat ping_pong 680
-tag_sync_bw flood 1640
+tag_sync_bw flood 1730
 ucp_am_bw flood 670
 stream_bw flood 1440
 ucp_put_bw flood 102
@@ -101,11 +101,11 @@ while read -r transport tls device ceiling bursts; do
 done <<'END'
 posix posix lo 610
 posix posix lo 515 bursts
-tcp tcp lo 1190
-tcp tcp lo 940 bursts
-rc_verbs rc mock0:1 620
-rc_verbs rc mock0:1 930 bursts
-ud_verbs ud mock0:1 830
-ud_verbs ud mock0:1 1060 bursts
+tcp tcp lo 1270
+tcp tcp lo 1010 bursts
+rc_verbs rc mock0:1 700
+rc_verbs rc mock0:1 1010 bursts
+ud_verbs ud mock0:1 905
+ud_verbs ud mock0:1 1130 bursts
 END
 finish

@@ -75,8 +75,8 @@ int main(int argc, char **argv)
         if (i == 0)
             before = resident();
     }
-    /* Long enough for every worker's timers to stop. */
-    for (double end = now() + 0.2; now() < end; usleep(100))
+    /* Long enough for every worker's timers to stop, and for sessions to free their copies. */
+    for (double end = now() + 3.2; now() < end; usleep(100))
         ucp_worker_progress(crowded);
 
     if (socket < 0) {

@@ -3,12 +3,17 @@
 //! A frame is a record in a chunk: a word with its length and id, and its bytes. Chunks are freed
 //! whole, so nothing looks at a record again unless the lane fails.
 
-use std::collections::VecDeque;
+use std::{
+    collections::VecDeque,
+    ops::{Deref, DerefMut},
+};
+
+use memmap2::MmapMut;
 
 /// The first chunk of a log. Each further one is four times as long, up to [`CHUNK`].
 const FIRST: usize = 256;
 /// The longest chunk that is not [`CHUNK`].
-const SMALL: usize = 16 << 10;
+const SMALL: usize = 4 << 10;
 /// It holds the longest frame of any built-in transport. Only the pages that are used take memory.
 const CHUNK: usize = 264 << 10;
 /// Two windows of credit.
@@ -17,10 +22,44 @@ const HEADER: usize = size_of::<u64>();
 /// The id of a frame that is counted, but not kept.
 const PERISHED: u8 = u8::MAX;
 
+/// A long chunk is a mapping. From the heap it would take all its pages at once, and keep them.
+enum Bytes {
+    Heap(Box<[u8]>),
+    Mapped(MmapMut),
+}
+
+impl Default for Bytes {
+    fn default() -> Self {
+        Self::Heap(Box::default())
+    }
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Heap(bytes) => bytes,
+            Self::Mapped(bytes) => bytes,
+        }
+    }
+}
+
+impl DerefMut for Bytes {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        match self {
+            Self::Heap(bytes) => bytes,
+            Self::Mapped(bytes) => bytes,
+        }
+    }
+}
+
 /// The chunks that a worker's logs have given back.
 #[derive(Default)]
 pub struct Spares {
-    chunks: Vec<Box<[u8]>>,
+    chunks: Vec<Bytes>,
     /// A log has outgrown its first chunks since this was last taken.
     pub has_grown: bool,
 }
@@ -31,13 +70,14 @@ impl Spares {
         self.chunks = Vec::new();
     }
 
-    fn take(&mut self, len: usize) -> Box<[u8]> {
+    fn take(&mut self, len: usize) -> Bytes {
         self.has_grown |= len > 4 * FIRST;
         let spare = (len == CHUNK).then(|| self.chunks.pop()).flatten();
-        spare.unwrap_or_else(|| vec![0; len].into())
+        let map = || (len > SMALL).then(|| MmapMut::map_anon(len).ok().map(Bytes::Mapped))?;
+        spare.or_else(map).unwrap_or_else(|| Bytes::Heap(vec![0; len].into()))
     }
 
-    fn give(&mut self, chunk: Box<[u8]>) {
+    fn give(&mut self, chunk: Bytes) {
         if chunk.len() == CHUNK && self.chunks.len() < MAX_SPARE {
             self.chunks.push(chunk);
         }
@@ -46,7 +86,7 @@ impl Spares {
 
 #[derive(Default)]
 struct Chunk {
-    bytes: Box<[u8]>,
+    bytes: Bytes,
     used: usize,
     /// The number of the frame after its last.
     end: u64,
