@@ -191,11 +191,11 @@ fn a_proof_that_is_relayed_or_reflected_fails() {
 
     let (mut onward, mut callee) = (plain_client(), End::answer(&listener(Some(&key))));
     onward.writer().write_all(&[&proof[..], b"hello"].concat()).unwrap();
-    assert_eq!(shake_with(&mut onward, &mut callee).unwrap_err().status(), Status::Rejected);
+    assert_eq!(shake_with(&mut onward, &mut callee).unwrap_err().status(), Status::InvalidSetting);
     assert_eq!(callee.heard, b"");
 
     middle.writer().write_all(&proof).unwrap();
-    assert_eq!(shake_with(&mut middle, &mut caller).unwrap_err().status(), Status::Rejected);
+    assert_eq!(shake_with(&mut middle, &mut caller).unwrap_err().status(), Status::InvalidSetting);
     assert_eq!(caller.out, b"");
 }
 
