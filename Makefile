@@ -38,7 +38,7 @@ test-loom:
 		--config profile.dev.opt-level=0 posix::
 
 test-valgrind: debug
-	GTEST_VALGRIND=y $(TARGET)/debug/gtest $(FILTER)
+	GTEST_VALGRIND=y VALGRIND_OPTS=--suppressions=contrib/valgrind.supp $(TARGET)/debug/gtest $(FILTER)
 
 test-real:
 	contrib/run-real.sh $(sort $(wildcard contrib/real/*.sh))

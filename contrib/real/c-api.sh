@@ -144,6 +144,6 @@ if need header libucx-dev pkg-config g++ cmake python3; then
         for kind in stream tag am; do check "ucp_client_server $kind" example ucp_client_server -a -c $kind; done
     fi
 fi
-need valgrind valgrind && WRAP='valgrind -q --fair-sched=yes --error-exitcode=9 --leak-check=full --show-leak-kinds=definite --errors-for-leak-kinds=definite' \
+need valgrind valgrind && WRAP='valgrind -q --suppressions=contrib/valgrind.supp --fair-sched=yes --error-exitcode=9 --leak-check=full --show-leak-kinds=definite --errors-for-leak-kinds=definite' \
     JOBS=$(nproc) TRANSPORTS=self,posix,cma check "our cases under valgrind" capi/tests/run.sh
 finish

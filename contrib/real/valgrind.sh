@@ -37,7 +37,7 @@ build() {
 
 api() {
     build api test --test api --no-run
-    local memcheck=(env TEST_FREE_BUFFERS=y valgrind -q --error-exitcode=99 --fair-sched=yes)
+    local memcheck=(env TEST_FREE_BUFFERS=y valgrind -q --error-exitcode=99 --fair-sched=yes --suppressions=contrib/valgrind.supp)
     counted "dropping, with no memory lost" "${memcheck[@]}" --leak-check=full \
         --show-leak-kinds=definite --errors-for-leak-kinds=definite \
         "$program" --test-threads=1 --skip leak ownership:: scopes:: endpoints::
@@ -58,7 +58,8 @@ gtest() {
         [ -n "${WHOLE-}" ] || mapfile -t spared < <(printf -- '--skip=::%s::\n' ${halves[turn]})
         turn=$((1 - turn))
         # The datagram transports run with their faults. Inlined frames are a fifth of the time, and decide nothing.
-        counted "$name" env GTEST_VALGRIND=y VALGRIND_OPTS=--read-inline-info=no "$program" "::$name" "${spared[@]}" --skip ::rc_verbs_ \
+        counted "$name" env GTEST_VALGRIND=y VALGRIND_OPTS="--read-inline-info=no --suppressions=contrib/valgrind.supp" \
+            "$program" "::$name" "${spared[@]}" --skip ::rc_verbs_ \
             --skip ::tcp_ipv6:: --skip ::ud_verbs:: --skip ::srd:: --skip ::srd_gen1:: --skip ::srd_p5::
     done
 }
