@@ -22,7 +22,7 @@ counted:
 
 test: debug
 	$(CARGO) test --workspace
-	$(TARGET)/debug/gtest --quiet
+	$(TARGET)/debug/gtest --quiet --test-threads 4
 	timeout 300 $(TARGET)/debug/sim
 	timeout 300 $(TARGET)/debug/fuzz
 	$(MAKE) test-capi
