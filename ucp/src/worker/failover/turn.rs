@@ -35,6 +35,8 @@ impl Worker {
         if let Some(arrived) = self.parts.net.conns[key].session().and_then(Session::arrived) {
             self.rewind(key, arrived);
             *count += 1;
+            // A count must not lag behind its credit: by then, the peer may have sent and exited.
+            self.say_words(key)?;
         }
         self.replay(key, count)
     }
