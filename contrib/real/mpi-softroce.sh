@@ -12,9 +12,9 @@ judge() {
         grep -q ' type RC ' "$scratch/pairs" && ! grep -Ev ' type (RC|GSI) ' "$scratch/pairs"
 }
 
-# Both devices lose their link with eth0, and TCP has loopback.
+# Both devices lose their link with eth0, and TCP has loopback. A rank's connection to itself has no session.
 outage() {
-    UCX_TLS=rc_verbs,tcp logged contrib/softroce-vm --timeout "${MPI_LIMIT:-600}" -- \
+    UCX_TLS=rc_verbs,tcp,self logged contrib/softroce-vm --timeout "${MPI_LIMIT:-600}" -- \
         contrib/mpi/outages.sh "$scratch" link:eth0 link:eth1 -- \
         "${launcher[@]}" -n 2 "$rucx" run "$scratch/checks.$mpi" until "$scratch/enough" &&
         grep -q 'checks passed on 2 ranks' "$scratch/log" && carried 2 rc_verbs && expected='the connection to' calm
